@@ -1,0 +1,43 @@
+"""The types that every layer shares: one request, one result, one backend interface."""
+
+from trueroll.core.backend import Backend, BackendInfo, BackendStats, PauseMode, UpdateResult
+from trueroll.core.errors import (
+    BackendError,
+    ContextLengthError,
+    DataError,
+    MissingExtraError,
+    ModelError,
+    OverloadedError,
+    RequestError,
+    TruerollError,
+)
+from trueroll.core.params import Convention, Grammar, LogprobsMode, SamplingParams
+from trueroll.core.request import Request
+from trueroll.core.result import Alternatives, Candidate, FinishReason, Mask, Sample, WeightSpan
+
+__all__ = [
+    "Alternatives",
+    "Backend",
+    "BackendError",
+    "BackendInfo",
+    "BackendStats",
+    "Candidate",
+    "ContextLengthError",
+    "Convention",
+    "DataError",
+    "FinishReason",
+    "Grammar",
+    "LogprobsMode",
+    "Mask",
+    "MissingExtraError",
+    "ModelError",
+    "OverloadedError",
+    "PauseMode",
+    "Request",
+    "RequestError",
+    "Sample",
+    "SamplingParams",
+    "TruerollError",
+    "UpdateResult",
+    "WeightSpan",
+]

@@ -1,0 +1,118 @@
+"""What the server and the collector are handed: our engine or a pool of upstreams."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Collection
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Literal
+
+from trueroll.core.errors import RequestError
+from trueroll.core.params import LogprobsMode
+from trueroll.core.request import Request
+from trueroll.core.result import Sample
+
+# What becomes of running requests at a pause or a weight update. They end with their partial output
+# (abort), finish first (wait), or go on afterwards: from recomputed KV (recompute) or their old KV (keep).
+PauseMode = Literal["abort", "wait", "recompute", "keep"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    model: str
+    kind: str  # "trueroll" for our engine, else the upstreams' kind.
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    logprobs_mode: LogprobsMode  # For requests that name none.
+    returns_masks: bool = True
+    weight_version: str = "default"
+    max_num_seqs: int = 256
+
+    # What a bit-exact replay needs. None for upstreams.
+    arithmetic: int | None = None
+    dtype: str | None = None
+    fingerprint: str | None = None
+    logits_processors: tuple[str, ...] = ()  # As module:Class. For information: never loaded from a file.
+
+    @property
+    def bit_exact(self) -> bool:
+        return self.arithmetic is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendStats:
+    running: int = 0
+    waiting: int = 0
+    paused: bool = False
+    kv_tokens_used: int = 0
+    kv_tokens_total: int = 0
+    # Counted from the start.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    target: str  # "engine", or an upstream's URL.
+    success: bool
+    message: str
+
+
+class Backend(ABC):
+    """Token ids in, token ids out. Only `info`, `stream` and `abort` are required."""
+
+    @property
+    @abstractmethod
+    def info(self) -> BackendInfo: ...
+
+    @abstractmethod
+    def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
+        """Pieces of the request's samples, interleaved; each sample's last piece has a finish_reason.
+
+        A refusal is raised before the first piece. Closing the generator aborts the request. A backend may
+        run past a stop string: trueroll.chat cuts there.
+        """
+
+    async def complete(self, request: Request) -> list[Sample]:
+        """The request's whole samples, by index. Cancelling the call aborts the request."""
+        async with aclosing(self.stream(request)) as pieces:
+            return Sample.gather([piece async for piece in pieces])
+
+    @abstractmethod
+    async def abort(self, request_ids: Collection[str] | None = None) -> int:
+        """End these requests (None: all) with what they have sampled. Returns how many there were."""
+
+    def stats(self) -> BackendStats:
+        return BackendStats()
+
+    def failure(self) -> str | None:
+        """Why nothing can be served, or None while healthy. Never blocks."""
+        return None
+
+    async def pause(self, mode: PauseMode = "abort") -> None:
+        """Returns once nothing is being computed. New requests wait until `resume`."""
+        raise self._unsupported("pausing")
+
+    async def resume(self) -> None:
+        raise self._unsupported("resuming")
+
+    async def reset_prefix_cache(self) -> bool:
+        raise self._unsupported("resetting the prefix cache")
+
+    async def load_weights(
+        self, path: str, version: str | None = None, running: PauseMode = "recompute"
+    ) -> list[UpdateResult]:
+        """Swap in the checkpoint at `path`, atomically. Requests frozen by a pause follow its mode."""
+        raise self._unsupported("weight updates")
+
+    async def set_weight_version(self, version: str) -> None:
+        raise self._unsupported("weight versions")
+
+    async def aclose(self) -> None:  # noqa: B027 (optional: a backend may hold nothing)
+        """Release threads and connections."""
+
+    def _unsupported(self, feature: str) -> RequestError:
+        return RequestError(f"This {self.info.kind} backend does not support {feature}.")

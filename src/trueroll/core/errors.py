@@ -1,0 +1,48 @@
+"""Errors that a user can act on. Each message names the value, the limit and the remedy."""
+
+
+class TruerollError(Exception):
+    """Shown to the user as one message, without a traceback."""
+
+
+class RequestError(TruerollError, ValueError):
+    """A request or setting that cannot be honoured. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthError(RequestError):
+    """A prompt that leaves no room for output. NeMo Gym and NeMo RL match on the first sentence."""
+
+    def __init__(self, length: int, limit: int, flag: str = "--max-model-len") -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, your prompt contains "
+            f"{length} tokens, which leaves no room for output. Shorten it or raise {flag}."
+        )
+        self.length = length
+        self.limit = limit
+
+
+class ModelError(TruerollError, ValueError):
+    """A model, checkpoint or tokenizer that cannot be found, read or run."""
+
+
+class DataError(TruerollError, ValueError):
+    """A task or rollout file that cannot be read or written."""
+
+
+class BackendError(TruerollError, RuntimeError):
+    """The engine or an upstream failed on a request that was in order."""
+
+
+class OverloadedError(BackendError):
+    """The request was not started and may be sent again later."""
+
+
+class MissingExtraError(TruerollError, ImportError):
+    def __init__(self, feature: str, extra: str) -> None:
+        super().__init__(
+            f"{feature} needs the '{extra}' extra. In a clone of trueroll, run: pip install '.[{extra}]'"
+        )

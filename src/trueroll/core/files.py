@@ -1,0 +1,72 @@
+"""A model's files, from a folder or the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from trueroll.core.errors import ModelError
+
+
+class ModelFiles:
+    """Fetches files one by one, by name: not every mirror of the Hub can list a repository."""
+
+    def __init__(self, model: str | Path) -> None:
+        self.name = str(model)
+        folder = Path(model).expanduser()
+        self.folder = folder if self.name and folder.is_dir() else None
+        if self.folder is None and (isinstance(model, Path) or folder.exists() or self.name[:1] in "./~"):
+            raise ModelError(
+                f"The model {self.name!r} is not a folder. Give the folder that holds config.json, "
+                "or a Hugging Face name."
+            )
+
+    def find(self, filename: str) -> Path | None:
+        """The file's path, or None if the model has no such file. A cached answer needs no network."""
+        if self.folder is not None:
+            return path if (path := self.folder / filename).is_file() else None
+        return self._from_hub(filename)
+
+    def require(self, filename: str) -> Path:
+        if (path := self.find(filename)) is None:
+            raise ModelError(
+                f"The model {self.name!r} has no {filename}. Check the name: it must be a Hugging Face "
+                "model, or a folder as save_pretrained writes it."
+            )
+        return path
+
+    def read_json(self, filename: str, *, required: bool = False) -> dict[str, Any]:
+        """The file's JSON object; empty if an optional file is absent."""
+        path = self.require(filename) if required else self.find(filename)
+        if path is None:
+            return {}
+        try:
+            data = json.loads(path.read_bytes())  # From bytes: detects a byte-order mark and UTF-16.
+        except (OSError, ValueError, RecursionError) as error:
+            raise ModelError(f"Cannot read {path}: {error}. Repair it or download it again.") from None
+        if not isinstance(data, dict):
+            raise ModelError(f"{path} does not hold a JSON object. Repair it or download it again.")
+        return data
+
+    def _from_hub(self, filename: str) -> Path | None:
+        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+        try:
+            cached = try_to_load_from_cache(self.name, filename)
+            if cached is not None:  # A path, or the cache's note that there is no such file.
+                return Path(cached) if isinstance(cached, str) else None
+            if constants.HF_HUB_OFFLINE:
+                return None
+            return Path(hf_hub_download(self.name, filename))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # The client raises its HTTP library's errors as well as its own.
+            cause = error.__cause__ or error
+            status = getattr(getattr(cause, "response", None), "status_code", None)
+            if status == 404:  # A mirror's answer lacks the header by which the client knows a missing file.
+                return None
+            reason = f"HTTP {status}" if status else str(cause).strip().partition("\n")[0]
+            raise ModelError(
+                f"Cannot get {filename} of the model {self.name!r}: it is not a folder, and the Hugging "
+                f"Face Hub did not serve it ({reason}). Check the name and the connection. A gated model "
+                "needs HF_TOKEN; HF_HUB_OFFLINE=1 uses only what is already downloaded."
+            ) from None

@@ -1,0 +1,70 @@
+"""The one request type: token ids and settings."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from trueroll.core.errors import ContextLengthError, RequestError
+from trueroll.core.params import SamplingParams, is_integer, refusal, token_id_tuple
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Sequence[int]
+    params: SamplingParams = field(default_factory=SamplingParams)
+    _: KW_ONLY
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    # The group's samples are numbered from here. A draw depends on (seed, sample index, position) alone.
+    sample_index: int = 0
+    # To resume: prompt_ids[output_start:] is output already sampled. It counts for penalties, grammars,
+    # min_tokens and stop strings, but not against max_tokens, and is not returned again.
+    output_start: int | None = None
+    cache_salt: str | None = None
+    priority: int = 0  # Lower runs first.
+
+    # For upstreams.
+    routing_key: str | None = None  # Requests with one key stick to one upstream.
+    lora_name: str | None = None
+    return_routed_experts: bool = False
+    # What a chat-only upstream is sent: messages, tools, chat_template_kwargs, required_prefix_token_ids.
+    conversation: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "prompt_ids", token_id_tuple("prompt", self.prompt_ids))
+        length = len(self.prompt_ids)
+        if not length:
+            raise RequestError("The prompt is empty; give it at least one token.", "prompt")
+        if not is_integer(self.sample_index) or not 0 <= self.sample_index < 2**31:
+            raise refusal("sample_index", self.sample_index, f"a whole number from 0 to {2**31 - 1}")
+        start = self.output_start
+        if start is not None and not (is_integer(start) and 1 <= start <= length):
+            raise refusal("output_start", start, f"a position from 1 to the prompt's length, {length}")
+
+    def check_fits(self, vocab_size: int, max_model_len: int, flag: str = "--max-model-len") -> None:
+        """Refuse ids that the model lacks, and a prompt that leaves no room for output."""
+        params = self.params
+        if len(self.prompt_ids) + (params.max_tokens != 0) > max_model_len:
+            raise ContextLengthError(len(self.prompt_ids), max_model_len, flag)
+        for name, ids in (
+            ("prompt", self.prompt_ids),
+            ("logit_bias", params.logit_bias),
+            ("allowed_token_ids", params.allowed_token_ids or ()),
+            ("stop_token_ids", params.stop_token_ids),
+            ("logprob_token_ids", params.logprob_token_ids),
+        ):
+            check_vocabulary(name, max(ids, default=0), vocab_size)
+
+    def output_limit(self, max_model_len: int) -> int:
+        """How many tokens may be sampled: max_tokens, clamped to the room left."""
+        room = max_model_len - len(self.prompt_ids)
+        return room if self.params.max_tokens is None else min(room, self.params.max_tokens)
+
+
+def check_vocabulary(name: str, token_id: int, vocab_size: int) -> None:
+    if token_id >= vocab_size:
+        raise RequestError(
+            f"Token id {token_id} is out of vocabulary (in {name}): this model's ids run from 0 to "
+            f"{vocab_size - 1}. Use the model's own tokenizer.",
+            name,
+        )
