@@ -1,0 +1,199 @@
+"""OpenAI Responses items and chat messages, in both directions, grouped as NeMo Gym groups them.
+
+A null field is an absent field. Reasoning travels in a chat message's `reasoning_content`. Token fields on
+an item move to its message.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trueroll.core.errors import RequestError
+from trueroll.core.params import refusal
+
+Json = dict[str, Any]
+
+TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
+_ROLES = ("system", "developer", "user", "assistant")
+_TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+
+
+def to_messages(items: object, instructions: object = None) -> list[Json]:
+    """A request's `input` as chat messages. Adjacent reasoning, text and calls are one assistant message."""
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    messages: list[Json] = []
+    reply: Json | None = None  # The assistant message that is still taking items.
+    for name, item in _objects("input", items):
+        kind = item.get("type") or "message"
+        if kind == "function_call_output":
+            content = _content(f"{name}.output", item.get("output"))
+            call_id = _string(name, item, "call_id")
+            messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+            reply = None
+        elif kind == "message" and item.get("role") != "assistant":
+            if item.get("role") not in _ROLES:
+                raise refusal(f"{name}.role", item.get("role"), f"one of {', '.join(_ROLES)}")
+            content = _content(f"{name}.content", item.get("content"))
+            messages.append({"role": item["role"], "content": content})
+            reply = None
+        else:
+            if reply is None:
+                messages.append(reply := {"role": "assistant", "content": None})
+            _add_to_reply(reply, name, kind, item)
+            if tokens := _token_fields(item):  # They sit on the last item of a model call.
+                reply.update(tokens)
+                reply = None
+    return messages if instructions in (None, "") else _with_instructions(messages, instructions)
+
+
+def _add_to_reply(reply: Json, name: str, kind: object, item: Mapping[str, Any]) -> None:
+    if kind == "message":
+        reply["content"] = (reply["content"] or "") + text_of(item.get("content"), f"{name}.content")
+    elif kind == "reasoning":
+        key = "content" if item.get("content") else "summary"
+        if text := text_of(item.get(key), f"{name}.{key}"):
+            reply["reasoning_content"] = reply.get("reasoning_content", "") + text
+    elif kind == "function_call":
+        function = {key: _string(name, item, key) for key in ("name", "arguments")}
+        call = {"id": _string(name, item, "call_id"), "type": "function", "function": function}
+        reply.setdefault("tool_calls", []).append(call)
+    else:
+        raise refusal(f"{name}.type", kind, "message, reasoning, function_call or function_call_output")
+
+
+def _with_instructions(messages: list[Json], instructions: object) -> list[Json]:
+    if not isinstance(instructions, str):
+        raise refusal("instructions", instructions, "a string")
+    texts = [instructions]
+    while messages and messages[0]["role"] in ("system", "developer"):
+        texts.append(text_of(messages.pop(0)["content"]))
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages]
+
+
+def to_items(messages: object) -> list[Json]:
+    """Chat messages as items, without token fields and without item ids: `with_ids` adds those."""
+    items: list[Json] = []
+    for name, message in _objects("messages", messages):
+        role, content = message.get("role"), message.get("content")
+        if role == "assistant":
+            items += _reply_items(name, message)
+        elif role == "tool":
+            call_id = str(message.get("tool_call_id") or "")
+            output = _parts(f"{name}.content", content)
+            items.append({"type": "function_call_output", "call_id": call_id, "output": output})
+        elif role in _ROLES:
+            items.append({"type": "message", "role": role, "content": _parts(f"{name}.content", content)})
+        else:
+            raise refusal(f"{name}.role", role, f"one of {', '.join(_ROLES)}, tool")
+    return items
+
+
+def _reply_items(name: str, message: Mapping[str, Any]) -> list[Json]:
+    items: list[Json] = []
+    if reasoning := text_of(message.get("reasoning_content") or message.get("reasoning"), name):
+        items.append({"type": "reasoning", "summary": [{"type": "summary_text", "text": reasoning}]})
+    text = text_of(message.get("content"), f"{name}.content")
+    calls = _objects(f"{name}.tool_calls", message.get("tool_calls") or [])
+    if text or not (items or calls):
+        part = {"type": "output_text", "text": text, "annotations": []}
+        items.append({"type": "message", "role": "assistant", "status": "completed", "content": [part]})
+    for place, call in calls:
+        if not isinstance(function := call.get("function"), Mapping):
+            raise refusal(f"{place}.function", function, "an object with a name and arguments")
+        arguments = function.get("arguments")
+        items.append(
+            {
+                "type": "function_call",
+                "call_id": str(call.get("id") or ""),
+                "name": _string(f"{place}.function", function, "name"),
+                "arguments": arguments
+                if isinstance(arguments, str)
+                else json.dumps(arguments or {}, ensure_ascii=False),
+                "status": "completed",
+            }
+        )
+    return items
+
+
+def with_ids(items: Sequence[Json], stem: str) -> list[Json]:
+    """Copies in which each item of the assistant's has the `id` that OpenAI's and Gym's types demand."""
+    prefixes = {"reasoning": "rs", "function_call": "fc"}
+    named = []
+    for place, item in enumerate(items):
+        prefix = "msg" if item.get("role") == "assistant" else prefixes.get(item.get("type", ""))
+        named.append({"id": f"{prefix}_{stem}_{place}"} | item if prefix else dict(item))
+    return named
+
+
+def to_chat_tools(tools: object) -> list[Json]:
+    """Function tools, flat or nested, in the nested form of chat. `strict` never reaches a template."""
+    return [{"type": "function", "function": function} for function in _functions(tools)]
+
+
+def to_flat_tools(tools: object) -> list[Json]:
+    """Function tools, flat or nested, in the flat form of Responses, with the keys that it requires."""
+    return [
+        {"type": "function", **function, "parameters": function.get("parameters"), "strict": None}
+        for function in _functions(tools)
+    ]
+
+
+def _functions(tools: object) -> list[Json]:
+    functions = []
+    for name, tool in _objects("tools", tools or []):
+        if (tool.get("type") or "function") != "function":
+            raise refusal(f"{name}.type", tool["type"], "function: no other kind of tool is supported")
+        function = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
+        _string(name, function, "name")
+        kept = (key for key, value in function.items() if value is not None)
+        functions.append({key: function[key] for key in kept if key not in ("type", "strict")})
+    return functions
+
+
+def text_of(content: object, name: str = "content") -> str:
+    """A string, or the text of a list of parts, joined with nothing between."""
+    return content if isinstance(content, str) else "".join(_texts(name, content or []))
+
+
+def _content(name: str, content: object, part_type: str = "text") -> str | list[Json]:
+    if content is None or isinstance(content, str):
+        return content or ""
+    return [{"type": part_type, "text": text} for text in _texts(name, content)]
+
+
+def _parts(name: str, content: object) -> str | list[Json]:
+    return _content(name, content, "input_text")
+
+
+def _texts(name: str, parts: object) -> list[str]:
+    texts = []
+    for place, part in _objects(name, parts):
+        kind = part.get("type") or "text"
+        if kind not in _TEXT_PARTS:
+            raise RequestError(
+                f"{place} is a part of type {kind!r:.40}. Multimodal input is not supported; use text only.",
+                place,
+            )
+        texts.append(_string(place, part, "refusal" if kind == "refusal" else "text"))
+    return texts
+
+
+def _token_fields(item: Mapping[str, Any]) -> Json:
+    return {key: item[key] for key in TOKEN_FIELDS if item.get(key) is not None}
+
+
+def _objects(name: str, values: object) -> list[tuple[str, Mapping[str, Any]]]:
+    """Each entry with its path, for errors."""
+    if not isinstance(values, list | tuple):
+        raise refusal(name, values, "a list of objects")
+    for place, value in enumerate(values):
+        if not isinstance(value, Mapping):
+            raise refusal(f"{name}[{place}]", value, "an object")
+    return [(f"{name}[{place}]", value) for place, value in enumerate(values)]
+
+
+def _string(name: str, item: Mapping[str, Any], key: str) -> str:
+    if not isinstance(value := item.get(key), str):
+        raise refusal(f"{name}.{key}", value, "a string")
+    return value

@@ -1,0 +1,20 @@
+"""The record format: NeMo Gym rollout rows with all that a replay needs. See docs/records.md."""
+
+from trueroll.rollouts.flat import FlatRow, flatten
+from trueroll.rollouts.reading import Rollout, read_rollouts
+from trueroll.rollouts.recorder import Recorder
+from trueroll.rollouts.rows import FORMAT, episode_rows
+from trueroll.rollouts.turn import Turn
+from trueroll.rollouts.writer import RolloutWriter
+
+__all__ = [
+    "FORMAT",
+    "FlatRow",
+    "Recorder",
+    "Rollout",
+    "RolloutWriter",
+    "Turn",
+    "episode_rows",
+    "flatten",
+    "read_rollouts",
+]

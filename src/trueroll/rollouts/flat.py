@@ -1,0 +1,58 @@
+"""A rollout as a trainer wants it: one token sequence, with everything aligned to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueroll.core import Mask, WeightSpan
+from trueroll.rollouts.reading import Rollout
+from trueroll.rollouts.turn import Turn
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FlatRow:
+    """Entry t describes token t itself; the logits that predict it are those of position t - 1."""
+
+    token_ids: NDArray[np.int64]
+    loss_mask: NDArray[np.bool_]  # True for sampled tokens.
+    logprobs: NDArray[np.float32]  # 0 for context.
+    mask: Mask  # A row per token. It is empty for context, and where no mask was recorded.
+    weight_versions: list[WeightSpan]  # Over positions in this sequence.
+    reward: float | None
+    turns: Sequence[Turn]  # For their settings. A turn's output starts at len(turn.prompt_token_ids).
+
+
+def flatten(rollout: Rollout) -> list[FlatRow]:
+    """One sequence per run of contiguous turns: one for a row of ours, none for a row without token ids."""
+    cuts = [0, *rollout.breaks, len(rollout.turns)]
+    return [_flat(rollout.turns[a:b], rollout.reward) for a, b in pairwise(cuts) if a < b]
+
+
+def _flat(turns: Sequence[Turn], reward: float | None) -> FlatRow:
+    token_ids = np.array([*turns[-1].prompt_token_ids, *turns[-1].token_ids], np.int64)
+    loss_mask = np.zeros(len(token_ids), np.bool_)
+    logprobs = np.zeros(len(token_ids), np.float32)
+    widths = np.zeros(len(token_ids), np.int64)
+    spans = []
+    for turn in turns:
+        start = len(turn.prompt_token_ids)
+        sampled = slice(start, start + len(turn.token_ids))
+        loss_mask[sampled], logprobs[sampled] = True, turn.logprobs
+        if turn.mask is not None:
+            widths[sampled] = np.diff(turn.mask.offsets)
+        spans += [
+            span._replace(start=start + span.start, end=start + span.end) for span in turn.weight_versions
+        ]
+    ids = np.concatenate([np.empty(0, np.int32), *(turn.mask.ids for turn in turns if turn.mask is not None)])
+    return FlatRow(
+        token_ids=token_ids,
+        loss_mask=loss_mask,
+        logprobs=logprobs,
+        mask=Mask(np.concatenate([[0], np.cumsum(widths)]), ids),
+        weight_versions=spans,
+        reward=reward,
+        turns=turns,
+    )

@@ -1,0 +1,138 @@
+"""JSON rows from files as people save them: JSONL or one document, in any Unicode encoding, maybe gzipped."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+import orjson
+
+from trueroll.core import DataError
+
+MAX_ROW_CHARS = 2**30
+_BLANK = " \t\r\n\ufeff\x1a"  # With the marks that joining files on Windows leaves behind.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_BETWEEN_ROWS = re.compile(f"[{_BLANK},]*")
+
+
+class Broken(NamedTuple):
+    """Stands for a row that cannot be parsed. `torn`: it is the last, and its line has no end."""
+
+    reason: str
+    torn: bool = False
+
+
+def dumps(value: object) -> bytes:
+    """One line of JSON, with its newline."""
+    try:
+        return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError:  # Integers past 64 bits, lone surrogates, keys that are not strings.
+        return json.dumps(value, separators=(",", ":"), default=str).encode() + b"\n"
+
+
+def loads(text: str | bytes) -> Any:
+    """Fast, but reads integers past 64 bits as floats: right for token rows, wrong for users' own data."""
+    try:
+        return orjson.loads(text)
+    except ValueError:  # Python's own parser also takes NaN, Infinity and lone surrogates.
+        return json.loads(text)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """Lines keep their ends. Bytes that are not UTF-8 come as surrogates, which `undecoded` finds."""
+    try:
+        with path.open("rb") as raw:
+            stream: Any = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if _is_gzip(raw) else raw
+            encoding = encoding or _encoding(stream.peek(4)[:4])
+            yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"Cannot read {path}: {reason}. Check the path and the file.") from None
+
+
+def _is_gzip(raw: io.BufferedReader) -> bool:
+    return raw.peek(2)[:2] == b"\x1f\x8b"
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if len(head) > 1 and (head[0] == 0) != (head[1] == 0):
+        return "utf-16-le" if head[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def undecoded(text: str) -> str | None:
+    """Describes the first byte of `text` that its encoding could not read."""
+    if text.isascii() or (found := _UNDECODED.search(text)) is None:
+        return None
+    return f"the byte 0x{ord(found[0]) - 0xDC00:02X} is not UTF-8"
+
+
+def json_rows(file: TextIO, parse: Callable[[str], Any] = loads) -> Iterator[tuple[int, Any]]:
+    """Each row with its line number, one in memory at a time. A row that does not parse comes as `Broken`."""
+    number, head = 1, file.readline(4096)
+    while head and not head.strip(_BLANK):
+        number += head[-1] in "\r\n"
+        head = file.readline(4096)
+    if head.lstrip(_BLANK)[:1] == "[" or head.strip(_BLANK) == "{":
+        yield from _document_rows(file, head.lstrip(_BLANK), number)
+        return
+    if head[-1:] not in "\r\n":
+        head += file.readline(MAX_ROW_CHARS)
+    for line in chain([head], iter(lambda: file.readline(MAX_ROW_CHARS), "")):
+        if len(line) >= MAX_ROW_CHARS:
+            yield number, Broken(f"the line is longer than {MAX_ROW_CHARS} characters")
+            return
+        if text := line.strip(_BLANK):
+            try:
+                row = Broken(reason) if (reason := undecoded(text)) else parse(text)
+            except (ValueError, RecursionError) as error:
+                row = Broken(_syntax(error))
+            yield number, row._replace(torn=line[-1] not in "\r\n") if isinstance(row, Broken) else row
+        number += 1
+
+
+def _document_rows(file: TextIO, text: str, number: int) -> Iterator[tuple[int, Any]]:
+    """The entries of a top-level array, or indented objects one after another."""
+    decoder = json.JSONDecoder()
+    start, in_array, ended = 0, False, False
+    while True:
+        place = _BETWEEN_ROWS.match(text, start).end()  # type: ignore[union-attr]
+        number, start = number + text.count("\n", start, place), place
+        if text[start : start + 1] == "[]"[in_array]:
+            start, in_array = start + 1, not in_array
+            continue
+        try:
+            row, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            cut = isinstance(error, json.JSONDecodeError) and (
+                error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+            )
+            if cut and not ended and len(text) - start < MAX_ROW_CHARS:
+                more = file.read(max(2**16, len(text) - start))
+                text, start, ended = text[start:] + more, 0, not more
+                continue
+            if start < len(text):
+                yield number + text.count("\n", start, getattr(error, "pos", start)), Broken(_syntax(error))
+            elif in_array:
+                yield number, Broken("the file ends before its closing bracket")
+            return
+        yield number, Broken(reason) if (reason := undecoded(text[start:end])) else row
+        number, start = number + text.count("\n", start, end), end
+
+
+def _syntax(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+    return "the JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)

@@ -1,0 +1,179 @@
+"""Rollout files of trueroll and of NeMo Gym, as typed rollouts."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Self
+
+from trueroll.core import DataError, RequestError
+from trueroll.core.items import TOKEN_FIELDS, Json, text_of
+from trueroll.rollouts.jsonfile import Broken, json_rows, open_text
+from trueroll.rollouts.recorder import Journal, journal_folder, journal_paths, written_span
+from trueroll.rollouts.rows import NewerFormatError, check_format
+from trueroll.rollouts.turn import Turn, parse_turn, to_float, typed
+
+_log = logging.getLogger("trueroll")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rollout:
+    row: Json  # As stored.
+    line: int = 0  # In its file, from 1. Episodes that are still open are numbered on from the last line.
+    turns: list[Turn]  # The model calls that have token ids. Each of them carries loss in this row.
+    input: list[Json]  # Responses items.
+    output: list[Json]
+    reward: float | None  # None: unscored, or a reward that the row marks as no measurement.
+    task_index: int | None = None
+    rollout_index: int | None = None
+    episode: str | None = None
+    branch: int = 0  # An episode that forks has one row per branch, each with the episode's reward.
+    branches: int = 1
+    unused: bool = False  # The agent went on from another reply to the same prompt.
+    truncated: bool = False
+    failure: str | None = None  # For a row of a failures file.
+
+    @classmethod
+    def from_row(cls, row: object, line: int = 0) -> Self:
+        """Raises DataError, whose message is a clause that says what is wrong."""
+        if not isinstance(row, dict):
+            raise DataError(f"the row is {row!r:.40}, not a JSON object")
+        header = typed(row, "trueroll", dict) or {}
+        if header:
+            check_format(header)
+        response, failure = typed(row, "response", dict), row.get("_ng_failure_class")
+        if response is None and failure is None:
+            raise DataError("the row has no `response`, so it is not a rollout (is this a task file?)")
+        request = typed(row, "responses_create_params", dict) or {}
+        given = typed(request, "input", list, str) or []
+        given = [{"type": "message", "role": "user", "content": given}] if isinstance(given, str) else given
+        output = typed(response or {}, "output", list) or []
+        if not all(isinstance(item, dict) for item in (*given, *output)):
+            raise DataError("an item of the input or the output is not a JSON object")
+        reward = None if row.get("mask_sample") is True else typed(row, "reward", float, int, bool)
+        details = typed(response or {}, "incomplete_details", dict) or {}
+        try:
+            turns = _turns(given, output, typed(request, "tools", list) or [], header)
+        except RequestError as error:
+            raise DataError(str(error).rstrip(".")) from None
+        return cls(
+            row=row,
+            line=line,
+            turns=turns,
+            input=given,
+            output=output,
+            reward=float(reward) if reward is not None and math.isfinite(to_float(reward)) else None,
+            task_index=typed(row, "_ng_task_index", int),
+            rollout_index=typed(row, "_ng_rollout_index", int),
+            episode=typed(header, "episode", str),
+            branch=typed(header, "branch", int) or 0,
+            branches=typed(header, "branches", int) or 1,
+            unused=typed(header, "unused", bool) or False,
+            truncated=details.get("reason") == "max_output_tokens",
+            failure=None if failure is None else str(row.get("_ng_failure_message") or failure),
+        )
+
+    @property
+    def breaks(self) -> list[int]:
+        """The places in `turns` whose prompt does not extend the turn before. Our own rows have none."""
+        return [place for place, (a, b) in enumerate(pairwise(self.turns), 1) if not b.extends(a)]
+
+    @property
+    def text(self) -> str:
+        """The last thing that the assistant said."""
+        said = (item for item in reversed(self.output) if item.get("role") == "assistant")
+        return text_of(next(said, {}).get("content"))
+
+
+def _turns(given: list[Json], output: list[Json], tools: list[Json], header: Json) -> list[Turn]:
+    ends = [place for place, item in enumerate(output) if any(item.get(key) for key in TOKEN_FIELDS)]
+    entries = typed(header, "turns", list)
+    if entries is None:
+        entries = [{"id": place, "parent": place - 1 if place else None} for place in range(len(ends))]
+    if len(entries) != len(ends) or not all(isinstance(entry, dict) for entry in entries):
+        raise DataError(f"{len(ends)} items have token ids, but trueroll.turns has {len(entries)} entries")
+    turns: list[Turn] = []
+    after = 0
+    for end, entry in zip(ends, entries, strict=True):
+        start = end
+        while start > after and _is_reply(output[start - 1]):
+            start -= 1
+        context = output[after:start] if turns else given + output[:start]
+        final = {key: value for key, value in output[end].items() if key not in _ALL_TOKEN_FIELDS}
+        items = [*output[start:end], final]
+        turns.append(parse_turn(output[end], entry, header, context=context, items=items, tools=tools))
+        after = end + 1
+    return turns
+
+
+_ALL_TOKEN_FIELDS = (*TOKEN_FIELDS, "sampling_mask", "routed_experts")
+
+
+def _is_reply(item: Json) -> bool:
+    return item.get("role") == "assistant" or item.get("type") in ("reasoning", "function_call")
+
+
+def read_rollouts(
+    path: str | Path,
+    *,
+    on_error: Callable[[int, str], None] | None = None,
+    on_note: Callable[[str], None] = _log.warning,
+) -> Iterator[Rollout]:
+    """The file's rollouts, one in memory at a time, then the episodes that `serve --record` has left open.
+
+    A bad row raises DataError, or goes to `on_error(line, reason)` and is skipped. What a kill leaves (a torn
+    last line, open episodes) is no error: `on_note` is told. A newer format is always refused.
+    """
+    path = Path(path)
+    for line, row in stored_rows(path, on_note):
+        try:
+            if isinstance(row, Broken):
+                raise DataError(row.reason)
+            rollout = Rollout.from_row(row, line)
+        except NewerFormatError as error:
+            raise DataError(f"{path}, line {line}: {error}. Upgrade trueroll.") from None
+        except DataError as error:
+            if on_error is None:
+                raise DataError(f"{path}, line {line}: {error}. Repair or remove that row.") from None
+            on_error(line, str(error))
+        else:
+            yield rollout
+
+
+def stored_rows(path: Path, on_note: Callable[[str], None]) -> Iterator[tuple[int, Any]]:
+    """Unchecked rows with their line numbers; `Broken` for a line that is not JSON."""
+    line = 0
+    with open_text(path) as file:
+        # The size first: an episode that ends from here on lies past it, and is never read twice.
+        size = path.stat().st_size
+        recording = journal_folder(path).is_dir()
+        journals = {journal: written_span(journal) for journal in journal_paths(journal_folder(path))}
+        size = min([size, *(span.start for span in journals.values() if span and span.stop > size)])
+        lines = _count_lines(path, size) if recording else math.inf
+        for number, row in json_rows(file):
+            if number > lines:
+                break
+            line = number
+            if isinstance(row, Broken) and row.torn and (recording or number > 1):
+                on_note(f"{path}, line {line}: skipped the last row, which is cut short.")
+            else:
+                yield line, row
+    count = 0
+    for journal_path, span in journals.items():
+        if (span is None or span.stop > size) and (journal := Journal.read(journal_path)) and journal.turns:
+            count += 1
+            for row in journal.rows(interrupted=True):
+                yield (line := line + 1), row
+    if count:
+        on_note(f"{path}: also read {count} episodes that are still open, from {journal_folder(path)}.")
+
+
+def _count_lines(path: Path, size: int) -> int:
+    """How many lines begin in the first `size` bytes."""
+    with path.open("rb") as file:
+        count = 0
+        while file.tell() < size and file.readline():
+            count += 1
+        return count

@@ -1,0 +1,183 @@
+"""Records open episodes turn by turn, so that a kill loses no answered turn and doubles none.
+
+An episode's rows are known only when it ends. Until then its turns go to a journal of its own in the folder
+FILE.open. To finish, the journal notes where in FILE its rows will lie, the rows are appended, and the
+journal is removed. After a kill, that note and the size of FILE tell whether the rows arrived.
+"""
+
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from trueroll.core import DataError
+from trueroll.core.items import Json
+from trueroll.rollouts.jsonfile import dumps, loads
+from trueroll.rollouts.rows import FORMAT, check_format, episode_rows
+from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields
+from trueroll.rollouts.writer import RolloutWriter, append_whole, writing
+
+
+class Recorder:
+    """Appends episodes to a rollout file, after those that a killed run left open. Thread-safe."""
+
+    def __init__(self, path: str | Path) -> None:
+        self._writer = RolloutWriter(path)
+        self._folder = journal_folder(self._writer.path)
+        self._lock = threading.RLock()
+        try:
+            self._recover()
+        except BaseException:
+            self._writer.close()
+            raise
+
+    def add_turn(self, episode: str, turn: Turn) -> None:
+        items = {"context": turn.context, "items": turn.items, "tools": turn.tools}
+        parts = {"tokens": token_fields(turn), "entry": replay_entry(turn), "common": origin(turn)}
+        self._note(self._path(episode), {"format": FORMAT, "episode": episode, "turn": parts | items})
+
+    def set_reward(self, episode: str, reward: float | None, extra: Mapping[str, Any] | None = None) -> None:
+        """The last call counts. `extra` are further keys for the episode's rows."""
+        self._note(self._path(episode), {"reward": reward, "extra": dict(extra or {})})
+
+    def finish(self, episode: str) -> list[Json]:
+        """Append the episode's rows and return them. Later turns under its id begin a new episode."""
+        return self._finish(self._path(episode))
+
+    def close(self) -> None:
+        """Finish every open episode and release the file."""
+        with self._lock:
+            try:
+                for path in journal_paths(self._folder):
+                    self._finish(path)
+                with suppress(OSError):
+                    self._folder.rmdir()
+            finally:
+                self._writer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _path(self, episode: str) -> Path:
+        return self._folder / f"{hashlib.sha256(episode.encode(errors='surrogatepass')).hexdigest()}.journal"
+
+    def _note(self, path: Path, entry: Json) -> None:
+        data = dumps(entry)
+        with self._lock, writing(path):
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            try:
+                append_whole(fd, data)
+            finally:
+                os.close(fd)
+
+    def _finish(self, path: Path, interrupted: bool = False) -> list[Json]:
+        with self._lock, writing(path):
+            if (journal := Journal.read(path)) is None:
+                return []
+            rows = journal.rows(interrupted)
+            data, start = b"".join(map(dumps, rows)), self._writer.size
+            os.truncate(path, journal.size)
+            self._note(path, {"span": [start, start + len(data)]})
+            try:
+                self._writer.append_lines(data)
+            except DataError:
+                os.truncate(path, journal.size)  # Other rows may come to lie there.
+                raise
+            path.unlink()
+            return rows
+
+    def _recover(self) -> None:
+        check_appendable(self._writer.path)
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            for path in journal_paths(self._folder):
+                if (span := written_span(path)) is None:
+                    continue
+                if self._writer.size >= span.stop:
+                    path.unlink()
+                else:
+                    self._writer.truncate(min(span.start, self._writer.size))
+                    os.truncate(path, Journal.read(path).size)  # type: ignore[union-attr]
+        self._writer.mend()
+        for path in journal_paths(self._folder):
+            self._finish(path, interrupted=True)
+
+
+def check_appendable(path: Path) -> None:
+    """Refuse to add rows to a file that holds something else."""
+    with writing(path), path.open("rb") as file:
+        line = file.readline()
+    try:
+        fits = "response" in loads(line)
+    except (ValueError, TypeError, RecursionError):  # Only the first row of ours, torn, will do.
+        fits = not line.endswith(b"\n") and b'{"responses_create_params"'.startswith(line[:26])
+    if not fits:
+        raise DataError(f"{path} exists and holds no rollouts. Name another file.")
+
+
+@dataclass
+class Journal:
+    episode: str = ""
+    turns: list[Turn] = field(default_factory=list)
+    reward: float | None = None
+    extra: Json = field(default_factory=dict)
+    size: int = 0  # In bytes, up to the last whole turn or reward.
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        journal = cls()
+        try:
+            for line in _whole_lines(path):
+                if "span" in (entry := loads(line)):
+                    break
+                if "turn" in entry:
+                    check_format(entry)
+                    journal.episode = str(entry["episode"])
+                    journal.turns.append(parse_turn(**entry["turn"]))
+                else:
+                    journal.reward, journal.extra = entry["reward"], dict(entry["extra"])
+                journal.size += len(line)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise DataError(
+                f"Cannot read the open episode in {path}: {error}. Move that file away."
+            ) from None
+        return journal
+
+    def rows(self, interrupted: bool) -> list[Json]:
+        notes = {"interrupted": True} if interrupted else None
+        return episode_rows(
+            self.turns, episode=self.episode, reward=self.reward, extra=self.extra, notes=notes
+        )
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """A torn last line was never acknowledged."""
+    with path.open("rb") as file:
+        yield from (line for line in file if line.endswith(b"\n"))
+
+
+def written_span(path: Path) -> range | None:
+    """The bytes of the rollout file that this journal's rows were about to take."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(os.fstat(file.fileno()).st_size - 80, 0))
+        if found := re.search(rb'(?:^|\n)\{"span":\[(\d+),(\d+)\]\}\n$', file.read()):
+            return range(int(found[1]), int(found[2]))
+    return None
+
+
+def journal_folder(path: Path) -> Path:
+    return path.with_name(path.name + ".open")
+
+
+def journal_paths(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.journal"))

@@ -1,0 +1,131 @@
+"""An episode's turns as NeMo Gym rollout rows.
+
+Each row is contiguous, and each sampled token is in exactly one row. A turn that another row trains on
+appears as plain items, without token fields, so a trainer that knows only Gym's format cannot count it twice.
+"""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from trueroll.core import DataError
+from trueroll.core.items import Json, with_ids
+from trueroll.rollouts.turn import Turn, origin, replay_entry, token_fields
+
+FORMAT = 1
+
+
+def check_format(header: Json) -> None:
+    version = header.get("format")
+    if type(version) is not int or version < 1:
+        raise DataError(f"the format version is {version!r:.40}, not a whole number from 1")
+    if version > FORMAT:
+        raise NewerFormatError(f"the row has format {version}, and this release reads up to {FORMAT}")
+
+
+class NewerFormatError(DataError):
+    pass
+
+
+def episode_rows(
+    turns: Sequence[Turn],
+    *,
+    episode: str,
+    reward: float | None = None,
+    extra: Mapping[str, Any] | None = None,
+    request: Json | None = None,
+    tail: Sequence[Json] = (),
+    notes: Mapping[str, Any] | None = None,
+) -> list[Json]:
+    """One row per branch of the tree. A reward of None marks the rows as unscored.
+
+    `extra` are further keys for each row, and `notes` for its `trueroll` object. `request` is the task's own
+    `responses_create_params`, in place of the first turn's context. `tail` are items after the last turn.
+    """
+    by_id = {turn.id: turn for turn in sorted(turns, key=lambda turn: turn.id)}
+    joined = {key for key, turn in by_id.items() if turn.parent in by_id and turn.extends(by_id[turn.parent])}
+    for key, turn in by_id.items():
+        if turn.parent in by_id and key not in joined and turn.fork is None:
+            by_id[key] = replace(turn, fork="prefix_mismatch")
+    unused = _unused(list(by_id.values()))
+    inner = {by_id[key].parent for key in joined}
+    ends = sorted((key for key in by_id if key not in inner), key=lambda key: key in unused)
+
+    rows = []
+    claimed: set[int] = set()
+    for branch, end in enumerate(ends):
+        path = [by_id[end]]
+        while path[-1].parent in by_id and path[-1].parent < path[-1].id:  # type: ignore[operator]
+            path.append(by_id[path[-1].parent])  # type: ignore[index]
+        trained = 1
+        while trained < len(path) and path[trained - 1].id in joined and path[trained].id not in claimed:
+            trained += 1
+        claimed.update(turn.id for turn in path[:trained])
+        path.reverse()
+        last = end == max(by_id)
+        row = gym_row(path, f"{episode}/{branch}", request, tail if last else (), len(path) - trained)
+        row["reward"] = reward
+        row |= {key: value for key, value in (extra or {}).items() if key not in (*row, "trueroll")}
+        if reward is None:
+            row["mask_sample"] = True  # Gym's word for a reward that is no measurement.
+        row["trueroll"] = {
+            "format": FORMAT,
+            **origin(path[-1]),
+            "episode": episode,
+            "branch": branch,
+            "branches": len(ends),
+            "unused": end in unused,
+            "scored": reward is not None,
+            **(notes or {}),
+            "turns": [replay_entry(turn) for turn in path[-trained:]],
+        }
+        rows.append(row)
+    return rows
+
+
+def _unused(turns: Sequence[Turn]) -> set[int]:
+    """Replies that the agent dropped: it went on from another reply to the same prompt."""
+    parents = {turn.parent for turn in turns}
+    if len(turns) - len(parents - {None}) < 2:
+        return set()
+    followed = {tuple(turn.prompt_token_ids) for turn in turns if turn.id in parents}
+    return {turn.id for turn in turns if turn.id not in parents and tuple(turn.prompt_token_ids) in followed}
+
+
+def gym_row(
+    path: Sequence[Turn], name: str, request: Json | None = None, tail: Sequence[Json] = (), shared: int = 0
+) -> Json:
+    """The request and the response of one conversation. Its first `shared` turns get no token fields."""
+    stem = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
+    last, trained = path[-1], path[shared:]
+    output: list[Json] = []
+    for place, turn in enumerate(path):
+        *leading, final = turn.items
+        output += [*(turn.context if place else ()), *leading]
+        output.append(final | token_fields(turn) if place >= shared else final)
+    if request is None:
+        request = {"input": with_ids(path[0].context, f"{stem}_in"), "tools": list(last.tools)}
+    truncated = last.finish_reason == "length"
+    read = sum(len(turn.prompt_token_ids) for turn in trained)
+    written = sum(len(turn.token_ids) for turn in trained)
+    response = {
+        "id": f"resp_{stem}",
+        "object": "response",
+        "created_at": 0,  # No clock: two runs with one seed give the same rows.
+        "model": last.model or "",
+        "status": "incomplete" if truncated or last.finish_reason == "abort" else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
+        "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
+        "tool_choice": request.get("tool_choice") or "auto",
+        "tools": request.get("tools") or [],
+        "output": with_ids([*output, *tail], stem),
+        "usage": {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": 0},
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": read + written,
+        },
+    }
+    return {"responses_create_params": request, "response": response}

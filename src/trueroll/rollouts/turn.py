@@ -1,0 +1,241 @@
+"""One model call, and its two JSON halves: token fields for the output item, and the entry for a replay."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, get_args
+
+from trueroll.core import (
+    BackendInfo,
+    DataError,
+    FinishReason,
+    LogprobsMode,
+    Mask,
+    Sample,
+    SamplingParams,
+    WeightSpan,
+)
+from trueroll.core.items import TOKEN_FIELDS, Json, to_flat_tools, to_items
+from trueroll.core.params import token_id_tuple
+from trueroll.rollouts.masks import mask_from_json, mask_to_json
+
+# Recorded under a name of their own, or without any effect on what was drawn.
+_NOT_SETTINGS = (
+    "n",
+    "seed",
+    "logprobs_mode",
+    "logprobs",
+    "prompt_logprobs",
+    "prompt_logprobs_start",
+    "logprob_token_ids",
+    "return_mask_logprobs",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """What a file does not say is None: a row that NeMo Gym wrote has the tokens and the items only."""
+
+    prompt_token_ids: Sequence[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    mask: Mask | None = None
+    routed_experts: Any = None
+
+    # As Responses items: what came since the parent's reply (without a parent, all), and this reply.
+    context: Sequence[Json] = ()
+    items: Sequence[Json] = ()
+    tools: Sequence[Json] = ()
+
+    # Its place in the episode. A parent's id is lower than its child's.
+    id: int = 0
+    parent: int | None = None  # The turn whose reply this conversation goes on from.
+    fork: str | None = None  # Why this turn starts a new branch.
+    warnings: Sequence[str] = ()
+
+    # For a replay.
+    params: SamplingParams | None = None  # With the turn's `seed` and `logprobs_mode`, and n = 1.
+    sample_index: int = 0
+    output_start: int | None = None  # As in Request, for a sample that was resumed.
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    weight_versions: Sequence[WeightSpan] = ()
+    bit_exact: bool = False
+    dtype: str | None = None
+    logits_processors: Sequence[str] = ()  # For information: a file never names code to run.
+    model: str | None = None
+    backend: str | None = None
+    arithmetic: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, values in (("logprobs", self.logprobs), ("sampling masks", self.mask)):
+            if values is not None and len(values) != len(self.token_ids):
+                raise DataError(f"a turn has {len(self.token_ids)} token ids but {len(values)} {name}")
+
+    @classmethod
+    def of(
+        cls,
+        sample: Sample,
+        params: SamplingParams,
+        info: BackendInfo,
+        *,
+        reply: Mapping[str, Any] | None = None,
+        context: Sequence[Mapping[str, Any]] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **place: Any,
+    ) -> Self:
+        """A finished sample as a turn, with the logprobs of the distribution drawn from where they are known.
+
+        `reply` and `context` are chat messages; without a `reply`, the sample's text is the reply.
+        `place` takes id, parent, fork, warnings and output_start.
+        """
+        drawn = sample.drawn_logprobs
+        kept = {name: getattr(_NEUTRAL, name) for name in _NOT_SETTINGS} | {
+            "seed": params.seed if sample.seed is None else sample.seed,
+            "logprobs_mode": sample.logprobs_mode if drawn is None else "processed_logprobs",
+        }
+        return cls(
+            prompt_token_ids=tuple(sample.prompt_token_ids),
+            token_ids=sample.token_ids,
+            logprobs=sample.logprobs if drawn is None else drawn,
+            mask=sample.mask if params.has_filter(info.vocab_size) else None,
+            routed_experts=sample.routed_experts,
+            context=to_items(context),
+            items=to_items([{"role": "assistant", **(reply or {"content": sample.text})}]),
+            tools=to_flat_tools(tools),
+            params=replace(params, **kept),
+            sample_index=sample.index,
+            finish_reason=sample.finish_reason,
+            stop_reason=sample.stop_reason,
+            weight_versions=tuple(sample.weight_versions),
+            bit_exact=info.bit_exact,
+            dtype=info.dtype,
+            logits_processors=info.logits_processors,
+            model=info.model,
+            backend=info.kind,
+            arithmetic=info.arithmetic,
+            **place,
+        )
+
+    @property
+    def logprobs_mode(self) -> LogprobsMode | None:
+        return None if self.params is None else self.params.logprobs_mode
+
+    def extends(self, earlier: "Turn") -> bool:
+        """Whether this prompt begins with the earlier turn's prompt and output."""
+        prefix = (*earlier.prompt_token_ids, *earlier.token_ids)
+        return tuple(self.prompt_token_ids[: len(prefix)]) == prefix
+
+
+_NEUTRAL = SamplingParams()
+
+
+def token_fields(turn: Turn) -> Json:
+    fields = dict(
+        zip(TOKEN_FIELDS, (list(turn.prompt_token_ids), turn.token_ids, turn.logprobs), strict=True)
+    )
+    routed = {} if turn.routed_experts is None else {"routed_experts": turn.routed_experts}
+    return {**fields, "sampling_mask": mask_to_json(turn.mask), **routed}
+
+
+def replay_entry(turn: Turn) -> Json:
+    settings = None if turn.params is None else turn.params.to_json()
+    return {
+        "id": turn.id,
+        "parent": turn.parent,
+        "fork": turn.fork,
+        "settings": settings and {key: settings[key] for key in settings if key not in _NOT_SETTINGS},
+        "seed": None if turn.params is None or turn.params.seed is None else str(turn.params.seed),
+        "sample_index": turn.sample_index,
+        "output_start": turn.output_start,
+        "logprobs_mode": turn.logprobs_mode,
+        "finish_reason": turn.finish_reason,
+        "stop_reason": turn.stop_reason,
+        "weights": [span._asdict() for span in turn.weight_versions],
+        "dtype": turn.dtype,
+        "logits_processors": list(turn.logits_processors),
+        "bit_exact": turn.bit_exact,
+        "warnings": list(turn.warnings),
+    }
+
+
+def origin(turn: Turn) -> Json:
+    """What all the turns of a row have in common."""
+    return {"arithmetic": turn.arithmetic, "model": turn.model, "backend": turn.backend}
+
+
+def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
+    """The inverse of `token_fields`, `replay_entry` and `origin`. Raises DataError or RequestError."""
+    if missing := [key for key in TOKEN_FIELDS if tokens.get(key) is None]:
+        raise DataError(f"an item has some token fields but no {missing[0]}")
+    logprobs = typed(tokens, "generation_log_probs", list)
+    if not set(map(type, logprobs)) <= {float, int}:
+        raise DataError("generation_log_probs holds something other than numbers")
+    if (finish := entry.get("finish_reason")) not in (None, *get_args(FinishReason)):
+        raise DataError(f"finish_reason is {finish!r:.40}")
+    return Turn(
+        prompt_token_ids=token_id_tuple("prompt_token_ids", tokens["prompt_token_ids"]),
+        token_ids=list(token_id_tuple("generation_token_ids", tokens["generation_token_ids"])),
+        logprobs=[to_float(value) for value in logprobs] if int in map(type, logprobs) else logprobs,
+        mask=mask_from_json(tokens.get("sampling_mask")),
+        routed_experts=tokens.get("routed_experts"),
+        id=typed(entry, "id", int) or 0,
+        parent=typed(entry, "parent", int),
+        fork=typed(entry, "fork", str),
+        warnings=tuple(map(str, typed(entry, "warnings", list) or ())),
+        params=_parse_params(entry),
+        sample_index=typed(entry, "sample_index", int) or 0,
+        output_start=typed(entry, "output_start", int),
+        finish_reason=finish,
+        stop_reason=typed(entry, "stop_reason", int, str),
+        weight_versions=tuple(map(_parse_span, typed(entry, "weights", list) or ())),
+        bit_exact=typed(entry, "bit_exact", bool) or False,
+        dtype=typed(entry, "dtype", str),
+        logits_processors=tuple(map(str, typed(entry, "logits_processors", list) or ())),
+        model=typed(common, "model", str),
+        backend=typed(common, "backend", str),
+        arithmetic=typed(common, "arithmetic", int),
+        **items,
+    )
+
+
+def _parse_params(entry: Json) -> SamplingParams | None:
+    if (settings := typed(entry, "settings", dict)) is None:
+        return None
+    seed = entry.get("seed")  # Written as text, since many JSON readers round whole numbers past 2**53.
+    if isinstance(seed, str) and re.fullmatch(r"-?[0-9]{1,20}", seed):
+        seed = int(seed)
+    return SamplingParams.from_json(settings | {"seed": seed, "logprobs_mode": entry.get("logprobs_mode")})
+
+
+def _parse_span(span: object) -> WeightSpan:
+    if isinstance(span, dict):
+        version, start, end = typed(span, "version", str), typed(span, "start", int), typed(span, "end", int)
+        if None not in (version, start, end) and 0 <= start <= end:
+            return WeightSpan(version, start, end, typed(span, "fingerprint", str))
+    raise DataError(f"a span of weights is {span!r:.60}, not an object with a version, a start and an end")
+
+
+def typed(data: Json, key: str, *kinds: type) -> Any:
+    """`data[key]`, which must be absent, null or of one of these types."""
+    if (value := data.get(key)) is not None and type(value) not in kinds:
+        raise DataError(f"{key} is {value!r:.60}, where the format has {_KIND_NAMES[kinds[0]]}")
+    return value
+
+
+def to_float(number: float) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        return math.inf if number > 0 else -math.inf
+
+
+_KIND_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
