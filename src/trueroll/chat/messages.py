@@ -1,0 +1,146 @@
+"""OpenAI chat messages, checked and reduced to what a template may see."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trueroll.core import RequestError
+
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_PARTS = {"thinking": "thinking", "reasoning": "text"}
+
+Tools = Sequence[Mapping[str, Any]] | None
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str  # As written: printing parsed arguments again would change their spacing and literals.
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
+
+    def parsed_arguments(self) -> Any:
+        """The JSON value; the text itself if it is not JSON."""
+        try:
+            return json.loads(self.arguments.strip() or "{}")
+        except (ValueError, RecursionError):
+            return self.arguments
+
+
+class Message(NamedTuple):
+    role: str
+    parts: tuple[str, ...] = ()  # The content's pieces of text.
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+
+    @property
+    def content(self) -> str:
+        return "\n".join(self.parts)  # As vLLM joins them.
+
+    def to_json(self) -> dict[str, Any]:
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.to_json() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "name": self.name,
+        }
+        content = self.content if self.content or not (self.tool_calls or self.reasoning) else None
+        return {"role": self.role, "content": content} | {
+            key: value for key, value in optional.items() if value
+        }
+
+
+def read_messages(messages: Any) -> list[Message]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message.", "messages")
+    return [read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def read_message(message: Any, where: str = "message") -> Message:
+    """Null is absent. Unknown keys, such as NeMo Gym's token fields, never reach a template."""
+    if isinstance(message, Message):
+        return message
+    if not isinstance(message, dict | Mapping):
+        raise _refusal(where, "must be an object with a role and content")
+    role, content = message.get("role"), message.get("content")
+    if role not in ROLES:
+        raise _refusal(f"{where}.role", f"must be one of {', '.join(ROLES[:5])}")
+    if len(message) == 2 and type(content) is str:
+        return Message(role, (content,))
+    parts, reasoning = _read_content(content, f"{where}.content")
+    if role != "assistant":
+        return Message(
+            role, parts, "", (), _text(message, "tool_call_id", where), _text(message, "name", where)
+        )
+    for key in REASONING_KEYS:
+        reasoning = reasoning or _text(message, key, where)
+    calls = message.get("tool_calls") or ()
+    if not isinstance(calls, list | tuple):
+        raise _refusal(f"{where}.tool_calls", "must be a list")
+    for key in ("audio", "function_call"):
+        if message.get(key):
+            raise _refusal(f"{where}.{key}", "is not supported; use text and tool_calls")
+    read = tuple(_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls))
+    return Message(role, parts, reasoning, read, "", _text(message, "name", where))
+
+
+def check_tools(tools: Any) -> list[Mapping[str, Any]] | None:
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)
+    ):
+        raise RequestError("tools must be a list of objects, each describing one function.", "tools")
+    return list(tools) if tools else None
+
+
+def _read_content(content: Any, where: str) -> tuple[tuple[str, ...], str]:
+    if content is None or isinstance(content, str):
+        return (() if content is None else (content,)), ""
+    if not isinstance(content, list | tuple):
+        raise _refusal(where, "must be a string, a list of text parts or null")
+    texts, reasoning = [], ""
+    for index, part in enumerate(content):
+        place = f"{where}[{index}]"
+        if isinstance(part, str):
+            texts.append(part)
+        elif not isinstance(part, Mapping):
+            raise _refusal(place, "must be an object with a type and text")
+        elif (kind := _text(part, "type", place) or ("text" if "text" in part else "")) in _TEXT_PARTS:
+            texts.append(_text(part, _TEXT_PARTS[kind], place))
+        elif kind in _REASONING_PARTS:
+            reasoning += _text(part, _REASONING_PARTS[kind], place)
+        else:
+            raise _refusal(place, f"has the type {kind[:40]!r}, but only text is supported; remove this part")
+    return tuple(texts), reasoning
+
+
+def _read_call(call: Any, where: str) -> ToolCall:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise _refusal(where, "must hold a function with a name")
+    arguments = function.get("arguments")
+    if not isinstance(arguments, str):
+        try:
+            arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
+        except (TypeError, ValueError, RecursionError):
+            raise _refusal(f"{where}.function.arguments", "must be JSON") from None
+    return ToolCall(_text(call, "id", where), function["name"], arguments)
+
+
+def _text(holder: Mapping[str, Any], key: str, where: str) -> str:
+    value = holder.get(key)
+    if value is not None and not isinstance(value, str):
+        raise _refusal(f"{where}.{key}", "must be a string")
+    return value or ""
+
+
+def _refusal(where: str, problem: str) -> RequestError:
+    return RequestError(f"{where} {problem}.", "messages")

@@ -1,0 +1,148 @@
+"""One chat template: messages to text. What a template accepts is found by trying it, never by its name."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jinja2
+
+from trueroll.chat.messages import Message, ToolCall, Tools
+from trueroll.chat.sandbox import compile_template
+from trueroll.chat.vocabulary import ESCAPE, Vocabulary
+from trueroll.core import ModelError, RequestError
+
+# Stand-ins for text whose place in a render is wanted. No client can know them.
+MARK, OTHER_MARK = (f"m{secrets.token_hex(12)}" for _ in range(2))
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+def probe_tools(name: str = "f") -> list[dict[str, Any]]:
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+    return [{"type": "function", "function": {"name": name, "description": "d", "parameters": parameters}}]
+
+
+def user(text: str = "u") -> Message:
+    return Message("user", (text,))
+
+
+def tool_exchange(number: int = 0, result: str = "r") -> list[Message]:
+    call = ToolCall(f"call{number:05d}", "f", '{"x": "y"}')
+    return [Message("assistant", tool_calls=(call,)), Message("tool", (result,), tool_call_id=call.id)]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, vocabulary: Vocabulary, parse_control_tokens: bool) -> None:
+        self.source = source
+        self._vocabulary = vocabulary
+        self._parse_control_tokens = parse_control_tokens
+        try:
+            self._compiled = compile_template(source)
+        except (jinja2.TemplateSyntaxError, SyntaxError, RecursionError) as error:
+            line = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            raise ModelError(
+                f"The chat template is not valid Jinja{line}: {error}. Repair it or give --chat-template."
+            ) from None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Tools = None,
+        variables: Mapping[str, Any] | None = None,
+        generate: bool = True,
+    ) -> str:
+        """Text for `Vocabulary.encode`: special tokens in user and tool text are escaped."""
+        if variables is not None and not isinstance(variables, Mapping):
+            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
+        for name in _RESERVED:
+            if variables and name in variables:
+                raise RequestError(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
+        return self._run([self._shown(message) for message in messages], tools, variables, generate)
+
+    def try_render(self, messages: Sequence[Message], tools: Tools = None, generate: bool = True) -> str:
+        """Empty if the template refuses the conversation."""
+        try:
+            return self.render(messages, tools, generate=generate)
+        except RequestError:
+            return ""
+
+    @cached_property
+    def ignores_tools(self) -> bool:
+        text = self.try_render([user()], probe_tools(MARK))
+        return bool(text) and MARK not in text
+
+    @cached_property
+    def ignores_tool_results(self) -> bool:
+        text = self.try_render([user(), *tool_exchange(result=MARK)], probe_tools())
+        return bool(text) and MARK not in text
+
+    def _run(self, shown: list[dict[str, Any]], tools: Tools, variables: Any, generate: bool) -> str:
+        context = {**self._vocabulary.named_tokens, "documents": None, **(variables or {})}
+        try:
+            return self._compiled.render(context, messages=shown, tools=tools, add_generation_prompt=generate)
+        except Exception as error:  # A template can raise whatever Python's operators do.
+            reason = str(error).replace(ESCAPE, "")[:300] or type(error).__name__
+            raise RequestError(f"The chat template refused these messages: {reason}", "messages") from None
+
+    def _shown(self, message: Message) -> dict[str, Any]:
+        """The message as this template expects it."""
+        role = "system" if message.role == "developer" and not self._knows_developer else message.role
+        guarded = role not in ("system", "developer", "assistant") and not self._parse_control_tokens
+        escape = self._vocabulary.escape if guarded else str
+        content: Any
+        if self._needs_parts or (len(message.parts) > 1 and self._reads_parts):
+            whole = "".join(message.parts)  # A spelling may run across parts.
+            parts = [whole] if guarded and self._vocabulary.special_pattern.search(whole) else message.parts
+            content = [{"type": "text", "text": escape(part)} for part in parts or ("",)]
+        else:
+            content = escape(message.content)
+        shown = {"role": role, "content": content}
+        if message.reasoning:
+            shown |= dict.fromkeys(("reasoning_content", "reasoning", "thinking"), message.reasoning)
+        if message.tool_calls:
+            shown["tool_calls"] = [self._shown_call(call) for call in message.tool_calls]
+        if message.tool_call_id:
+            shown["tool_call_id"] = escape(message.tool_call_id)
+        if message.name:
+            shown["name"] = escape(message.name)
+        return shown
+
+    def _shown_call(self, call: ToolCall, as_text: bool | None = None) -> dict[str, Any]:
+        shown = call.to_json()
+        if not (self._needs_argument_text if as_text is None else as_text):
+            shown["function"]["arguments"] = call.parsed_arguments()
+        if not call.id:
+            del shown["id"]
+        return shown
+
+    def _probe(self, *shown: dict[str, Any]) -> str:
+        try:
+            return self._run(list(shown), None, None, True)
+        except RequestError:
+            return ""
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        return MARK not in self._probe({"role": "user", "content": MARK}) and self._reads_parts
+
+    @cached_property
+    def _reads_parts(self) -> bool:
+        text = self._probe({"role": "user", "content": [{"type": "text", "text": MARK, "x": OTHER_MARK}]})
+        return MARK in text and OTHER_MARK not in text  # Not merely the list, printed.
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return "developer" in self.source and MARK in self._probe(
+            {"role": "developer", "content": MARK}, self._shown(user())
+        )
+
+    @cached_property
+    def _needs_argument_text(self) -> bool:
+        """Most templates want arguments as an object; some join them to a string."""
+        call = ToolCall("call00000", "f", f'{{"x": "{MARK}"}}')
+        reply = self._shown(Message("assistant"))
+        as_object, as_text = (
+            MARK in self._probe(self._shown(user()), reply | {"tool_calls": [self._shown_call(call, form)]})
+            for form in (False, True)
+        )
+        return as_text and not as_object

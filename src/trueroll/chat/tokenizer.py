@@ -1,0 +1,155 @@
+"""A model's vocabulary together with its chat template."""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from trueroll.chat.messages import Message, Tools, check_tools, read_messages
+from trueroll.chat.template import MARK, ChatTemplate
+from trueroll.chat.vocabulary import ESCAPE, Vocabulary
+from trueroll.core import ModelError, RequestError
+from trueroll.core.files import ModelFiles
+
+logger = logging.getLogger(__name__)
+
+_WARNINGS = {
+    "template_ignores_tools": "The chat template ignores `tools`: the model is not told about them.",
+    "template_ignores_tool_results": "The chat template ignores tool messages: the model does not see them.",
+}
+
+
+class Tokenizer(Vocabulary):
+    """Thread-safe. Messages are OpenAI chat messages, and tools are in chat form."""
+
+    def __init__(
+        self, files: ModelFiles, chat_template: str | Path | None, parse_control_tokens: bool
+    ) -> None:
+        config = files.read_json("tokenizer_config.json")
+        if "added_tokens_decoder" not in config:  # An older layout.
+            config |= files.read_json("special_tokens_map.json")
+        super().__init__(files, config)
+        self.name = files.name
+        self.parse_control_tokens = parse_control_tokens
+        self.stop_ids = _eos_ids(files) | (
+            {self.eos_token_id} - {None}
+        )  # Ids on which the model ends a turn.
+        own = chat_template is None
+        self.response_template: dict[str, Any] | None = config.get("response_template") if own else None
+        sources = _own_templates(files, config) if chat_template is None else _given_template(chat_template)
+        self._templates = {
+            name: ChatTemplate(source, self, parse_control_tokens)
+            for name, source in sources.items()
+            if name in ("default", "tool_use")
+        }
+        self._warned: set[str] = set()
+
+    @classmethod
+    def load(
+        cls, model: str | Path, chat_template: str | Path | None = None, parse_control_tokens: bool = False
+    ) -> Self:
+        """`model` is a Hugging Face name or a folder; `chat_template` is a Jinja file, or Jinja itself."""
+        return cls(ModelFiles(model), chat_template, parse_control_tokens)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._templates)
+
+    def template(self, tools: Tools = None) -> ChatTemplate:
+        found = self._templates.get("tool_use" if tools else "default") or self._templates.get("default")
+        if found is None:
+            raise RequestError(
+                f"The model {self.name!r} has no chat template. Give --chat-template, or send text or ids.",
+                "messages",
+            )
+        return found
+
+    def render(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> list[int]:
+        """The prompt's ids, as transformers' apply_chat_template gives them. Options: see `render_text`."""
+        return self.encode(self._escaped_text(messages, tools, **options), add_special_tokens=False)
+
+    def render_text(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> str:
+        """Options: add_generation_prompt (True), continue_final_message (False), chat_template_kwargs."""
+        return self._escaped_text(messages, tools, **options).replace(ESCAPE, "")
+
+    def warnings(self, messages: Sequence[Message], tools: Tools) -> tuple[str, ...]:
+        """Names for what the template leaves out of this conversation. Each is logged once."""
+        template, found = self.template(tools), []
+        if tools and template.ignores_tools:
+            found.append("template_ignores_tools")
+        if any(message.role == "tool" for message in messages) and template.ignores_tool_results:
+            found.append("template_ignores_tool_results")
+        for name in set(found) - self._warned:
+            self._warned.add(name)
+            logger.warning("%s Give --chat-template with one that supports tools.", _WARNINGS[name])
+        return tuple(found)
+
+    def _escaped_text(
+        self,
+        messages: Sequence[Any],
+        tools: Tools,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        read, tools = read_messages(messages), check_tools(tools)
+        self.warnings(read, tools)
+        template = self.template(tools)
+        if not continue_final_message:
+            return template.render(read, tools, chat_template_kwargs, add_generation_prompt is not False)
+        if add_generation_prompt:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
+            )
+        *earlier, last = read[-1].parts or ("",)
+        read[-1] = read[-1]._replace(parts=(*earlier, f"{last}{MARK} "))
+        text, found, rest = template.render(read, tools, chat_template_kwargs, False).rpartition(MARK)
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the last message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return (
+            text if rest.startswith(" ") else text.rstrip()
+        )  # A template that trims would have trimmed this.
+
+
+def _eos_ids(files: ModelFiles) -> frozenset[Any]:
+    values = [files.read_json(name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
+    listed = [token for value in values for token in (value if isinstance(value, list) else [value])]
+    return frozenset(token for token in listed if isinstance(token, int))
+
+
+def _own_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
+    if path := files.find("chat_template.jinja"):
+        for_tools = files.find("additional_chat_templates/tool_use.jinja")
+        return {"default": _read(path)} | ({"tool_use": _read(for_tools)} if for_tools else {})
+    entry = config.get("chat_template") or []
+    try:
+        named = [{"name": "default", "template": entry}] if isinstance(entry, str) else entry
+        return {template["name"]: "" + template["template"] for template in named}
+    except (TypeError, KeyError):
+        raise ModelError(
+            f"chat_template in the tokenizer_config.json of {files.name!r} is neither Jinja nor a list of "
+            "named templates. Repair it or give --chat-template."
+        ) from None
+
+
+def _given_template(template: str | Path) -> dict[str, str]:
+    inline = isinstance(template, str) and ("{{" in template or "{%" in template)
+    return {"default": str(template) if inline else _read(Path(template).expanduser())}
+
+
+def _read(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        source = data.decode(json.detect_encoding(data))  # Jinja itself reads any line ending as a newline.
+    except (OSError, ValueError) as error:
+        raise ModelError(
+            f"Cannot read the chat template {path}: {error}. Give a Jinja file in UTF-8."
+        ) from None
+    if "{{" not in source:
+        raise ModelError(f"{path} is not a chat template: it prints nothing. Give a Jinja file.")
+    return source
