@@ -119,8 +119,6 @@ class SamplingParams:
         for name in (spec.name for spec in fields(self) if spec.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise refusal(name, getattr(self, name), "true or false")
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise refusal("min_tokens", self.min_tokens, f"at most the output limit, {self.max_tokens}")
         if self.convention not in get_args(Convention):
             raise refusal("convention", self.convention, " or ".join(get_args(Convention)))
         if self.logprobs_mode is not None and self.logprobs_mode not in get_args(LogprobsMode):

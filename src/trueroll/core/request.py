@@ -33,6 +33,8 @@ class Request:
     def __post_init__(self) -> None:
         object.__setattr__(self, "prompt_ids", token_id_tuple("prompt", self.prompt_ids))
         length = len(self.prompt_ids)
+        if not isinstance(self.params, SamplingParams):
+            raise refusal("params", self.params, "a SamplingParams")
         if not length:
             raise RequestError("The prompt is empty; give it at least one token.", "prompt")
         if not is_integer(self.sample_index) or not 0 <= self.sample_index < 2**31:
@@ -40,6 +42,14 @@ class Request:
         start = self.output_start
         if start is not None and not (is_integer(start) and 1 <= start <= length):
             raise refusal("output_start", start, f"a position from 1 to the prompt's length, {length}")
+        if self.params.max_tokens is not None:
+            limit = self.params.max_tokens + length - (start or length)
+            if self.params.min_tokens > limit:
+                raise refusal("min_tokens", self.params.min_tokens, f"at most the output limit, {limit}")
+        if not is_integer(self.priority):
+            raise refusal("priority", self.priority, "a whole number")
+        if self.cache_salt is not None and not isinstance(self.cache_salt, str):
+            raise refusal("cache_salt", self.cache_salt, "a string")
 
     def check_fits(self, vocab_size: int, max_model_len: int, flag: str = "--max-model-len") -> None:
         """Refuse ids that the model lacks, and a prompt that leaves no room for output."""

@@ -100,6 +100,8 @@ class Sample:
     alternatives: list[Alternatives] | None = None  # When params.logprobs is not None.
     weight_versions: list[WeightSpan] = field(default_factory=list)  # Over this piece's own tokens.
     text: str | None = None  # A view of the ids, added by trueroll.chat; backends leave it out.
+    # From scoring with a seed: the id that the seed draws at each position, given the ids before it.
+    redrawn_ids: list[int] | None = None
 
     # In a stream's first piece, or in any.
     prompt_logprobs: list[Alternatives | None] | None = None  # One per prompt token; None if unscored.
@@ -133,6 +135,7 @@ class Sample:
             drawn_logprobs=None if self.drawn_logprobs is None else self.drawn_logprobs[:count],
             mask=None if self.mask is None else self.mask.head(count),
             alternatives=None if self.alternatives is None else self.alternatives[:count],
+            redrawn_ids=None if self.redrawn_ids is None else self.redrawn_ids[:count],
             weight_versions=[
                 span._replace(end=min(span.end, count)) for span in self.weight_versions if span.start < count
             ],
@@ -161,6 +164,7 @@ class Sample:
             drawn_logprobs=flat("drawn_logprobs"),
             mask=Mask.join(masks) if masks else None,
             alternatives=flat("alternatives"),
+            redrawn_ids=flat("redrawn_ids"),
             weight_versions=_join_spans(pieces),
             text="".join(texts) if texts else None,
             prompt_logprobs=next(iter(present("prompt_logprobs")), None),

@@ -1,0 +1,92 @@
+"""KV pages and the prefix cache. A page is in use, idle (unused but cached) or free."""
+
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from hashlib import sha256
+
+
+def root_key(cache_salt: str | None) -> bytes:
+    return (
+        b"" if cache_salt is None else sha256(b"salt" + cache_salt.encode("utf-8", "surrogatepass")).digest()
+    )
+
+
+def page_key(previous: bytes, tokens: "array[int]") -> bytes:
+    """Names a full page by the salt and every token up to its end. No request can forge a collision."""
+    return sha256(b"page" + previous + tokens.tobytes()).digest()
+
+
+class PagePool:
+    """A page costs memory only once used, so past `max_idle` idle pages the oldest goes before a new one."""
+
+    def __init__(self, count: int, page_size: int, max_idle: int | None = None) -> None:
+        self.count = count
+        self.page_size = page_size
+        self._max_idle = count if max_idle is None else max_idle
+        self._users: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._free: list[int] = []
+        self._touched = 0  # Pages from here on have never been handed out.
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def used(self) -> int:
+        return len(self._users)
+
+    @property
+    def available(self) -> int:
+        return self.count - len(self._users)
+
+    def allocate(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        elif self._touched < self.count and len(self._idle) <= self._max_idle:
+            page = self._touched
+            self._touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[self._key_of.pop(page)]
+        self._users[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._users[page] = self._users.get(page, 0) + 1
+
+    def release(self, pages: "array[int]") -> None:
+        for page in reversed(pages):  # A prefix must outlast its continuations in the cache.
+            self._users[page] -= 1
+            if not self._users[page]:
+                del self._users[page]
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def count_idle(self, pages: Iterable[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def find(self, key: bytes) -> int | None:
+        return self._page_of.get(key)
+
+    def publish(self, key: bytes, page: int) -> None:
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def clear_cache(self) -> None:
+        self._free.extend(self._idle)
+        self._idle.clear()
+        self._page_of.clear()
+        self._key_of.clear()
+
+    def check_invariants(self, held: Iterable[int]) -> None:
+        """`held` has each page once for every sequence that holds it."""
+        assert Counter(held) == Counter(self._users)
+        assert sorted([*self._users, *self._idle, *self._free]) == list(range(self._touched))
+        assert self._touched <= self.count
+        assert {page: key for key, page in self._page_of.items()} == self._key_of
+        assert self._idle.keys() == self._key_of.keys() - self._users.keys()
