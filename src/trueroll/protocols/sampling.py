@@ -1,0 +1,123 @@
+"""vLLM's sampling fields: `sampling_params` on its token route, the top level on its OpenAI routes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from trueroll.core import Grammar, RequestError, SamplingParams
+from trueroll.protocols.wire import Json, Wire
+
+USE_A_PROCESSOR = "start the server with a logits processor that does this (--logits-processors)"
+
+
+def json_grammar(schema: Json | str | bool) -> Grammar:
+    return Grammar("json_schema", schema if isinstance(schema, str) else json.dumps(schema))
+
+
+def one_grammar(grammars: Mapping[str, Grammar | None]) -> Grammar | None:
+    """The only grammar among these, which are keyed by the field that asked for each."""
+    given = {name: grammar for name, grammar in grammars.items() if grammar is not None}
+    if len(given) > 1:
+        raise RequestError(f"{' and '.join(given)} each constrain the output; keep one.", next(iter(given)))
+    return next(iter(given.values()), None)
+
+
+def bias_by_id(bias: Mapping[str, float]) -> dict[int, float]:
+    for key in bias:
+        if not (key.isascii() and key.isdecimal() and len(key) < 20):
+            raise RequestError(f"logit_bias has the key {key!r:.80}; use token ids.", "logit_bias")
+    return {int(key): value for key, value in bias.items()}
+
+
+class StructuredOutputs(Wire, alias_generator=lambda name: name.removesuffix("_")):
+    json_: Json | str | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+    refused: ClassVar = dict.fromkeys(
+        ("structural_tag", "whitespace_pattern", "disable_any_whitespace", "disable_additional_properties"),
+        "say it in the schema, or use regex or grammar",
+    )
+
+    def to_grammar(self) -> Grammar | None:
+        return one_grammar(
+            {
+                "json": None if self.json_ is None else json_grammar(self.json_),
+                "json_object": json_grammar({"type": "object"}) if self.json_object else None,
+                "regex": None if self.regex is None else Grammar("regex", self.regex),
+                "choice": None if self.choice is None else Grammar("choice", json.dumps(self.choice)),
+                "grammar": None if self.grammar is None else Grammar("lark", self.grammar),
+            }
+        )
+
+
+class StreamOptions(Wire):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Wire):
+    """The fields that mean the same on every vLLM route. `logprobs` does not, so each route adds its own."""
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    seed: int | None = None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[str, float] = {}
+    allowed_token_ids: list[int] | None = None
+    structured_outputs: StructuredOutputs | None = None
+    extra_args: Json | None = None
+    vllm_xargs: Json | None = None
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] = []
+    best_of: int | None = None
+
+    refused: ClassVar = {
+        **dict.fromkeys(("bad_words", "repetition_detection", "watermarking"), USE_A_PROCESSOR),
+        **dict.fromkeys(
+            ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),
+            "use structured_outputs",
+        ),
+        "logits_processors": "a request cannot name code: start the server with --logits-processors",
+        "use_beam_search": "sample with n instead",
+        "truncate_prompt_tokens": "shorten the prompt before sending it",
+        "trace_decode_token_ids": "send the ids in the prompt and ask for prompt_logprobs",
+        "prompt_logprob_token_ids": "use logprob_token_ids with prompt_logprobs",
+        "kv_transfer_params": "send the whole request to one server",
+        "ec_transfer_params": "send the whole request to one server",
+    }
+    thinking_token_budget: int | None = None  # Declared because 0 is a value, and must be refused too.
+
+    def to_params(self, *, grammar: Grammar | None = None, **overrides: Any) -> SamplingParams:
+        """`overrides` are SamplingParams fields; `grammar` is what a field of the route asks for."""
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of is not supported; sample with n and choose yourself.", "best_of")
+        if self.thinking_token_budget is not None:
+            name = "thinking_token_budget"
+            raise RequestError(f"{name} is not supported; {USE_A_PROCESSOR}.", name)
+        structured = self.structured_outputs and self.structured_outputs.to_grammar()
+        settings = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
+            "seed": None if self.seed == -1 else self.seed,
+            "logit_bias": bias_by_id(self.logit_bias),
+            "grammar": one_grammar({"structured_outputs": structured, "the response format": grammar}),
+            "extra_args": (self.extra_args or {}) | (self.vllm_xargs or {}) or None,
+            "return_sampling_mask": False,
+        }
+        return SamplingParams(**settings | overrides)
+
+
+_AS_THEY_ARE = SamplingFields.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()

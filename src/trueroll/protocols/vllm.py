@@ -1,0 +1,151 @@
+"""vLLM's token-in, token-out route, and the error body that all its routes share."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Literal
+
+from trueroll.core import Alternatives, Candidate, Request, RequestError, Sample, WeightSpan
+from trueroll.protocols.sampling import SamplingFields, StreamOptions
+from trueroll.protocols.wire import Fault, Json, Wire, wire_logprob
+
+# The release whose protocol this matches. TRL turns masks off below 0.28.0.
+VERSION = "0.35.0"
+REQUEST_ID_PREFIX = "generate-tokens-"
+
+_ERROR_TYPES = {
+    400: "BadRequestError",
+    401: "AuthenticationError",
+    403: "PermissionDeniedError",
+    404: "NotFoundError",
+    500: "InternalServerError",
+    503: "ServiceUnavailableError",
+}
+
+
+def error_body(fault: Fault) -> Json:
+    kind = _ERROR_TYPES.get(fault.status, _ERROR_TYPES[400])
+    return {"error": {"message": fault.message, "type": kind, "param": fault.param, "code": fault.status}}
+
+
+class TokenSampling(SamplingFields):
+    logprobs: int | None = None
+    prompt_logprob_start: int = 0
+    detokenize: bool = True
+
+
+class GenerateRequest(Wire):
+    token_ids: list[int]
+    sampling_params: TokenSampling = TokenSampling()
+    model: str | None = None
+    request_id: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    output_mode: Literal["tokens", "text"] = "tokens"
+    cache_salt: str | None = None
+    priority: int = 0
+    # Ours: they resume an aborted sample as if it had never stopped.
+    sample_index: int = 0
+    output_start: int | None = None
+
+    refused: ClassVar = {
+        **dict.fromkeys(("features", "content_parts"), "this server takes text models only"),
+        **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), "send the whole request to one server"),
+    }
+
+    def to_request(self, request_id: str, *, masks: bool, routing_key: str | None = None) -> Request:
+        sampling = self.sampling_params
+        if sampling.stop and not sampling.detokenize:
+            raise RequestError("stop strings need text; set detokenize to true.", "stop")
+        alternatives = sampling.logprobs
+        params = sampling.to_params(
+            logprobs=0 if alternatives is None and sampling.logprob_token_ids else alternatives,
+            prompt_logprobs_start=sampling.prompt_logprob_start,
+            return_sampling_mask=masks,
+        )
+        return Request(
+            self.token_ids,
+            params,
+            request_id=request_id,
+            sample_index=self.sample_index,
+            output_start=self.output_start,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            routing_key=routing_key,
+        )
+
+
+def chosen_first(scores: Alternatives) -> list[Candidate]:
+    """The chosen id, the best ids, then the ids named in logprob_token_ids; each id once."""
+    if not scores.top and not scores.named:
+        return [scores.chosen]
+    unique: dict[int, Candidate] = {}
+    for candidate in (scores.chosen, *scores.top, *scores.named):
+        unique.setdefault(candidate.token_id, candidate)
+    return list(unique.values())
+
+
+def weight_spans(spans: Sequence[WeightSpan]) -> list[Json]:
+    return [{"version": span.version, "start": span.start, "end": span.end} for span in spans]
+
+
+def prompt_logprobs(sample: Sample, decode: Callable[[int], str] | None) -> list[Json | None] | None:
+    """`decode` gives one id's text; None where there is no tokenizer."""
+    if sample.prompt_logprobs is None:
+        return None
+    return [
+        scores
+        and {
+            str(token): {
+                "logprob": wire_logprob(logprob),
+                "rank": rank,
+                "decoded_token": decode and decode(token),
+            }
+            for token, logprob, rank in chosen_first(scores)
+        }
+        for scores in sample.prompt_logprobs
+    ]
+
+
+def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Json:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": None,
+    }
+
+
+def _entry(candidate: Candidate) -> Json:
+    # Clients read one of two shapes, the integer or the string, so every entry has both.
+    token, logprob, rank = candidate
+    return {"token_id": token, "token": f"token_id:{token}", "logprob": wire_logprob(logprob), "rank": rank}
+
+
+def _logprobs(sample: Sample) -> Json:
+    return {
+        "content": [
+            _entry(scores.chosen) | {"top_logprobs": [_entry(one) for one in chosen_first(scores)]}
+            for scores in sample.alternatives or ()
+        ]
+    }
+
+
+def choice(
+    body: GenerateRequest, request: Request, sample: Sample, spans: Sequence[WeightSpan] | None
+) -> Json:
+    """A whole sample or a piece of a stream. `spans` cover the whole output, once it has ended."""
+    masked = request.params.return_sampling_mask and sample.token_ids
+    fields = {
+        "index": sample.index - request.sample_index,
+        "token_ids": sample.token_ids,
+        "finish_reason": sample.finish_reason,
+        "stop_reason": sample.stop_reason,
+        "logprobs": None if request.params.logprobs is None else _logprobs(sample),
+        "sampling_mask": sample.sampling_mask if masked else None,
+        "weight_versions": None if spans is None else weight_spans(spans),
+        "routed_experts": sample.routed_experts,
+    }
+    if sample.finish_reason:
+        fields["seed"] = sample.seed
+    return fields | {"text": sample.text or ""} if body.output_mode == "text" else fields

@@ -1,0 +1,88 @@
+"""What all protocols share: how a JSON body is read, and how an error is described."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from trueroll.core import (
+    ContextLengthError,
+    MissingExtraError,
+    ModelError,
+    OverloadedError,
+    RequestError,
+    TruerollError,
+)
+
+Json = dict[str, Any]
+
+# JSON has no -inf. vLLM and OpenAI write this for an id that the distribution excludes.
+EXCLUDED_LOGPROB = -9999.0
+
+
+def wire_logprob(value: float) -> float:
+    """A finite value as it is, even below -9999; anything else as EXCLUDED_LOGPROB."""
+    return value if value - value == 0 else EXCLUDED_LOGPROB
+
+
+class Wire(BaseModel):
+    """A JSON object of a request. Types are never coerced, a null is an absent key, unknown keys pass."""
+
+    model_config = ConfigDict(strict=True, protected_namespaces=())
+
+    # Upstream's fields that would change the output and that we lack, each with the way out. They are
+    # refused unless empty or false. Subclasses add to those of their bases.
+    refused: ClassVar[Mapping[str, str]] = {}
+    # The few fields whose null has a meaning of its own.
+    nullable: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **config: Any) -> None:
+        super().__init_subclass__(**config)
+        cls.refused = {
+            name: remedy for base in cls.__mro__ for name, remedy in vars(base).get("refused", {}).items()
+        }
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name in sorted(cls.refused.keys() & data.keys()):
+            if data[name]:
+                raise RequestError(f"{name} is not supported; {cls.refused[name]}.", name)
+        return {name: value for name, value in data.items() if value is not None or name in cls.nullable}
+
+
+class StatusError(RequestError):
+    """A refusal whose HTTP status is not 400."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error as every protocol's error body needs it."""
+
+    status: int
+    message: str
+    param: str | None = None
+    overflow: ContextLengthError | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Fault":
+        if isinstance(error, ContextLengthError):
+            return cls(400, str(error), error.param, error)
+        if isinstance(error, RequestError | ModelError | MissingExtraError):
+            param = getattr(error, "param", None)
+            return cls(getattr(error, "status", 400), not_overflow(str(error)), param and not_overflow(param))
+        if isinstance(error, TruerollError):
+            return cls(503 if isinstance(error, OverloadedError) else 500, str(error))
+        return cls(500, f"The server failed with {type(error).__name__}; its log has the details.")
+
+
+def not_overflow(text: str) -> str:
+    """NeMo Gym scores any 400 that holds one of two phrases as a truncated rollout, so respell them."""
+    return text.replace("max_tokens", "max-tokens").replace("context length", "context-length")

@@ -1,0 +1,7 @@
+"""The HTTP server: every protocol's routes over one Backend."""
+
+from trueroll.server.app import create_app
+from trueroll.server.service import Service
+from trueroll.server.settings import Limits, Settings
+
+__all__ = ["Limits", "Service", "Settings", "create_app"]

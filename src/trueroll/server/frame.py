@@ -1,0 +1,221 @@
+"""What surrounds every route: the key, the body's limits, errors, event streams and disconnects."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Annotated, Any, Literal
+
+import orjson
+from fastapi import APIRouter, Depends
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from trueroll.core import RequestError, TruerollError
+from trueroll.protocols.wire import Fault, Json, StatusError
+from trueroll.server.service import Service
+from trueroll.server.settings import Limits, Settings
+
+logger = logging.getLogger("trueroll.server")
+
+ErrorBody = Callable[[Fault], Json]
+# Who may call a route: anyone, whoever has the key (if there is one), or whoever may change the weights.
+Access = Literal["open", "client", "operator"]
+
+
+async def _service(http: Request) -> Service:
+    return http.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+
+
+def reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """JSON from plain Python values. A float32 held in a Python float comes back bit for bit."""
+    return Response(orjson.dumps(content), status, headers, media_type="application/json")
+
+
+def error_reply(error: Exception, error_body: ErrorBody) -> Response:
+    fault = _fault(error)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(fault.status)
+    return reply(error_body(fault), fault.status, headers)
+
+
+def protocol_router(error_body: ErrorBody, access: Access = "client") -> APIRouter:
+    """A router whose errors have one protocol's shape. A handler is cancelled when its client leaves."""
+
+    class Route(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def guarded(http: Request) -> Response:
+                settings = http.app.state.service.settings
+                try:
+                    _authorize(http, access, settings)
+                    parsed = _ParsedRequest(http, await _read_json(http, settings.limits))
+                    if access != "client":  # A weight update runs to its end, whoever is left to hear of it.
+                        return await handle(parsed)
+                    async with _until_disconnect(http.receive):
+                        return await handle(parsed)
+                except ClientDisconnect:
+                    return Response(status_code=499)
+                except Exception as error:
+                    return error_reply(error, error_body)
+
+            return guarded
+
+    # Naming 4XX keeps FastAPI's 422, which is never sent, out of the schema.
+    return APIRouter(route_class=Route, responses={"4XX": {"description": "Refused; the body says why."}})
+
+
+async def event_stream(
+    events: AsyncGenerator[Json, None], error_event: ErrorBody, *, named: bool = False
+) -> Response:
+    """Server-sent events. An error before the first event is raised here, and so gets its HTTP status.
+
+    A later one is sent as `error_event`. Plain streams end in [DONE]; `named` ones give each event's
+    "type" as its name instead.
+    """
+    return _EventStream(await anext(events), events, error_event, named)
+
+
+class _EventStream(Response):
+    def __init__(
+        self, first: Json, rest: AsyncGenerator[Json, None], error_event: ErrorBody, named: bool
+    ) -> None:
+        self.status_code, self.media_type, self.background = 200, "text/event-stream", None
+        self.init_headers({"Cache-Control": "no-cache"})
+        self._first, self._rest, self._error_event, self._named = first, rest, error_event, named
+
+    def _encode(self, event: Json) -> bytes:
+        name = f"event: {event['type']}\n".encode() if self._named else b""
+        return b"%sdata: %s\n\n" % (name, orjson.dumps(event))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        with suppress(ClientDisconnect):
+            async with aclosing(self._rest), _until_disconnect(receive):
+                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+                try:
+                    await write(self._encode(self._first))
+                    async for event in self._rest:
+                        await write(self._encode(event))
+                except Exception as error:
+                    await write(self._encode(self._error_event(_fault(error))))
+                await write(b"" if self._named else b"data: [DONE]\n\n", more=False)
+
+
+@asynccontextmanager
+async def _until_disconnect(receive: Receive) -> AsyncIterator[None]:
+    """Cancels the block, and raises ClientDisconnect, when the client leaves."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if deadline.expired():
+            raise ClientDisconnect from None
+        raise
+
+
+def _authorize(http: Request, access: Access, settings: Settings) -> None:
+    if access == "open":
+        return
+    if settings.api_key is not None:
+        scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
+        offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
+        if not any(hmac.compare_digest(key.encode("latin-1"), settings.api_key.encode()) for key in offered):
+            raise StatusError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
+    elif access == "operator" and not settings.loopback:
+        raise StatusError(
+            403, "On a host other than loopback this route needs a key: restart with --api-key."
+        )
+    elif access == "operator" and "origin" in http.headers:  # Any web page can post to loopback.
+        raise StatusError(403, "A web page may call this route only with a key: restart with --api-key.")
+
+
+class _ParsedRequest(Request):
+    """Hands FastAPI the body that was read within the limits, as JSON whatever its Content-Type said."""
+
+    def __init__(self, http: Request, data: Json) -> None:
+        headers = [pair for pair in http.scope["headers"] if pair[0] != b"content-type"]
+        http.scope["headers"] = [*headers, (b"content-type", b"application/json")]
+        super().__init__(http.scope, http.receive)
+        self._data = data
+
+    async def body(self) -> bytes:
+        return b"{}"  # FastAPI only asks whether there is one.
+
+    async def json(self) -> Json:
+        return self._data
+
+
+async def _read_json(http: Request, limits: Limits) -> Json:
+    body = bytearray()
+    size = int(http.headers.get("content-length", 0))
+    if size <= limits.body_bytes:
+        async for chunk in http.stream():
+            body += chunk
+            if (size := len(body)) > limits.body_bytes:
+                break
+    if size > limits.body_bytes:
+        raise StatusError(413, f"The body is over {limits.body_bytes} bytes; split the request.")
+    containers = body.count(b"[") + body.count(b"{")
+    if containers > limits.containers:
+        raise StatusError(413, f"The body has over {limits.containers} '[' and '{{'; split the request.")
+    try:
+        data = orjson.loads(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The body cannot be read as JSON: {error}. Send one object, in UTF-8.") from None
+    if not isinstance(data, dict):
+        raise RequestError("The body is not a JSON object; send one.")
+    if containers > limits.nesting and _deeper_than(data, limits.nesting):
+        raise RequestError(f"The body nests over {limits.nesting} levels deep; flatten it.")
+    return data
+
+
+def _deeper_than(data: Json, limit: int) -> bool:
+    level: list[Any] = [data]
+    for _ in range(limit):
+        members = (value.values() if type(value) is dict else value for value in level)
+        level = [child for group in members for child in group if type(child) in (dict, list)]
+    return bool(level)
+
+
+def _fault(error: Exception) -> Fault:
+    if isinstance(error, RequestValidationError):
+        error = _schema_refusal(error)
+    if not isinstance(error, TruerollError):
+        logger.error("A request failed", exc_info=error)
+    return Fault.of(error)
+
+
+def _schema_refusal(error: RequestValidationError) -> RequestError:
+    """The most telling of pydantic's findings, without the input that it would echo."""
+    findings = error.errors()
+    for finding in findings:
+        if isinstance(ours := finding.get("ctx", {}).get("error"), RequestError):
+            return ours
+    finding = max(findings, key=lambda one: len(one["loc"]))
+    # A union's members appear in the path under their type's name.
+    path = [str(part)[:80] for part in finding["loc"][1:] if "[" not in str(part) and part not in _SCALARS]
+    name = ".".join(path) or "The body"
+    return RequestError(f"{name}: {finding['msg'][:300]}.", path[-1] if len(path) == 1 else name)
+
+
+_SCALARS = ("str", "int", "float", "bool")

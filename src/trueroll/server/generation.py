@@ -1,0 +1,175 @@
+"""One call's requests on the backend: merged into one stream, held over pauses, and bounded in size."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from trueroll.core import Backend, BackendInfo, Request, RequestError, Sample
+from trueroll.server.settings import Limits
+
+Pieces = AsyncGenerator[Sample, None]
+
+_FRUITLESS_RESUMPTIONS = 16  # In a row, before a held sample is reported as aborted.
+
+
+async def merged(streams: Sequence[Pieces]) -> AsyncGenerator[tuple[int, Sample], None]:
+    """Each stream's pieces with the stream's position. The first error ends them all.
+
+    The streams are read as fast as they produce; what piles up behind a slow reader is joined.
+    """
+    arrived: dict[tuple[int, int], list[Sample]] = {}
+    errors: list[Exception] = []
+    open_streams = len(streams)
+    news = asyncio.Event()
+
+    async def pump(position: int, pieces: Pieces) -> None:
+        nonlocal open_streams
+        try:
+            async with aclosing(pieces):
+                async for piece in pieces:
+                    arrived.setdefault((position, piece.index), []).append(piece)
+                    news.set()
+        except Exception as error:
+            errors.append(error)
+        finally:
+            open_streams -= 1
+            news.set()
+
+    pumps = [asyncio.create_task(pump(position, pieces)) for position, pieces in enumerate(streams)]
+    try:
+        while open_streams or arrived or errors:
+            if arrived:
+                key = next(iter(arrived))
+                yield key[0], Sample.join(arrived.pop(key))
+            elif errors:
+                raise errors[0]
+            else:
+                news.clear()
+                await news.wait()
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.gather(*pumps, return_exceptions=True)
+
+
+class Job:
+    """One request on the backend. With `whole`, each sample comes as one piece, which costs less."""
+
+    def __init__(self, backend: Backend, request: Request, *, hold: bool, whole: bool) -> None:
+        self.request = request
+        self.backend_ids: set[str] = set()  # Clients may reuse an id, so the backend is given our own.
+        self.aborted = False
+        self._backend, self._hold, self._whole = backend, hold, whole
+
+    def pieces(self) -> Pieces:
+        return self._held(self.request, _FRUITLESS_RESUMPTIONS) if self._hold else self._run(self.request)
+
+    async def _run(self, request: Request) -> Pieces:
+        request = replace(request, request_id=uuid.uuid4().hex)
+        self.backend_ids.add(request.request_id)
+        if self._whole:
+            for sample in await self._backend.complete(request):
+                yield sample
+        else:
+            async with aclosing(self._backend.stream(request)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    async def _held(self, request: Request, tries: int) -> Pieces:
+        """The request's pieces, with each sample that the backend aborts by itself resumed."""
+        outputs: dict[int, list[int]] = {}
+        seed = request.params.seed
+        rests = []
+        async with aclosing(self._run(request)) as pieces:
+            async for piece in pieces:
+                output = outputs.setdefault(piece.index, [])
+                output += piece.token_ids
+                seed = piece.seed if seed is None else seed
+                interrupted = piece.finish_reason == "abort" and not self.aborted
+                if interrupted and (self._can_continue() if output else tries):
+                    rest = _resumed(request, piece.index, output, seed)
+                    rests.append(self._held(rest, _FRUITLESS_RESUMPTIONS if output else tries - 1))
+                    if piece.token_ids:
+                        yield replace(piece, finish_reason=None)
+                else:
+                    yield piece
+        async with aclosing(merged(rests)) as continued:
+            async for _, piece in continued:
+                yield replace(piece, prompt_token_ids=request.prompt_ids)
+
+    def _can_continue(self) -> bool:
+        """Only our engine can be told which part of a prompt is output already sampled."""
+        info, params = self._backend.info, self.request.params
+        penalized = params.frequency_penalty or params.presence_penalty or params.repetition_penalty != 1
+        stateful = penalized or params.grammar or params.min_tokens or params.extra_args
+        return info.kind == "trueroll" or not (stateful or info.kind == "chat")
+
+
+def _resumed(request: Request, index: int, output: list[int], seed: int | None) -> Request:
+    params = request.params
+    return replace(
+        request,
+        prompt_ids=(*request.prompt_ids, *output),
+        params=replace(
+            params,
+            n=1,
+            seed=seed,
+            max_tokens=params.max_tokens and params.max_tokens - len(output),
+            prompt_logprobs=None if output else params.prompt_logprobs,
+        ),
+        sample_index=index,
+        output_start=request.output_start or len(request.prompt_ids),
+    )
+
+
+class ReplyBudget:
+    """Counts a reply's mask ids and alternatives against their limits."""
+
+    def __init__(self, requests: Sequence[Request], info: BackendInfo, limits: Limits) -> None:
+        self._limits = limits
+        self._mask_ids = self._alternatives = 0
+        most_mask_ids = most_alternatives = 0
+        for request in requests:
+            params = request.params
+            tokens = params.n * request.output_limit(info.max_model_len)
+            if params.return_sampling_mask and params.has_filter(info.vocab_size):
+                most_mask_ids += tokens * (1 if params.greedy else params.top_k or info.vocab_size)
+            named = len(params.logprob_token_ids)
+            most_alternatives += tokens * _width(params.logprobs, named, info)
+            scored = max(len(request.prompt_ids) - 1 - params.prompt_logprobs_start, 0)
+            self._alternatives += scored * _width(params.prompt_logprobs, named, info)
+        self._check()
+        # If so, the reply must be watched as it grows.
+        self.may_run_out = (
+            most_mask_ids > limits.mask_ids or self._alternatives + most_alternatives > limits.alternatives
+        )
+
+    async def counted(self, pieces: Pieces) -> Pieces:
+        async with aclosing(pieces):
+            async for piece in pieces:
+                self._mask_ids += 0 if piece.mask is None else len(piece.mask.ids)
+                self._alternatives += sum(len(one.top) + len(one.named) for one in piece.alternatives or ())
+                self._check()
+                yield piece
+
+    def _check(self) -> None:
+        if self._mask_ids > self._limits.mask_ids:
+            raise RequestError(
+                f"The sampling masks of this reply hold over {self._limits.mask_ids} ids, and a mask is "
+                "never cut. Set top_k, or ask for fewer or shorter samples.",
+                "top_k",
+            )
+        if self._alternatives > self._limits.alternatives:
+            raise RequestError(
+                f"The number of logprobs in this reply is greater than max allowed, "
+                f"{self._limits.alternatives}. Ask for fewer alternatives, or fewer or shorter samples.",
+                "logprobs",
+            )
+
+
+def _width(alternatives: int | None, named: int, info: BackendInfo) -> int:
+    if alternatives is None:
+        return 0
+    return named + (info.vocab_size if alternatives < 0 else min(alternatives, info.vocab_size))

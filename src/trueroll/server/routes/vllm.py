@@ -1,0 +1,109 @@
+"""vLLM's token-in, token-out route and its aborts."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from trueroll.core import Request, Sample
+from trueroll.protocols import vllm
+from trueroll.protocols.wire import Json, Wire
+from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.service import Service
+
+router = protocol_router(vllm.error_body)
+
+
+@router.post("/inference/v1/generate")
+async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: HttpRequest) -> Response:
+    service.check_model(body.model)
+    text = body.output_mode == "text"
+    if text:
+        service.require_tokenizer("output_mode")
+    name = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
+    request = body.to_request(
+        vllm.REQUEST_ID_PREFIX + name,
+        masks=service.settings.return_sampling_mask,
+        routing_key=http.headers.get("x-session-id"),
+    )
+    if body.stream:
+        return await event_stream(_chunks(body, request, service), vllm.error_body)
+    [samples] = await service.complete([request], text=text)
+    generated = sum(len(sample.token_ids) for sample in samples)
+    return reply(
+        {
+            "request_id": request.request_id,
+            "model": body.model or service.model_name,
+            "created": int(time.time()),
+            "output_mode": body.output_mode,
+            "choices": [vllm.choice(body, request, sample, sample.weight_versions) for sample in samples],
+            "usage": vllm.usage(len(request.prompt_ids), generated, samples[0].cached_tokens),
+            "prompt_logprobs": vllm.prompt_logprobs(samples[0], service.token_text),
+            "prompt_token_ids": request.prompt_ids if body.return_token_ids else None,
+            "logprobs_mode": samples[0].logprobs_mode,
+        }
+        | dict.fromkeys(_NEVER_FILLED)
+    )
+
+
+_NEVER_FILLED = (
+    "prompt_token_id_logprobs",
+    "mm_placeholders",
+    "metrics",
+    "kv_transfer_params",
+    "ec_transfer_params",
+)
+
+
+async def _chunks(
+    body: vllm.GenerateRequest, request: Request, service: Service
+) -> AsyncGenerator[Json, None]:
+    options = body.stream_options
+    head = {"request_id": request.request_id, "output_mode": body.output_mode}
+    once: Json = {"prompt_token_ids": request.prompt_ids} if body.return_token_ids else {}
+    so_far: dict[int, list[Sample]] = defaultdict(list)
+    generated = cached = 0
+    async with aclosing(service.stream([request], text=body.output_mode == "text")) as pieces:
+        async for _, piece in pieces:
+            so_far[piece.index].append(piece)
+            generated, cached = generated + len(piece.token_ids), max(cached, piece.cached_tokens)
+            usage = vllm.usage(len(request.prompt_ids), generated, cached)
+            spans = Sample.join(so_far.pop(piece.index)).weight_versions if piece.finish_reason else None
+            if piece.prompt_logprobs and piece.index == request.sample_index:
+                once["prompt_logprobs"] = vllm.prompt_logprobs(piece, service.token_text)
+            yield (
+                head
+                | once
+                | {
+                    "choices": [vllm.choice(body, request, piece, spans)],
+                    "usage": usage if options.include_usage and options.continuous_usage_stats else None,
+                }
+            )
+            once = {}
+    if options.include_usage:
+        yield head | {"choices": [], "usage": usage}
+
+
+class AbortRequests(Wire):
+    request_ids: list[str] = []
+
+
+@router.post("/abort_requests")
+async def abort_requests(body: AbortRequests, service: Served) -> Response:
+    """Aborts every request if none is named."""
+    return reply({"status": "aborted", "aborted": await _abort(body, service, default=True)})
+
+
+@router.post("/inference/v1/abort_requests")
+async def abort_token_requests(body: AbortRequests, service: Served) -> Response:
+    await _abort(body, service, default=False)
+    return Response()
+
+
+async def _abort(body: AbortRequests, service: Service, default: bool) -> int:
+    names = {prefix + name for name in body.request_ids for prefix in ("", vllm.REQUEST_ID_PREFIX)}
+    return await service.abort(lambda name: name in names if names else default)

@@ -1,0 +1,152 @@
+"""What every route is handed: the backend behind admission, text, aborts and metrics."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import TYPE_CHECKING
+
+from trueroll.core import Backend, OverloadedError, Request, RequestError, Sample
+from trueroll.protocols.wire import StatusError
+from trueroll.server.generation import Job, Pieces, ReplyBudget, merged
+from trueroll.server.metrics import Metrics
+from trueroll.server.settings import Settings
+
+if TYPE_CHECKING:
+    from trueroll.chat import Tokenizer
+    from trueroll.episodes import Episodes
+
+
+class Service:
+    def __init__(
+        self,
+        backend: Backend,
+        tokenizer: "Tokenizer | None" = None,
+        episodes: "Episodes | None" = None,
+        settings: Settings | None = None,
+    ) -> None:
+        self.backend = backend
+        self.tokenizer = tokenizer
+        self.episodes = episodes
+        # One id's text, as logprob entries show it.
+        self.token_text = None if tokenizer is None else lambda token: tokenizer.decode([token])
+        self.settings = settings or Settings()
+        self.model_names = self.settings.served_model_names or (backend.info.model,)
+        self.model_name = self.model_names[0]
+        self.started = int(time.time())
+        self.metrics = Metrics(backend, self.model_name)
+        self._queued_samples = 0
+        self._jobs: set[Job] = set()
+
+    def check_available(self) -> None:
+        if failure := self.backend.failure():
+            raise OverloadedError(failure)
+
+    def check_model(self, name: str | None) -> None:
+        """404 unless `name` is absent or one of the served names."""
+        if name and name not in self.model_names:
+            served = ", ".join(self.model_names)
+            raise StatusError(404, f"The model `{name:.200}` does not exist. Served here: {served}.", "model")
+
+    def require_tokenizer(self, field: str) -> "Tokenizer":
+        if self.tokenizer is None:
+            raise RequestError(
+                f"{field} needs text, and this server has no tokenizer (--skip-tokenizer-init). "
+                "Use token ids, or restart it without that flag.",
+                field,
+            )
+        return self.tokenizer
+
+    async def encode(self, text: str, field: str, *, add_special_tokens: bool = True) -> list[int]:
+        tokenizer = self.require_tokenizer(field)
+        return await asyncio.to_thread(tokenizer.encode, text, add_special_tokens=add_special_tokens)
+
+    async def complete(
+        self, requests: Sequence[Request], *, text: bool = True, hold: bool = False
+    ) -> list[list[Sample]]:
+        """Each request's whole samples. Cancelling the call aborts them; see `stream` for the options."""
+        groups: list[list[Sample]] = [[] for _ in requests]
+        async with aclosing(self._generate(requests, text, hold, streaming=False)) as pieces:
+            async for position, piece in pieces:
+                groups[position].append(piece)
+        return [Sample.gather(group) for group in groups]
+
+    def stream(
+        self, requests: Sequence[Request], *, text: bool = True, hold: bool = False
+    ) -> AsyncGenerator[tuple[int, Sample], None]:
+        """(position in `requests`, piece), cut at stop strings. Closing the generator aborts the requests.
+
+        `text` fills Sample.text where there is a tokenizer. `hold` is for protocols that cannot say "abort":
+        a sample that a pause or a weight update aborts goes on afterwards. `Request.request_id` is the id
+        by which clients abort it, and need not be unique.
+        """
+        return self._generate(requests, text, hold, streaming=True)
+
+    async def abort(self, matches: Callable[[str], bool]) -> int:
+        """End the requests whose id `matches` with their output so far. Returns their number."""
+        jobs = [job for job in self._jobs if matches(job.request.request_id)]
+        for job in jobs:
+            job.aborted = True
+        if jobs:
+            await self.backend.abort([key for job in jobs for key in job.backend_ids])
+        return len(jobs)
+
+    async def _generate(
+        self, requests: Sequence[Request], text: bool, hold: bool, streaming: bool
+    ) -> AsyncGenerator[tuple[int, Sample], None]:
+        observe = self.metrics.observer(streaming)
+        samples = self._admit(requests)
+        budget = ReplyBudget(requests, self.backend.info, self.settings.limits)
+        whole = not (streaming or budget.may_run_out or any(request.params.stop for request in requests))
+        jobs = [Job(self.backend, request, hold=hold, whole=whole) for request in requests]
+        streams = [self._with_text(budget.counted(job.pieces()), job.request, text) for job in jobs]
+        self._jobs.update(jobs)
+        self._queued_samples += samples
+        try:
+            async with aclosing(merged(streams)) as pieces:
+                async for position, piece in pieces:
+                    observe(position, piece)
+                    yield position, piece
+        finally:
+            self._jobs.difference_update(jobs)
+            self._queued_samples -= samples
+
+    def _with_text(self, pieces: Pieces, request: Request, wanted: bool) -> Pieces:
+        if self.tokenizer is None or not (wanted or request.params.stop):
+            return pieces
+        from trueroll.chat import with_text
+
+        return with_text(pieces, self.tokenizer, request)
+
+    def _admit(self, requests: Sequence[Request]) -> int:
+        """How many samples the requests hold. All are checked before any starts."""
+        self.check_available()
+        info, limits = self.backend.info, self.settings.limits
+        for request in requests:
+            params = request.params
+            if params.n > limits.n:
+                raise RequestError(f"n is {params.n}; set it to at most {limits.n}.", "n")
+            if params.stop:
+                self.require_tokenizer("stop")
+                if len(params.stop) > limits.stop_strings or max(map(len, params.stop)) > limits.stop_length:
+                    raise RequestError(
+                        f"stop takes at most {limits.stop_strings} strings of {limits.stop_length} "
+                        "characters each; send fewer or shorter ones.",
+                        "stop",
+                    )
+            request.check_fits(info.vocab_size, info.max_model_len)
+        samples = sum(request.params.n for request in requests)
+        self.check_sample_count(samples)
+        if self._queued_samples + samples > limits.queued_samples:
+            raise OverloadedError(
+                f"The queue is full: it holds {self._queued_samples} of {limits.queued_samples} samples, "
+                f"and this call has {samples}. Send it again later."
+            )
+        return samples
+
+    def check_sample_count(self, samples: int) -> None:
+        """Routes that take a batch call this before they tokenize it."""
+        if samples > (limit := self.settings.limits.samples_per_call):
+            raise RequestError(
+                f"The call asks for {samples} samples, and the limit is {limit}; split it.", "n"
+            )

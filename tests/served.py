@@ -1,0 +1,79 @@
+"""The real application under uvicorn on a loopback port, over any backend."""
+
+import asyncio
+import json
+import socket
+import threading
+import time
+from contextlib import contextmanager
+
+import httpx2
+import uvicorn
+
+from trueroll.server import Service, Settings, create_app
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.005)
+
+
+class Server:
+    """`url` is the root; `http` is a client for it, for tests that look at statuses and headers."""
+
+    def __init__(self, service, url, loop):
+        self.service, self.backend, self.url, self._loop = service, service.backend, url, loop
+        limits = httpx2.Limits(max_connections=None)
+        self.http = httpx2.Client(base_url=url, timeout=240, trust_env=False, limits=limits)
+
+    def run(self, coroutine):
+        """Await on the server's event loop."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(240)
+
+    def get(self, path, **options):
+        return strict_json(self._ok(self.http.get(path, **options)))
+
+    def post(self, path, body=None, **options):
+        return strict_json(self._ok(self.http.post(path, json=body, **options)))
+
+    def events(self, path, body, **options):
+        """The JSON of each server-sent event, [DONE] left out."""
+        lines = self._ok(self.http.post(path, json=body | {"stream": True}, **options)).split("\n")
+        return [strict_json(line[6:]) for line in lines if line.startswith("data: {")]
+
+    @staticmethod
+    def _ok(response):
+        assert response.status_code == 200, response.text
+        return response.text
+
+
+@contextmanager
+def serving(backend, tokenizer=None, episodes=None, **settings):
+    """`settings` are those of trueroll.server.Settings. The backend stays the caller's to close."""
+    service = Service(backend, tokenizer, episodes, Settings(**settings))
+    config = uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1, ws="none")
+    server, loop = uvicorn.Server(config), asyncio.new_event_loop()
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        handle = Server(service, f"http://127.0.0.1:{listener.getsockname()[1]}", loop)
+        thread = threading.Thread(
+            target=loop.run_until_complete, args=(server.serve([listener]),), daemon=True
+        )
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            with handle.http:
+                yield handle
+        finally:
+            server.should_exit = True
+            thread.join()
+            loop.close()
