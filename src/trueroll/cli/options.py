@@ -3,14 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Option
 
+from trueroll.core import RequestError
+from trueroll.core.params import refusal
+
 if TYPE_CHECKING:
     from trueroll.chat import Tokenizer
-    from trueroll.core import Backend
+    from trueroll.core import Backend, LogprobsMode
     from trueroll.engine import Engine
 
 
@@ -69,11 +72,72 @@ class EngineFlags:
 class UpstreamFlags:
     upstream: Annotated[list[str] | None, Option(help="URL of a server to sample from; repeatable.")] = None
     upstream_kind: Annotated[str | None, Option(help="vllm, sglang, dynamo or chat; else detected.")] = None
+    upstream_model: Annotated[
+        str | None, Option(help="The upstreams' name for the model, if they serve several.")
+    ] = None
+    upstream_api_key: Annotated[
+        str | None, Option(envvar="TRUEROLL_UPSTREAM_API_KEY", help="Sent to every upstream.")
+    ] = field(default=None, repr=False)
+    upstream_timeout: Annotated[
+        float, Option(min=0.001, max=1e9, help="Seconds for which an upstream may be silent on a request.")
+    ] = 300.0
+    upstream_retries: Annotated[int, Option(min=0, max=100, help="Retries for each sample.")] = 4
+
+
+# What the gateway can act on. The other engine flags are the upstreams' business.
+_GATEWAY_FLAGS = {
+    "max_model_len",
+    "max_num_seqs",
+    "logprobs_mode",
+    "skip_tokenizer_init",
+    "chat_template",
+    "parse_control_tokens",
+}
 
 
 async def open_backend(
     model: str, flags: EngineFlags, upstreams: UpstreamFlags
 ) -> tuple["Backend", "Tokenizer | None"]:
     """Call it on the event loop that will use the backend, and `aclose` the backend there."""
+    if upstreams.upstream:
+        return await _open_gateway(model, flags, upstreams)
+    if upstreams.upstream_kind or upstreams.upstream_model:
+        raise RequestError("--upstream-kind and --upstream-model describe an upstream; add --upstream URL.")
     engine = flags.open_engine(model)
     return engine, engine.tokenizer
+
+
+async def _open_gateway(
+    model: str, flags: EngineFlags, upstreams: UpstreamFlags
+) -> tuple["Backend", "Tokenizer | None"]:
+    from trueroll.chat import Tokenizer
+    from trueroll.upstream import PoolLimits, ServedModel, UpstreamPool
+
+    for spec in fields(flags):
+        if spec.name not in _GATEWAY_FLAGS and getattr(flags, spec.name) not in (spec.default, []):
+            flag = "--" + "no-" * (spec.default is True) + spec.name.replace("_", "-")
+            raise RequestError(
+                f"{flag} sets up trueroll's own engine, which does not run with --upstream. Remove it, and "
+                "give the upstream its own flag for this."
+            )
+    for name in ("max_model_len", "max_num_seqs"):
+        if (value := getattr(flags, name)) is not None and value < 1:
+            raise refusal("--" + name.replace("_", "-"), value, "a whole number from 1")
+    tokenizer = None
+    if not flags.skip_tokenizer_init:
+        tokenizer = Tokenizer.load(model, flags.chat_template, flags.parse_control_tokens)
+    pool = await UpstreamPool.open(
+        upstreams.upstream or (),
+        ServedModel.load(model, tokenizer),
+        kind=upstreams.upstream_kind,
+        served_name=upstreams.upstream_model,
+        api_key=upstreams.upstream_api_key,
+        logprobs_mode=cast("LogprobsMode | None", flags.logprobs_mode),
+        max_model_len=flags.max_model_len,
+        limits=PoolLimits(
+            max_running=flags.max_num_seqs or PoolLimits.max_running,
+            timeout=upstreams.upstream_timeout,
+            retries=upstreams.upstream_retries,
+        ),
+    )
+    return pool, tokenizer

@@ -1,0 +1,244 @@
+"""What the clients of all kinds share: one sample per request, and the meaning of its settings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from trueroll.core import (
+    BackendError,
+    Convention,
+    LogprobsMode,
+    PauseMode,
+    Request,
+    RequestError,
+    Sample,
+    SamplingParams,
+)
+from trueroll.upstream.connection import Connection, NoRouteError, UnavailableError
+from trueroll.upstream.reply import MalformedError, Reply
+
+_UPDATE_SECONDS = 3600.0  # Loading a large checkpoint takes minutes.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What an upstream really does. `detect` fills in what it says of itself, `probe` the rest."""
+
+    model: str  # Its name for the model.
+    max_model_len: int | None = None
+    vocab_size: int = 2**31
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    convention: Convention = "vllm"
+    returns_masks: bool = False
+    masks_need_top_k: bool = False
+    has_tokenizer: bool = False  # It has one, and it was compared with ours.
+    seed_by_position: bool = False  # A draw depends on seed and position alone, so a sample can move.
+    weight_version: str | None = None  # None: its replies name none.
+
+
+class Client(ABC):
+    kind: ClassVar[str]
+    path: ClassVar[str]
+    max_stop_strings: ClassVar[int] = 4
+
+    def __init__(self, connection: Connection, profile: Profile) -> None:
+        self.connection = connection
+        self.profile = profile
+
+    @property
+    def url(self) -> str:
+        return self.connection.url
+
+    @abstractmethod
+    def body(self, reply: Reply) -> dict[str, Any]:
+        """The JSON that asks for `reply`: every setting spelt out, and no nulls."""
+
+    @abstractmethod
+    def read(self, event: dict[str, Any], reply: Reply) -> None:
+        """Add a streamed event, or a whole answer, to `reply`."""
+
+    @abstractmethod
+    def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
+        """(setting, whether this request uses it in a way that this kind of server would not honour)."""
+
+    def check(self, request: Request) -> None:
+        """Refuse what the upstream would drop, or read with another meaning."""
+        params = request.params
+        for name, used in self.unsupported(request):
+            if used:
+                raise RequestError(
+                    f"A {self.kind} upstream cannot honour this request's {name}. Leave it out or change it; "
+                    "the upstreams page of the docs lists what each kind takes.",
+                    name,
+                )
+        filters_interact = params.top_p < 1 and (self.top_k(params) or params.min_p) and not params.greedy
+        if params.convention != self.profile.convention and (
+            filters_interact or params.repetition_penalty != 1
+        ):
+            name = "top_p" if filters_interact else "repetition_penalty"
+            setting = "top_p together with top_k or min_p" if filters_interact else name
+            raise RequestError(
+                f"This request means {setting} as {params.convention} does, but the upstream applies it as "
+                f"{self.profile.convention} does, which is another distribution. Leave {name} out, or use "
+                f"the {self.profile.convention} protocol's route.",
+                name,
+            )
+        if params.logprobs_mode and not self.gives(params.logprobs_mode, params):
+            raise RequestError(
+                f"This request needs {params.logprobs_mode}, but under its settings the upstream gives "
+                f"{self.profile.logprobs_mode}. {self.remedy(params.logprobs_mode)}",
+                "logprobs_mode",
+            )
+
+    def offers(self, mode: LogprobsMode) -> bool:
+        """Whether the upstream gives this mode when temperature and filters are on."""
+        return mode == self.profile.logprobs_mode
+
+    def gives(self, mode: LogprobsMode, params: SamplingParams) -> bool:
+        return self._is_own(mode, params) or (mode == "processed_logprobs" and params.greedy)
+
+    def _is_own(self, mode: LogprobsMode, params: SamplingParams) -> bool:
+        """Two modes are one distribution if every step that lies between them is off."""
+        own = self.profile.logprobs_mode
+        steps = {
+            "raw_logprobs": 0,
+            "unfiltered_logprobs": int(edits_logits(params) or params.temperature not in (0, 1)),
+        }
+        steps["processed_logprobs"] = steps["unfiltered_logprobs"] + params.has_filter(
+            self.profile.vocab_size
+        )
+        return mode == own or (mode in steps and steps.get(own) == steps[mode])
+
+    def remedy(self, mode: LogprobsMode) -> str:
+        return f"Start the gateway with --logprobs-mode {self.profile.logprobs_mode}, or the upstream with {mode}."
+
+    def top_k(self, params: SamplingParams) -> int:
+        """0 if it is off."""
+        return params.top_k if params.top_k < self.profile.vocab_size else 0
+
+    def stop_strings(self, params: SamplingParams) -> list[str]:
+        """Those that the upstream can look for. That only saves work: the gateway cuts at all of them."""
+        return list(params.stop[: self.max_stop_strings]) if self.profile.has_tokenizer else []
+
+    def wants_mask(self, params: SamplingParams) -> bool:
+        filtered = params.return_sampling_mask and params.has_filter(self.profile.vocab_size)
+        return self.profile.returns_masks and filtered
+
+    def expect(self, request: Request, max_model_len: int | None = None) -> Reply:
+        """The empty reply to a request for one sample."""
+        params = request.params
+        mode = params.logprobs_mode or self.profile.logprobs_mode
+        room = max_model_len or self.profile.max_model_len or 2**31
+        masked = self.wants_mask(params)
+        if params.greedy:  # Without a mask, servers report the distribution that the best token came from.
+            is_drawn = masked and mode == "processed_logprobs"
+        else:
+            is_drawn = mode == "processed_logprobs" or self._is_own("processed_logprobs", params)
+        limit = max(request.output_limit(room), 1)  # To score a prompt, one token is sampled and dropped.
+        return Reply(request, self.profile.vocab_size, limit, mode, is_drawn, masked)
+
+    async def fill(
+        self, reply: Reply, heard: Callable[[], None] | None = None, body: dict[str, Any] | None = None
+    ) -> None:
+        """Send the request and read the answer into `reply`. A caller that passes `heard` owns the time-out."""
+        timeout = None if heard else self.connection.timeout
+        events = self.connection.events(self.path, body or self.body(reply), timeout=timeout)
+        try:
+            async with aclosing(events):
+                async for batch in events:
+                    with self.reading():
+                        for event in batch:
+                            self.read(event, reply)
+                    if heard:
+                        heard()
+        except UnavailableError:
+            if not reply.finish_reason:
+                raise
+        if not reply.finish_reason:
+            raise UnavailableError(f"The upstream {self.url} ended its reply without a finish reason.")
+
+    async def sample(self, request: Request) -> Sample:
+        """One sample from one attempt, with the settings and the seed exactly as given."""
+        reply = self.expect(request)
+        await self.fill(reply)
+        return replace(reply.take(), weight_versions=reply.spans or [])
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (MalformedError, LookupError, TypeError, AttributeError, ValueError) as error:
+            if isinstance(error, RequestError):
+                raise
+            problem = str(error) if isinstance(error, MalformedError) else f"has an unknown shape ({error!r})"
+            raise BackendError(
+                f"The upstream {self.url} cannot be trusted with this request: its reply "
+                f"{self.connection.quote(problem)}. Run `trueroll audit {self.url}` to learn more."
+            ) from None
+
+    async def tokenize(self, text: str) -> Any:
+        """The upstream's ids for `text`; None if it cannot say."""
+        body = {"model": self.profile.model, "prompt": text, "add_special_tokens": False}
+        return (await self.connection.call("/tokenize", body)).get("tokens")
+
+    # The control routes are vLLM's, unless a kind has its own. Each raises NoRouteError where there is none.
+
+    async def pause(self, mode: PauseMode) -> None:
+        # A recomputed request is one that is kept while the cache is cleared.
+        query = f"mode={'keep' if mode == 'recompute' else mode}&clear_cache={str(mode != 'keep').lower()}"
+        await self.control(f"/pause?{query}")
+
+    async def resume(self) -> None:
+        await self.control("/resume")
+
+    async def reset_prefix_cache(self) -> None:
+        await self.control("/reset_prefix_cache")
+
+    async def set_weight_version(self, version: str) -> None:
+        await self.control("/update_weight_version", new_version=version, abort_all_requests=False)
+
+    async def load_weights(self, path: str, version: str) -> None:
+        # Never vLLM's reload_weights RPC: a bad path there takes the engine down.
+        try:
+            await self.control("/update_weights_from_disk", model_path=path, weight_version=version)
+        except NoRouteError:
+            await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
+            for step in (lambda: self.set_weight_version(version), self.reset_prefix_cache):
+                with suppress(NoRouteError):
+                    await step()
+
+    async def control(self, route: str, **body: Any) -> None:
+        answer = await self.connection.call(route, body, timeout=_UPDATE_SECONDS)
+        if isinstance(answer, dict) and (answer.get("success") is False or answer.get("status") == "error"):
+            raise BackendError(f"The upstream {self.url}{route} failed: {self.connection.quote(answer)}")
+
+
+def edits_logits(params: SamplingParams) -> bool:
+    """Whether anything changes the logits ahead of the temperature."""
+    return bool(
+        depends_on_output(params) or params.logit_bias or params.allowed_token_ids or params.min_tokens
+    )
+
+
+def depends_on_output(params: SamplingParams) -> bool:
+    """Whether the settings tell output from prompt, so that output cannot be sent on as a longer prompt."""
+    penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    return bool(penalised or params.grammar or params.extra_args)
+
+
+def given(**fields: Any) -> dict[str, Any]:
+    """The fields that are neither None nor empty."""
+    return {name: value for name, value in fields.items() if value not in (None, [], {}, ())}
+
+
+def sampler_settings(params: SamplingParams) -> dict[str, Any]:
+    """Those that every kind spells alike. None is left to a default, which may come from the model."""
+    names = (
+        *("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
+        *("ignore_eos", "skip_special_tokens"),
+    )
+    bias = {str(token): value for token, value in params.logit_bias.items()}
+    always = {name: getattr(params, name) for name in names} | {"n": 1}
+    return always | given(stop_token_ids=params.stop_token_ids, logit_bias=bias)

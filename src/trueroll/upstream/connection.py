@@ -1,0 +1,201 @@
+"""HTTP to one upstream: JSON and event streams in, our typed errors out, and the API key kept secret."""
+
+import re
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from trueroll.core import BackendError, ContextLengthError, RequestError
+
+MAX_REPLY_BYTES = 1 << 30  # Of a JSON reply or of one event.
+_RETRY_STATUSES = {408, 429, 500, 502, 503, 504}
+_CONTEXT_LIMIT = re.compile(r'(?:maximum (?:context|model) length (?:is|of|\()|"limit":)\s*(\d+)')
+
+
+class UnavailableError(BackendError):
+    """The upstream could not be reached, was busy or broke off. Another attempt may succeed."""
+
+    def __init__(self, message: str, *, busy: bool = False, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.busy = busy
+        self.retry_after = retry_after
+
+
+class NoRouteError(RequestError):
+    """The upstream has no such route or model."""
+
+
+class Connection:
+    """Create it on the event loop that uses it. `url` is the server's root; a trailing /v1 is dropped."""
+
+    def __init__(self, url: str, api_key: str | None = None, *, timeout: float = 60.0) -> None:
+        self.url = _root(url)
+        self.timeout = timeout
+        self._key = (api_key or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise RequestError("The upstream API key holds a character that an HTTP header cannot carry.")
+        headers = {"Content-Type": "application/json"}
+        if self._key:
+            headers["Authorization"] = f"Bearer {self._key}"
+        self._session = aiohttp.ClientSession(
+            # Idle connections are dropped before uvicorn's five seconds, so that none is reused as it closes.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            headers=headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def call(self, path: str, body: Any = None, *, timeout: float | None = None) -> Any:
+        """GET, or POST if there is a body. Returns the reply's JSON, or its text if it is not JSON."""
+        async with self._open(path, body, timeout or self.timeout) as response:
+            data = await self._read(response)
+        try:
+            return orjson.loads(data)
+        except orjson.JSONDecodeError:
+            return data.decode(errors="replace")
+
+    async def find(self, path: str) -> dict[str, Any]:
+        """The JSON object at a route that not every server has; empty without it."""
+        try:
+            reply = await self.call(path)
+        except RequestError:
+            return {}
+        return reply if isinstance(reply, dict) else {}
+
+    async def events(
+        self, path: str, body: Any, *, timeout: float | None = None
+    ) -> AsyncGenerator[list[Any], None]:
+        """The reply's events, in the batches in which they arrive. A plain JSON reply is one event.
+
+        Without a timeout it waits for ever: the caller watches for silence.
+        """
+        async with self._open(path, body, timeout) as response:
+            if response.content_type != "text/event-stream":
+                yield [self._event(await self._read(response))]
+                return
+            pending = bytearray()
+            async for data in response.content.iter_any():
+                pending += data
+                self._check_size(pending)
+                if b"\n" not in data:
+                    continue
+                *lines, pending = pending.split(b"\n")
+                # One by one if any is an error, so that the tokens before it are not lost with it.
+                events = []
+                for line in lines:
+                    if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"[DONE]", b""):
+                        try:
+                            events.append(self._event(payload))
+                        except BackendError:
+                            yield events
+                            raise
+                yield events
+
+    def quote(self, value: Any) -> str:
+        """An upstream's words, fit for a log: short, on one line, and without the key."""
+        text = value if isinstance(value, str) else orjson.dumps(value, default=str).decode()
+        if self._key:
+            text = text.replace(self._key, "***").replace(orjson.dumps(self._key).decode()[1:-1], "***")
+        return " ".join(text[:400].split())
+
+    def error(self, status: int, body: Any, path: str = "", retry_after: str = "") -> Exception:
+        """Our error for an upstream's, whichever of the servers' shapes its body has."""
+        detail = body.get("error", body) if isinstance(body, dict) else body
+        if isinstance(detail, dict) and "details" not in detail:
+            detail = detail.get("message") or detail.get("detail") or detail
+        text = self.quote(detail)
+        message = f"The upstream {self.url}{path} answered {status}: {text}"
+        if status in _RETRY_STATUSES:
+            wait = float(retry_after) if retry_after.isdecimal() else 0.0
+            return UnavailableError(message, busy=status in (429, 503), retry_after=wait)
+        if status == 401:
+            return BackendError(f"{message} Give its key in TRUEROLL_UPSTREAM_API_KEY or --upstream-api-key.")
+        if status in (403, 404, 405, 501):  # vLLM answers 403 on a route that is switched off.
+            return NoRouteError(message)
+        if status not in (400, 413, 422):
+            return BackendError(message)
+        if limit := _CONTEXT_LIMIT.search(text):
+            return _OverflowError(int(limit[1]), message)
+        return RequestError(message)
+
+    @asynccontextmanager
+    async def _open(
+        self, path: str, body: Any, timeout: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            data = None if body is None else orjson.dumps(body)
+        except orjson.JSONEncodeError as error:
+            raise RequestError(f"The request cannot be sent upstream as JSON: {error}.") from None
+        try:
+            async with self._session.request(
+                "GET" if data is None else "POST",
+                self.url + path,
+                data=data,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(sock_connect=min(10.0, self.timeout), sock_read=timeout),
+            ) as response:
+                if response.status >= 300:
+                    text = (await self._read(response)).decode(errors="replace")
+                    try:
+                        reply = orjson.loads(text)
+                    except orjson.JSONDecodeError:
+                        reply = text
+                    retry_after = response.headers.get("Retry-After", "")
+                    raise self.error(response.status, reply, path.partition("?")[0], retry_after)
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            cause = self.quote(str(error) or type(error).__name__)
+            raise UnavailableError(f"The upstream {self.url} did not answer in full: {cause}") from None
+
+    async def _read(self, response: aiohttp.ClientResponse) -> bytearray:
+        data = bytearray()
+        async for part in response.content.iter_any():
+            data += part
+            self._check_size(data)
+        return data
+
+    def _check_size(self, data: bytearray) -> None:
+        if len(data) > MAX_REPLY_BYTES:
+            raise BackendError(f"The upstream {self.url} sent a reply of more than {MAX_REPLY_BYTES} bytes.")
+
+    def _event(self, payload: bytearray) -> dict[str, Any]:
+        try:
+            event = orjson.loads(payload)
+        except orjson.JSONDecodeError:
+            event = None
+        if not isinstance(event, dict):
+            shown = self.quote(payload.decode(errors="replace"))
+            raise BackendError(f"The upstream {self.url} sent something other than a JSON object: {shown}")
+        if error := event.get("error"):  # A failure after the headers arrives under status 200.
+            code = error.get("code") if isinstance(error, dict) else None
+            raise self.error(code if isinstance(code, int) else 500, event)
+        return event
+
+
+class _OverflowError(ContextLengthError):
+    """An upstream's own overflow, which opens with the sentence that NeMo Gym looks for."""
+
+    def __init__(self, limit: int, message: str) -> None:
+        RequestError.__init__(self, f"This model's maximum context length is {limit} tokens. {message}")
+        self.length = self.limit = limit
+
+
+def _root(url: str) -> str:
+    if "@" in url or "?" in url:  # Not shown: these hold keys.
+        raise RequestError(
+            "An upstream's URL holds a user name or a query. Remove it, and give a key in "
+            "TRUEROLL_UPSTREAM_API_KEY or --upstream-api-key."
+        )
+    try:
+        parsed = URL(url.strip() if "://" in url else f"http://{url.strip()}")
+    except ValueError:
+        parsed = URL()
+    if parsed.scheme not in ("http", "https") or not parsed.host or parsed.fragment:
+        raise RequestError(f"The upstream {url!r} is not an HTTP URL. Write it as http://HOST:PORT.")
+    return str(parsed).rstrip("/").removesuffix("/v1")

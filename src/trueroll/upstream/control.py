@@ -1,0 +1,150 @@
+"""Pauses and weight updates, passed on to each upstream that has a route for them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection
+
+from trueroll.core import BackendError, PauseMode, RequestError, TruerollError, UpdateResult
+from trueroll.upstream.connection import NoRouteError
+from trueroll.upstream.relay import Relay
+from trueroll.upstream.routing import Member, Router
+
+log = logging.getLogger("trueroll.upstream")
+
+_NO_ROUTE = "It has no route for this."
+
+
+class Control:
+    """One step at a time, and each to its end: a caller that hangs up must not leave the pool half paused."""
+
+    def __init__(self, router: Router, relays: Collection[Relay]) -> None:
+        self._router = router
+        self._relays = relays
+        self._lock = asyncio.Lock()
+
+    async def pause(self, mode: PauseMode = "abort") -> list[UpdateResult]:
+        return await self._alone(lambda: self._pause(mode))
+
+    async def resume(self) -> list[UpdateResult]:
+        return await self._alone(self._resume)
+
+    async def reset_prefix_cache(self) -> bool:
+        results = await self._each("Resetting the cache", lambda member: member.client.reset_prefix_cache())
+        return all(result.success for result in results)
+
+    async def set_weight_version(self, version: str) -> list[UpdateResult]:
+        """Also how a trainer that loads weights into the upstreams by itself tells us their version."""
+
+        async def relabel(member: Member) -> None:
+            try:
+                await member.client.set_weight_version(version)
+            except NoRouteError:
+                if member.client.profile.weight_version is not None:
+                    raise  # Its replies would go on naming the old one.
+            member.version, member.relabelled, member.stale = version, time.monotonic(), False
+
+        results = await self._alone(lambda: self._each("Setting the weight version", relabel))
+        if failed := [f"{result.target}: {result.message}" for result in results if not result.success]:
+            raise BackendError(f"The weight version was not set on every upstream. {' '.join(failed)}")
+        return results
+
+    async def load_weights(
+        self, path: str, version: str | None = None, running: PauseMode = "recompute"
+    ) -> list[UpdateResult]:
+        """`path` is read by the upstreams. One that fails is left out for as long as another is up to date."""
+
+        async def load(member: Member) -> None:
+            label = self._router.candidates()[0].version if version is None else version
+            await member.client.load_weights(path, label)
+            member.version, member.relabelled = label, time.monotonic()
+
+        async def update() -> list[UpdateResult]:
+            was_paused = self._router.paused
+            try:
+                await self._pause(running)
+                results = await self._each("Loading weights", load)
+                if any(result.success for result in results):
+                    for member, result in zip(self._router.members, results, strict=True):
+                        member.stale = not result.success
+                return results
+            finally:
+                if not was_paused:
+                    await self._resume()
+
+        return await self._alone(update)
+
+    async def _pause(self, mode: PauseMode) -> list[UpdateResult]:
+        router = self._router
+        was_paused, router.paused = router.paused, True
+        await asyncio.sleep(0)  # A sample that was just given room starts its attempt.
+        if mode == "abort":
+            for relay in self._relays:
+                if relay.member:
+                    relay.interrupt("abort")
+        if was_paused:
+            return [UpdateResult(member.client.url, True, "Already paused.") for member in router.members]
+
+        async def hold(member: Member) -> None:
+            if mode in ("abort", "wait"):
+                await _idle(member)
+            try:
+                member.paused = True  # Even if its answer is lost, it may need a resume.
+                await member.client.pause(mode)
+            except TruerollError as error:
+                member.paused = not isinstance(error, RequestError)
+                for relay in self._relays:  # We stop them ourselves. Those that cannot move finish first.
+                    if relay.member is member and relay.movable:
+                        relay.interrupt("pause")
+                await _idle(member)
+                raise
+
+        return await self._each("Pausing", hold)
+
+    async def _resume(self) -> list[UpdateResult]:
+        async def release(member: Member) -> None:
+            try:
+                await member.client.resume()
+            except RequestError:
+                member.paused = False
+                raise
+            member.paused = False
+
+        results = await self._each("Resuming", release)
+        for member in self._router.members:
+            if member.paused:  # Its health checks try again.
+                member.problem = f"The upstream {member.client.url} could not be resumed."
+        self._router.paused = False
+        self._router.dispatch()
+        return results
+
+    async def _alone(self, step: Callable[[], Awaitable[list[UpdateResult]]]) -> list[UpdateResult]:
+        async def locked() -> list[UpdateResult]:
+            async with self._lock:
+                return await step()
+
+        return await asyncio.shield(locked())
+
+    async def _each(self, what: str, step: Callable[[Member], Awaitable[None]]) -> list[UpdateResult]:
+        async def one(member: Member) -> UpdateResult:
+            try:
+                await step(member)
+                result = UpdateResult(member.client.url, True, "Done.")
+            except TruerollError as error:
+                message = _NO_ROUTE if isinstance(error, NoRouteError) else str(error)
+                result = UpdateResult(member.client.url, False, message)
+            log.log(
+                logging.INFO if result.success else logging.WARNING,
+                "%s at %s: %s",
+                what,
+                result.target,
+                result.message,
+            )
+            return result
+
+        return await asyncio.gather(*map(one, self._router.members))
+
+
+async def _idle(member: Member) -> None:
+    while member.running:
+        await asyncio.sleep(0.005)

@@ -1,0 +1,89 @@
+"""Watching the upstreams: health checks, silent requests, and an upstream's return to the pool."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+from trueroll.core import BackendError, RequestError, TruerollError
+from trueroll.upstream.client import Client
+from trueroll.upstream.connection import UnavailableError
+from trueroll.upstream.probe import probe
+from trueroll.upstream.relay import Relay
+from trueroll.upstream.routing import Member, Router
+from trueroll.upstream.served import Encoder
+
+log = logging.getLogger("trueroll.upstream")
+
+_STRIKES = 2  # Failed checks in a row that take an upstream out.
+_CHECK_SECONDS = 10.0
+
+
+def behaviour(client: Client) -> str:
+    """What the members of one pool must have in common, for a sample to move between them."""
+    profile = client.profile
+    masks = "with" if profile.returns_masks else "without"
+    return f"{client.kind} ({profile.logprobs_mode} in {profile.convention}'s meaning, {masks} masks)"
+
+
+async def watch_silence(router: Router, relays: Collection[Relay]) -> None:
+    """End attempts that hang. Time under a pause does not count."""
+    limits, resumed = router.limits, 0.0
+    while True:
+        await asyncio.sleep(min(limits.timeout, limits.health_interval) / 4)
+        now = time.monotonic()
+        if router.paused:
+            resumed = now
+        for relay in relays:
+            if member := relay.member:
+                patience = min(limits.timeout, _CHECK_SECONDS) if member.problem else limits.timeout
+                if (
+                    now - max(relay.last_heard, resumed if member.paused or not router.paused else 0)
+                    > patience
+                ):
+                    silence = f"The upstream {member.client.url} was silent for {patience:g} s"
+                    relay.interrupt(UnavailableError(f"{silence} (see --upstream-timeout)."))
+
+
+async def watch_health(router: Router, member: Member, tokenizer: Encoder | None) -> None:
+    client, expected, strikes = member.client, behaviour(member.client), 0
+    while True:
+        await asyncio.sleep(router.limits.health_interval)
+        if router.paused:  # SGLang checks its health by sampling a token.
+            continue
+        try:
+            with suppress(RequestError):  # Any answer will do from a server without the route.
+                await client.connection.call("/health", timeout=min(router.limits.timeout, _CHECK_SECONDS))
+            if member.paused and not router.paused:  # It missed the resume.
+                await client.resume()
+                member.paused = False
+            if member.problem or member.stale:
+                await _readmit(router, member, expected, tokenizer)
+            strikes = 0
+        except TruerollError as error:
+            strikes += 1
+            if strikes >= _STRIKES and not router.paused:
+                if member.problem is None:
+                    log.warning("Taking the upstream %s out of the pool. %s", client.url, error)
+                member.problem = str(error)
+        router.dispatch()
+
+
+async def _readmit(router: Router, member: Member, expected: str, tokenizer: Encoder | None) -> None:
+    """What is back at this address may be another server, or have the weights that it started with."""
+    client = member.client
+    trial = type(client)(client.connection, client.profile)
+    profile = await probe(trial, tokenizer)
+    if behaviour(trial) != expected:
+        raise BackendError(f"The upstream {client.url} was {expected} and is now {behaviour(trial)}.")
+    client.profile = profile
+    if profile.weight_version is not None:
+        others = [one for one in router.members if one is not member and not (one.stale or one.problem)]
+        same_label = profile.weight_version == member.version
+        member.version = profile.weight_version
+        behind = bool(others) and all(one.version != member.version for one in others)
+        member.stale = behind or (member.stale and same_label)
+    if member.problem:
+        log.info("The upstream %s is back, with the weights %r.", client.url, member.version)
+    member.problem = None

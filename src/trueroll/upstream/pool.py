@@ -1,0 +1,271 @@
+"""A pool of upstreams as one Backend."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import AsyncGenerator, Collection, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Self, get_args
+
+from trueroll.core import (
+    Backend,
+    BackendError,
+    BackendInfo,
+    BackendStats,
+    LogprobsMode,
+    OverloadedError,
+    PauseMode,
+    Request,
+    RequestError,
+    Sample,
+    UpdateResult,
+)
+from trueroll.core.params import refusal
+from trueroll.upstream.client import Client, depends_on_output
+from trueroll.upstream.connection import Connection
+from trueroll.upstream.control import Control
+from trueroll.upstream.health import behaviour, watch_health, watch_silence
+from trueroll.upstream.probe import detect, probe
+from trueroll.upstream.relay import Relay, amended
+from trueroll.upstream.routing import Member, PoolLimits, Router
+from trueroll.upstream.served import ServedModel
+
+log = logging.getLogger("trueroll.upstream")
+
+
+class UpstreamPool(Backend):
+    """Make one with `open`, on the event loop that will use it."""
+
+    def __init__(
+        self,
+        clients: Sequence[Client],
+        info: BackendInfo,
+        model: ServedModel,
+        limits: PoolLimits,
+        *,
+        strict: bool,
+    ) -> None:
+        members = [Member(client, client.profile.weight_version or info.weight_version) for client in clients]
+        self._router = Router(members, limits)
+        self._info = info
+        self._strict = strict
+        self._relays: set[Relay] = set()
+        self._control = Control(self._router, self._relays)
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        watches = [watch_health(self._router, member, model.tokenizer) for member in members]
+        self._tasks = [
+            asyncio.create_task(one) for one in (*watches, watch_silence(self._router, self._relays))
+        ]
+
+    @classmethod
+    async def open(
+        cls,
+        urls: Sequence[str],
+        model: ServedModel,
+        *,
+        kind: str | None = None,
+        served_name: str | None = None,
+        api_key: str | None = None,
+        logprobs_mode: LogprobsMode | None = None,
+        max_model_len: int | None = None,
+        limits: PoolLimits | None = None,
+    ) -> Self:
+        """Probe each upstream, and refuse any that is unfit.
+
+        With no `logprobs_mode`, each sample has the logprobs of the distribution drawn from where the
+        upstreams can give them, and otherwise the upstreams' own; its `logprobs_mode` says which.
+        """
+        limits = limits or PoolLimits()
+        if logprobs_mode is not None and logprobs_mode not in get_args(LogprobsMode):
+            raise refusal("--logprobs-mode", logprobs_mode, " or ".join(get_args(LogprobsMode)))
+
+        async def examine(connection: Connection) -> Client:
+            client = await detect(connection, kind, served_name or model.name, exact_name=bool(served_name))
+            client.profile = replace(client.profile, vocab_size=model.vocab_size)
+            await probe(client, model.tokenizer)
+            log.info("The upstream %s%s is %s.", client.url, client.path, behaviour(client))
+            return client
+
+        connections: list[Connection] = []
+        tasks: list[asyncio.Task[Client]] = []
+        try:
+            connections.extend(Connection(url, api_key, timeout=limits.timeout) for url in urls)
+            if not connections or len({one.url for one in connections}) < len(connections):
+                raise RequestError("Give each upstream once with --upstream, and at least one.")
+            tasks = [asyncio.create_task(examine(connection)) for connection in connections]
+            clients = await asyncio.gather(*tasks)
+            info = _describe(clients, model, logprobs_mode, max_model_len, limits)
+        except BaseException:
+            await _cancel(tasks)
+            for connection in connections:
+                await connection.aclose()
+            raise
+        return cls(clients, info, model, limits, strict=logprobs_mode is not None)
+
+    @property
+    def info(self) -> BackendInfo:
+        version = self._router.candidates()[0].version
+        if version != self._info.weight_version:
+            self._info = replace(self._info, weight_version=version)
+        return self._info
+
+    def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
+        return self._pieces(request, live=True)
+
+    async def complete(self, request: Request) -> list[Sample]:
+        # Nothing is handed out early, so any sample can start again on another upstream.
+        async with aclosing(self._pieces(request, live=False)) as pieces:
+            return Sample.gather([piece async for piece in pieces])
+
+    async def _pieces(self, request: Request, *, live: bool) -> AsyncGenerator[Sample, None]:
+        request = self._admit(request)
+        ready: dict[Relay, None] = {}  # An ordered set.
+        news = asyncio.Event()
+
+        def wake(relay: Relay) -> None:
+            ready[relay] = None
+            news.set()
+
+        tasks = {}
+        for index in range(request.sample_index, request.sample_index + request.params.n):
+            relay = Relay(request, index, self._router, self._info, wake if live else None)
+            tasks[relay] = asyncio.create_task(relay.run())
+            tasks[relay].add_done_callback(lambda _, relay=relay: wake(relay))  # type: ignore[misc]
+        self._relays.update(tasks)
+        self._prompt_tokens += len(request.prompt_ids) * len(tasks)
+        try:
+            while tasks:
+                await news.wait()
+                news.clear()
+                while ready:
+                    del ready[relay := next(iter(ready))]
+                    if relay in tasks and tasks[relay].done():
+                        self._relays.remove(relay)
+                        tasks.pop(relay).result()
+                    for piece in relay.drain():
+                        self._generated_tokens += len(piece.token_ids)
+                        self._cached_tokens += piece.cached_tokens
+                        yield piece
+        finally:
+            self._relays.difference_update(tasks)
+            await _cancel(tasks.values())  # An upstream aborts a request whose connection closes.
+
+    def _admit(self, request: Request) -> Request:
+        """The request with its seed and logprobs mode settled, or a refusal."""
+        info, params, limits = self._info, request.params, self._router.limits
+        request.check_fits(info.vocab_size, info.max_model_len, "the upstreams' limit and --max-model-len")
+        if (request.output_start or len(request.prompt_ids)) < len(request.prompt_ids) and depends_on_output(
+            params
+        ):
+            raise RequestError(
+                "An upstream cannot resume a sample that has penalties, a grammar or extra_args, since it would "
+                "read the earlier output as prompt. Sample it again from its start.",
+                "output_start",
+            )
+        clients = [member.client for member in self._router.members]
+        mode = params.logprobs_mode or info.logprobs_mode
+        if not (params.logprobs_mode or self._strict or clients[0].gives(mode, params)):
+            mode = clients[0].profile.logprobs_mode
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        request = amended(request, params=replace(params, seed=seed, logprobs_mode=mode))
+        for client in {(type(one), one.profile.masks_need_top_k): one for one in clients}.values():
+            client.check(request)
+        if self._relays and len(self._relays) + params.n > info.max_num_seqs + limits.max_waiting:
+            raise OverloadedError(
+                f"The upstreams are full: {len(self._relays)} samples are running or waiting, and at most "
+                f"{limits.max_waiting} may wait. Send the request again later, or add upstreams."
+            )
+        return request
+
+    async def abort(self, request_ids: Collection[str] | None = None) -> int:
+        wanted = None if request_ids is None else set(request_ids)
+        victims = [relay for relay in self._relays if wanted is None or relay.request.request_id in wanted]
+        for relay in victims:
+            relay.interrupt("abort")
+        return len({relay.request.request_id for relay in victims})
+
+    def stats(self) -> BackendStats:
+        running = sum(member.running for member in self._router.members)
+        return BackendStats(
+            running=running,
+            waiting=max(len(self._relays) - running, 0),
+            paused=self._router.paused,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+        )
+
+    def failure(self) -> str | None:
+        problems = [member.problem for member in self._router.members]
+        return f"No upstream is healthy. {problems[0]}" if all(problems) else None
+
+    async def aclose(self) -> None:
+        await self.abort()
+        await _cancel(self._tasks)
+        for member in self._router.members:
+            await member.client.connection.aclose()
+
+    async def pause(self, mode: PauseMode = "abort") -> list[UpdateResult]:
+        return await self._control.pause(mode)
+
+    async def resume(self) -> list[UpdateResult]:
+        return await self._control.resume()
+
+    async def reset_prefix_cache(self) -> bool:
+        return await self._control.reset_prefix_cache()
+
+    async def set_weight_version(self, version: str) -> list[UpdateResult]:
+        return await self._control.set_weight_version(version)
+
+    async def load_weights(
+        self, path: str, version: str | None = None, running: PauseMode = "recompute"
+    ) -> list[UpdateResult]:
+        return await self._control.load_weights(path, version, running)
+
+
+def _describe(
+    clients: Sequence[Client],
+    model: ServedModel,
+    mode: LogprobsMode | None,
+    max_model_len: int | None,
+    limits: PoolLimits,
+) -> BackendInfo:
+    first = clients[0]
+    for other in clients:
+        if behaviour(other) != behaviour(first):
+            raise BackendError(
+                f"The upstreams differ: {first.url} is {behaviour(first)}, but {other.url} is "
+                f"{behaviour(other)}. Start them with the same flags."
+            )
+    own = first.profile.logprobs_mode
+    if mode is None:
+        mode = "processed_logprobs" if first.offers("processed_logprobs") else own
+    if not first.offers(mode):
+        raise BackendError(
+            f"The gateway is to return {mode}, but the upstream {first.url} gives {own}. {first.remedy(mode)}"
+        )
+    stated = min((one.profile.max_model_len for one in clients if one.profile.max_model_len), default=None)
+    if max_model_len and stated and max_model_len > stated:
+        raise refusal("--max-model-len", max_model_len, f"at most the upstreams' limit, {stated}")
+    if not (limit := max_model_len or stated or model.max_model_len):
+        raise RequestError(
+            "Neither the upstreams nor config.json state a length limit. Give --max-model-len."
+        )
+    return BackendInfo(
+        model=model.name,
+        kind=first.kind,
+        vocab_size=model.vocab_size,
+        max_model_len=limit,
+        eos_token_ids=model.eos_token_ids,
+        logprobs_mode=mode,
+        returns_masks=first.profile.returns_masks,
+        max_num_seqs=limits.max_running * len(clients),
+    )
+
+
+async def _cancel(tasks: Collection[asyncio.Task[object]]) -> None:
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,203 @@
+"""Find out what an upstream is and what it really returns. A 200 proves nothing: servers drop fields."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from trueroll.core import BackendError, LogprobsMode, Request, RequestError, Sample, SamplingParams
+from trueroll.core.params import is_integer
+from trueroll.upstream.chat import ChatClient
+from trueroll.upstream.client import Client, Profile
+from trueroll.upstream.connection import Connection, NoRouteError, UnavailableError
+from trueroll.upstream.dynamo import DynamoClient
+from trueroll.upstream.served import Encoder
+from trueroll.upstream.sglang import SglangClient
+from trueroll.upstream.vllm import CompletionsClient, VllmClient
+
+log = logging.getLogger("trueroll.upstream")
+T = TypeVar("T")
+
+# For each kind, the routes to try in turn.
+KINDS: dict[str, tuple[type[Client], ...]] = {
+    "vllm": (VllmClient, CompletionsClient),
+    "sglang": (SglangClient,),
+    "dynamo": (DynamoClient,),
+    "chat": (ChatClient,),
+}
+# Low ids that every vocabulary has, and words after which no model is sure of the next token.
+_PROMPT = (47, 19, 61, 23, 54)
+_CONVERSATION = {"messages": [{"role": "user", "content": "Say any three words."}]}
+_TEXT = "Tokens don't drift:  12345.678, naïve 東京 🙂\n\tdef f(x): return x**2"
+_HOT, _COLD = 2.0, 0.25
+_SAME = 0.25  # Half-precision logits move a logprob by up to about 0.1 from one batch to the next.
+
+
+async def detect(
+    connection: Connection, kind: str | None = None, model: str | None = None, *, exact_name: bool = False
+) -> Client:
+    """The client for this server, from its description of itself and one request of one token.
+
+    `model` picks among several served models; with `exact_name` it is used even if it is not listed.
+    """
+    if kind is not None and kind not in KINDS:
+        raise RequestError(f"--upstream-kind is {kind!r}; set it to {', '.join(KINDS)}, or leave it out.")
+    listed = (await _patiently(lambda: connection.find("/v1/models"))).get("data")
+    cards = (
+        [one for one in listed if isinstance(one, dict) and "id" in one] if isinstance(listed, list) else []
+    )
+    card = _pick_card(connection, cards, model, exact_name)
+    owner = card.get("owned_by")
+    routes = KINDS[kind] if kind else (*KINDS["vllm"], SglangClient, ChatClient)
+    if kind is None and (owner in ("nvidia", "sglang") or "context_window" in card):
+        routes = KINDS["sglang" if owner == "sglang" else "dynamo"]
+    profile = Profile(model=card["id"], seed_by_position=owner == "trueroll")
+    refusals = []
+    for route in routes:
+        client = route(connection, profile)
+        try:
+            await _first_token(client)
+        except NoRouteError as error:
+            refusals.append(str(error))
+            continue
+        except RequestError:
+            pass  # The route is there. The probe will say what is wrong with it.
+        limits = [card.get("max_model_len"), card.get("context_window")]
+        if route is SglangClient:
+            stated = await connection.find("/server_info") or await connection.find("/get_server_info")
+            limits += [
+                stated.get("context_length"),
+                stated.get("max_req_len", stated.get("max_req_input_len")),
+            ]
+            profile = replace(profile, convention="sglang", seed_by_position=True)
+        known = [limit for limit in limits if is_integer(limit) and limit]
+        client.profile = replace(profile, max_model_len=min(known, default=None))
+        return client
+    raise BackendError(
+        f"{connection.url} has no route of a {kind or 'vLLM, SGLang, Dynamo or chat'} server for the model "
+        f"{card['id']!r}. Check the URL, --upstream-kind and --upstream-model. {refusals[0]}"
+    )
+
+
+async def probe(client: Client, tokenizer: Encoder | None = None) -> Profile:
+    """Measure the upstream with a few short requests, and set the client's profile. Raises if it is unfit."""
+    client.profile = replace(client.profile, returns_masks=False, masks_need_top_k=False)
+    try:
+        found = await _masks(client)
+        hot, cold = [await _best_tokens(client, temperature) for temperature in (_HOT, _COLD)]
+    except RequestError as error:
+        raise BackendError(f"A request that every {client.kind} server takes was refused. {error}") from None
+    mode = logprobs_mode(hot.logprobs, cold.logprobs, client.profile.vocab_size)
+    if client.kind == "dynamo" and mode == "unfiltered_logprobs":  # Only SGLang workers report those.
+        found["convention"] = "sglang"
+    client.profile = replace(
+        client.profile,
+        logprobs_mode=mode,
+        weight_version=cold.weight_versions[-1].version if cold.weight_versions else None,
+        has_tokenizer=tokenizer is not None and await _same_tokenizer(client, tokenizer),
+        **found,
+    )
+    return client.profile
+
+
+def logprobs_mode(hot: list[float], cold: list[float], vocab_size: int) -> LogprobsMode:
+    """From what is reported for the best token, when a filter keeps only that one, at two temperatures."""
+    if all(abs(value) < 1e-6 for value in hot + cold):
+        return "processed_logprobs"
+    follows_temperature = abs(hot[0] - cold[0]) > _SAME
+    if all(-math.log(vocab_size) - _SAME <= value <= 1e-3 for value in hot + cold):
+        return "unfiltered_logprobs" if follows_temperature else "raw_logprobs"
+    return "processed_logits" if follows_temperature else "raw_logits"
+
+
+def _pick_card(
+    connection: Connection, cards: list[dict[str, Any]], model: str | None, exact_name: bool
+) -> dict[str, Any]:
+    named = [card for card in cards if card["id"] == model]
+    if named or exact_name or not cards:
+        return named[0] if named else {"id": model or "default"}
+    bases = [card for card in cards if not card.get("parent")] or cards  # The others are LoRA adapters.
+    short = PurePosixPath(model or "").name
+    alike = [
+        card for card in bases if short in (PurePosixPath(str(card.get(key))).name for key in ("id", "root"))
+    ]
+    if alike or len({card.get("root") or card["id"] for card in bases}) == 1:
+        return (alike or bases)[0]
+    names = connection.quote([card["id"] for card in bases])
+    raise BackendError(f"{connection.url} serves several models, {names}. Name one with --upstream-model.")
+
+
+async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
+    for pause in (0.1, 0.5, 1.5):
+        try:
+            return await attempt()
+        except UnavailableError:
+            await asyncio.sleep(pause)
+    return await attempt()
+
+
+def _request(**settings: Any) -> Request:
+    # Labelled as logits, which may have any sign, until we know what they are.
+    fixed = {"max_tokens": 1, "top_k": 2, "seed": 0, "ignore_eos": True, "logprobs_mode": "raw_logits"}
+    return Request(_PROMPT, SamplingParams(**fixed | settings), conversation=_CONVERSATION)
+
+
+async def _first_token(client: Client) -> None:
+    body = client.body(client.expect(_request())) | {"stream": False}
+    body.pop("stream_options", None)
+    await _patiently(lambda: client.connection.call(client.path, body))
+
+
+async def _best_tokens(client: Client, temperature: float) -> Sample:
+    # Not top_k=1, which keeps ties in vLLM and is greedy, without a temperature, in SGLang.
+    request = _request(max_tokens=3, temperature=temperature, top_p=1e-6)
+    sample = await _patiently(lambda: client.sample(request))
+    if not sample.token_ids:
+        raise BackendError(f"The upstream {client.url} returned no token ids for a request of three tokens.")
+    return sample
+
+
+async def _masks(client: Client) -> dict[str, Any]:
+    """Whether masks come back, and whether the server then insists on top_k."""
+    plain = client.profile
+
+    async def works(request: Request, masked: bool, failure: type[Exception]) -> bool:
+        client.profile = replace(plain, returns_masks=masked)
+        try:
+            await _patiently(lambda: client.sample(request))
+        except UnavailableError:
+            raise
+        except failure:
+            return False
+        finally:
+            client.profile = plain
+        return True
+
+    has_route = type(client) in (VllmClient, SglangClient)
+    masks = has_route and await works(_request(), True, Exception)
+    # A vLLM that returns masks insists on top_k on every route; SGLang only when asked for a mask.
+    insists = not await works(_request(top_k=0, top_p=1e-6), masks, RequestError)
+    return {"returns_masks": masks, "masks_need_top_k": insists}
+
+
+async def _same_tokenizer(client: Client, tokenizer: Encoder) -> bool:
+    text = _TEXT + ("" if tokenizer.eos_token_id is None else tokenizer.decode([tokenizer.eos_token_id]))
+    try:
+        with client.reading():
+            theirs = await _patiently(lambda: client.tokenize(text))
+    except (RequestError, UnavailableError):  # Started without a tokenizer, or behind a router.
+        theirs = None
+    if theirs is None:
+        log.warning("The upstream %s does not tokenize text, so its vocabulary is unchecked.", client.url)
+        return False
+    ours = [tokenizer.encode(text, add_special_tokens=special) for special in (False, True)]
+    if theirs not in ours:
+        raise BackendError(
+            f"The upstream {client.url} has another tokenizer than ours: it reads a test text as "
+            f"{client.connection.quote(theirs)}, and we as {client.connection.quote(ours[0])}. Give trueroll "
+            "the model that the upstream runs."
+        )
+    return True

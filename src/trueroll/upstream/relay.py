@@ -1,0 +1,258 @@
+"""One sample's way through the pool: attempts, failover, and which weights each token came from."""
+
+import asyncio
+import copy
+import hashlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal
+
+from trueroll.core import (
+    Alternatives,
+    BackendError,
+    BackendInfo,
+    Candidate,
+    FinishReason,
+    OverloadedError,
+    Request,
+    Sample,
+    WeightSpan,
+)
+from trueroll.upstream.client import depends_on_output
+from trueroll.upstream.connection import UnavailableError
+from trueroll.upstream.reply import Reply
+from trueroll.upstream.routing import Member, Router
+
+log = logging.getLogger("trueroll.upstream")
+
+Interruption = Literal["abort", "pause"] | UnavailableError
+_LONGEST_BACKOFF = 10.0
+
+
+class Relay:
+    """`run` fetches the sample and `drain` hands out what has come, so a slow reader holds nothing up.
+
+    `request` has a seed and a logprobs mode. `on_tokens` is None if only the whole sample is wanted.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        router: Router,
+        info: BackendInfo,
+        on_tokens: Callable[["Relay"], None] | None,
+    ) -> None:
+        self.request = request
+        self.member: Member | None = None  # While an attempt runs.
+        self.last_heard = 0.0
+        self._index = index
+        self._router = router
+        self._info = info
+        self._on_tokens = on_tokens
+        self._resumable = info.kind != "chat" and not (
+            depends_on_output(request.params) or request.return_routed_experts
+        )
+        self._output: list[int] = []  # Of the attempts that have ended.
+        self._held: list[Sample] = []
+        self._sent = False
+        self._reply: Reply | None = None
+        self._tracked: list[WeightSpan] = []  # Over the reply, by the version that we believe its member has.
+        self._labelled = 0
+        self._scope: asyncio.Timeout | None = None
+        self._interruption: Interruption | None = None
+
+    @property
+    def movable(self) -> bool:
+        """Whether another attempt can go on from here, or start again unnoticed."""
+        return self._resumable or not self._sent
+
+    def interrupt(self, why: Interruption) -> None:
+        if self._interruption != "abort":
+            self._interruption = why
+        if self._scope is not None and not self._scope.expired():
+            self._scope.reschedule(0)
+
+    def drain(self) -> list[Sample]:
+        # A last piece waits for the end of its stream, where the upstream's own counts are checked.
+        reply = self._reply
+        if (
+            reply
+            and not reply.finish_reason
+            and len(reply.ids) > reply.taken
+            and self.request.params.max_tokens != 0
+        ):
+            self._held.append(self._take(reply, last=False))
+        pieces, self._held = self._held, []
+        self._sent |= bool(pieces)
+        return pieces
+
+    async def run(self) -> None:
+        limits, tried = self._router.limits, set[Member]()
+        failures, delay = 0, 0.0
+        while why := await self._attempt(tried, delay):
+            if ending := self._ending():  # Only the upstream's word that it had finished was lost.
+                return self._end(ending)
+            if why == "abort":
+                return self._end("abort")
+            if why != "pause":
+                failures += 1
+                log.warning("%s", why)
+                if failures > limits.retries and not self._output:
+                    error = OverloadedError if why.busy else BackendError
+                    raise error(f"No upstream served this request in {failures} attempts. {why}")
+                fresh = any(member not in tried for member in self._router.candidates(tried))
+                wait = max(limits.backoff * 2 ** (failures - 1), why.retry_after)
+                delay = 0.0 if fresh else min(wait, _LONGEST_BACKOFF)
+            if failures > limits.retries or not self.movable:
+                return self._end("abort")
+            if not self._resumable:
+                self._output, self._held = [], []
+        return None
+
+    async def _attempt(self, tried: set[Member], delay: float) -> Interruption | None:
+        """Returns why it ended early, if it did."""
+        if self._interruption == "abort":
+            return "abort"
+        self._interruption = None
+        why: Interruption | None = None
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                if delay:
+                    await asyncio.sleep(delay)
+                self.member = await self._router.acquire(self.request, tried)
+                self.last_heard, self._tracked, self._labelled = time.monotonic(), [], 0
+                self._reply = self.member.client.expect(self._rest(self.member), self._info.max_model_len)
+                await self.member.client.fill(self._reply, self._heard)
+        except TimeoutError:
+            why = self._interruption
+        except UnavailableError as error:
+            why = error
+        finally:
+            member, reply = self.member, self._reply
+            self._scope = self.member = self._reply = None
+            if member:
+                if isinstance(why, UnavailableError):
+                    tried.add(member)
+                    if not why.busy:
+                        member.avoid_until = time.monotonic() + self._router.limits.health_interval
+                self._router.release(member)
+        if member and reply and (reply.finish_reason or reply.ids):
+            self._track(member, reply)
+            if reply.spans and member.relabelled < started:  # It may have been updated without us.
+                member.version = reply.spans[-1].version
+            self._held.append(self._take(reply, last=True))
+            self._output += reply.ids
+        return None if reply and reply.finish_reason else why
+
+    def _rest(self, member: Member) -> Request:
+        """The request for what is left of this sample. To an upstream, earlier output is prompt."""
+        request, params, done = self.request, self.request.params, len(self._output)
+        earlier = done + len(request.prompt_ids) - (request.output_start or len(request.prompt_ids))
+        # A generator that starts afresh with each request would repeat the noise of the first tokens.
+        position = 0 if member.client.profile.seed_by_position else earlier
+        params = replace(
+            params,
+            n=1,
+            seed=_upstream_seed(params.seed or 0, self._index, position),
+            max_tokens=None if params.max_tokens is None else params.max_tokens - done,
+            min_tokens=max(params.min_tokens - earlier, 0),
+            prompt_logprobs=None if done else params.prompt_logprobs,
+        )
+        return amended(
+            request,
+            params=params,
+            sample_index=self._index,
+            prompt_ids=(*request.prompt_ids, *self._output) if done else request.prompt_ids,
+        )
+
+    def _heard(self) -> None:
+        self.last_heard = time.monotonic()
+        if self.member and self._reply:
+            self._track(self.member, self._reply)
+        if self._on_tokens:
+            self._on_tokens(self)
+
+    def _track(self, member: Member, reply: Reply) -> None:
+        spans = self._tracked
+        start = spans[-1].end if spans else 0
+        if len(reply.ids) > start:
+            if spans and spans[-1].version == member.version:
+                start = spans.pop().start
+            spans.append(WeightSpan(member.version, start, len(reply.ids)))
+
+    def _take(self, reply: Reply, *, last: bool) -> Sample:
+        request, start = self.request, reply.taken
+        piece = reply.take()
+        # An upstream names its weight versions only at the end, so a last piece's spans may reach back
+        # before it. A reader that may leave at a stop string cannot wait, and gets those that we track.
+        spans = []
+        if last or request.params.stop or (self.member and self.member.client.profile.weight_version is None):
+            spans = [
+                WeightSpan(span.version, max(span.start, self._labelled) - start, span.end - start)
+                for span in reply.spans or self._tracked
+                if span.end > max(span.start, self._labelled)
+            ]
+            self._labelled = len(reply.ids)
+        prompt = reply.prompt_ids or request.prompt_ids
+        piece = replace(piece, prompt_token_ids=prompt, weight_versions=spans, seed=request.params.seed)
+        if request.params.max_tokens == 0 and piece.finish_reason != "abort":
+            return replace(piece.head(0), finish_reason=piece.finish_reason and "length", stop_reason=None)
+        return _certain(piece) if request.params.greedy and piece.drawn_logprobs is None else piece
+
+    def _ending(self) -> FinishReason | None:
+        params, output = self.request.params, self._output
+        if not output:
+            return None
+        if output[-1] in params.stop_token_ids or (
+            output[-1] in self._info.eos_token_ids and not params.ignore_eos
+        ):
+            return "stop"
+        return "length" if len(output) >= self.request.output_limit(self._info.max_model_len) else None
+
+    def _end(self, reason: FinishReason) -> None:
+        params = self.request.params
+        by_id = reason == "stop" and self._output[-1] in params.stop_token_ids
+        self._held.append(
+            Sample(
+                index=self._index,
+                prompt_token_ids=self.request.prompt_ids,
+                token_ids=[],
+                logprobs=[],
+                logprobs_mode=params.logprobs_mode or self._info.logprobs_mode,
+                alternatives=None if params.logprobs is None else [],
+                seed=params.seed,
+                finish_reason=reason,
+                stop_reason=self._output[-1] if by_id else None,
+            )
+        )
+
+
+def amended(request: Request, **changes: Any) -> Request:
+    """`replace`, without checking a long prompt's ids a second time."""
+    clone = copy.copy(request)
+    vars(clone).update(changes)
+    return clone
+
+
+def _upstream_seed(seed: int, index: int, position: int) -> int:
+    """Hashed, because vLLM's own rule, seed + index, makes requests with adjacent seeds share samples."""
+    if index == position == 0 and 0 <= seed < 2**63:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index} {position}".encode(), digest_size=8).digest()) >> 1
+
+
+def _certain(piece: Sample) -> Sample:
+    """A greedy token is drawn with probability 1, whatever an upstream reports for it."""
+    zeros = [0.0] * len(piece.token_ids)
+    if piece.logprobs_mode != "processed_logprobs":
+        return replace(piece, drawn_logprobs=zeros)
+    chosen = [Candidate(token, 0.0, 1) for token in piece.token_ids]
+    alternatives = piece.alternatives and [
+        Alternatives(one, (one,) if old.top else ())
+        for one, old in zip(chosen, piece.alternatives, strict=True)
+    ]
+    return replace(piece, logprobs=zeros, drawn_logprobs=zeros, alternatives=alternatives)

@@ -1,0 +1,163 @@
+"""One upstream's answer for one sample, checked as it arrives. Nothing in it is repaired or filled in."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+from trueroll.core import (
+    Alternatives,
+    Candidate,
+    FinishReason,
+    LogprobsMode,
+    Mask,
+    Request,
+    Sample,
+    WeightSpan,
+)
+
+_EXCLUDED = -9999.0  # vLLM's stand-in for -inf, NaN and a missing value. Dynamo's, -1e30, lies below it.
+_FINISH_REASONS: dict[str, FinishReason] = {
+    **dict.fromkeys(("stop", "eos", "tool_calls", "function_call", "repetition"), "stop"),
+    **dict.fromkeys(("abort", "cancelled"), "abort"),
+    "length": "length",
+}
+
+
+class MalformedError(Exception):
+    """What is wrong with a reply, worded to follow "its reply"."""
+
+
+def token_ids(name: str, values: Any, vocab_size: int) -> list[int]:
+    if type(values) is not list:
+        raise MalformedError(f"has no list of {name}")
+    for value in values:
+        if type(value) is not int or not 0 <= value < vocab_size:
+            raise MalformedError(f"holds {value!r:.40} among its {name}, which is no id of this model")
+    return values
+
+
+def named_id(token: str) -> int:
+    """The id in "token_id:N"."""
+    if not token.startswith("token_id:"):
+        raise MalformedError(f"names a token by its text, {token!r:.40}, and not by its id")
+    return int(token[9:])
+
+
+def candidate(token_id: int, logprob: float | None, rank: int | None = None) -> Candidate:
+    return Candidate(token_id, -inf if logprob is None or logprob <= _EXCLUDED else logprob, rank)
+
+
+def ranked(chosen: Candidate, others: Iterable[Candidate], count: int) -> Alternatives:
+    """Servers list the chosen token among the best whether it is one of them or not."""
+    best = sorted(
+        {one.token_id: one for one in others}.values(), key=lambda one: (-one.logprob, one.token_id)
+    )
+    return Alternatives(chosen, tuple(best if count < 0 else best[:count]))
+
+
+@dataclass
+class Reply:
+    """A client adds each event to it; `take` hands out what has not been handed out yet."""
+
+    request: Request
+    vocab_size: int
+    limit: int  # The most tokens that were asked for.
+    logprobs_mode: LogprobsMode
+    is_drawn: bool  # Whether `logprobs` are those of the distribution drawn from.
+    masked: bool  # Whether each token must come with its mask.
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    rows: list[list[int]] = field(default_factory=list)
+    drawn: list[float] = field(default_factory=list)
+    row_logprobs: list[list[float]] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)
+    unscored: list[int] = field(default_factory=list)  # Ids whose logprobs are still to come.
+    prompt_ids: Sequence[int] | None = None  # Where the upstream makes the prompt.
+    prompt_logprobs: list[Alternatives | None] | None = None
+    spans: list[WeightSpan] | None = None  # Over the whole output, as the upstream reports them.
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    routed_experts: Any = None
+    cached_tokens: int = 0
+    taken: int = 0
+
+    def add(self, ids: Any, logprobs: Any, rows: Any = None) -> None:
+        """Append tokens: all of them, or none if anything is wrong."""
+        if not token_ids("output ids", ids, self.vocab_size) and not logprobs:
+            return
+        if type(logprobs) is not list or not logprobs:
+            raise MalformedError("has token ids but no logprobs")
+        if len(logprobs) != len(ids):
+            raise MalformedError(f"has {len(ids)} token ids but {len(logprobs)} logprobs")
+        if self.finish_reason or len(self.ids) + len(ids) > self.limit:
+            raise MalformedError("goes on past its end, or past the number of tokens that was asked for")
+        self.check_logprobs(logprobs)
+        if self.masked:
+            if type(rows) is not list or len(rows) != len(ids):
+                raise MalformedError("does not have one sampling mask for each token")
+            for token, row in zip(ids, rows, strict=True):
+                if token not in token_ids("mask ids", row, self.vocab_size):
+                    raise MalformedError(f"has a sampling mask that lacks the sampled id, {token}")
+            self.rows += map(sorted, rows)
+        self.ids += ids
+        self.logprobs += map(float, logprobs)
+
+    def check_logprobs(self, values: Iterable[Any]) -> None:
+        highest = inf if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
+        for value in values:
+            if type(value) not in (float, int) or not _EXCLUDED < value <= highest:
+                raise MalformedError(f"gives a sampled token the logprob {value!r:.40}, which it cannot have")
+
+    def check_prompt(self, echoed: Any) -> None:
+        """An echo is optional, but must be the prompt that was sent."""
+        if echoed is not None and tuple(echoed) != self.request.prompt_ids:
+            raise MalformedError("is for another prompt than the one that was sent")
+
+    def check_usage(self, usage: Mapping[str, Any] | None) -> None:
+        """At the end, the upstream's own counts show a token that it left out or a prompt that it cut."""
+        if not usage or not self.finish_reason or self.finish_reason == "abort":
+            return
+        prompt = self.prompt_ids or self.request.prompt_ids
+        for name, count in (("completion_tokens", len(self.ids)), ("prompt_tokens", len(prompt))):
+            if usage.get(name, count) != count:
+                raise MalformedError(f"counts {usage[name]!r:.40} {name} where there are {count} ids")
+        self.cached_tokens = int((usage.get("prompt_tokens_details") or usage).get("cached_tokens") or 0)
+
+    def set_spans(self, spans: Iterable[Mapping[str, Any]] | None) -> None:
+        if not spans:
+            return
+        found = [WeightSpan(str(span["version"]), int(span["start"]), int(span["end"])) for span in spans]
+        if [0, *(span.end for span in found)] != [*(span.start for span in found), len(self.ids)]:
+            raise MalformedError("has weight versions that do not cover its tokens")
+        self.spans = found
+
+    def finish(self, reason: Any, stop_reason: Any = None) -> None:
+        if reason not in _FINISH_REASONS:
+            raise MalformedError(f"ends for the reason {reason!r:.80}")
+        self.finish_reason = _FINISH_REASONS[reason]
+        self.stop_reason = stop_reason if type(stop_reason) in (int, str) else None
+
+    def take(self) -> Sample:
+        """The tokens since the last call. The caller adds the weight versions."""
+        start, self.taken = self.taken, len(self.ids)
+        logprobs = self.logprobs[start:]
+        known = len(self.drawn) == len(self.ids)
+        drawn = logprobs if self.is_drawn else self.drawn[start:] if self.masked and known else None
+        scored = self.row_logprobs[start:] if self.request.params.return_mask_logprobs else None
+        return Sample(
+            index=self.request.sample_index,
+            prompt_token_ids=self.prompt_ids or self.request.prompt_ids,
+            token_ids=self.ids[start:],
+            logprobs=logprobs,
+            logprobs_mode=self.logprobs_mode,
+            drawn_logprobs=drawn,
+            mask=Mask.from_rows(self.rows[start:], scored) if self.masked else None,
+            alternatives=None if self.request.params.logprobs is None else self.alternatives[start:],
+            prompt_logprobs=None if start else self.prompt_logprobs,
+            cached_tokens=self.cached_tokens,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            routed_experts=self.routed_experts,
+        )

@@ -1,0 +1,52 @@
+"""What a gateway knows of the model that its upstreams run. No weights, and any architecture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+from trueroll.core import ModelError
+from trueroll.core.files import ModelFiles
+from trueroll.core.params import is_integer
+
+
+class Encoder(Protocol):
+    """The part of trueroll.chat.Tokenizer that the probes use."""
+
+    @property
+    def eos_token_id(self) -> int | None: ...
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int], /) -> str: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...] = ()
+    max_model_len: int | None = None  # For upstreams that state no limit of their own.
+    tokenizer: Encoder | None = None
+
+    @classmethod
+    def load(cls, model: str, tokenizer: Encoder | None = None) -> Self:
+        files = ModelFiles(model)
+        config = files.read_json("config.json", required=True)
+        if isinstance(text_config := config.get("text_config"), dict):  # A multimodal model's language part.
+            config |= {key: value for key, value in text_config.items() if value is not None}
+        if not is_integer(config.get("vocab_size")) or config["vocab_size"] < 1:
+            raise ModelError(f"The config.json of {model!r} gives no vocab_size. Add the model's own.")
+        stated = (
+            config.get("eos_token_id"),
+            files.read_json("generation_config.json").get("eos_token_id"),
+            tokenizer.eos_token_id if tokenizer else None,
+        )
+        eos = {one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if is_integer(one)}
+        positions = config.get("max_position_embeddings")
+        return cls(
+            name=model,
+            vocab_size=config["vocab_size"],
+            eos_token_ids=tuple(sorted(eos)),
+            max_model_len=positions if is_integer(positions) else None,
+            tokenizer=tokenizer,
+        )

@@ -1,0 +1,196 @@
+"""SGLang's /generate, and its control routes."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trueroll.core import (
+    Alternatives,
+    Grammar,
+    LogprobsMode,
+    PauseMode,
+    Request,
+    RequestError,
+    SamplingParams,
+)
+from trueroll.upstream.client import Client, edits_logits, given, sampler_settings
+from trueroll.upstream.reply import MalformedError, Reply, candidate, ranked
+from trueroll.upstream.vllm import structured_output
+
+_LARGEST_MASKED_TOP_K = 4096  # The default of --sampling-mask-max-tokens.
+
+
+class SglangClient(Client):
+    kind = "sglang"
+    path = "/generate"
+    max_stop_strings = 32
+
+    def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
+        params = request.params
+        yield "allowed_token_ids", params.allowed_token_ids
+        yield "extra_args", params.extra_args  # Only a pickled processor would read them.
+        yield "grammar", params.grammar and params.grammar.kind == "lark"
+        yield "stop_token_ids", params.ignore_eos and params.stop_token_ids  # Its ignore_eos turns them off.
+        yield "return_mask_logprobs", params.return_mask_logprobs and not self._can_mask(params)
+        # Only the drawn token's processed logprob comes with the mask.
+        by_mask = self._by_mask(params)
+        yield "logprobs", by_mask and params.logprobs
+        yield "logprob_token_ids", by_mask and params.logprob_token_ids
+
+    def offers(self, mode: LogprobsMode) -> bool:
+        return super().offers(mode) or (mode == "processed_logprobs" and self.profile.returns_masks)
+
+    def gives(self, mode: LogprobsMode, params: SamplingParams) -> bool:
+        if mode == self.profile.logprobs_mode == "raw_logprobs":  # Its "original" ones follow the penalties.
+            return not edits_logits(params)
+        return super().gives(mode, params) or (mode == "processed_logprobs" and self._can_mask(params))
+
+    def remedy(self, mode: LogprobsMode) -> str:
+        return (
+            "SGLang gives unfiltered_logprobs; processed_logprobs under a filter only with a top_k of at most "
+            f"{_LARGEST_MASKED_TOP_K}; and raw_logprobs only with SGLANG_RETURN_ORIGINAL_LOGPROB=1 and no "
+            "penalty or bias. Start the gateway with a --logprobs-mode that fits."
+        )
+
+    def wants_mask(self, params: SamplingParams) -> bool:
+        return self._can_mask(params) and (params.return_sampling_mask or self._by_mask(params))
+
+    def _can_mask(self, params: SamplingParams) -> bool:
+        bounded = params.greedy or 0 < self.top_k(params) <= _LARGEST_MASKED_TOP_K
+        filtered = params.has_filter(self.profile.vocab_size)
+        return self.profile.returns_masks and filtered and (bounded or not self.profile.masks_need_top_k)
+
+    def _by_mask(self, params: SamplingParams) -> bool:
+        """Whether the logprobs that were asked for are the mask's."""
+        return params.logprobs_mode == "processed_logprobs" and self._can_mask(params)
+
+    def body(self, reply: Reply) -> dict[str, Any]:
+        request, params = reply.request, reply.request.params
+        settings = sampler_settings(params) | {
+            "top_k": self.top_k(params) or -1,
+            "max_new_tokens": reply.limit,
+            "min_new_tokens": min(params.min_tokens, reply.limit),
+        }
+        settings |= given(sampling_seed=params.seed, stop=self.stop_strings(params)) | _grammar(
+            params.grammar
+        )
+        scored = params.prompt_logprobs is not None
+        counts = (params.logprobs or 0, params.prompt_logprobs or 0)
+        return {
+            "input_ids": request.prompt_ids,
+            "sampling_params": settings,
+            "stream": True,
+            "return_logprob": True,
+            "logprob_start_len": min(params.prompt_logprobs_start, len(request.prompt_ids) - 1)
+            if scored
+            else -1,
+            "top_logprobs_num": self.profile.vocab_size if -1 in counts else max(counts),
+            "return_sampling_mask": reply.masked,
+        } | given(
+            token_ids_logprob=params.logprob_token_ids,
+            sampling_logprobs_mode="support" if params.return_mask_logprobs else None,
+            return_routed_experts=request.return_routed_experts or None,
+            cache_salt=request.cache_salt,
+            lora_path=request.lora_name,
+        )
+
+    def read(self, event: dict[str, Any], reply: Reply) -> None:
+        meta = event["meta_info"]
+        ending = meta.get("finish_reason")
+        if ending and (status := ending.get("status_code")):
+            raise self.connection.error(status, ending)
+        ids, count = event.get("output_ids") or [], meta.get("completion_tokens", 0)
+        # Events hold all tokens so far or only the new ones, and nothing but the count tells which. An
+        # abort may repeat the last id.
+        fresh = count - len(reply.ids)
+        if fresh > 0:
+            if len(ids) not in (fresh, count) or (len(ids) > fresh and ids[:-fresh] != reply.ids):
+                raise MalformedError(f"counts {count} tokens, which its output ids do not add up to")
+            self._add(reply, ids, meta, len(ids) - fresh)
+        elif not (ending and ending["type"] == "abort") and ids not in ([], reply.ids):
+            raise MalformedError("has output ids that its completion_tokens does not count")
+        if reply.request.params.prompt_logprobs is not None and meta.get("input_token_logprobs"):
+            reply.prompt_logprobs = _prompt_logprobs(reply, meta)
+        if ending:
+            if (
+                reply.request.params.prompt_logprobs is not None
+                and reply.prompt_logprobs is None
+                and reply.ids
+            ):
+                raise MalformedError("lacks the prompt logprobs that were asked for")
+            spans = meta.get("weight_versions")
+            if not spans and meta.get("weight_version") is not None:  # Older servers name only the last.
+                spans = [{"version": meta["weight_version"], "start": 0, "end": count}]
+            reply.set_spans(spans if reply.ids and fresh >= 0 else None)
+            reply.routed_experts = meta.get("routed_experts")
+            reply.finish(ending["type"], ending.get("matched"))
+            reply.check_usage(meta)
+
+    def _add(self, reply: Reply, ids: list[int], meta: Mapping[str, Any], start: int) -> None:
+        def new(name: str) -> Any:
+            values = meta.get(name) or []
+            if len(values) != len(ids):
+                raise MalformedError(f"has {len(ids)} token ids but {len(values)} entries in {name}")
+            return values[start:]
+
+        params, triples = reply.request.params, new("output_token_logprobs")
+        if [triple[1] for triple in triples] != ids[start:]:
+            raise MalformedError("has logprobs for other tokens than its output ids")
+        logprobs, rows = [triple[0] for triple in triples], None
+        if reply.masked:
+            rows, drawn = new("output_token_sampling_mask"), new("output_token_sampling_logprobs")
+            if params.return_mask_logprobs:
+                by_id = [dict(zip(row, one, strict=True)) for row, one in zip(rows, drawn, strict=True)]
+                reply.row_logprobs += ([row[token] for token in sorted(row)] for row in by_id)
+                drawn = [row[token] for row, token in zip(by_id, ids[start:], strict=True)]
+            reply.check_logprobs(drawn)
+            reply.drawn += drawn
+            logprobs = drawn if self._by_mask(params) else logprobs
+        reply.add(ids[start:], logprobs, rows)
+        if params.logprobs is not None:
+            tops = new("output_top_logprobs") if params.logprobs else [()] * len(triples)
+            named = new("output_token_ids_logprobs") if params.logprob_token_ids else [()] * len(triples)
+            for one in zip(zip(logprobs, ids[start:], strict=True), tops, named, strict=True):
+                reply.alternatives.append(_position(*one, params.logprobs))
+
+    async def pause(self, mode: PauseMode) -> None:
+        # Never in_place: requests that hold their KV keep SGLang from flushing its cache at an update.
+        await self.control("/pause_generation", mode="abort" if mode == "abort" else "retract")
+
+    async def resume(self) -> None:
+        await self.control("/continue_generation")
+
+    async def reset_prefix_cache(self) -> None:
+        await self.control("/flush_cache")
+
+
+def _grammar(grammar: Grammar | None) -> dict[str, str]:
+    if grammar is None:
+        return {}
+    if grammar.kind != "choice":
+        return {grammar.kind: grammar.spec}
+    choices = structured_output(grammar)["choice"]
+    if not isinstance(choices, list) or not choices or not all(isinstance(one, str) for one in choices):
+        raise RequestError("A choice grammar must be a list of strings.", "grammar")
+    return {"regex": "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", one) for one in choices)}
+
+
+def _position(chosen: Any, top: Any, named: Any, count: int) -> Alternatives:
+    """From entries that open with the logprob and the id."""
+    first, *others = (candidate(entry[1], entry[0]) for entry in (chosen, *(top or ())))
+    return ranked(first, others, count)._replace(
+        named=tuple(candidate(one[1], one[0]) for one in named or ())
+    )
+
+
+def _prompt_logprobs(reply: Reply, meta: Mapping[str, Any]) -> list[Alternatives | None]:
+    """The lists start at logprob_start_len, with an entry that has no value."""
+    prompt, params = reply.request.prompt_ids, reply.request.params
+    triples = meta["input_token_logprobs"]
+    start = min(params.prompt_logprobs_start, len(prompt) - 1)
+    if tuple(triple[1] for triple in triples) != prompt[start:]:
+        raise MalformedError("is for another prompt than the one that was sent")
+    tops = meta["input_top_logprobs"] if params.prompt_logprobs else [()] * len(triples)
+    named = meta["input_token_ids_logprobs"] if params.logprob_token_ids else [()] * len(triples)
+    scored = [_position(*one, params.prompt_logprobs or 0) for one in zip(triples, tops, named, strict=True)]
+    return [*[None] * (start + 1), *scored[1:]]
