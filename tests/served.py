@@ -2,15 +2,13 @@
 
 import asyncio
 import json
-import socket
 import threading
 import time
 from contextlib import contextmanager
 
 import httpx2
-import uvicorn
 
-from trueroll.server import Service, Settings, create_app
+from trueroll.server import Runner, Service, Settings, bind
 
 
 def strict_json(text):
@@ -60,20 +58,19 @@ class Server:
 def serving(backend, tokenizer=None, episodes=None, **settings):
     """`settings` are those of trueroll.server.Settings. The backend stays the caller's to close."""
     service = Service(backend, tokenizer, episodes, Settings(**settings))
-    config = uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=1, ws="none")
-    server, loop = uvicorn.Server(config), asyncio.new_event_loop()
-    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        handle = Server(service, f"http://127.0.0.1:{listener.getsockname()[1]}", loop)
+    loop = asyncio.new_event_loop()
+    with bind("127.0.0.1", 0) as listener:
+        runner = Runner(service, listener, drain_timeout=0)
+        handle = Server(service, runner.url, loop)
         thread = threading.Thread(
-            target=loop.run_until_complete, args=(server.serve([listener]),), daemon=True
+            target=loop.run_until_complete, args=(runner.run_until_stopped(),), daemon=True
         )
         thread.start()
         try:
-            wait_until(lambda: server.started)
+            wait_until(lambda: runner.started)
             with handle.http:
                 yield handle
         finally:
-            server.should_exit = True
+            loop.call_soon_threadsafe(runner.stop)
             thread.join()
             loop.close()

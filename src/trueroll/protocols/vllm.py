@@ -52,7 +52,9 @@ class GenerateRequest(Wire):
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), "send the whole request to one server"),
     }
 
-    def to_request(self, request_id: str, *, masks: bool, routing_key: str | None = None) -> Request:
+    def to_request(
+        self, request_id: str, *, masks: bool, routing_key: str | None, lora_name: str | None
+    ) -> Request:
         sampling = self.sampling_params
         if sampling.stop and not sampling.detokenize:
             raise RequestError("stop strings need text; set detokenize to true.", "stop")
@@ -71,6 +73,7 @@ class GenerateRequest(Wire):
             cache_salt=self.cache_salt,
             priority=self.priority,
             routing_key=routing_key,
+            lora_name=lora_name,
         )
 
 

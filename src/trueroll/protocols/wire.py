@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
 
 from trueroll.core import (
     ContextLengthError,
@@ -43,6 +43,10 @@ class Wire(BaseModel):
             name: remedy for base in cls.__mro__ for name, remedy in vars(base).get("refused", {}).items()
         }
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return _failing_fast(handler(source))
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
@@ -51,7 +55,21 @@ class Wire(BaseModel):
         for name in sorted(cls.refused.keys() & data.keys()):
             if data[name]:
                 raise RequestError(f"{name} is not supported; {cls.refused[name]}.", name)
-        return {name: value for name, value in data.items() if value is not None or name in cls.nullable}
+        given = {name: value for name, value in data.items() if value is not None or name in cls.nullable}
+        if cls.model_config.get("extra") == "forbid" and (unknown := given.keys() - cls.model_fields.keys()):
+            name = min(unknown)[:80]
+            raise RequestError(f"{name} is an unknown field; use one of {', '.join(cls.model_fields)}.", name)
+        return given
+
+
+def _failing_fast(schema: Any) -> Any:
+    """Stops each list and map at its first bad member, or a body of millions would make as many errors."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list | tuple):
+        for child in schema.values() if isinstance(schema, dict) else schema:
+            _failing_fast(child)
+    return schema
 
 
 class StatusError(RequestError):

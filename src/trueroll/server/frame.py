@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import logging
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Annotated, Any, Literal
@@ -213,9 +214,9 @@ def _schema_refusal(error: RequestValidationError) -> RequestError:
             return ours
     finding = max(findings, key=lambda one: len(one["loc"]))
     # A union's members appear in the path under their type's name.
-    path = [str(part)[:80] for part in finding["loc"][1:] if "[" not in str(part) and part not in _SCALARS]
+    path = [str(part)[:80] for part in finding["loc"][1:] if not _TYPE_NAME.search(str(part))]
     name = ".".join(path) or "The body"
     return RequestError(f"{name}: {finding['msg'][:300]}.", path[-1] if len(path) == 1 else name)
 
 
-_SCALARS = ("str", "int", "float", "bool")
+_TYPE_NAME = re.compile(r"\[|^[A-Z]|^(str|int|float|bool)$")

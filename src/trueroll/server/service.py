@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
+from trueroll.chat import Tokenizer, with_text
 from trueroll.core import Backend, OverloadedError, Request, RequestError, Sample
 from trueroll.protocols.wire import StatusError
 from trueroll.server.generation import Job, Pieces, ReplyBudget, merged
@@ -13,7 +14,6 @@ from trueroll.server.metrics import Metrics
 from trueroll.server.settings import Settings
 
 if TYPE_CHECKING:
-    from trueroll.chat import Tokenizer
     from trueroll.episodes import Episodes
 
 
@@ -21,7 +21,7 @@ class Service:
     def __init__(
         self,
         backend: Backend,
-        tokenizer: "Tokenizer | None" = None,
+        tokenizer: Tokenizer | None = None,
         episodes: "Episodes | None" = None,
         settings: Settings | None = None,
     ) -> None:
@@ -29,16 +29,19 @@ class Service:
         self.tokenizer = tokenizer
         self.episodes = episodes
         # One id's text, as logprob entries show it.
-        self.token_text = None if tokenizer is None else lambda token: tokenizer.decode([token])
+        self.token_text = None if tokenizer is None else tokenizer.token_text
         self.settings = settings or Settings()
         self.model_names = self.settings.served_model_names or (backend.info.model,)
         self.model_name = self.model_names[0]
         self.started = int(time.time())
         self.metrics = Metrics(backend, self.model_name)
         self._queued_samples = 0
+        self._closed = False
         self._jobs: set[Job] = set()
 
     def check_available(self) -> None:
+        if self._closed:
+            raise OverloadedError("The server is shutting down. Send the request to another, or later.")
         if failure := self.backend.failure():
             raise OverloadedError(failure)
 
@@ -48,7 +51,15 @@ class Service:
             served = ", ".join(self.model_names)
             raise StatusError(404, f"The model `{name:.200}` does not exist. Served here: {served}.", "model")
 
-    def require_tokenizer(self, field: str) -> "Tokenizer":
+    def lora_name(self, model: str | None) -> str | None:
+        """A gateway takes a name that it does not serve for an upstream's adapter. Our engine has none."""
+        if not model or model in self.model_names:
+            return None
+        if self.backend.info.kind not in ("vllm", "sglang", "dynamo", "chat"):
+            self.check_model(model)
+        return model
+
+    def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(
                 f"{field} needs text, and this server has no tokenizer (--skip-tokenizer-init). "
@@ -91,6 +102,11 @@ class Service:
             await self.backend.abort([key for job in jobs for key in job.backend_ids])
         return len(jobs)
 
+    async def close(self) -> None:
+        """Abort what is running, and refuse what comes. The backend stays its owner's to close."""
+        self._closed = True
+        await self.abort(lambda name: True)
+
     async def _generate(
         self, requests: Sequence[Request], text: bool, hold: bool, streaming: bool
     ) -> AsyncGenerator[tuple[int, Sample], None]:
@@ -114,8 +130,6 @@ class Service:
     def _with_text(self, pieces: Pieces, request: Request, wanted: bool) -> Pieces:
         if self.tokenizer is None or not (wanted or request.params.stop):
             return pieces
-        from trueroll.chat import with_text
-
         return with_text(pieces, self.tokenizer, request)
 
     def _admit(self, requests: Sequence[Request]) -> int:

@@ -1,14 +1,151 @@
-"""What the server is and how it is doing."""
+"""What the server is and how it is doing, in each protocol's words."""
 
+from dataclasses import asdict
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from trueroll.protocols import vllm
-from trueroll.server.frame import Served, protocol_router
+from trueroll import __version__
+from trueroll.protocols import sglang, vllm
+from trueroll.protocols.wire import Json
+from trueroll.server.frame import Served, protocol_router, reply
+from trueroll.server.service import Service
 
 health = protocol_router(vllm.error_body, "open")
+router = protocol_router(vllm.error_body)
 
 
 @health.get("/health")
+@health.get("/health_generate")
+@health.get("/liveness")
 async def check_health(service: Served) -> Response:
+    """503 once the engine has died or no upstream answers. It samples nothing."""
     service.check_available()
     return Response()
+
+
+@router.get("/version")
+async def version() -> Response:
+    return reply({"version": vllm.VERSION, "trueroll": __version__})
+
+
+@router.get("/v1/models")
+@router.get("/episodes/{episode}/v1/models", include_in_schema=False)
+async def models(service: Served) -> Response:
+    info = service.backend.info
+    card = {
+        "object": "model",
+        "created": service.started,
+        "owned_by": "trueroll",
+        "root": info.model,
+        "parent": None,
+        "max_model_len": info.max_model_len,
+        "permission": [],
+    }
+    return reply({"object": "list", "data": [{"id": name} | card for name in service.model_names]})
+
+
+@router.get("/metrics")
+async def metrics(service: Served) -> Response:
+    return Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/openapi.json", include_in_schema=False)
+async def schema(http: HttpRequest) -> Response:
+    return reply(http.app.openapi())
+
+
+def _model_info(service: Service) -> Json:
+    info = service.backend.info
+    return {
+        "model_path": info.model,
+        "served_model_name": service.model_name,
+        "tokenizer_path": None if service.tokenizer is None else service.tokenizer.name,
+        "weight_version": info.weight_version,
+        "is_generation": True,
+        "preferred_sampling_params": None,
+        "has_image_understanding": False,
+        "has_audio_understanding": False,
+    }
+
+
+@router.get("/model_info")
+@router.get("/get_model_info")
+async def model_info(service: Served) -> Response:
+    return reply(_model_info(service))
+
+
+@router.get("/server_info")
+@router.get("/get_server_info")
+async def server_info(service: Served) -> Response:
+    """vLLM's nested shape and SGLang's flat one together, and our own facts under `trueroll`."""
+    info, stats, settings = service.backend.info, service.backend.stats(), service.settings
+    shared = {"dtype": info.dtype, "skip_tokenizer_init": service.tokenizer is None}
+    model_config = shared | {
+        "model": info.model,
+        "served_model_name": service.model_name,
+        "max_model_len": info.max_model_len,
+        "logprobs_mode": info.logprobs_mode,
+        "return_sampling_mask": settings.return_sampling_mask,
+        "generation_config": "vllm",  # Its word for "generation_config.json sets no sampling default".
+        "max_logprobs": -1,
+    }
+    nested = {
+        "vllm_config": {
+            "model_config": model_config,
+            "scheduler_config": {"max_num_seqs": info.max_num_seqs},
+            "weight_transfer_config": None,
+        },
+        "vllm_env": {},
+        "system_env": {},
+    }
+    flat = shared | {
+        "version": sglang.VERSION,
+        "context_length": info.max_model_len,
+        "max_req_input_len": info.max_model_len - 1,
+        "max_running_requests": info.max_num_seqs,
+        "max_total_num_tokens": stats.kv_tokens_total,
+        "incremental_streaming_output": settings.incremental_streaming_output,
+        "tp_size": 1,
+        "dp_size": 1,
+        "internal_states": [],
+    }
+    ours = {"version": __version__, "limits": asdict(settings.limits), "stats": asdict(stats)}
+    ours["backend"] = asdict(info) | {"bit_exact": info.bit_exact}
+    return reply(_model_info(service) | nested | flat | {"trueroll": ours})
+
+
+@router.get("/weight_info")
+@router.get("/get_weight_version")
+async def weight_version(service: Served) -> Response:
+    return reply({"weight_version": service.backend.info.weight_version})
+
+
+@router.get("/is_paused")
+async def is_paused(service: Served) -> Response:
+    return reply({"is_paused": service.backend.stats().paused})
+
+
+@router.get("/get_world_size")
+async def world_size() -> Response:
+    return reply({"world_size": 1})
+
+
+@router.get("/v1/loads")
+async def loads(service: Served) -> Response:
+    stats = service.backend.stats()
+    load = {
+        "dp_rank": 0,
+        "num_running_reqs": stats.running,
+        "num_waiting_reqs": stats.waiting,
+        "num_used_tokens": stats.kv_tokens_used,
+        "max_total_num_tokens": stats.kv_tokens_total,
+    }
+    return reply({"loads": [load]})
+
+
+@router.get("/workers")
+async def workers(http: HttpRequest) -> Response:
+    """As an SGLang router with one worker, this server. slime aborts through the list."""
+    return reply({"workers": [{"url": str(http.base_url).rstrip("/")}]})

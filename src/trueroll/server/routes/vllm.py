@@ -20,7 +20,6 @@ router = protocol_router(vllm.error_body)
 
 @router.post("/inference/v1/generate")
 async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: HttpRequest) -> Response:
-    service.check_model(body.model)
     text = body.output_mode == "text"
     if text:
         service.require_tokenizer("output_mode")
@@ -29,6 +28,7 @@ async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: Htt
         vllm.REQUEST_ID_PREFIX + name,
         masks=service.settings.return_sampling_mask,
         routing_key=http.headers.get("x-session-id"),
+        lora_name=service.lora_name(body.model),
     )
     if body.stream:
         return await event_stream(_chunks(body, request, service), vllm.error_body)

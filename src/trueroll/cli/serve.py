@@ -1,0 +1,127 @@
+"""`trueroll serve`."""
+
+import asyncio
+import gc
+import logging
+import resource
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend, with_flag_groups
+from trueroll.core import RequestError
+
+logger = logging.getLogger("trueroll.server")
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000
+    served_model_name: Annotated[
+        list[str] | None, Option(help="What requests call the model; repeatable. Default: MODEL.")
+    ] = None
+    api_key: Annotated[
+        str | None, Option(envvar="TRUEROLL_API_KEY", help="Required of every route but the health checks.")
+    ] = None
+    return_sampling_mask: Annotated[
+        bool,
+        Option(
+            "--return-sampling-mask",
+            "--enable-return-sampling-mask",
+            help="Fill sampling_mask on /inference/v1/generate. Implies processed_logprobs.",
+        ),
+    ] = False
+    incremental_streaming_output: Annotated[
+        bool, Option("--incremental-streaming-output", help="Stream deltas on SGLang's /generate.")
+    ] = False
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
+    ] = 30.0
+
+
+@dataclass(frozen=True)
+class EpisodeFlags:
+    record: Annotated[Path | None, Option(help="Append each chat episode to this rollout file.")] = None
+    reasoning_history: Annotated[
+        Literal["keep", "fork"], Option(help="Where the template drops old reasoning: keep it, or fork.")
+    ] = "keep"
+    recognise_turns: Annotated[
+        bool, Option(help="Know earlier turns by their content when a request names no episode.")
+    ] = True
+    episode_memory_mb: Annotated[int, Option(min=1, help="Memory for open episodes.")] = 512
+
+
+@with_flag_groups
+def serve(
+    model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
+    server: ServerFlags,
+    episodes: EpisodeFlags,
+    engine: EngineFlags,
+    upstreams: UpstreamFlags,
+) -> None:
+    """Serve MODEL over the vLLM, SGLang, OpenAI, Anthropic and Dynamo protocols."""
+    import uvloop
+
+    mode = engine.logprobs_mode or ("processed_logprobs" if server.return_sampling_mask else "raw_logprobs")
+    if server.return_sampling_mask and mode != "processed_logprobs":
+        raise RequestError(
+            f"--return-sampling-mask needs processed_logprobs, and --logprobs-mode is {mode}. Leave out one."
+        )
+    if server.api_key is not None and (not server.api_key or server.api_key != server.api_key.strip()):
+        raise RequestError("--api-key is empty, or starts or ends with a space. Give a key, or leave it out.")
+    if episodes.record and engine.skip_tokenizer_init:
+        raise RequestError(
+            "--record writes chat episodes, which need a tokenizer. Drop --skip-tokenizer-init."
+        )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("trueroll").setLevel(logging.INFO)
+    with suppress(ValueError, OSError):  # NeMo Gym alone opens 1,024 connections, the usual soft limit.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.run(_serve(model, server, episodes, replace(engine, logprobs_mode=mode), upstreams))
+
+
+async def _serve(
+    model: str, server: ServerFlags, flags: EpisodeFlags, engine: EngineFlags, upstreams: UpstreamFlags
+) -> None:
+    from trueroll.episodes import Episodes
+    from trueroll.rollouts import Recorder
+    from trueroll.server import Runner, Service, Settings, bind
+
+    settings = Settings(
+        host=server.host,
+        served_model_names=tuple(server.served_model_name or (model,)),
+        api_key=server.api_key,
+        return_sampling_mask=server.return_sampling_mask,
+        incremental_streaming_output=server.incremental_streaming_output,
+        recording=flags.record is not None,
+    )
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(bind(server.host, server.port))
+        recorder = stack.enter_context(Recorder(flags.record)) if flags.record else None
+        backend, tokenizer = await open_backend(model, engine, upstreams)
+        stack.push_async_callback(backend.aclose)
+        if server.return_sampling_mask and not backend.info.returns_masks:
+            raise RequestError(
+                "--return-sampling-mask needs upstreams that return masks, and these do not. Start them "
+                "with masks on, or leave out the flag."
+            )
+        episodes = tokenizer and Episodes(
+            tokenizer,
+            recorder,
+            reasoning=flags.reasoning_history,
+            recognise=flags.recognise_turns,
+            memory_mb=flags.episode_memory_mb,
+        )
+        if not (settings.loopback or settings.api_key):
+            logger.warning(
+                "Anyone who reaches %s can sample; weight updates are off. Set --api-key.", server.host
+            )
+        runner = Runner(Service(backend, tokenizer, episodes, settings), listener, server.drain_timeout)
+        gc.freeze()  # Or every full collection walks all that was imported, with the GIL held.
+        await runner.run_until_signal()

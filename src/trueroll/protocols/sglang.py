@@ -1,0 +1,293 @@
+"""SGLang's /generate request. Its settings keep SGLang's meaning, which differs from vLLM's."""
+
+import json
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from trueroll.core import BackendInfo, ContextLengthError, Grammar, Request, RequestError, SamplingParams
+from trueroll.core.params import refusal
+from trueroll.protocols.sampling import USE_A_PROCESSOR, bias_by_id, json_grammar, one_grammar
+from trueroll.protocols.wire import Fault, Json, Wire
+
+VERSION = "1.0.1"  # The release whose protocol this matches.
+
+# SamplingParams' names for the fields that SGLang spells otherwise.
+_RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+_SLIME_MASKS = "return_top_p_token_ids"
+
+
+def error_body(fault: Fault) -> Json:
+    """SGLang has a nested shape and a flat one, and its clients read either."""
+    message = fault.message
+    if overflow := fault.overflow:
+        message = (
+            f"Input length ({overflow.length} tokens) exceeds the maximum allowed length ({overflow.limit} "
+            f"tokens). {message}"
+            if overflow.length >= overflow.limit
+            else f"Requested token count exceeds the model's maximum context length. This model's maximum "
+            f"context length is {overflow.limit} tokens on this server, and the prompt has "
+            f"{overflow.length}. Lower max_new_tokens, or set it to null."
+        )
+    kind = "BadRequestError" if fault.status < 500 else "InternalServerError"
+    flat = {"message": message, "type": kind, "param": fault.param, "code": fault.status}
+    return {"object": "error", **flat, "error": flat | {"retryable": fault.status == 503}}
+
+
+class NativeSampling(Wire, extra="forbid"):
+    n: int = 1
+    max_new_tokens: int | None = 128
+    use_remaining_context: bool = False
+    min_new_tokens: int = 0
+    sampling_seed: int | None = None
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[str, float] = {}
+    json_schema: str | Json | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    custom_params: Json = {}
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    no_stop_trim: bool = False
+    skip_special_tokens: bool = True
+    # Accepted, with nothing to do: text is the tokenizer's own, and chunks go out as they come.
+    spaces_between_special_tokens: bool = True
+    stream_interval: int | None = None
+
+    nullable: ClassVar = ("max_new_tokens",)
+    refused: ClassVar = {
+        "stop_regex": "use stop or stop_token_ids",
+        "structural_tag": "use json_schema, regex or ebnf",
+        "beam_width": "sample with n instead",
+        "watermark": USE_A_PROCESSOR,
+    }
+
+    def to_params(self, **reporting: Any) -> SamplingParams:
+        if self.top_k == 0:
+            raise refusal("top_k", 0, "-1 (off) or at least 1")
+        unbounded = self.use_remaining_context and "max_new_tokens" not in self.model_fields_set
+        grammars = {
+            "json_schema": json_grammar(self.json_schema) if self.json_schema else None,
+            "regex": Grammar("regex", self.regex) if self.regex else None,
+            "ebnf": Grammar("lark", self.ebnf) if self.ebnf else None,
+        }
+        return SamplingParams(
+            convention="sglang",
+            n=self.n,
+            max_tokens=None if unbounded else self.max_new_tokens,
+            min_tokens=self.min_new_tokens,
+            seed=self.sampling_seed,
+            temperature=0 if 0 <= self.temperature < 1e-6 else self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=bias_by_id(self.logit_bias),
+            grammar=one_grammar(grammars),
+            extra_args={key: value for key, value in self.custom_params.items() if key != _SLIME_MASKS}
+            or None,
+            stop=self.stop or (),
+            stop_token_ids=() if self.ignore_eos else self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            include_stop_str_in_output=self.no_stop_trim,
+            skip_special_tokens=self.skip_special_tokens,
+            **reporting,
+        )
+
+
+MaskLogprobs = Literal["selected", "support"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One prompt of a call: its request, and what its replies are to show."""
+
+    request: Request
+    sampling: NativeSampling
+    logprobs: bool
+    mask: MaskLogprobs | None
+    slime_masks: bool  # The fields that slime's patch of SGLang adds.
+
+
+class NativeRequest(Wire):
+    """In a batch, a field that may be a list takes one value for all prompts or one for each."""
+
+    input_ids: list[int] | list[list[int]] | None = None
+    text: str | list[str] | None = None
+    sampling_params: NativeSampling | list[NativeSampling] = NativeSampling()
+    rid: str | list[str] | None = None
+    stream: bool = False
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: int | list[int] = -1
+    top_logprobs_num: int | list[int] = 0
+    token_ids_logprob: list[int] | list[list[int] | None] = []
+    return_text_in_logprobs: bool = False
+    return_sampling_mask: bool | list[bool] = False
+    sampling_logprobs_mode: MaskLogprobs | list[MaskLogprobs | None] | None = None
+    return_flat_raw_sampling_mask: bool = False
+    return_flat_raw_sampling_mask_b64: bool = False
+    return_prompt_token_ids: bool = False
+    return_routed_experts: bool = False
+    cache_salt: str | list[str | None] | None = None
+    extra_key: str | list[str | None] | None = None
+    lora_path: str | list[str | None] | None = None
+    priority: int = 0
+    routing_key: str | None = None
+    session_id: str | None = None
+    max_thinking_tokens: int | None = None
+    # Ours: they resume an aborted sample as if it had never stopped.
+    sample_index: int = 0
+    output_start: int | None = None
+
+    refused: ClassVar = {
+        "custom_logit_processor": "a request cannot carry code: start the server with --logits-processors",
+        "watermark": USE_A_PROCESSOR,
+        "session_params": "send the whole prompt; its prefix is cached",
+        **dict.fromkeys(("image_data", "video_data", "audio_data"), "this server takes text models only"),
+        **dict.fromkeys(("input_embeds", "positional_embed_overrides"), "send input_ids"),
+        **dict.fromkeys(
+            ("return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
+            "read the nested top logprobs",
+        ),
+        **dict.fromkeys(
+            (
+                "return_hidden_states",
+                "return_entropy",
+                "return_indexer_topk",
+                "routed_experts_start_len",
+                "token_ids_logprob_rows",
+                "require_reasoning",
+                "bidir_prefix_len",
+                "multi_item_delimiter_indices",
+                "bootstrap_host",
+            ),
+            "leave it out",
+        ),
+    }
+
+    @property
+    def batched(self) -> bool:
+        return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
+
+    def inputs(self) -> list[Any]:
+        """Each prompt, as text or ids."""
+        if (self.input_ids is None) == (self.text is None):
+            raise RequestError("Give either input_ids or text.", "input_ids")
+        given: Any = self.input_ids if self.text is None else self.text
+        if not given:
+            raise RequestError("The prompt is empty; give it at least one token.", "input_ids")
+        return given if self.batched else [given]
+
+    def prompts(self, token_ids: Sequence[Sequence[int]], info: BackendInfo, key: str | None) -> list[Prompt]:
+        """`token_ids` are the `inputs`, tokenized; `key` is the routing key from the headers."""
+        if self.max_thinking_tokens is not None:
+            raise RequestError(
+                f"max_thinking_tokens is not supported; {USE_A_PROCESSOR}.", "max_thinking_tokens"
+            )
+        if self.return_flat_raw_sampling_mask_b64 and not self.return_flat_raw_sampling_mask:
+            raise refusal("return_flat_raw_sampling_mask", False, "true, to have its base64 form")
+        if self.return_flat_raw_sampling_mask and self.stream:
+            raise refusal("return_flat_raw_sampling_mask", True, "false when streaming")
+        try:
+            prompts = [
+                self._prompt(ids, self._own_fields(position, len(token_ids)), info, key)
+                for position, ids in enumerate(token_ids)
+            ]
+        except RequestError as error:
+            if (name := _RENAMED.get(error.param or "")) is None:
+                raise
+            raise RequestError(str(error).replace(error.param or "", name, 1), name) from None
+        if len({prompt.request.params.n for prompt in prompts}) > 1:
+            raise RequestError("n differs within the batch; give every prompt the same.", "n")
+        return prompts
+
+    def _own_fields(self, position: int, count: int) -> "NativeRequest":
+        """This request as the prompt at `position` would have sent it alone."""
+        own = {}
+        for name in _PER_PROMPT:
+            value = getattr(self, name)
+            plain_ids = name == "token_ids_logprob" and (not value or isinstance(value[0], int))
+            if isinstance(value, list) and not plain_ids:
+                if len(value) != count:
+                    raise RequestError(
+                        f"{name} has {len(value)} entries for {count} prompts; match them.", name
+                    )
+                own[name] = value[position]
+        if self.rid is None:
+            own["rid"] = uuid.uuid4().hex
+        elif self.batched and isinstance(self.rid, str):
+            own["rid"] = f"{self.rid}_{position}"
+        return self.model_copy(update=own)
+
+    def _prompt(self, ids: Sequence[int], own: Any, info: BackendInfo, key: str | None) -> Prompt:
+        sampling, start, top = own.sampling_params, own.logprob_start_len, own.top_logprobs_num
+        if own.sampling_logprobs_mode and not own.return_sampling_mask:
+            raise refusal("return_sampling_mask", False, "true, or leave out sampling_logprobs_mode")
+        mask = (own.sampling_logprobs_mode or "selected") if own.return_sampling_mask else None
+        slime_masks = bool(sampling.custom_params.get(_SLIME_MASKS))
+        reporting: dict[str, Any] = {
+            "return_sampling_mask": bool(mask or slime_masks),
+            # Rows are sorted by these. A vLLM behind us has none, and its rows stay in order of id.
+            "return_mask_logprobs": mask == "support" or bool(mask and info.kind in ("trueroll", "sglang")),
+        }
+        if own.return_logprob:
+            if not -1 <= start <= len(ids):
+                raise refusal("logprob_start_len", start, f"-1 or a position from 0 to {len(ids)}")
+            if not 0 <= top <= info.vocab_size:
+                raise refusal("top_logprobs_num", top, f"a number from 0 to {info.vocab_size}")
+            named = own.token_ids_logprob or ()
+            reporting |= {
+                "logprobs_mode": "unfiltered_logprobs",
+                "logprobs": top if top or named else None,
+                "logprob_token_ids": named,
+            }
+            if 0 <= start < len(ids):
+                reporting |= {"prompt_logprobs": top, "prompt_logprobs_start": start}
+        params = sampling.to_params(**reporting)
+        if params.return_sampling_mask and not params.has_filter(info.vocab_size):
+            raise RequestError(
+                "return_sampling_mask requires top_k, top_p, min_p or greedy sampling: without a filter, "
+                "every row would be the whole vocabulary.",
+                "return_sampling_mask",
+            )
+        if len(ids) + (params.max_tokens or 0) > info.max_model_len:  # SGLang refuses where vLLM clamps.
+            raise ContextLengthError(len(ids), info.max_model_len)
+        salts = [own.cache_salt, own.extra_key]
+        request = Request(
+            ids,
+            params,
+            request_id=own.rid,
+            sample_index=self.sample_index,
+            output_start=self.output_start,
+            cache_salt=json.dumps(salts) if all(salts) else salts[0] or salts[1],
+            priority=self.priority,
+            routing_key=key or self.routing_key or self.session_id,
+            lora_name=own.lora_path,
+            return_routed_experts=self.return_routed_experts,
+        )
+        return Prompt(request, sampling, own.return_logprob, mask, slime_masks)
+
+
+_PER_PROMPT = (
+    "sampling_params",
+    "rid",
+    "return_logprob",
+    "logprob_start_len",
+    "top_logprobs_num",
+    "token_ids_logprob",
+    "return_sampling_mask",
+    "sampling_logprobs_mode",
+    "cache_salt",
+    "extra_key",
+    "lora_path",
+)

@@ -1,0 +1,71 @@
+"""SGLang's native generation route and its abort."""
+
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from trueroll.core import Sample
+from trueroll.protocols.sglang import NativeRequest, Prompt, error_body
+from trueroll.protocols.sglang_reply import Replies
+from trueroll.protocols.wire import Json, Wire
+from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.service import Service
+
+router = protocol_router(error_body)
+
+
+@router.post("/generate")
+@router.put("/generate")
+async def generate(body: NativeRequest, service: Served, http: HttpRequest) -> Response:
+    started = time.monotonic()
+    inputs = body.inputs()
+    service.check_sample_count(len(inputs))
+    if body.return_text_in_logprobs:
+        service.require_tokenizer("return_text_in_logprobs")
+    if body.text is not None:
+        inputs = [await service.encode(text, "text") for text in inputs]
+    prompts = body.prompts(inputs, service.backend.info, http.headers.get("x-smg-routing-key"))
+    replies = Replies(body, service.backend.info, service.token_text)
+    several = body.batched or prompts[0].request.params.n > 1
+    if body.stream:
+        return await event_stream(_chunks(prompts, replies, service, several, started), error_body)
+    groups = await service.complete([prompt.request for prompt in prompts])
+    seconds = time.monotonic() - started
+    flat = [
+        replies.write(prompt, sample, seconds)
+        for prompt, samples in zip(prompts, groups, strict=True)
+        for sample in samples
+    ]
+    return reply(flat if several else flat[0])
+
+
+async def _chunks(
+    prompts: list[Prompt], replies: Replies, service: Service, several: bool, started: float
+) -> AsyncGenerator[Json, None]:
+    deltas = service.settings.incremental_streaming_output
+    so_far: dict[int, Sample] = {}
+    async with aclosing(service.stream([prompt.request for prompt in prompts])) as pieces:
+        async for position, piece in pieces:
+            prompt = prompts[position]
+            index = position * prompt.request.params.n + piece.index - prompt.request.sample_index
+            sample = so_far[index] = Sample.join([so_far[index], piece]) if index in so_far else piece
+            chunk = replies.write(prompt, sample, time.monotonic() - started, piece if deltas else None)
+            yield chunk | {"index": index} if several else chunk
+
+
+class AbortRequest(Wire):
+    rid: str = ""
+    abort_all: bool = False
+
+
+@router.post("/abort_request")
+async def abort_request(body: AbortRequest, service: Served) -> Response:
+    """`rid` is a request's id or, if no request has that id, a prefix of ids."""
+    if body.abort_all:
+        await service.abort(lambda name: True)
+    elif body.rid and not await service.abort(lambda name: name == body.rid):
+        await service.abort(lambda name: name.startswith(body.rid))
+    return Response()

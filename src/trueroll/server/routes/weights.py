@@ -1,0 +1,153 @@
+"""Pauses, weight updates, weight versions and the prefix cache, in vLLM's, prime-rl's and SGLang's forms."""
+
+from dataclasses import asdict, replace
+from pathlib import PurePath
+from typing import ClassVar, Literal
+
+from starlette.responses import PlainTextResponse, Response
+
+from trueroll.core import PauseMode, RequestError, UpdateResult
+from trueroll.protocols import sglang, vllm
+from trueroll.protocols.wire import Fault, Json, StatusError, Wire, not_overflow
+from trueroll.server.frame import ErrorBody, Served, protocol_router, reply
+from trueroll.server.service import Service
+
+vllm_router = protocol_router(vllm.error_body, "operator")
+sglang_router = protocol_router(sglang.error_body, "operator")
+
+_FROM_DISK = "save a checkpoint and post its folder to /update_weights_from_disk or /update_weights"
+
+
+@vllm_router.post("/pause")
+async def pause(
+    service: Served, mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True
+) -> Response:
+    results = await service.backend.pause("recompute" if mode == "keep" and clear_cache else mode)
+    if clear_cache:
+        await service.backend.reset_prefix_cache()
+    return _outcome(results, {"status": "paused"}, vllm.error_body)
+
+
+@vllm_router.post("/resume")
+async def resume(service: Served) -> Response:
+    return _outcome(await service.backend.resume(), {"status": "resumed"}, vllm.error_body)
+
+
+@vllm_router.post("/reset_prefix_cache")
+async def reset_prefix_cache(service: Served) -> Response:
+    return reply({"success": await service.backend.reset_prefix_cache()})
+
+
+class NewVersion(Wire):
+    new_version: str | int
+    abort_all_requests: bool = False
+
+
+@vllm_router.post("/update_weight_version")
+async def update_weight_version(body: NewVersion, service: Served) -> Response:
+    """Both protocols have this route. It aborts only when asked to."""
+    if body.abort_all_requests:
+        await service.backend.abort()
+    version = str(body.new_version)
+    fields = {"success": True, "message": f"The weight version is {version}.", "new_version": version}
+    return _outcome(await service.backend.set_weight_version(version), fields, vllm.error_body)
+
+
+class WeightDir(Wire):
+    weight_dir: str
+    weight_version: str | int | None = None
+    running: PauseMode = "recompute"
+
+    refused: ClassVar = {"update_info": _FROM_DISK}
+
+
+@vllm_router.post("/update_weights")
+async def update_weights(body: WeightDir, service: Served) -> Response:
+    """prime-rl's route. It sends no version, so the folder's name stands in for one."""
+    version = PurePath(body.weight_dir).name if body.weight_version is None else body.weight_version
+    results = await _update(service, body.weight_dir, version, body.running)
+    return _outcome(results, {"status": "ok"}, vllm.error_body)
+
+
+class PauseGeneration(Wire):
+    mode: Literal["abort", "retract", "in_place"] = "abort"
+
+
+@sglang_router.post("/pause_generation")
+async def pause_generation(body: PauseGeneration, service: Served) -> Response:
+    modes: dict[str, PauseMode] = {"abort": "abort", "retract": "recompute", "in_place": "keep"}
+    results = await service.backend.pause(modes[body.mode])
+    return _outcome(results, {"message": "Generation is paused.", "status": "ok"}, sglang.error_body)
+
+
+@sglang_router.post("/continue_generation")
+async def continue_generation(service: Served) -> Response:
+    results = await service.backend.resume()
+    return _outcome(results, {"message": "Generation continues.", "status": "ok"}, sglang.error_body)
+
+
+@sglang_router.get("/flush_cache")
+@sglang_router.post("/flush_cache")
+async def flush_cache(service: Served) -> Response:
+    if await service.backend.reset_prefix_cache():
+        return PlainTextResponse("Cache flushed.\n")
+    return PlainTextResponse("The cache is in use; flush it again when no request is running.\n", 400)
+
+
+class FromDisk(Wire):
+    model_path: str
+    weight_version: str | int | None = None
+    load_format: Literal["auto", "safetensors"] = "auto"
+    abort_all_requests: bool = False
+    keep_pause: bool = False
+    running: PauseMode | None = None  # Ours. By default running requests finish first, as in SGLang.
+
+
+@sglang_router.post("/update_weights_from_disk")
+async def update_weights_from_disk(body: FromDisk, service: Served) -> Response:
+    running = "abort" if body.abort_all_requests else body.running or "wait"
+    if body.keep_pause and not service.backend.stats().paused:
+        await service.backend.pause(running)
+    results = await _update(service, body.model_path, body.weight_version, running)
+    stats = service.backend.stats()
+    paused = stats.running + stats.waiting if stats.paused else 0
+    return _outcome(results, {"num_paused_requests": paused}, sglang.error_body)
+
+
+async def _update(
+    service: Service, path: str, version: str | int | None, running: PauseMode
+) -> list[UpdateResult]:
+    service.check_available()
+    if not path or "\0" in path:
+        raise RequestError("The checkpoint's path is empty or holds a NUL; name its folder.")
+    return await service.backend.load_weights(path, None if version is None else str(version), running)
+
+
+def _outcome(results: list[UpdateResult] | None, fields: Json, error_body: ErrorBody) -> Response:
+    """`fields` if all went well, else a 400; either way with each target's result, where there are any."""
+    if results is None:
+        return reply(fields)
+    results = [replace(one, message=not_overflow(one.message)) for one in results]
+    failed = [one for one in results if not one.success]
+    message = " ".join(f"{one.target}: {one.message}" for one in failed or results)
+    report = {"success": not failed, "message": message, "results": list(map(asdict, results))}
+    return reply(error_body(Fault(400, message)) | report, 400) if failed else reply(report | fields)
+
+
+async def no_transfer() -> Response:
+    raise StatusError(404, f"This server takes weights from disk only: {_FROM_DISK}.")
+
+
+for _path in (
+    "/init_weight_transfer_engine",
+    "/start_weight_update",
+    "/finish_weight_update",
+    "/init_broadcaster",
+    "/load_lora_adapter",
+    "/v1/load_lora_adapter",
+    "/init_weights_update_group",
+    "/update_weights_from_tensor",
+    "/update_weights_from_distributed",
+    "/update_weights_from_ipc",
+):
+    vllm_router.add_api_route(_path, no_transfer, methods=["POST"], include_in_schema=False)

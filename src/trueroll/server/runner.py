@@ -1,0 +1,96 @@
+"""The listening socket, and an orderly end."""
+
+import asyncio
+import logging
+import signal
+import socket
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import uvicorn
+
+from trueroll.core import RequestError
+from trueroll.server.app import create_app
+from trueroll.server.service import Service
+
+logger = logging.getLogger("trueroll.server")
+
+_KEEP_ALIVE = 75  # Seconds. Longer than clients keep an idle connection, so that they close it first.
+_LAST_WRITES = 5  # Seconds that clients get to read their aborted replies.
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Claims the port, so that a taken one fails before a model loads. It accepts nothing yet."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except (OSError, OverflowError, TypeError) as error:
+        listener.close()
+        raise RequestError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port."
+        ) from None
+    return listener
+
+
+class Runner(uvicorn.Server):
+    """Serves until `stop`. Running requests then have `drain_timeout` seconds, before they are aborted."""
+
+    def __init__(self, service: Service, listener: socket.socket, drain_timeout: float) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE,
+        )
+        super().__init__(config)
+        self._service, self._listener, self._drain_timeout = service, listener, drain_timeout
+        self._hurry = asyncio.Event()
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def run_until_signal(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        await self.run_until_stopped()
+
+    async def run_until_stopped(self) -> None:
+        await self.serve([self._listener])
+
+    def stop(self) -> None:
+        """A second call ends the drain early."""
+        if self.should_exit:
+            self._hurry.set()
+        self.should_exit = True
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # uvicorn would raise the signal again, before records are closed.
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            await super().startup(sockets)
+        except OSError as error:  # Two processes may both bind a port; only one can listen on it.
+            raise RequestError(f"Cannot listen on {self.url}: {error}. Choose another --port.") from None
+        logger.info("Serving %s on %s", self._service.model_name, self.url)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        logger.info("Draining for up to %g s; signal again to stop now", self._drain_timeout)
+        deadline = asyncio.create_task(self._end_stragglers())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+    async def _end_stragglers(self) -> None:
+        if not self._service.backend.stats().paused:  # Nobody could resume it now.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._hurry.wait(), self._drain_timeout)
+        await self._service.close()
+        await asyncio.sleep(_LAST_WRITES)
+        for task in self.server_state.tasks:
+            task.cancel()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
