@@ -1,0 +1,233 @@
+"""Naming the cause of a gap. The pass keeps a few spans as witnesses, and each guess is tested on them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueroll.audit.checkpoints import Checkpoints
+from trueroll.audit.fitting import Bench, Changes, error
+from trueroll.audit.report import Cause
+from trueroll.audit.scorers import Scorer, Span
+from trueroll.audit.settings import FILTERS_OFF, PENALTIES_OFF
+from trueroll.audit.structure import Problem
+from trueroll.core import SamplingParams
+
+# The mean gap that rounding may explain at temperature 1. See docs/verify.md for what was measured.
+ROUNDING = 0.05
+_WINDOW = 48  # Tokens of a witness.
+_BENCH_TOKENS = 192
+_GROUPS = 4
+_WITNESSES = 32  # Of a group.
+
+_FIXES = {
+    "rounding_only": "None is needed. For a ratio of exactly 1, sample with trueroll's engine.",
+    "temperature_left_out": "Record the temperature, and apply it in both the sampler's and the trainer's logprobs.",
+    "truncation_not_replayed": "Record the sampling masks, and renormalise both sides' logprobs over them.",
+    "unrecorded_penalty": "Send every penalty with the request, and replay it. `trueroll audit` finds hidden defaults.",
+    "shifted_by_one": "Entry t of generation_log_probs must belong to entry t of generation_token_ids.",
+    "retokenised": "Keep the ids that the server sampled, and build each later prompt from them.",
+    "other_weights": "Give the checkpoint that sampled these rows: --model VERSION=PATH for each version.",
+    "processors_not_loaded": "If you trust them, name each with --logits-processors. A file never loads code.",
+    "unexplained": "Look at the tokens: trueroll view FILE --model MODEL colours them by gap.",
+}
+
+
+def _cause(name: str, evidence: str) -> Cause:
+    return Cause(name, evidence, _FIXES[name])
+
+
+def _rounding(params: SamplingParams, tokens: float = math.inf) -> float:
+    """Dividing by a temperature scales the logits' rounding, and a mean over few tokens scatters more."""
+    tempered = params.logprobs_mode not in ("raw_logprobs", "raw_logits") and not params.greedy
+    return ROUNDING / (min(params.temperature, 1) ** 0.5 if tempered else 1) * (1 + 8 / math.sqrt(tokens))
+
+
+class _Witness(NamedTuple):
+    span: Span
+    excess: float  # Its mean gap, as a multiple of what rounding may explain.
+
+
+class _Group(NamedTuple):
+    """Witnesses that one change of settings could explain."""
+
+    kind: str  # "typical": the first that differ at all. Else the worst that differ by more than rounding.
+    weights: tuple[str, str | None] | None
+    settings: str
+
+
+class Diagnosis:
+    def __init__(self, checkpoints: Checkpoints) -> None:
+        self._checkpoints = checkpoints
+        self._known: dict[str, Cause] = {}
+        self._groups: dict[_Group, list[_Witness]] = {}
+        self._spent = self._allowed = 0.0  # Sums of gaps, and of what rounding may explain.
+
+    def observe_problem(self, problem: Problem) -> None:
+        if problem.kind == "retokenised":
+            self._name(_cause("retokenised", f"At {problem}."))
+
+    def observe(
+        self, span: Span, gaps: NDArray[np.float64], scorer: Scorer, *, trimmed: bool = False
+    ) -> None:
+        recorded, ours = span.weights.fingerprint, scorer.fingerprint
+        if recorded and ours and recorded != ours:
+            prints = f"has the fingerprint {recorded}; the model given for it has {ours}"
+            self._name(
+                _cause("other_weights", f"Version {span.weights.version!r} (line {span.line}) {prints}.")
+            )
+            return
+        if not trimmed:
+            self._spent += error(gaps) * len(gaps)
+            self._allowed += _rounding(span.params) * len(gaps)
+        if not gaps.any():
+            return
+        if missing := sorted({*span.turn.logits_processors} - {*scorer.logits_processors}):
+            self._name(
+                _cause("processors_not_loaded", f"Line {span.line} was sampled with {', '.join(missing)}.")
+            )
+            return
+        exact, noise = span.exact and ours is not None, _rounding(span.params, 1)
+        # One token far out, or a filter that rules out many, counts too: a long span's mean would hide it.
+        finite = np.abs(gaps[np.isfinite(gaps)])
+        excess = max(error(gaps) / _rounding(span.params, len(gaps)), finite.max(initial=0) / (6 * noise))
+        first = int(np.argmax(gaps != 0 if exact else ~(np.abs(gaps) <= noise)))
+        kind = "trimmed" if trimmed else "exact" if exact else "beyond" if excess > 1 else "typical"
+        start = 0 if kind == "typical" else max(min(first - _WINDOW // 4, len(gaps) - _WINDOW), 0)
+        settings = replace(span.params, seed=None, max_tokens=None, min_tokens=0)
+        group = _Group(kind, self._checkpoints.find(span), repr(settings))
+        if group in self._groups or sum(known.kind == kind for known in self._groups) < _GROUPS:
+            kept = self._groups.setdefault(group, [])
+            kept.append(_Witness(span.part(start, start + _WINDOW), 0 if kind == "typical" else excess))
+            kept[:] = sorted(kept, key=lambda witness: -witness.excess)[:_WITNESSES]
+
+    def causes(self) -> list[Cause]:
+        for group, witnesses in sorted(self._groups.items(), key=lambda pair: pair[0].kind):
+            if group.kind == "typical" and self._known:
+                break
+            assert group.weights is not None
+            sizes = np.cumsum([len(witness.span.token_ids) for witness in witnesses])
+            spans = [witness.span for witness in witnesses[: sizes.searchsorted(_BENCH_TOKENS, "right")]]
+            scorer = self._checkpoints.open(group.weights)
+            found = self._explain(Bench(scorer, spans), group.kind)
+            if not found and group.kind != "typical":
+                worst = Bench(scorer, spans[:1])
+                found = (len(spans) > 1 and self._explain(worst, group.kind)) or self._otherwise(
+                    worst, group.kind
+                )
+            self._name(*found)
+        if self._groups and not self._known and self._spent:
+            level = f"The gap is {self._spent / self._allowed:.0%} of the most that rounding explains"
+            within = self._spent <= self._allowed
+            name = "rounding_only" if within else "other_weights"
+            self._name(_cause(name, f"{level}, and no other setting fits better."))
+        return list(self._known.values())
+
+    def _name(self, *causes: Cause) -> None:
+        for cause in causes:
+            self._known.setdefault(cause.name, cause)
+
+    def _explain(self, bench: Bench, kind: str) -> list[Cause]:
+        params, before = bench.spans[0].params, bench.error({})
+        if not 0 < before < math.inf:
+            return []
+        tokens = sum(len(span.token_ids) for span in bench.spans)
+        # The fewer the tokens, the more easily a wrong guess fits their noise.
+        share = 0.1 if kind == "exact" or tokens < 16 else 0.4 if tokens < 96 else 0.7
+        tested = (
+            f"On {tokens} tokens (line {bench.spans[0].line} among them) the mean gap falls from {before:.3g}"
+        )
+        if cause := _shift(bench, min(share * before, _rounding(params, 16 * tokens)), tested):
+            return [cause]
+        changes = bench.fit()
+        fitted, after = replace(params, **changes), bench.error(changes)
+        if after <= min(share * before, _rounding(fitted, 16 * tokens)):
+            flags = " ".join(f"--assume {name}={value}" for name, value in changes.items())
+            settings = flags if kind != "exact" else flags.replace("--assume ", "")
+            evidence = f"{tested} to {after:.3g} with {settings}."
+            return [_cause(name, f"{what} {evidence}") for name, what in _differences(params, fitted)]
+        return [cause] if kind != "typical" and (cause := self._retokenised(bench)) else []
+
+    def _retokenised(self, bench: Bench) -> Cause | None:
+        """Where a span first departs, is its logprob that of another token for the same text?"""
+        if (tokenizer := self._checkpoints.tokenizer) is None:
+            return None
+        spelt = {tokenizer.token_bytes(token): token for token in range(bench.logits[0].shape[1])}
+        found = []
+        for span, logits, replayed in zip(bench.spans, bench.logits, bench.replayed({}), strict=True):
+            gaps, noise = np.abs(replayed - span.recorded), _rounding(span.params, 4)
+            first = int(np.argmax(gaps > noise))
+            place = span.weights.start + first
+            ids = span.turn.token_ids
+            text = b"".join(map(tokenizer.token_bytes, ids[place : place + 8]))
+            for token in {spelt.get(text[: end + 1], ids[place]) for end in range(len(text))} - {ids[place]}:
+                turn = replace(span.turn, token_ids=[*ids[:place], token, *ids[place + 1 :]], mask=None)
+                other = replace(span, turn=turn).part(first, first + 1)
+                logprob = bench.scorer.replay(other, [logits[first : first + 1]]).logprobs[0]
+                if gaps[first] > noise and abs(logprob - span.recorded[first]) < min(noise, gaps[first] / 3):
+                    found.append(
+                        f"At line {span.line}, token {place}, the recorded logprob is that of "
+                        f"{tokenizer.token_text(token)!r}, not of {tokenizer.token_text(ids[place])!r}: the text "
+                        "was sampled in other tokens than the row holds."
+                    )
+                    break
+        return _cause("retokenised", found[0]) if 2 * len(found) > len(bench.spans) else None
+
+    def _otherwise(self, bench: Bench, kind: str) -> list[Cause]:
+        span = bench.spans[0]
+        if kind == "trimmed":
+            return []
+        if kind == "exact" and span.weights.fingerprint:
+            same = "The weights are the recorded ones, and no other setting fits"
+            return [_cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")]
+        gaps = np.abs(bench.replayed({})[0] - span.recorded) if bench.error({}) < math.inf else np.zeros(1)
+        if (gaps > _rounding(span.params, 16)).mean() > 0.25:
+            spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
+            return [
+                _cause("other_weights", f"{spread}: they were sampled from other weights, or another prompt.")
+            ]
+        return [
+            _cause("unexplained", f"Line {span.line} differs by more than rounding, in a few tokens only.")
+        ]
+
+
+def _shift(bench: Bench, limit: float, tested: str) -> Cause | None:
+    pairs = [(values, span.recorded) for values, span in zip(bench.replayed({}), bench.spans, strict=True)]
+    shifted = {
+        "before": np.concatenate([values[:-1] - recorded[1:] for values, recorded in pairs]),
+        "after": np.concatenate([values[1:] - recorded[:-1] for values, recorded in pairs]),
+    }
+    for side, gaps in shifted.items():
+        if len(gaps) > 2 and (after := error(gaps)) <= limit:
+            evidence = f"{tested} to {after:.3g} when each logprob is given to the token {side} its own."
+            return _cause("shifted_by_one", evidence)
+    return None
+
+
+def _in_effect(params: SamplingParams) -> Changes:
+    """The settings that show in logprobs of this mode."""
+    neutral = {"temperature": 1.0} | FILTERS_OFF | PENALTIES_OFF
+    hidden = {"raw_logprobs": neutral, "unfiltered_logprobs": FILTERS_OFF}.get(params.logprobs_mode or "", {})
+    return {name: getattr(params, name) for name in neutral} | hidden
+
+
+def _differences(stated: SamplingParams, fitted: SamplingParams) -> Iterator[tuple[str, str]]:
+    said, found = _in_effect(stated), _in_effect(fitted)
+    groups = {
+        "temperature_left_out": ["temperature"],
+        "truncation_not_replayed": FILTERS_OFF,
+        "unrecorded_penalty": PENALTIES_OFF,
+    }
+    named = False
+    for cause, names in groups.items():
+        if differing := [name for name in names if said[name] != found[name]]:
+            named = True
+            parts = (f"{name} {found[name]:g} where the rows say {said[name]:g}" for name in differing)
+            yield cause, f"The logprobs have {' and '.join(parts)}."
+    if not named:  # What is left to differ is a recorded mask, or the order of the filters and penalties.
+        masked = stated.convention == fitted.convention or said | PENALTIES_OFF == said
+        name = "truncation_not_replayed" if masked else "unrecorded_penalty"
+        yield name, "The logprobs apply the recorded settings in another way."

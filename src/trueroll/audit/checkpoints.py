@@ -1,0 +1,117 @@
+"""The weights that the command line names, and which of them sampled a span."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trueroll.chat import Tokenizer
+from trueroll.core import ModelError, RequestError
+from trueroll.core.files import ModelFiles
+from trueroll.core.params import refusal
+from trueroll.models import ModelConfig
+
+if TYPE_CHECKING:
+    from trueroll.audit.scorers import Scorer, Span
+
+_KEPT_OPEN = 2  # A file may span any number of checkpoints, but neighbouring rows seldom span more.
+
+
+class Checkpoints:
+    """`models` are MODEL or VERSION=MODEL. Each is loaded when it is first needed."""
+
+    def __init__(
+        self,
+        models: Iterable[str] = (),
+        *,
+        dtype: str | None = None,
+        scorer: str = "auto",
+        device: str = "cpu",
+        threads: int | None = None,
+        logits_processors: Sequence[str] = (),
+    ) -> None:
+        if scorer not in ("auto", "engine", "transformers"):
+            raise refusal("--scorer", scorer, "auto, engine or transformers")
+        if scorer == "engine" and device != "cpu":
+            raise refusal("--device", device, "cpu, or use --scorer transformers")
+        if dtype not in (None, "bfloat16", "float32"):
+            raise refusal("--dtype", dtype, "bfloat16 or float32")
+        self._scorer = scorer if device == "cpu" else "transformers"
+        self._dtype, self._device, self._threads = dtype, device, threads
+        self._processors = list(logits_processors)
+        self._plain: list[str] = []
+        self._named: dict[str, str] = {}
+        for given in models:
+            version, named, model = given.partition("=")
+            if not named or Path(given).is_dir():  # Trainers name folders like "step=100".
+                self._plain.append(given)
+            elif self._named.setdefault(version, model) != model:
+                raise RequestError(f"--model gives two models for the version {version!r}. Keep one.")
+        self.models = [*self._plain, *self._named.values()]
+        for model in self.models:
+            ModelFiles(model).require("config.json")
+        self._open: dict[tuple[str, str | None], Scorer] = {}
+        self._fingerprints: dict[tuple[str, str | None], str | None] = {}
+        self._unnamed: tuple[str, str | None] | None = None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        holders = (model for model in self.models if ModelFiles(model).find("tokenizer.json"))
+        return Tokenizer.load(model) if (model := next(holders, None)) else None
+
+    def find(self, span: "Span") -> tuple[str, str | None] | None:
+        """The key for `open`, or None if the span's weights were not given."""
+        version, _, _, fingerprint = span.weights
+        dtype = span.turn.dtype if span.turn.bit_exact else self._dtype
+        if version in self._named:
+            return self._named[version], dtype
+        for key in ((model, dtype) for model in self._plain):
+            if fingerprint and key not in self._fingerprints:
+                self.open(key)
+            if fingerprint and self._fingerprints[key] == fingerprint:
+                return key
+        # Failing that, a single MODEL stands for the first weights in the file, and for no others.
+        if len(self._plain) == 1 and self._unnamed in (None, (version, fingerprint)):
+            self._unnamed = version, fingerprint
+            return self._plain[0], dtype
+        return None
+
+    def open(self, key: tuple[str, str | None]) -> "Scorer":
+        """Valid until the next call."""
+        if (scorer := self._open.pop(key, None)) is None:
+            if len(self._open) == _KEPT_OPEN:
+                self._open.pop(next(iter(self._open))).close()
+            scorer = self._load(*key)
+            self._fingerprints[key] = scorer.fingerprint
+        self._open[key] = scorer
+        return scorer
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()
+
+    def _load(self, model: str, dtype: str | None) -> "Scorer":
+        from trueroll.audit.scorers import EngineScorer, TransformersScorer
+
+        if self._scorer == "engine" or (self._scorer == "auto" and _engine_runs(model)):
+            return EngineScorer(
+                model,
+                dtype=dtype or "bfloat16",
+                threads=self._threads,
+                logits_processors=self._processors,
+                skip_tokenizer_init=ModelFiles(model).find("tokenizer.json") is None,
+            )
+        if self._processors:
+            raise RequestError(
+                f"Only the engine replays --logits-processors, and it does not score {model!r}."
+            )
+        return TransformersScorer(model, self._dtype, self._device, self._threads)
+
+
+def _engine_runs(model: str) -> bool:
+    ModelFiles(model).read_json("config.json", required=True)
+    try:
+        ModelConfig.load(model)
+    except ModelError:
+        return False
+    return True

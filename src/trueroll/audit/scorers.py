@@ -1,0 +1,200 @@
+"""Recomputing a span of sampled tokens: with our engine, or with transformers where it cannot run a model."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueroll.audit.settings import FILTERS_OFF
+from trueroll.core import (
+    BackendError,
+    Mask,
+    MissingExtraError,
+    ModelError,
+    Request,
+    RequestError,
+    Sample,
+    SamplingParams,
+    WeightSpan,
+)
+from trueroll.core.request import check_vocabulary
+from trueroll.engine import Engine
+from trueroll.kernels import ARITHMETIC, Kernels
+from trueroll.rollouts import Turn
+from trueroll.sampling import score_logits
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tokens of one turn that one set of weights sampled."""
+
+    line: int
+    place: int  # Of the turn in its row.
+    turn: Turn
+    params: SamplingParams
+    weights: WeightSpan
+
+    @property
+    def exact(self) -> bool:
+        """Whether the row promises the very bits that this release computes."""
+        return self.turn.bit_exact and self.turn.arithmetic == ARITHMETIC and self.turn.params is not None
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.turn.token_ids[self.weights.start : self.weights.end]
+
+    @property
+    def recorded(self) -> NDArray[np.float64]:
+        return np.array(self.turn.logprobs[self.weights.start : self.weights.end], np.float64)
+
+    @property
+    def request(self) -> Request:
+        prompt = self.turn.prompt_token_ids
+        return Request(
+            [*prompt, *self.turn.token_ids[: self.weights.start]],
+            self.params,
+            sample_index=self.turn.sample_index,
+            output_start=self.turn.output_start or len(prompt) or None,
+        )
+
+    @property
+    def given_mask(self) -> Mask | None:
+        """Another server's mask. Its rounding moves the filters' edges, so its mask is used, not checked."""
+        processed = self.params.logprobs_mode == "processed_logprobs"
+        return self.turn.mask if processed and not self.exact else None
+
+    def part(self, start: int, end: int) -> Self:
+        first = self.weights.start
+        weights = self.weights._replace(start=first + start, end=min(first + end, self.weights.end))
+        return replace(self, weights=weights)
+
+
+class Scorer(ABC):
+    name: str
+    kernels: Kernels
+    eos_token_ids: tuple[int, ...]
+    fingerprint: str | None = None
+    logits_processors: tuple[str, ...] = ()
+
+    @abstractmethod
+    def logits(self, span: Span) -> Iterator[Logits]:
+        """The model's own logits, one row for each of the span's tokens, in chunks."""
+
+    def close(self) -> None:  # noqa: B027 (optional: a scorer may hold no threads)
+        """Release threads."""
+
+    def score(self, spans: Sequence[Span]) -> list[Sample | str]:
+        """For each span its scores, or why it has none."""
+        try:
+            return [*self._score_all(spans)]
+        except (RequestError, BackendError) as error:
+            return [str(error)] if len(spans) == 1 else [self.score([span])[0] for span in spans]
+
+    def _score_all(self, spans: Sequence[Span]) -> list[Sample]:
+        return [self.replay(span, self.logits(span)) for span in spans]
+
+    def replay(self, span: Span, chunks: Iterable[Logits]) -> Sample:
+        """The span's scores under its settings, from these logits."""
+        if (mask := span.given_mask) is not None:
+            chunks = _within(mask, span.weights.start, chunks)
+            span = replace(span, params=replace(span.params, grammar=None, **FILTERS_OFF))  # type: ignore[arg-type]
+        elif span.params.grammar is not None:
+            raise RequestError("Only the engine can replay a grammar whose masks were not recorded.")
+        span = replace(span, params=replace(span.params, seed=None, return_sampling_mask=False))
+        return score_logits(self.kernels, chunks, span.request, span.token_ids, self.eos_token_ids)
+
+
+def _within(mask: Mask, position: int, chunks: Iterable[Logits]) -> Iterator[Logits]:
+    for logits in chunks:
+        kept = np.full_like(logits, -np.inf)
+        for row in range(len(logits)):
+            ids = mask.row(position + row)
+            check_vocabulary("sampling_mask", int(ids.max(initial=0)), logits.shape[1])
+            kept[row, ids] = logits[row, ids]
+        position += len(logits)
+        yield kept
+
+
+class EngineScorer(Scorer):
+    def __init__(self, model: str, **flags: Any) -> None:
+        self._engine = Engine(model, **flags)
+        info = self._engine.info
+        self.name = f"the engine in {info.dtype}"
+        self.kernels = self._engine.kernels
+        self.eos_token_ids = info.eos_token_ids
+        self.fingerprint = info.fingerprint
+        self.logits_processors = info.logits_processors
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def logits(self, span: Span) -> Iterator[Logits]:
+        return self._engine.logits(span.request.prompt_ids, span.token_ids)
+
+    def _score_all(self, spans: Sequence[Span]) -> list[Sample]:
+        whole = [(self._request(span), span.token_ids) for span in spans if span.given_mask is None]
+        scored = iter(self._engine.score_batch(whole) if whole else ())
+        return [next(scored) if s.given_mask is None else self.replay(s, self.logits(s)) for s in spans]
+
+    def _request(self, span: Span) -> Request:
+        params = replace(
+            span.params,
+            stop=(),
+            # Without the processors the bits differ, and the diagnosis asks for them.
+            extra_args=span.params.extra_args if self.logits_processors else None,
+            return_sampling_mask=span.exact
+            and (span.params.return_sampling_mask or span.turn.mask is not None),
+        )
+        return replace(span, params=params).request
+
+
+class TransformersScorer(Scorer):
+    _WINDOW = 512  # Rows of logits in memory at once.
+
+    def __init__(self, model: str, dtype: str | None, device: str, threads: int | None) -> None:
+        try:
+            import torch
+        except ImportError:
+            raise MissingExtraError(f"Scoring {model!r} with transformers", "train") from None
+        from transformers import AutoModelForCausalLM
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
+        if threads:
+            torch.set_num_threads(threads)
+        try:
+            loaded, found = AutoModelForCausalLM.from_pretrained(
+                model, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+            )
+            self._model = loaded.to(device).eval()
+        except Exception as error:  # transformers and torch raise many kinds, AssertionError among them.
+            reason = str(error).strip().partition("\n")[0]
+            raise ModelError(f"transformers cannot run {model!r} on {device}: {reason}") from None
+        if missing := sorted(found["missing_keys"]):  # transformers would fill them at random.
+            raise ModelError(f"The checkpoint {model!r} lacks the tensor {missing[0]}. Save it again.")
+        eos = self._model.generation_config.eos_token_id
+        self.name = f"transformers in {dtype} on {device}"
+        self.kernels = Kernels(threads=threads)
+        self.eos_token_ids = tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,)
+
+    def logits(self, span: Span) -> Iterator[Logits]:
+        import torch
+
+        request, model = span.request, self._model
+        ids = [*request.prompt_ids, *span.token_ids]
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids)
+        replace(request, prompt_ids=ids).check_fits(model.get_input_embeddings().num_embeddings, limit + 1)
+        can_cut = "logits_to_keep" in inspect.signature(model.forward).parameters
+        for start in range(len(request.prompt_ids), len(ids), self._WINDOW):
+            rows = min(self._WINDOW, len(ids) - start)
+            fed = torch.tensor([ids[: start + rows - 1]], device=model.device)
+            with torch.inference_mode():
+                logits = model(fed, use_cache=False, **({"logits_to_keep": rows} if can_cut else {})).logits
+            yield np.ascontiguousarray(logits[0, -rows:].float().cpu().numpy())

@@ -1,0 +1,192 @@
+"""`trueroll audit`: find out what a server is, run the checks, and attach each defect's remedy."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from trueroll.audit.checks import CHECKS, Outcome, Routes, Status
+from trueroll.audit.routes import (
+    ChatRoute,
+    CompletionsRoute,
+    RefusedError,
+    Route,
+    Session,
+    SglangRoute,
+    VllmRoute,
+)
+from trueroll.core import BackendError
+from trueroll.core.params import refusal
+
+# Each kind's routes for token ids, best first.
+_TOKEN_ROUTES: dict[str, tuple[type[Route], ...]] = {
+    "trueroll": (VllmRoute,),
+    "vllm": (VllmRoute, CompletionsRoute),
+    "sglang": (SglangRoute,),
+    "dynamo": (CompletionsRoute,),
+    "chat": (),
+}
+_GATEWAY = "put `trueroll serve MODEL --upstream URL` in front"
+_PROCESSED = {
+    "vllm": "Start it with --logprobs-mode processed_logprobs.",
+    "sglang": "Send return_sampling_mask: true with a top_k, and train on output_token_sampling_logprobs.",
+    "dynamo": "Start its vLLM workers with --enable-rl.",
+    "": "Sample at temperature 1 with no filter, or recompute the logprobs in the trainer.",
+}
+_INVARIANT = {
+    "vllm": "Set VLLM_BATCH_INVARIANT=1 (GPUs only), or use importance weights.",
+    "sglang": "Start it with --enable-deterministic-inference, or use importance weights.",
+    "": "No flag is known: use importance weights.",
+}
+# defect: {kind: remedy}. "" stands for any other kind; trueroll has vLLM's flags.
+_FIXES: dict[str, dict[str, str]] = {
+    "no_token_ids": {
+        "vllm": "Upgrade to a vLLM that knows return_token_ids, and let no proxy strip it.",
+        "sglang": f"Use /generate with input_ids, or {_GATEWAY}.",
+        "dynamo": "Upgrade to a Dynamo whose nvext.extra_fields has completion_token_ids and prompt_token_ids.",
+        "": "Use a server that returns token ids: encoding the text again does not recover them.",
+    },
+    "misaligned_logprobs": {"": "No flag is known. Do not pad or trim: pair nothing until the counts agree."},
+    "eos_dropped": {
+        "": "Use a route that returns every sampled id. Without EOS the model cannot learn to stop."
+    },
+    "no_logprobs": {"": "Use a server or worker that returns logprobs, or recompute them in the trainer."},
+    "logits": _PROCESSED,
+    "raw_logprobs": _PROCESSED,
+    "unfiltered_logprobs": _PROCESSED,
+    "hidden_defaults": {
+        "vllm": "Start it with --generation-config vllm and no --override-generation-config.",
+        "sglang": "Start it with --sampling-defaults openai and no --preferred-sampling-params.",
+        "": "Send every sampling setting with every request.",
+    },
+    "no_masks": {
+        "trueroll": "Start it with --return-sampling-mask.",
+        "vllm": "Start it with --enable-scale-out --return-sampling-mask --logprobs-mode processed_logprobs.",
+        "sglang": "Upgrade to an SGLang that knows return_sampling_mask.",
+        "": "Sample with no top-k, top-p or min-p: this protocol has no masks.",
+    },
+    "wrong_masks": {"": "No flag is known. Sample with no top-k, top-p or min-p, and ignore the masks."},
+    "batch_dependent": _INVARIANT,
+    "cache_dependent": {
+        "vllm": "Start it with --no-enable-prefix-caching, or use importance weights.",
+        "sglang": "Start it with --enable-deterministic-inference or --disable-radix-cache.",
+        "": "Turn the workers' prefix cache off, or use importance weights.",
+    },
+    "clones": {
+        "": "Send n: 1, with a seed of its own for each sample, and check that nothing forces greedy."
+    },
+    "unseeded_clones": {
+        "sglang": "Send a sampling_seed for each sample: --enable-deterministic-inference fixes the default.",
+        "": "Send a seed of its own with each request.",
+    },
+    "adjacent_seeds": {"": "Sample i gets seed + i. Keep seeds at least n apart, or hash them."},
+    "seed_ignored": {
+        "sglang": _INVARIANT["sglang"],
+        "": "No flag is known: keep the rollouts, since a run cannot be repeated.",
+    },
+    "server_error": {"": "Read the server's log: the request was a valid one."},
+    "null_loses_logprobs": {"": "Send top_logprobs: 0, never null, or upgrade the server."},
+    "not_contiguous": {"": f"Send token ids in place of messages, or {_GATEWAY}."},
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    defect: str | None
+    evidence: str
+    fix: str | None
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    url: str
+    kind: str
+    version: str | None
+    model: str | None
+    requests: int
+    findings: list[Finding]
+
+    def count(self, status: Status) -> int:
+        return sum(finding.status == status for finding in self.findings)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"failures": self.count("fail"), "warnings": self.count("warn")}
+
+
+def _finding(check: str, outcome: Outcome, kind: str) -> Finding:
+    fixes = _FIXES[outcome.defect] if outcome.defect else {}
+    fix = fixes.get(kind) or fixes.get("vllm" if kind == "trueroll" else "") or fixes.get("")
+    return Finding(check, outcome.status, outcome.defect, outcome.evidence, fix)
+
+
+async def _identify(session: Session, model: str | None) -> tuple[str, str | None, str | None]:
+    """The server's kind, its version and the model to ask for."""
+    listed = (await session.find("/v1/models")).get("data")
+    cards = [card for card in listed if isinstance(card, dict)] if isinstance(listed, list) else []
+    names = [str(card.get("id")) for card in cards]
+    if model and names and model not in names:
+        raise refusal("--model", model, f"a model that the server lists: {names[:5]}")
+    card = cards[0] if cards else {}
+    model = model or next(iter(names), None)
+    versions = await session.find("/version")
+    if ours := next((value for name, value in versions.items() if name.startswith("trueroll")), None):
+        return "trueroll", str(ours), model
+    if "context_window" in card or card.get("owned_by") == "nvidia":
+        return "dynamo", None, model
+    if card.get("owned_by") == "vllm":
+        return "vllm", versions.get("version"), model
+    if card.get("owned_by") == "sglang" or "model_path" in await session.find("/model_info"):
+        return "sglang", (await session.find("/server_info")).get("version"), model
+    return "chat", None, model
+
+
+async def _connect(session: Session, kind: str, model: str | None) -> Routes:
+    refusals = []
+
+    async def first(*classes: type[Route]) -> Route | None:
+        for route in (cls(session, kind, model) for cls in classes):
+            try:
+                await route.connect()
+                return route
+            except RefusedError as error:
+                refusals.append(str(error))
+        return None
+
+    chat = await first(ChatRoute)
+    if main := await first(*_TOKEN_ROUTES[kind]) or chat:
+        return Routes(chat, main)
+    raise BackendError(
+        f"{session.url} generates on no route ({'; '.join(refusals)}). Check the URL, --model and --kind."
+    )
+
+
+async def audit_server(
+    url: str,
+    *,
+    model: str | None = None,
+    kind: str | None = None,
+    api_key: str | None = None,
+    timeout: float = 120,
+) -> AuditReport:
+    """Run every check against the server at `url`. `timeout` is in seconds, for each request."""
+    if kind is not None and kind not in _TOKEN_ROUTES:
+        raise refusal("--kind", kind, " or ".join(_TOKEN_ROUTES))
+    session = Session(url, api_key, timeout=timeout)
+    try:
+        detected, version, model = await _identify(session, model)
+        kind = kind or detected
+        routes = await _connect(session, kind, model)
+        findings = []
+        for name, check in CHECKS.items():
+            try:
+                outcome = await check(routes)
+            except RefusedError as error:
+                outcome = (
+                    Outcome("fail", f"{error}.", "server_error")
+                    if error.broke
+                    else Outcome("skip", f"{error}.")
+                )
+            findings.append(_finding(name, outcome, kind))
+        return AuditReport(session.url, kind, version, model, session.requests, findings)
+    finally:
+        await session.aclose()

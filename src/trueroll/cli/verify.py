@@ -1,0 +1,72 @@
+"""`trueroll verify FILE`."""
+
+import json
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from trueroll.cli.options import with_flag_groups
+
+if TYPE_CHECKING:
+    from trueroll.audit.verifier import Verifier
+
+
+@dataclass(frozen=True)
+class ScoringFlags:
+    model: Annotated[
+        list[str] | None, Option(help="MODEL, or VERSION=MODEL for one weight version; repeatable.")
+    ] = None
+    logits_processors: Annotated[list[str] | None, Option(help="module:Class to replay; repeatable.")] = None
+    assume: Annotated[
+        list[str] | None, Option(help="SETTING=VALUE for rows that another server sampled; repeatable.")
+    ] = None
+    dtype: Annotated[str | None, Option(help="bfloat16 or float32, for rows that record none.")] = None
+    scorer: Annotated[str, Option(help="engine, transformers, or auto: the engine where it can.")] = "auto"
+    device: Annotated[str, Option(help="A torch device; any but cpu scores with transformers.")] = "cpu"
+    threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None
+
+    def open_verifier(self) -> "Verifier":
+        from trueroll.audit.checkpoints import Checkpoints
+        from trueroll.audit.settings import parse_assumed
+        from trueroll.audit.verifier import Verifier
+
+        checkpoints = Checkpoints(
+            self.model or (),
+            dtype=self.dtype,
+            scorer=self.scorer,
+            device=self.device,
+            threads=self.threads,
+            logits_processors=self.logits_processors or (),
+        )
+        return Verifier(checkpoints, parse_assumed(self.assume or ()))
+
+
+@with_flag_groups
+def verify(
+    file: Annotated[Path, Argument(help="Rollouts of trueroll or NeMo Gym.")],
+    scoring: ScoringFlags,
+    allow_rounding: Annotated[
+        bool,
+        Option("--allow-rounding", help="Exit 0, not 3, if another server's rows differ by rounding only."),
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the report as one JSON object.")] = False,
+) -> None:
+    """Recompute a file's logprobs and masks. Exits 0 if every bit agrees, and otherwise names the cause.
+
+    Without --model it checks lengths and contiguity only.
+    """
+    from rich.console import Console
+
+    with scoring.open_verifier() as verifier:
+        if sys.stderr.isatty():
+            with Console(stderr=True).status("Verifying") as status:
+                report = verifier.verify(file, lambda rows: status.update(f"Verifying: {rows:,} rows"))
+        else:
+            report = verifier.verify(file)
+    print(json.dumps(report.to_json(), indent=2) if as_json else report)
+    codes = {"exact": 0, "well_formed": 0, "rounding_only": 0 if allow_rounding else 3}
+    raise typer.Exit(codes.get(report.verdict, 1))

@@ -1,0 +1,1 @@
+"""`trueroll view`: a rollout file as one self-contained web page."""
