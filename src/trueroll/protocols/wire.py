@@ -26,6 +26,16 @@ def wire_logprob(value: float) -> float:
     return value if value - value == 0 else EXCLUDED_LOGPROB
 
 
+def _failing_fast(schema: Any) -> Any:
+    """Stops each list and map at its first bad member, or a body of millions would make as many errors."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    if isinstance(schema, dict | list | tuple):
+        for child in schema.values() if isinstance(schema, dict) else schema:
+            _failing_fast(child)
+    return schema
+
+
 class Wire(BaseModel):
     """A JSON object of a request. Types are never coerced, a null is an absent key, unknown keys pass."""
 
@@ -60,16 +70,6 @@ class Wire(BaseModel):
             name = min(unknown)[:80]
             raise RequestError(f"{name} is an unknown field; use one of {', '.join(cls.model_fields)}.", name)
         return given
-
-
-def _failing_fast(schema: Any) -> Any:
-    """Stops each list and map at its first bad member, or a body of millions would make as many errors."""
-    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
-        schema["fail_fast"] = True
-    if isinstance(schema, dict | list | tuple):
-        for child in schema.values() if isinstance(schema, dict) else schema:
-            _failing_fast(child)
-    return schema
 
 
 class StatusError(RequestError):
