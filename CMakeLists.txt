@@ -1,0 +1,54 @@
+cmake_minimum_required(VERSION 3.18)
+project(trueroll LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER OR MSVC)
+  message(FATAL_ERROR "trueroll builds its kernels with GCC 11+ or Clang 14+, and found neither. Install one: "
+    "'apt install g++', 'dnf install gcc-c++' or 'xcode-select --install'. On Windows, use WSL.")
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(NATIVE src/trueroll/kernels/native)
+# The bits depend on the first two: the compiler may neither fuse nor reorder arithmetic.
+set(FLAGS -fno-fast-math -ffp-contract=off -fno-math-errno -fno-strict-aliasing -O3 -Wall -Wextra)
+
+nanobind_add_module(_native NOMINSIZE ${NATIVE}/attention.cpp ${NATIVE}/bindings.cpp ${NATIVE}/isa.cpp
+  ${NATIVE}/linear.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp)
+target_compile_options(_native PRIVATE ${FLAGS})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One source, compiled once per instruction set. Everything else runs on the architecture's baseline.
+function(add_isa name)
+  add_library(${name} OBJECT ${NATIVE}/primitives.cpp)
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(${name} PRIVATE ISA=${name} ISA_${upper})
+  target_compile_options(${name} PRIVATE ${FLAGS} ${ARGN})
+  target_sources(_native PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+set(TARGET_CPU "${CMAKE_OSX_ARCHITECTURES}")
+if(NOT TARGET_CPU)
+  set(TARGET_CPU "${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+add_isa(portable)
+if(TARGET_CPU MATCHES "^(x86_64|AMD64|amd64)$")
+  set(AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+  add_isa(avx2 -mavx2 -mfma)
+  add_isa(avx512 ${AVX512})
+  add_isa(avx512bf16 ${AVX512} -mavx512bf16)
+elseif(TARGET_CPU MATCHES "^(aarch64|arm64)$")
+  add_isa(neon)
+else()
+  message(FATAL_ERROR "trueroll builds for x86-64 or 64-bit Arm, one at a time; the target is '${TARGET_CPU}'.")
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION trueroll/kernels)

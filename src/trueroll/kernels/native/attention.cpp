@@ -1,0 +1,239 @@
+#include "attention.h"
+
+#include <cmath>
+#include <cstring>
+
+namespace trueroll {
+namespace {
+
+constexpr int kTaskRows = 2 * kMaxTileRows;  // Query rows that pass over a page while it is in L1.
+constexpr int kMaxPosition = 1 << 24;        // Positions must be exact in fp32.
+
+// Taylor series in double, around the nearest quarter turn. libm's results differ from system to system.
+void cos_sin(float angle, float& cosine, float& sine) {
+  const int64_t quarters = int64_t(angle * 0x1.45f306dc9c883p-1 + 0.5);
+  const double r = angle - double(quarters) * 0x1.921fb5p0 - double(quarters) * 0x1.110b4611a6263p-26;
+  double c = 1, s = 1;
+  for (int n = 12; n > 0; n -= 2) {
+    c = 1 - c * (r * r) * (1.0 / (n * (n - 1)));
+    s = 1 - s * (r * r) * (1.0 / (n * (n + 1)));
+  }
+  const double around[4] = {c, -s * r, -c, s * r};
+  cosine = float(around[quarters % 4]);
+  sine = float(around[(quarters + 3) % 4]);
+}
+
+int checked(int size, int limit) {
+  require(size > 0 && size <= limit, "a size of the cache is out of range");
+  return size;
+}
+
+}  // namespace
+
+Cache::Cache(int pages, int layers, int heads, int dim, bool bf16)
+    : pages(checked(pages, 1 << 24)), layers(checked(layers, 1 << 10)), heads(checked(heads, 1 << 10)),
+      dim(checked(dim, 1 << 10)), bf16(bf16), key_bytes(Matrix::bytes(kPageSize, dim, bf16, false)),
+      value_panel_bytes(Matrix::bytes(kPanel, kPageSize, bf16, false)),
+      head_bytes(key_bytes + parts_of(dim, kPanel) * value_panel_bytes),
+      // An odd number of heads' worth, so that one head's pages spread over the CPU cache's sets.
+      page_bytes((size_t(layers) * heads | 1) * head_bytes), memory_(pages * page_bytes),
+      data_(memory_.take(pages * page_bytes)) {
+  require(dim % 2 == 0, "the head dimension must be even");
+}
+
+void Cache::copy_page(int from, int to) {
+  require(from >= 0 && from < pages && to >= 0 && to < pages, "a page is outside the cache");
+  std::memmove(data_ + to * page_bytes, data_ + from * page_bytes, page_bytes);
+}
+
+Attention::Attention(Context& context, Cache& cache, std::vector<Sequence> sequences,
+                     const std::vector<float>& frequencies)
+    : context_(context), cache_(cache), sequences_(std::move(sequences)) {
+  const int half = cache.dim / 2;
+  require(int(frequencies.size()) == half, "RoPE needs one frequency per pair of the head dimension");
+  for (float frequency : frequencies) require(frequency >= 0 && frequency <= 4, "a frequency is out of range");
+  for (Sequence& s : sequences_) {
+    require(s.start >= 0 && s.count > 0 && s.count <= kMaxPosition - s.start, "a position is out of range");
+    require(s.count <= kMaxPosition - tokens(), "the batch is too large");
+    require(s.outputs >= 0 && s.outputs <= s.count, "a sequence has more outputs than tokens");
+    const size_t used = parts_of(s.start + s.count, kPageSize);
+    require(used <= s.pages.size(), "a page table is too short");
+    s.pages.resize(used);
+    for (int32_t page : s.pages) require(page >= 0 && page < cache.pages, "a page is outside the cache");
+    for (int i = 0; i < s.count; ++i) {
+      if (i >= s.count - s.outputs) output_rows_.push_back(tokens());
+      slots_.push_back({s.pages[(s.start + i) / kPageSize], s.start + i});
+    }
+  }
+  turns_.resize(slots_.size() * cache.dim);
+  context.each_row(tokens(), cache.dim * 4, [&](int row) {
+    float* turn = turns_.data() + size_t(row) * cache.dim;
+    for (int i = 0; i < half; ++i) cos_sin(float(slots_[row].position) * frequencies[i], turn[i], turn[half + i]);
+  });
+}
+
+std::vector<Attention::Task> Attention::cut(bool outputs_only, int group) const {
+  const int queries = outputs_only ? int(output_rows_.size()) : tokens();
+  const int most = std::max(1, int(std::min<int64_t>(kTaskRows / group,
+                                                     int64_t(queries) * cache_.heads / context_.pool.threads())));
+  std::vector<Task> tasks;
+  int row = 0, y_row = 0;
+  for (const Sequence& s : sequences_) {
+    for (int i = outputs_only ? s.count - s.outputs : 0; i < s.count; i += most) {
+      const Span span{s.pages.data(), s.start + i, std::min(most, s.count - i), row + i, y_row};
+      const int before = span.position / kPageSize;
+      y_row += span.count;
+      if (!tasks.empty() && tasks.back().tokens + span.count <= most) {
+        Task& task = tasks.back();
+        const int32_t* end = span.pages + std::min(before, task.shared);
+        const int shared = int(std::mismatch(span.pages, end, task.spans[0].pages).first - span.pages);
+        // Joining must not cost the task most of what its spans already share.
+        if (shared > 0 && (task.spans.size() == 1 || 2 * shared > task.shared)) {
+          task.spans.push_back(span);
+          task.tokens += span.count;
+          task.shared = shared;
+          continue;
+        }
+      }
+      tasks.push_back({{span}, span.count, before});
+    }
+    row += s.count;
+  }
+  return tasks;
+}
+
+void Attention::run(const AttentionLayer& layer, Rows qkv, bool outputs_only, Rows y) {
+  const int dim = cache_.dim;
+  require(layer.index >= 0 && layer.index < cache_.layers && layer.window >= 0, "the layer is out of range");
+  require(layer.heads > 0 && layer.heads <= 1 << 10 && layer.heads % cache_.heads == 0,
+          "query heads must be a multiple of KV heads");
+  require(qkv.count == tokens() && qkv.width == (layer.heads + 2 * cache_.heads) * dim, "qkv has the wrong shape");
+  require(y.count == (outputs_only ? int(output_rows_.size()) : tokens()) && y.width == layer.heads * dim,
+          "the output has the wrong shape");
+  for (auto* norm : {&layer.query_norm, &layer.key_norm}) {
+    require(norm->empty() || int(norm->size()) == dim, "a head norm has the wrong size");
+  }
+  // Two tokens share each word of a page's values, so one thread stores a page's tokens, in order.
+  std::vector<int> edges;
+  for (int row = 0; row < tokens(); ++row) {
+    if (row == 0 || slots_[row].page != slots_[row - 1].page) edges.push_back(row);
+  }
+  edges.push_back(tokens());
+  context_.pool.run(int(edges.size()) - 1, [&](int item) {
+    for (int row = edges[item]; row < edges[item + 1]; ++row) store(layer, qkv.row(row), row);
+  });
+  std::vector<Task>& tasks = tasks_[outputs_only];
+  if (tasks.empty()) tasks = cut(outputs_only, layer.heads / cache_.heads);
+  const int count = int(tasks.size());
+  context_.pool.run(count * cache_.heads, [&](int item) { attend(layer, tasks[item % count], item / count, qkv, y); });
+}
+
+void Attention::store(const AttentionLayer& layer, float* qkv, int row) const {
+  const Primitives& isa = context_.isa;
+  const int dim = cache_.dim, slot = slots_[row].position % kPageSize;
+  const float* turn = turns_.data() + size_t(row) * dim;
+  for (int head = 0; head < layer.heads + cache_.heads; ++head) {
+    const std::vector<float>& norm = head < layer.heads ? layer.query_norm : layer.key_norm;
+    if (!norm.empty()) isa.rms_norm(qkv + head * dim, norm.data(), dim, layer.eps, qkv + head * dim);
+    isa.rotate(qkv + head * dim, turn, turn + dim / 2, dim / 2);
+  }
+  float* key = qkv + layer.heads * dim;
+  float* value = key + cache_.heads * dim;
+  if (cache_.bf16) isa.round_bf16(key, 2 * cache_.heads * dim);
+  for (int head = 0; head < cache_.heads; ++head, key += dim, value += dim) {
+    // A masked or stale slot has weight 0 and must add exactly nothing, so no value may be NaN or infinite.
+    // The key carries the fault instead, to the queries that really see it.
+    if (!isa.finite(value, dim)) {
+      std::fill(value, value + dim, 0.f);
+      key[0] = NAN;
+    }
+    char* keys = cache_.keys(layer.index, head) + slots_[row].page * cache_.page_bytes;
+    isa.to_column(cache_.bf16, key, dim, keys, slot);
+    isa.to_row(cache_.bf16, value, dim, keys + cache_.key_bytes, cache_.value_panel_bytes, slot);
+  }
+}
+
+void Attention::attend(const AttentionLayer& layer, const Task& task, int head, Rows qkv, Rows y) const {
+  thread_local struct {
+    Operand queries, weights;
+    Scratch scores, sums, totals;
+  } local;
+  const Primitives& isa = context_.isa;
+  const bool bf16 = cache_.bf16;
+  const Product product = bf16 ? Product::kBf16 : Product::kWide;
+  const int dim = cache_.dim, group = layer.heads / cache_.heads, rows = task.tokens * group;
+  const int shared = task.spans.size() > 1 ? task.shared * kPageSize : 0;  // Keys.
+  const char* keys = cache_.keys(layer.index, head);
+  int longest = 0;
+  for (const Span& span : task.spans) longest = std::max(longest, span.position + span.count);
+
+  Operand &queries = local.queries, &weights = local.weights;
+  queries.shape(isa, bf16, rows, dim);
+  weights.shape(isa, bf16, rows, longest);
+  const size_t score_stride = size_t(parts_of(longest, kPageSize)) * kPageSize + kBlock;
+  const size_t sum_stride = size_t(parts_of(dim, kPanel)) * kPanel;
+  float* scores = local.scores.hold(rows * score_stride);
+  float* sums = local.sums.hold(rows * sum_stride);
+  float* totals = local.totals.hold(rows);
+
+  // visit(row, span, token of the span, offset of the query head in a row of qkv or y)
+  auto each_query = [&](const auto& visit) {
+    int row = 0;
+    for (const Span& span : task.spans) {
+      for (int token = 0; token < span.count; ++token) {
+        for (int g = 0; g < group; ++g) visit(row++, span, token, (head * group + g) * dim);
+      }
+    }
+  };
+  // visit(first row, row count, pages, first key, end key, the pages that follow): the shared keys for all
+  // rows, and then each span's own.
+  auto each_stretch = [&](const auto& visit) {
+    if (shared) visit(0, rows, task.spans[0].pages, 0, shared, task.spans[0].pages);
+    int row = 0;
+    for (const Span& span : task.spans) {
+      const int32_t* next = &span == &task.spans.back() ? nullptr : (&span)[1].pages;
+      visit(row, span.count * group, span.pages, shared, span.position + span.count, next);
+      row += span.count * group;
+    }
+  };
+
+  each_query([&](int row, const Span& span, int token, int offset) {
+    isa.to_operand(bf16, qkv.row(span.row + token) + offset, dim, queries.at(row), queries.stride);
+  });
+  each_stretch([&](int top, int count, const int32_t* pages, int begin, int end, const int32_t* next) {
+    const int lines = parts_of(int(cache_.head_bytes / kLine), queries.blocks * parts_of(count, isa.tile_rows));
+    for (int key = begin; key < end; key += kPageSize) {
+      const int32_t* page = pages + key / kPageSize;
+      const int32_t* following = key + kPageSize < end ? page + 1 : next ? next + shared / kPageSize : page;
+      const char* ahead = keys + *following * cache_.page_bytes;
+      each_tile(isa, count, [&](int first, int tile_rows) {
+        isa.tile(product, tile_rows,
+                 {queries.at(top + first), queries.stride, queries.blocks, keys, page, cache_.page_bytes,
+                  queries.blocks, scores + (top + first) * score_stride + key, score_stride, false, ahead, lines});
+        ahead += size_t(lines) * queries.blocks * kLine;
+      });
+    }
+  });
+  const float scale = 1.f / std::sqrt(float(dim));
+  each_query([&](int row, const Span& span, int token, int) {
+    const int end = span.position + token + 1, first = layer.window ? std::max(0, end - layer.window) : 0;
+    totals[row] = isa.softmax(bf16, scores + row * score_stride, first, end,
+                              parts_of(span.position + span.count, kBlock), scale, weights.at(row), weights.stride);
+  });
+  each_stretch([&](int top, int count, const int32_t* pages, int begin, int end, const int32_t*) {
+    for (int panel = 0; panel * kPanel < dim; ++panel) {
+      each_tile(isa, count, [&](int first, int tile_rows) {
+        isa.tile(product, tile_rows,
+                 {weights.at(top + first, begin / kBlock), weights.stride, parts_of(end - begin, kBlock),
+                  keys + cache_.key_bytes + panel * cache_.value_panel_bytes, pages + begin / kPageSize,
+                  cache_.page_bytes, kPageSize / kBlock, sums + (top + first) * sum_stride + panel * kPanel,
+                  sum_stride, begin > 0, nullptr, 0});
+      });
+    }
+  });
+  each_query([&](int row, const Span& span, int token, int offset) {
+    isa.divide(sums + row * sum_stride, totals[row], dim, y.row(span.y_row + token) + offset);
+  });
+}
+
+}  // namespace trueroll

@@ -1,0 +1,81 @@
+// Causal attention over paged KV, with the head norms and RoPE that come before it.
+//
+// A score is one chain over the head dimension. A weight is exp((score - the row's maximum) / sqrt(dim)). An
+// output is one chain of weight x value over key position, divided by the row sum of the weights. So neither
+// the split into chunks nor reading shared pages once for many sequences shows in the bits.
+#pragma once
+#include "linear.h"
+
+namespace trueroll {
+
+// A page's keys are one panel, and its values one run of panels.
+constexpr int kPageSize = kPanel;
+
+class Cache {
+ public:
+  Cache(int pages, int layers, int heads, int dim, bool bf16);
+  void copy_page(int from, int to);
+  // In page 0. A head's values follow its keys.
+  char* keys(int layer, int head) const { return data_ + (size_t(layer) * heads + head) * head_bytes; }
+
+  const int pages, layers, heads, dim;
+  const bool bf16;
+  const size_t key_bytes, value_panel_bytes, head_bytes, page_bytes;
+
+ private:
+  Memory memory_;
+  char* data_;
+};
+
+struct Sequence {
+  int start, count;  // It feeds positions [start, start + count),
+  int outputs;       // of which the last `outputs` need a result.
+  std::vector<int32_t> pages;
+};
+
+struct AttentionLayer {
+  int index, heads, window;  // A window of 0 sees every earlier key.
+  std::vector<float> query_norm, key_norm;  // Empty: no norm.
+  float eps;
+};
+
+// One step's sequences, checked against the cache and cut into tasks. It serves every layer.
+class Attention {
+ public:
+  Attention(Context&, Cache&, std::vector<Sequence>, const std::vector<float>& frequencies);
+
+  // A row of `qkv` holds a token's query heads, key heads and value heads; it is rotated in place. Stores
+  // every token's KV, and then writes a row of `y` per token, or per output.
+  void run(const AttentionLayer&, Rows qkv, bool outputs_only, Rows y);
+
+  int tokens() const { return int(slots_.size()); }
+  const std::vector<int>& output_rows() const { return output_rows_; }
+
+ private:
+  struct Slot {
+    int32_t page;
+    int position;
+  };
+  struct Span {  // Consecutive queries of one sequence.
+    const int32_t* pages;
+    int position, count, row, y_row;
+  };
+  struct Task {  // Spans whose first `shared` pages are the same, and wholly before their queries.
+    std::vector<Span> spans;
+    int tokens, shared;
+  };
+
+  std::vector<Task> cut(bool outputs_only, int group) const;
+  void store(const AttentionLayer&, float* qkv, int row) const;
+  void attend(const AttentionLayer&, const Task&, int head, Rows qkv, Rows y) const;
+
+  Context& context_;
+  Cache& cache_;
+  std::vector<Sequence> sequences_;
+  std::vector<Slot> slots_;
+  std::vector<int> output_rows_;
+  std::vector<float> turns_;     // Per token: dim / 2 cosines, then the sines.
+  std::vector<Task> tasks_[2];  // By outputs_only.
+};
+
+}  // namespace trueroll

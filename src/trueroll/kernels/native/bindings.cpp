@@ -1,0 +1,206 @@
+// The boundary with Python: checks shapes, releases the GIL and calls a kernel. Callers own every array.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "program.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace trueroll;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using In = Array<const float, 2>;
+using Out = Array<float, 2>;
+using Vector = Array<const float, 1>;
+using Ints = Array<const int32_t, 1>;
+using NoGil = nb::gil_scoped_release;
+
+// An array that is written must be the caller's own, never a converted copy.
+const auto kOut = nb::arg().noconvert();
+
+int length(size_t size) {
+  require(size < 1 << 30, "an array is too large");
+  return int(size);
+}
+
+template <class Array2>
+Rows rows_of(const Array2& array) {
+  return {const_cast<float*>(array.data()), length(array.shape(0)), length(array.shape(1))};
+}
+
+Rows same_shape(const Out& y, const In& x) {
+  require(y.shape(0) == x.shape(0) && y.shape(1) == x.shape(1), "the arrays' shapes differ");
+  return rows_of(y);
+}
+
+template <class T>
+std::vector<T> copy_of(const Array<const T, 1>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+template <class T>
+nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
+  values.reserve(1);
+  auto* owned = new std::vector<T>(std::move(values));
+  nb::capsule owner(owned, [](void* pointer) noexcept { delete static_cast<std::vector<T>*>(pointer); });
+  return {owned->data(), {owned->size()}, owner};
+}
+
+std::vector<Sequence> sequences_of(const Ints& starts, const Ints& counts, const Ints& outputs,
+                                   const Array<const int32_t, 2>& pages) {
+  const size_t size = starts.size(), width = pages.shape(1);
+  require(counts.size() == size && outputs.size() == size && pages.shape(0) == size,
+          "a batch needs one start, count, output count and page table per sequence");
+  std::vector<Sequence> sequences;
+  for (size_t s = 0; s < size; ++s) {
+    const int32_t* table = pages.data() + s * width;
+    sequences.push_back({starts(s), counts(s), outputs(s), {table, table + width}});
+  }
+  return sequences;
+}
+
+template <class T>
+bool place(Matrix& matrix, Context& context, Array<const T, 2> rows, int first, std::optional<Vector> bias,
+           Array<uint32_t, 1> sums) {
+  const size_t count = rows.shape(0);
+  require(rows.shape(1) == size_t(matrix.inputs) && sums.size() == count && (!bias || bias->size() == count),
+          "the rows do not fit the matrix");
+  NoGil released;
+  return matrix.place(context, rows.data(), sizeof(T) == 2, length(count), first, bias ? bias->data() : nullptr,
+                      sums.data());
+}
+
+nb::tuple draw(Context& context, In logits, Array<const uint8_t, 1> settings) {
+  require(settings.size() % sizeof(Draw) == 0, "the settings are not an array of DRAW");
+  std::vector<Draw> draws(length(settings.size() / sizeof(Draw)));
+  if (!draws.empty()) std::memcpy(draws.data(), settings.data(), settings.size());
+  std::vector<int32_t> tokens, ids;
+  std::vector<float> logprobs, peaks, mask_logprobs;
+  std::vector<uint8_t> ok;
+  std::vector<double> log_totals;
+  std::vector<int64_t> offsets{0};
+  {
+    NoGil released;
+    for (const Drawn& one : sample(context, rows_of(logits), draws)) {
+      tokens.push_back(one.token), logprobs.push_back(one.logprob), ok.push_back(one.ok);
+      peaks.push_back(one.peak), log_totals.push_back(one.log_total);
+      ids.insert(ids.end(), one.mask.begin(), one.mask.end());
+      mask_logprobs.insert(mask_logprobs.end(), one.mask_logprobs.begin(), one.mask_logprobs.end());
+      offsets.push_back(int64_t(ids.size()));
+    }
+  }
+  auto give = [](auto& values) { return to_numpy(std::move(values)); };
+  return nb::make_tuple(give(tokens), give(logprobs), give(ok), give(peaks), give(log_totals), give(offsets),
+                        give(ids), give(mask_logprobs));
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // An engine's daemon thread may outlive the module.
+  m.attr("PAGE_SIZE") = kPageSize;
+  m.attr("MAX_VOCABULARY") = kMaxVocabulary;
+  m.attr("DRAW_BYTES") = sizeof(Draw);
+  m.def("available_isas", [] {
+    std::vector<std::string> names;
+    for (const Primitives* isa : available_isas()) names.push_back(isa->name);
+    return names;
+  });
+
+  nb::class_<Memory>(m, "Memory").def("__init__", [](Memory* self, size_t bytes) {
+    require(bytes < size_t(1) << 56, "the size is out of range");
+    new (self) Memory(bytes);
+  });
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def(nb::init<std::shared_ptr<Memory>, int, int, bool, bool, bool>())
+      .def_static("bytes", &Matrix::bytes)
+      .def_ro("outputs", &Matrix::outputs)
+      .def("place_float32", &place<float>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOut)
+      .def("place_bfloat16", &place<uint16_t>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOut);
+
+  nb::class_<Cache>(m, "Cache")
+      .def(nb::init<int, int, int, int, bool>())
+      .def_ro("pages", &Cache::pages)
+      .def_ro("page_bytes", &Cache::page_bytes)
+      .def("copy_page", &Cache::copy_page);
+
+  nb::class_<AttentionLayer>(m, "AttentionLayer")
+      .def(nb::init<int, int, int, std::vector<float>, std::vector<float>, float>());
+
+  nb::class_<Context>(m, "Context")
+      .def("__init__", [](Context* self, const std::string& name, int threads) {
+        require(threads >= 1 && threads <= 1024, "the thread count is out of range");
+        for (const Primitives* isa : available_isas()) {
+          if (name == isa->name) return void(new (self) Context(*isa, threads));
+        }
+        require(false, "this CPU lacks that instruction set");
+      })
+      .def("linear", [](Context& self, In x, const Matrix& w, Out y) {
+        NoGil released;
+        thread_local Operand operand;
+        to_operand(self, rows_of(x), nullptr, 0, w.bf16, operand);
+        linear(self, operand, w, false, rows_of(y));
+      }, nb::arg(), nb::arg(), kOut)
+      .def("rms_norm", [](Context& self, In x, Vector weight, float eps, Out y) {
+        const Rows in = rows_of(x), out = same_shape(y, x);
+        require(weight.size() == x.shape(1), "the norm has the wrong size");
+        NoGil released;
+        self.each_row(in.count, in.width, [&](int row) {
+          self.isa.rms_norm(in.row(row), weight.data(), in.width, eps, out.row(row));
+        });
+      }, nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("swiglu", [](Context& self, In x, Out y) {
+        const Rows in = rows_of(x), out = rows_of(y);
+        require(in.count == out.count && in.width == 2 * out.width, "a row must hold its gates and then its ups");
+        NoGil released;
+        self.each_row(in.count, in.width, [&](int row) {
+          self.isa.swiglu(in.row(row), in.row(row) + out.width, out.width, out.row(row));
+        });
+      }, nb::arg(), kOut)
+      .def("round_bf16", [](Context& self, Out x) {
+        const Rows rows = rows_of(x);
+        NoGil released;
+        self.each_row(rows.count, rows.width, [&](int row) { self.isa.round_bf16(rows.row(row), rows.width); });
+      }, kOut)
+      .def("attention", [](Context& self, Out qkv, Ints starts, Ints counts, Array<const int32_t, 2> pages,
+                           Cache& cache, const AttentionLayer& layer, Vector frequencies, Out y) {
+        auto sequences = sequences_of(starts, counts, counts, pages);
+        NoGil released;
+        Attention(self, cache, std::move(sequences), copy_of(frequencies)).run(layer, rows_of(qkv), false, rows_of(y));
+      }, kOut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("sample", &draw)
+      .def("log_softmax", [](Context& self, In logits, Out y) {
+        NoGil released;
+        log_softmax(self, rows_of(logits), same_shape(y, logits));
+      }, nb::arg(), kOut)
+      .def("top_ids", [](Context& self, In values, Array<int32_t, 2> ids) {
+        require(ids.shape(0) == values.shape(0), "the arrays' shapes differ");
+        NoGil released;
+        top_ids(self, rows_of(values), length(ids.shape(1)), ids.data());
+      }, nb::arg(), kOut);
+
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Context>, bool, std::vector<float>>())
+      .def("embed", &Program::embed)
+      .def("operand", &Program::operand)
+      .def("linear", &Program::linear)
+      .def("gated_linear", &Program::gated_linear)
+      .def("attention", &Program::attention)
+      .def("keep_outputs", &Program::keep_outputs)
+      .def("run", [](Program& self, Ints token_ids, Ints starts, Ints counts, Ints outputs,
+                     Array<const int32_t, 2> pages, Cache& cache, int result, Out y) {
+        auto sequences = sequences_of(starts, counts, outputs, pages);
+        NoGil released;
+        self.run(copy_of(token_ids), std::move(sequences), cache, result, rows_of(y));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut);
+}

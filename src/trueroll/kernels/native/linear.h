@@ -1,0 +1,72 @@
+// y[m, n] = sum over k of x[m, k] * w[n, k], then + bias[n], then + the residual. The order of the sum is in
+// primitives.cpp. Threads split m and n, never k, so a row's bits do not depend on its batch.
+#pragma once
+#include "context.h"
+
+namespace trueroll {
+
+// Rows of fp32, side by side.
+struct Rows {
+  float* data = nullptr;
+  int count = 0, width = 0;
+  float* row(int index) const { return data + size_t(index) * width; }
+};
+
+// A matmul's input, rounded if `bf16` and laid out for the tiles.
+class Operand {
+ public:
+  void shape(const Primitives& isa, bool bf16, int rows, int width);
+  char* at(int row, int block = 0) const { return data_ + block * stride + size_t(row) * row_bytes; }
+  void get(int row, float* y) const;
+
+  bool bf16 = false;
+  int rows = 0, width = 0, blocks = 0, row_bytes = 0;
+  size_t stride = 0;
+
+ private:
+  Scratch scratch_;
+  char* data_ = nullptr;
+};
+
+// Weights, packed once into panels. A gated matrix holds 16 gate rows and then their 16 up rows per panel.
+class Matrix {
+ public:
+  // `bf16` rounds weights and inputs. `narrow` stores 16 bits, and takes only bf16 weights unless it rounds.
+  Matrix(std::shared_ptr<Memory> memory, int outputs, int inputs, bool bf16, bool narrow, bool gated);
+  static size_t bytes(int outputs, int inputs, bool narrow, bool gated);
+
+  // Packs `count` rows of fp32 or bf16 as outputs `first`, ...; or, if gated, as the gate (0) or up (1) rows.
+  // Writes a checksum per row of the values as they are held. False if one is not finite.
+  bool place(Context&, const void* rows, bool rows_bf16, int count, int first, const float* bias, uint32_t* sums);
+  void get(int output, float* y) const;
+
+  const char* panel(int index) const { return data_ + index * panel_bytes; }
+  const float* bias(int panel) const { return bias_.empty() ? nullptr : bias_.data() + panel * kPanel; }
+
+  const int outputs, inputs, panels;
+  const bool bf16, narrow, gated;
+  const size_t panel_bytes;
+
+ private:
+  std::shared_ptr<Memory> memory_;
+  char* data_;
+  std::vector<float> bias_;
+};
+
+// Calls tile(first row, row count) over `rows` rows, in the fewest tiles, evenly filled.
+template <class Visit>
+void each_tile(const Primitives& isa, int rows, const Visit& visit) {
+  for (int first = 0, left = parts_of(rows, isa.tile_rows); left > 0; --left) {
+    const int count = parts_of(rows - first, left);
+    visit(first, count);
+    first += count;
+  }
+}
+
+// `norm`, if given, is the weight of an RMS norm to apply first.
+void to_operand(Context&, Rows x, const float* norm, float eps, bool bf16, Operand& y);
+// `next`, if given, is the matrix that will be used next: its first panels are prefetched.
+void linear(Context&, const Operand& x, const Matrix& w, bool add, Rows y, const Matrix* next = nullptr);
+void gated_linear(Context&, const Operand& x, const Matrix& w, Operand& y, const Matrix* next = nullptr);
+
+}  // namespace trueroll

@@ -1,0 +1,131 @@
+#include "pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace trueroll {
+namespace {
+
+// Long enough to bridge the Python between two steps; after that an idle worker sleeps.
+constexpr auto kSpin = std::chrono::microseconds(500);
+
+// Round to nearest and flush denormals, as vdpbf16ps always does; then restore the thread's own mode.
+class FlushMode {
+ public:
+#if defined(__x86_64__)
+  FlushMode() : saved_(_mm_getcsr()) { _mm_setcsr(0x9fc0); }
+  ~FlushMode() { _mm_setcsr(unsigned(saved_)); }
+#else
+  FlushMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    asm volatile("msr fpcr, %0" ::"r"(uint64_t(1) << 24) : "memory");
+  }
+  ~FlushMode() { asm volatile("msr fpcr, %0" ::"r"(saved_) : "memory"); }
+#endif
+
+ private:
+  uint64_t saved_;
+};
+
+// One turn of a wait. Now and then it offers the core to another thread, and returns true.
+bool relax(unsigned turn) {
+#if defined(__x86_64__)
+  _mm_pause();
+#else
+  asm volatile("yield");
+#endif
+  if (turn % 1024) return false;
+  std::this_thread::yield();
+  return true;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : threads_(threads), owner_(getpid()), shares_(new Share[threads]), crew_(new Crew) {
+  try {
+    for (int thread = 1; thread < threads; ++thread) crew_->workers.emplace_back(&Pool::serve, this, thread);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() {
+  if (getpid() == owner_) stop();
+  else (void)crew_.release();
+}
+
+void Pool::stop() {
+  {
+    std::lock_guard lock(crew_->mutex);
+    stopping_ = true;
+  }
+  crew_->wake.notify_all();
+  for (auto& worker : crew_->workers) worker.join();
+}
+
+void Pool::run(int items, void (*call)(const void*, int), const void* context) {
+  FlushMode mode;
+  if (items <= 1 || threads_ == 1) {
+    for (int item = 0; item < items; ++item) call(context, item);
+    return;
+  }
+  std::lock_guard caller(caller_);
+  call_ = call;
+  context_ = context;
+  for (int thread = 0; thread < threads_; ++thread) {
+    shares_[thread].next.store(share(items, thread), std::memory_order_relaxed);
+    shares_[thread].end = share(items, thread + 1);
+  }
+  ++job_;
+  if (sleepers_ > 0 && getpid() == owner_) {
+    std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
+  }
+  drain(0);
+  ++job_;
+  for (unsigned turn = 1; inside_ > 0; ++turn) relax(turn);
+  if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+}
+
+void Pool::drain(int thread) {
+  try {
+    for (int offset = 0; offset < threads_; ++offset) {
+      Share& share = shares_[(thread + offset) % threads_];
+      for (int item; (item = share.next.fetch_add(1, std::memory_order_relaxed)) < share.end;) call_(context_, item);
+    }
+  } catch (const std::bad_alloc&) {
+    out_of_memory_ = true;
+  }
+}
+
+void Pool::serve(int thread) {
+  FlushMode mode;
+  uint64_t served = 0, job = 0;
+  auto called = [&] { return ((job = job_) % 2 && job != served) || stopping_; };
+  while (true) {
+    auto deadline = std::chrono::steady_clock::now() + kSpin;
+    for (unsigned turn = 1; !called(); ++turn) {
+      if (relax(turn) && std::chrono::steady_clock::now() > deadline) {
+        std::unique_lock lock(crew_->mutex);
+        ++sleepers_;
+        if (!called()) crew_->wake.wait(lock);
+        --sleepers_;
+        deadline = std::chrono::steady_clock::now() + kSpin;
+      }
+    }
+    if (stopping_) return;
+    // Announce first and look again: either the caller sees us inside, or we see the job closed.
+    ++inside_;
+    if (job_ == job) drain(thread);
+    --inside_;
+    served = job;
+  }
+}
+
+}  // namespace trueroll

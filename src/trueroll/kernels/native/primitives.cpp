@@ -1,0 +1,340 @@
+// The arithmetic. Its order is part of the interface: changing it changes ARITHMETIC.
+//
+// Products: one fp32 chain of fused multiply-adds over k, from +0, in pairs, the odd index first
+//   (1, 0, 3, 2, ...). Lanes and threads run across outputs, never across k.
+// Row sums: 16 lanes by index, then the tree (i, i + 8), (i, i + 4), (i, i + 2), (i, i + 1).
+// bf16: round to nearest even; below 2^-50 is zero. No chain of such products can reach the denormals, at
+//   whose edge x86 and Arm flush differently.
+// exp: 0 below -40, else 2^n times the Taylor polynomial of degree 6 in the remainder.
+//
+// Nothing here may instantiate a library template: the linker could pick this file's copy, with its wider
+// instructions, for every caller.
+#include "primitives.h"
+
+#include "vec.h"
+
+namespace trueroll {
+namespace {
+
+constexpr float kInfinity = __builtin_inff();
+constexpr int kParts = kBlock / kWidth;  // Vectors per block.
+
+// The first n lanes, and `fill` in the rest.
+INLINE Vec load(const float* x, int n, float fill = 0) {
+  if (__builtin_expect(n >= kWidth, 1)) return read<Vec>(x);
+  float lanes[kWidth];
+  for (int i = 0; i < kWidth; ++i) lanes[i] = i < n ? x[i] : fill;
+  return read<Vec>(lanes);
+}
+
+INLINE void store(float* y, int n, Vec value) {
+  if (__builtin_expect(n >= kWidth, 1)) return write(y, value);
+  float lanes[kWidth];
+  write(lanes, value);
+  for (int i = 0; i < n; ++i) y[i] = lanes[i];
+}
+
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
+INLINE Vec without_tiny(Vec x) { return magnitude(x) < 0x1p-50f ? Vec{} : x; }
+INLINE Vec nearest_bf16(Vec x) { return Vec((Bits(x) + 0x7fffu + (Bits(x) >> 16 & 1u)) & 0xffff0000u); }
+
+INLINE float sum_lanes(const Vec (&parts)[kParts]) {
+  float lanes[kBlock];
+  __builtin_memcpy(lanes, parts, sizeof lanes);
+  UNROLL for (int step = kBlock / 2; step > 0; step /= 2) {
+    UNROLL for (int i = 0; i < step; ++i) lanes[i] += lanes[i + step];
+  }
+  return lanes[0];
+}
+
+// For x <= 0. A NaN stays one.
+INLINE Vec exp_negative(Vec x) {
+  const Vec shifter = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the low bits.
+  Vec shifted = fused(x, splat(0x1.715476p0f), shifter);
+  Vec n = shifted - shifter;
+  Vec r = fused(n, splat(-0x1.7f7d1cp-20f), fused(n, splat(-0x1.62e4p-1f), x));
+  Vec p = fused(splat(1.f / 720), r, splat(1.f / 120));
+  p = fused(fused(fused(p, r, splat(1.f / 24)), r, splat(1.f / 6)), r, splat(0.5f));
+  p = fused(fused(p, r, splat(1)), r, splat(1));
+  return x < -40.f ? Vec{} : p * Vec((Bits(shifted) << 23) + 0x3f800000u);
+}
+
+INLINE Vec gated(Vec gate, Vec up) {
+  Vec e = exp_negative(-magnitude(gate));
+  return (gate < 0.f ? gate * e : gate) / (1.f + e) * up;
+}
+
+// Writes vector `part` of one operand block's row.
+INLINE void put(bool bf16, char* row, int part, Vec x) {
+  if (bf16 && kPairs) return write_bf16(row + part * kWidth * 2, x);
+  write(row + part * kWidth * 4, bf16 ? nearest_bf16(x) : x);
+}
+
+// ---- Matmul ----
+
+// Advances R x V running sums over one block.
+template <Product P, int R, int V>
+INLINE void chain_block(Vec (&sums)[R][V], const char* x, const char* w) {
+  constexpr int kRow = kPanel * 4, kVector = kWidth * 4;
+  if constexpr (P == Product::kBf16 && kPairs) {
+    UNROLL for (int pair = 0; pair < kBlock / 2; ++pair) {
+      UNROLL for (int r = 0; r < R; ++r) {
+        Bits both = Bits{} + read<uint32_t>(x + r * kBlock * 2 + pair * 4);
+        UNROLL for (int v = 0; v < V; ++v) {
+          sums[r][v] = dot_pairs(read<Bits>(w + pair * kRow + v * kVector), both, sums[r][v]);
+        }
+      }
+    }
+  } else {
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < kBlock / 2; ++pair) {
+      UNROLL for (int odd = 1; odd >= 0; --odd) {
+        Vec weights[V];
+        UNROLL for (int v = 0; v < V; ++v) {
+          Bits word = read<Bits>(w + (P == Product::kWide ? 2 * pair + odd : pair) * kRow + v * kVector);
+          weights[v] = Vec(P == Product::kWide ? word : odd ? word & 0xffff0000u : word << 16);
+        }
+        UNROLL for (int r = 0; r < R; ++r) {
+          Vec input = splat(read<float>(x + (r * kBlock + 2 * pair + odd) * 4));
+          UNROLL for (int v = 0; v < V; ++v) {
+            sums[r][v] = P == Product::kBf16 ? fused_bf16(weights[v], input, sums[r][v])
+                                             : fused(weights[v], input, sums[r][v]);
+          }
+        }
+        asm volatile("" ::: "memory");  // Reload the words: holding them would spill a sum.
+      }
+    }
+  }
+}
+
+constexpr int vectors_for(int rows) {
+  int vectors = kPanel / kWidth;
+  while (vectors > 2 && rows * vectors > kSums - 2) vectors /= 2;
+  return kWidth == 4 && vectors == 2 && rows * 4 <= kSums ? 4 : vectors;
+}
+
+template <Product P, int R>
+void tile_of(const Tile& tile) {
+  constexpr int V = vectors_for(R), kPasses = kPanel / (V * kWidth);
+  constexpr int kBlockBytes = kBlock * kPanel * (P == Product::kWide ? 4 : 2);
+  const Tile t = tile;
+  const int lines = (t.ahead_lines + kPasses - 1) / kPasses;
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(t.ahead);  // May run past any allocation.
+  for (int column = 0; column < kPanel; column += V * kWidth) {
+    Vec sums[R][V];
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        sums[r][v] = t.carry ? read<Vec>(t.out + r * t.out_stride + column + v * kWidth) : Vec{};
+      }
+    }
+    const int32_t* run = t.runs;
+    const char* w = nullptr;
+    for (int block = 0, left = 0; block < t.blocks; ++block, --left, w += kBlockBytes) {
+      if (left == 0) w = t.w + *run++ * t.run_stride, left = t.run_blocks;
+      for (int i = 0; i < lines; ++i, ahead += kLine) __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
+      chain_block<P>(sums, t.x + block * t.x_stride, w + column * 4);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) write(t.out + r * t.out_stride + column + v * kWidth, sums[r][v]);
+    }
+  }
+}
+
+template <int R = kTileRows>
+void tile(Product product, int rows, const Tile& t) {
+  if constexpr (R > 1) {
+    if (rows < R) return tile<R - 1>(product, rows, t);
+  }
+  switch (product) {
+    case Product::kBf16: return tile_of<Product::kBf16, R>(t);
+    case Product::kNarrow: return tile_of<Product::kNarrow, R>(t);
+    case Product::kWide: return tile_of<Product::kWide, R>(t);
+  }
+}
+
+INLINE Vec biased(const float* row, const float* bias, int column) {
+  return bias ? read<Vec>(row + column) + read<Vec>(bias + column) : read<Vec>(row + column);
+}
+
+void finish(const float* tile, int rows, int columns, const float* bias, bool add, float* y, size_t stride) {
+  for (int r = 0; r < rows; ++r, tile += kPanel, y += stride) {
+    for (int i = 0; i < columns; i += kWidth) {
+      Vec value = biased(tile, bias, i);
+      store(y + i, columns - i, add ? value + load(y + i, columns - i) : value);
+    }
+  }
+}
+
+void finish_gated(bool bf16, const float* tile, int rows, const float* bias, char* operand) {
+  for (int r = 0; r < rows; ++r, tile += kPanel, operand += kBlock * (bf16 && kPairs ? 2 : 4)) {
+    UNROLL for (int part = 0; part < kParts; ++part) {
+      Vec y = gated(biased(tile, bias, part * kWidth), biased(tile, bias, kBlock + part * kWidth));
+      put(bf16, operand, part, bf16 ? without_tiny(y) : y);
+    }
+  }
+}
+
+// ---- Layouts ----
+
+void to_operand(bool bf16, const float* x, int n, char* operand, size_t stride) {
+  for (int i = 0; i < n; operand += stride) {
+    UNROLL for (int part = 0; part < kParts; ++part, i += kWidth) {
+      Vec value = i < n ? load(x + i, n - i) : Vec{};
+      put(bf16, operand, part, bf16 ? without_tiny(value) : value);
+    }
+  }
+}
+
+void round_bf16(float* x, int n) {
+  for (int i = 0; i < n; i += kWidth) {
+    Vec value = load(x + i, n - i);
+    store(x + i, n - i, value == value ? nearest_bf16(without_tiny(value)) : value);
+  }
+}
+
+void to_column(bool narrow, const float* x, int n, char* panel, int column) {
+  const uint32_t* from = reinterpret_cast<const uint32_t*>(x);
+  uint32_t* to = reinterpret_cast<uint32_t*>(panel) + column;
+  if (!narrow) {
+    for (int k = 0; k < n; ++k) to[size_t(k) * kPanel] = from[k];
+    return;
+  }
+  for (int pair = 0; pair < n / 2; ++pair) to[size_t(pair) * kPanel] = from[2 * pair + 1] | from[2 * pair] >> 16;
+  if (n % 2) to[size_t(n / 2) * kPanel] = from[n - 1] >> 16;
+}
+
+void to_row(bool narrow, const float* x, int n, char* panels, size_t stride, int k) {
+  for (int i = 0; i < n; i += kWidth) {
+    char* to = panels + i / kPanel * stride + ((narrow ? k / 2 : k) * kPanel + i % kPanel) * 4;
+    Bits value = Bits(load(x + i, n - i)), old = read<Bits>(to);
+    write(to, !narrow ? value : k % 2 ? value | (old & 0xffffu) : value >> 16 | (old & 0xffff0000u));
+  }
+}
+
+void widen(const uint16_t* bf16, int n, float* y) {
+  for (int i = 0; i < n; ++i) write(y + i, uint32_t(bf16[i]) << 16);
+}
+
+bool finite(const float* x, int n) {
+  uint32_t overflow = 0;
+  for (int i = 0; i < n; ++i) overflow |= (read<uint32_t>(x + i) & 0x7f800000u) + 0x00800000u;
+  return !(overflow >> 31);
+}
+
+// A sum of position-keyed bijections: any one changed value changes it.
+uint32_t checksum(const float* x, int n) {
+  uint32_t sum = 0;
+  for (int i = 0; i < n; ++i) {
+    uint32_t h = read<uint32_t>(x + i) + uint32_t(i) * 0x9e3779b1u;
+    h = (h ^ h >> 16) * 0x85ebca6bu;
+    sum += h ^ h >> 13;
+  }
+  return sum;
+}
+
+// ---- Rows ----
+
+void swiglu(const float* gate, const float* up, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, gated(load(gate + i, n - i), load(up + i, n - i)));
+}
+
+void rms_norm(const float* x, const float* weight, int n, float eps, float* y) {
+  Vec squares[kParts] = {};
+  for (int i = 0; i < n;) {
+    UNROLL for (int part = 0; part < kParts; ++part, i += kWidth) {
+      Vec value = i < n ? load(x + i, n - i) : Vec{};
+      squares[part] = fused(value, value, squares[part]);
+    }
+  }
+  float scale = 1.f / __builtin_sqrtf(sum_lanes(squares) / float(n) + eps);
+  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, load(x + i, n - i) * scale * load(weight + i, n - i));
+}
+
+void rotate(float* x, const float* cos, const float* sin, int half) {
+  for (int i = 0; i < half; i += kWidth) {
+    int n = half - i;
+    Vec a = load(x + i, n), b = load(x + half + i, n), c = load(cos + i, n), s = load(sin + i, n);
+    store(x + i, n, a * c - b * s);
+    store(x + half + i, n, b * c + a * s);
+  }
+}
+
+// Adding zero turns -0 into +0.
+void divide(const float* x, float divisor, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, load(x + i, n - i) / divisor + 0.f);
+}
+
+float softmax(bool bf16, float* scores, int first, int end, int blocks, float scale, char* operand, size_t stride) {
+  const int n = blocks * kBlock;
+  for (int i = 0; i < first; ++i) scores[i] = -kInfinity;
+  for (int i = end; i < n; ++i) scores[i] = -kInfinity;
+  Vec best = splat(-kInfinity);
+  for (int i = 0; i < n; i += kWidth) best = larger(read<Vec>(scores + i), best);
+  float lanes[kWidth];
+  write(lanes, best);
+  UNROLL for (int step = kWidth / 2; step > 0; step /= 2) {
+    UNROLL for (int i = 0; i < step; ++i) lanes[i] = lanes[i] > lanes[i + step] ? lanes[i] : lanes[i + step];
+  }
+  const Vec peak = splat(lanes[0]);
+  Vec sums[kParts] = {};
+  for (int i = 0; i < n; operand += stride) {
+    UNROLL for (int part = 0; part < kParts; ++part, i += kWidth) {
+      Vec weight = exp_negative((read<Vec>(scores + i) - peak) * scale);
+      sums[part] += weight;
+      put(bf16, operand, part, weight);  // At least exp(-40), which is still clear of the denormals.
+    }
+  }
+  return sum_lanes(sums);
+}
+
+// ---- Sampling ----
+
+bool peaks(const float* z, int n, float* peaks, int buckets) {
+  for (int b = 0; b < buckets; ++b) peaks[b] = -kInfinity;
+  unsigned usable = (1u << kWidth) - 1;
+  for (int i = 0, b = 0; i < n; i += kWidth, b = b + kWidth == buckets ? 0 : b + kWidth) {
+    Vec value = load(z + i, n - i, -kInfinity);
+    usable &= lanes_at_least(splat(__FLT_MAX__), value);
+    write(peaks + b, larger(value, read<Vec>(peaks + b)));
+  }
+  return usable == (1u << kWidth) - 1;
+}
+
+int at_least(const float* z, int n, float floor, int32_t* ids) {
+  int count = 0;
+  for (int i = 0; i < n; i += kWidth) {
+    unsigned lanes = lanes_at_least(load(z + i, n - i, __builtin_nanf("")), splat(floor));
+    for (; lanes; lanes &= lanes - 1) ids[count++] = i + __builtin_ctz(lanes);
+  }
+  return count;
+}
+
+void exp_below(const float* z, int n, float peak, float* y) {
+  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, exp_negative(load(z + i, n - i, peak) - peak));
+}
+
+uint64_t mass(const float* z, int n, float peak) {
+  Ints high{}, low{};  // 20 bits of each mass apiece.
+  for (int i = 0; i < n; i += kWidth) {
+    Vec scaled = exp_negative(load(z + i, n - i, -kInfinity) - peak) * 0x1p20f;
+    Ints whole = __builtin_convertvector(scaled, Ints);
+    high += whole;
+    low += __builtin_convertvector((scaled - __builtin_convertvector(whole, Vec)) * 0x1p20f, Ints);
+  }
+  uint64_t total = 0;
+  for (int i = 0; i < kWidth; ++i) total += (uint64_t(high[i]) << 20) + uint64_t(low[i]);
+  return total;
+}
+
+}  // namespace
+
+#define QUOTE(name) #name
+#define NAME(name) QUOTE(name)
+extern const Primitives ISA;
+const Primitives ISA = {
+    NAME(ISA), kTileRows, kPairs ? 2 : 4, tile<>,   finish,   finish_gated, swiglu, to_operand, round_bf16,
+    to_column, to_row,    widen,          finite,   checksum, rms_norm,     rotate, divide,     softmax,
+    peaks,     at_least,  exp_below,      mass,
+};
+
+}  // namespace trueroll

@@ -1,0 +1,120 @@
+"""The arithmetic in plain NumPy: slow, and equal to the kernels bit for bit away from the denormals."""
+
+import math
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+F32 = np.float32
+Floats = NDArray[np.float32]
+
+
+def fused(a: Any, b: Any, c: Any) -> Floats:
+    """a * b + c with one rounding: rounding the sum to odd in double makes the second one harmless."""
+    product, addend = np.float64(F32(a)) * np.float64(F32(b)), np.float64(F32(c))
+    total = np.asarray(product + addend)
+    part = total - product
+    error = (product - (total - part)) + (addend - part)
+    inexact_and_even = (error != 0) & (total.view(np.int64) & 1 == 0)
+    return np.where(inexact_and_even, np.nextafter(total, np.copysign(np.inf, error)), total).astype(F32)
+
+
+def round_bf16(x: Floats) -> Floats:
+    return np.where(abs(x) < 2.0**-50, F32(0), x).astype(ml_dtypes.bfloat16).astype(F32)
+
+
+def chain(x: Floats, weights: Floats) -> Floats:
+    """x @ weights.T, in pairs with the odd index first."""
+    y = np.zeros((len(x), len(weights)), F32)
+    for k in sorted(range(x.shape[1]), key=lambda k: k ^ 1):
+        y = fused(x[:, k, None], weights[None, :, k], y)
+    return y
+
+
+def linear(x: Floats, weights: Floats, bf16: bool, bias: Floats | None = None) -> Floats:
+    y = chain(round_bf16(x), round_bf16(weights)) if bf16 else chain(x, weights)
+    return y if bias is None else y + bias
+
+
+def row_dot(a: Floats, b: Floats) -> Floats:
+    """The sum of a * b along each row: 16 lanes by index, then a tree."""
+    lanes = np.zeros((len(a), 16), F32)
+    for i in range(a.shape[1]):
+        lanes[:, i % 16] = fused(a[:, i], b[:, i], lanes[:, i % 16])
+    for half in (8, 4, 2, 1):
+        lanes = lanes[:, :half] + lanes[:, half:]
+    return lanes
+
+
+def exp(x: Floats) -> Floats:
+    """For x <= 0."""
+    shifter, clipped = F32(1.5 * 2**23), np.maximum(x, F32(-41))
+    n = fused(clipped, 1 / math.log(2), shifter) - shifter
+    ln2_high = float.fromhex("0x1.62e4p-1")
+    r = fused(n, ln2_high - math.log(2), fused(n, -ln2_high, clipped))
+    p = np.full_like(x, 1 / 720)
+    for degree in range(5, -1, -1):
+        p = fused(p, r, 1 / math.factorial(degree))
+    return np.where(x < -40, F32(0), np.ldexp(p, n.astype(np.int32)))
+
+
+def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
+    return x * (F32(1) / np.sqrt(row_dot(x, x) / F32(x.shape[1]) + F32(eps))) * weight
+
+
+def swiglu(gate: Floats, up: Floats) -> Floats:
+    e = exp(-abs(gate))
+    return np.where(gate < 0, gate * e, gate) / (F32(1) + e) * up
+
+
+def rotate(x: Floats, frequencies: Floats) -> Floats:
+    """One head of a sequence: [tokens, dim]. The kernel's series and libm agree once rounded to float32."""
+    angles = (np.arange(len(x), dtype=F32)[:, None] * frequencies).astype(np.float64)
+    cos, sin = np.cos(angles).astype(F32), np.sin(angles).astype(F32)
+    a, b = np.split(x, 2, axis=1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
+
+
+def attend(q: Floats, k: Floats, v: Floats, bf16: bool, window: int = 0) -> Floats:
+    """One head of a sequence: [tokens, dim] each."""
+    back = np.arange(len(q))[:, None] - np.arange(len(q))
+    scores = np.where((back >= 0) & (back < (window or len(q))), linear(q, k, bf16), F32(-np.inf))
+    weights = exp((scores - scores.max(1, keepdims=True)) * (F32(1) / np.sqrt(F32(q.shape[1]))))
+    rounded = weights.astype(ml_dtypes.bfloat16).astype(F32)
+    sums = chain(rounded, round_bf16(v).T) if bf16 else chain(weights, v.T)
+    return sums / row_dot(weights, np.ones_like(weights)) + F32(0)
+
+
+def philox(seed: int, sample: int, position: int) -> int:
+    """The first 64 bits of Philox4x32-10."""
+    word = 2**32
+    (high, low), (a, b, c, d) = divmod(seed, word), (position, sample, 0, 0)
+    for _ in range(10):
+        first, second = divmod(a * 0xD2511F53, word), divmod(c * 0xCD9E8D57, word)
+        a, b, c, d = second[0] ^ b ^ low, second[1], first[0] ^ d ^ high, first[1]
+        low, high = (low + 0x9E3779B9) % word, (high + 0xBB67AE85) % word
+    return b * word + a
+
+
+def sample(logits: Floats, draw: Any) -> tuple[int, float, list[int]]:
+    """The token, its logprob and the mask, for one row and one DRAW."""
+    z = logits / (draw["temperature"] or F32(1))
+    below = z - z.max()
+    mass = [int(weight) for weight in exp(below) * F32(2**40)]
+    kept = sorted((i for i in range(len(z)) if mass[i]), key=lambda i: (-z[i], i))
+    if draw["min_p"]:
+        kept = [i for i in kept if below[i] >= F32(math.log(draw["min_p"]))]
+    kept = kept[: (int(draw["top_k"]) or None) if draw["temperature"] else 1]
+    bound = Fraction(float(draw["top_p"])) * (sum(mass) if draw["sglang"] else sum(mass[i] for i in kept))
+    above = accumulate((mass[i] for i in kept), initial=0)
+    kept = sorted(
+        i for i, m in zip(kept, above, strict=False) if (m <= bound if draw["sglang"] else m < bound)
+    )
+    ends = list(accumulate(mass[i] for i in kept))
+    point = philox(int(draw["seed"]), int(draw["sample"]), int(draw["position"])) * ends[-1] >> 64
+    token = next(i for i, end in zip(kept, ends, strict=True) if point < end)
+    return token, float(F32(float(below[token]) - math.log(ends[-1] / 2**40))), kept

@@ -1,0 +1,123 @@
+"""Every instruction set gives the bits of the plain reference, and the reference is close to real numbers."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from trueroll.kernels import Kernels, available_isas, reference
+
+F32 = np.float32
+
+
+@pytest.fixture(scope="module", params=available_isas())
+def kernels(request):
+    return Kernels(threads=3, isa=request.param)
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(F32)
+
+
+def same_bits(a, b):
+    return a.dtype == b.dtype == F32 and a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+@pytest.mark.parametrize(("bf16", "stored"), [(True, F32), (False, F32), (False, ml_dtypes.bfloat16)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (33, 7), (64, 48), (75, 101)])
+def test_linear_follows_the_stated_order_for_any_number_of_rows(kernels, bf16, stored, outputs, inputs):
+    x, weights, bias = normal(0, 27, inputs), normal(1, outputs, inputs).astype(stored), normal(2, outputs)
+    expected = reference.linear(x, weights.astype(F32), bf16, bias)
+    matrix = kernels.pack([weights], bf16, [bias])
+    for rows in range(len(x) + 1):
+        assert same_bits(kernels.linear(x[:rows], matrix), expected[:rows])
+
+
+def test_a_tall_input_is_cut_into_bands_without_a_trace(kernels):
+    x, matrix = normal(0, 230, 2100), kernels.pack([normal(1, 40, 2100)], True)
+    assert same_bits(
+        kernels.linear(x, matrix), np.concatenate([kernels.linear(row[None], matrix) for row in x])
+    )
+
+
+def test_control_another_order_gives_other_bits(kernels):
+    x, weights = normal(0, 8, 100), normal(1, 32, 100)
+    backwards = reference.linear(x[:, ::-1], weights[:, ::-1], False)
+    assert not same_bits(kernels.linear(x, kernels.pack([weights], False)), backwards)
+
+
+def test_the_reference_is_within_the_error_bound_of_a_float32_chain():
+    x, weights = normal(0, 8, 500), normal(1, 32, 500)
+    bound = 500 * 2.0**-24 * (abs(x) @ abs(weights).T)
+    assert (abs(reference.chain(x, weights) - x.astype(float) @ weights.T.astype(float)) <= bound).all()
+
+
+def test_exp_is_within_three_ulps_and_ends_at_minus_forty():
+    x = np.linspace(-40, 0, 100_001, dtype=F32)
+    assert abs(reference.exp(x) / np.exp(x.astype(float)) - 1).max() < 3 * 2.0**-23
+    assert reference.exp(np.array([0, np.nextafter(F32(-40), -F32(41)), -np.inf], F32)).tolist() == [1, 0, 0]
+
+
+def test_bfloat16_products_stay_clear_of_the_denormals(kernels):
+    scales = F32(2) ** np.array([-149, -127, -126, -70, -63, -51, -50, -49, -48, -45], F32)[:, None]
+    x, weights = normal(0, 10, 64) * scales, normal(1, 10, 64) * scales
+    y = kernels.linear(x, kernels.pack([weights], True))
+    assert same_bits(y, reference.linear(x, weights, True))
+    assert 2.0**-114 <= abs(y[y != 0]).min() < 2.0**-95
+
+
+def test_float32_flushes_denormals_and_gives_the_thread_its_mode_back(kernels):
+    tiny = np.array([[2.0**-127], [2.0**-126], [2.0**-125]], F32)
+    y = kernels.linear(tiny, kernels.pack([np.array([[0.5], [4]], F32)], False))
+    assert y.tolist() == [[0, 0], [0, 2.0**-124], [2.0**-126, 2.0**-123]]
+    assert (tiny * F32(0.5) > 0).all()
+
+
+@pytest.mark.parametrize("width", [1, 15, 16, 100])
+def test_row_kernels_match_the_reference(kernels, width):
+    x, weight = normal(0, 90, width) * F32(20), normal(1, width)
+    assert same_bits(kernels.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    assert same_bits(kernels.swiglu(np.hstack([x, x[::-1]])), reference.swiglu(x, x[::-1]))
+    assert same_bits(kernels.round_bf16(x), reference.round_bf16(x))
+
+
+@pytest.mark.parametrize("bf16", [True, False])
+@pytest.mark.parametrize(("dim", "window", "normed"), [(2, 0, False), (12, 9, True), (48, 0, False)])
+def test_attention_matches_the_reference(kernels, bf16, dim, window, normed):
+    lengths, heads, kv_heads = [67, 1, 18], 4, 2
+    qkv = normal(0, sum(lengths), heads + 2 * kv_heads, dim) * F32(3)
+    rates, norms = (0.6 ** np.arange(dim // 2)).astype(F32), (normal(1, dim), normal(2, dim))
+
+    def prepared(x, norm):
+        return reference.rotate(reference.rms_norm(x, norm, 1e-6) if normed else x, rates)
+
+    def head(rows, index):
+        key, value = rows[:, heads + index // 2], rows[:, heads + kv_heads + index // 2]
+        return reference.attend(
+            prepared(rows[:, index], norms[0]), prepared(key, norms[1]), value, bf16, window
+        )
+
+    sequences = np.split(qkv, np.cumsum(lengths)[:-1])
+    expected = np.vstack([np.hstack([head(rows, index) for index in range(heads)]) for rows in sequences])
+    shape = {"heads": heads, "kv_heads": kv_heads, "frequencies": rates, "bf16": bf16, "window": window}
+    got = kernels.attention(
+        qkv.reshape(len(qkv), -1), lengths, **shape, head_norms=norms if normed else None, eps=1e-6
+    )
+    assert same_bits(got, expected)
+
+
+@pytest.mark.parametrize("bf16", [True, False])
+@pytest.mark.parametrize("column", [16, 32], ids=["key", "value"])
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_a_fault_reaches_later_tokens_only(kernels, bf16, column, fault):
+    shape = {"heads": 1, "kv_heads": 1, "frequencies": np.ones(8, F32), "bf16": bf16}
+    qkv = normal(0, 10, 48)
+    clean = kernels.attention(qkv, [10], **shape)
+    qkv[5, column : column + 16] = fault
+    faulty = kernels.attention(qkv, [10], **shape)
+    assert same_bits(faulty[:5], clean[:5])
+    assert np.isnan(faulty[5:]).all()
+
+
+def test_lora_is_merged_before_rounding(kernels):
+    weight, a, b = normal(0, 40, 24), normal(1, 3, 24), normal(2, 40, 3)
+    assert same_bits(kernels.merge_lora(weight, a, b, 0.3), weight + reference.chain(b, a.T) * F32(0.3))
