@@ -1,0 +1,141 @@
+"""Named tensors, from safetensors files or from memory, checked against a config."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from trueroll.core import ModelError
+from trueroll.core.files import ModelFiles
+from trueroll.models.config import ModelConfig
+from trueroll.models.decoder import EMBEDDING, weight_shapes
+
+NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+_DTYPES = ("BF16", "F16", "F32", "bfloat16", "float16", "float32")
+
+
+class _Entry(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    source: Any  # An open file, or the tensor itself.
+    path: Path | None = None
+
+
+class Checkpoint:
+    """Reads one tensor at a time, so that loading never holds two copies of a model."""
+
+    def __init__(self, name: str, entries: dict[str, _Entry]) -> None:
+        self.name = name
+        self._entries = entries
+
+    @classmethod
+    def from_files(cls, files: ModelFiles) -> Self:
+        entries: dict[str, _Entry] = {}
+        for path in _shards(files):
+            try:
+                # Read, not mapped: a file that is cut while we load gives an error instead of a crash.
+                shard = safe_open(path, "numpy", backend="pread")
+            except (SafetensorError, OSError) as error:
+                raise _unreadable(path, error) from None
+            for name in shard.keys():  # noqa: SIM118 (not a dict)
+                if name in entries:
+                    raise ModelError(
+                        f"{name} is in both {entries[name].path} and {path}. Save the model again."
+                    )
+                view = shard.get_slice(name)
+                entries[name] = _Entry(tuple(view.get_shape()), view.get_dtype(), shard, path)
+        return cls(f"The checkpoint of {files.name}", entries)
+
+    @classmethod
+    def from_memory(cls, tensors: NamedTensors) -> Self:
+        entries = {}
+        for name, tensor in dict(tensors).items():
+            if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+                raise ModelError(
+                    f"{name} is a {type(tensor).__name__}; give a NumPy array or a torch tensor."
+                )
+            entries[name] = _Entry(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor)
+        return cls("The update", entries)
+
+    def read(self, name: str) -> NDArray[Any]:
+        entry = self._entries[name]
+        if entry.path is None:
+            return as_array(entry.source)
+        try:
+            return np.asarray(entry.source.get_tensor(name))
+        except (SafetensorError, OSError) as error:
+            raise _unreadable(entry.path, error) from None
+
+    def check(self, config: ModelConfig) -> None:
+        shapes = weight_shapes(config)
+        remedy = "The weights and config.json must come from the same model."
+        if missing := [name for name in shapes if name not in self._entries]:
+            raise ModelError(f"{self.name} lacks {_some(missing)}. {remedy}")
+        shapes.setdefault("lm_head.weight", shapes[f"{EMBEDDING}.weight"])
+        # Older checkpoints store RoPE's frequencies, which follow from the config.
+        given = {name: entry for name, entry in self._entries.items() if not name.endswith(".inv_freq")}
+        if unknown := [name for name in given if name not in shapes]:
+            raise ModelError(
+                f"{self.name} holds {_some(unknown)}, for which the config has no place. {remedy}"
+            )
+        for name, entry in given.items():
+            if entry.shape != shapes[name]:
+                raise ModelError(
+                    f"{self.name} has {name} with shape {list(entry.shape)}, but the config needs "
+                    f"{list(shapes[name])}. {remedy}"
+                )
+            if entry.dtype not in _DTYPES:
+                raise ModelError(
+                    f"{self.name} has {name} in {entry.dtype}. Save it in bfloat16, float16 or float32."
+                )
+        if config.tie_word_embeddings and "lm_head.weight" in given:
+            head, table = self.read("lm_head.weight"), self.read(f"{EMBEDDING}.weight")
+            if head.__array_interface__ != table.__array_interface__ and not np.array_equal(head, table):
+                raise ModelError(
+                    f"{self.name} has an lm_head.weight that differs from {EMBEDDING}.weight, but the config "
+                    "ties them. Tie the weights, or set tie_word_embeddings to false."
+                )
+
+
+def as_array(tensor: Any) -> NDArray[Any]:
+    """A NumPy view of an array or a torch tensor; a copy only if it is on another device."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(tensor, torch.Tensor):
+        return np.asarray(tensor)
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+    return np.asarray(tensor.numpy())
+
+
+def _shards(files: ModelFiles) -> list[Path]:
+    if single := files.find("model.safetensors"):
+        return [single]
+    index = "model.safetensors.index.json"
+    if files.find(index) is None:
+        raise ModelError(
+            f"The model {files.name!r} has neither model.safetensors nor {index}. Only safetensors are "
+            "read: load it with transformers and call save_pretrained."
+        )
+    weight_map = files.read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) and PurePosixPath(name).name == name for name in weight_map.values()
+    ):
+        raise ModelError(
+            f"The {index} of {files.name} must map tensors to files beside it. Save the model again."
+        )
+    return [files.require(name) for name in sorted(set(weight_map.values()))]
+
+
+def _unreadable(path: Path, error: Exception) -> ModelError:
+    return ModelError(f"Cannot read {path}: it is cut short or damaged ({error}). Download or save it again.")
+
+
+def _some(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")

@@ -1,0 +1,85 @@
+"""Llama, Mistral, Qwen2 and Qwen3: one forward pass, over whichever `Ops` it is handed.
+
+The engine's ops record it as a program for the C++ core; the trainer's run it as autograd functions on the
+same kernels. Weights go by their Hugging Face module names.
+"""
+
+from typing import Protocol, TypeVar
+
+from trueroll.models.config import ModelConfig
+
+T = TypeVar("T")  # [tokens, width], in float32
+
+EMBEDDING = "model.embed_tokens"
+
+
+class Ops(Protocol[T]):
+    """In bfloat16, every weight and each matmul's input is rounded; nothing else is but the KV."""
+
+    def embed(self, table: str) -> T: ...
+
+    def rms_norm(self, x: T, norm: str) -> T: ...
+
+    def linear(self, x: T, *projections: str, add: T | None = None) -> T:
+        """The projections' outputs side by side: (x @ weight.T + bias) + add."""
+
+    def swiglu(self, x: T, gate: str, up: str) -> T:
+        """silu(linear(x, gate)) * linear(x, up)"""
+
+    def attention(self, qkv: T, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool) -> T:
+        """Norms and rotates query and key heads, and attends; with `outputs_only`, as `outputs` selects."""
+
+    def outputs(self, x: T) -> T:
+        """The rows of the tokens that need logits."""
+
+
+def forward(ops: Ops[T], config: ModelConfig) -> T:
+    """The hidden states that the output layer reads: [outputs, hidden]."""
+    h = ops.embed(EMBEDDING)
+    for index in range(config.num_hidden_layers):
+        layer = f"model.layers.{index}"
+        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
+        head_norms = (f"{attn}.q_norm", f"{attn}.k_norm") if config.head_norms else None
+        last = index == config.num_hidden_layers - 1
+
+        x = ops.rms_norm(h, f"{layer}.input_layernorm")
+        qkv = ops.linear(x, f"{attn}.q_proj", f"{attn}.k_proj", f"{attn}.v_proj")
+        if last:  # From here on, a token that needs no logits only leaves its KV.
+            h = ops.outputs(h)
+        h = ops.linear(ops.attention(qkv, index, head_norms, last), f"{attn}.o_proj", add=h)
+
+        x = ops.rms_norm(h, f"{layer}.post_attention_layernorm")
+        h = ops.linear(ops.swiglu(x, f"{mlp}.gate_proj", f"{mlp}.up_proj"), f"{mlp}.down_proj", add=h)
+    return ops.rms_norm(h, "model.norm")
+
+
+def output_layer(config: ModelConfig) -> str:
+    return EMBEDDING if config.tie_word_embeddings else "lm_head"
+
+
+def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Every tensor that the forward pass and the output layer read."""
+    hidden, inner, dim = config.hidden_size, config.intermediate_size, config.head_dim
+    queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
+    modules: dict[str, tuple[int, ...]] = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    if config.head_norms:
+        modules |= {"self_attn.q_norm": (dim,), "self_attn.k_norm": (dim,)}
+    shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
+    for table in (EMBEDDING, output_layer(config)):
+        shapes[f"{table}.weight"] = (config.vocab_size, hidden)
+    for index in range(config.num_hidden_layers):
+        for module, shape in modules.items():
+            shapes[f"model.layers.{index}.{module}.weight"] = shape
+            if module.endswith(config.biased):
+                shapes[f"model.layers.{index}.{module}.bias"] = shape[:1]
+    return shapes
