@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from trueroll.core import RequestError
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "text"}
@@ -73,7 +73,7 @@ def read_message(message: Any, where: str = "message") -> Message:
         raise _refusal(where, "must be an object with a role and content")
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
-        raise _refusal(f"{where}.role", f"must be one of {', '.join(ROLES[:5])}")
+        raise _refusal(f"{where}.role", f"must be one of {', '.join(ROLES)}")
     if len(message) == 2 and type(content) is str:
         return Message(role, (content,))
     parts, reasoning = _read_content(content, f"{where}.content")

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -13,8 +14,7 @@ from trueroll.chat.vocabulary import ESCAPE, Vocabulary
 from trueroll.core import ModelError, RequestError
 
 # Stand-ins for text whose place in a render is wanted. No client can know them.
-MARK, OTHER_MARK = (f"m{secrets.token_hex(12)}" for _ in range(2))
-_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+MARK, OTHER_MARK, _END_MARK = (f"m{secrets.token_hex(12)}" for _ in range(3))
 
 
 def probe_tools(name: str = "f") -> list[dict[str, Any]]:
@@ -34,7 +34,7 @@ def tool_exchange(number: int = 0, result: str = "r") -> list[Message]:
 class ChatTemplate:
     def __init__(self, source: str, vocabulary: Vocabulary, parse_control_tokens: bool) -> None:
         self.source = source
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._parse_control_tokens = parse_control_tokens
         try:
             self._compiled = compile_template(source)
@@ -52,11 +52,6 @@ class ChatTemplate:
         generate: bool = True,
     ) -> str:
         """Text for `Vocabulary.encode`: special tokens in user and tool text are escaped."""
-        if variables is not None and not isinstance(variables, Mapping):
-            raise RequestError("chat_template_kwargs must be an object.", "chat_template_kwargs")
-        for name in _RESERVED:
-            if variables and name in variables:
-                raise RequestError(f"chat_template_kwargs may not set {name}.", "chat_template_kwargs")
         return self._run([self._shown(message) for message in messages], tools, variables, generate)
 
     def try_render(self, messages: Sequence[Message], tools: Tools = None, generate: bool = True) -> str:
@@ -77,7 +72,7 @@ class ChatTemplate:
         return bool(text) and MARK not in text
 
     def _run(self, shown: list[dict[str, Any]], tools: Tools, variables: Any, generate: bool) -> str:
-        context = {**self._vocabulary.named_tokens, "documents": None, **(variables or {})}
+        context = {**self.vocabulary.named_tokens, "documents": None, **(variables or {})}
         try:
             return self._compiled.render(context, messages=shown, tools=tools, add_generation_prompt=generate)
         except Exception as error:  # A template can raise whatever Python's operators do.
@@ -87,12 +82,12 @@ class ChatTemplate:
     def _shown(self, message: Message) -> dict[str, Any]:
         """The message as this template expects it."""
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
-        guarded = role not in ("system", "developer", "assistant") and not self._parse_control_tokens
-        escape = self._vocabulary.escape if guarded else str
+        guarded = role in ("user", "tool") and not self._parse_control_tokens
+        escape = self.vocabulary.escape if guarded else str
         content: Any
         if self._needs_parts or (len(message.parts) > 1 and self._reads_parts):
             whole = "".join(message.parts)  # A spelling may run across parts.
-            parts = [whole] if guarded and self._vocabulary.special_pattern.search(whole) else message.parts
+            parts = [whole] if guarded and self.vocabulary.special_pattern.search(whole) else message.parts
             content = [{"type": "text", "text": escape(part)} for part in parts or ("",)]
         else:
             content = escape(message.content)
@@ -146,3 +141,35 @@ class ChatTemplate:
             for form in (False, True)
         )
         return as_text and not as_object
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that a prompt is rendered from."""
+
+    template: ChatTemplate
+    messages: Sequence[Message]
+    tools: Tools = None
+    variables: Mapping[str, Any] | None = None
+    generate: bool = True  # End with the header of a new assistant turn.
+    continue_final: bool = False  # End inside the last message.
+    warnings: tuple[str, ...] = ()
+
+    def text(self, messages: Sequence[Message] | None = None) -> str:
+        """The render, or that of other messages under the same settings."""
+        messages = self.messages if messages is None else messages
+        if not self.continue_final:
+            return self.template.render(messages, self.tools, self.variables, self.generate)
+        *earlier, last = messages[-1].parts or ("",)
+        marked = [*messages[:-1], messages[-1]._replace(parts=(*earlier, f"{last}{_END_MARK} "))]
+        text, found, rest = self.template.render(marked, self.tools, self.variables, False).rpartition(
+            _END_MARK
+        )
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the last message, so it cannot be continued.",
+                "continue_final_message",
+            )
+        return (
+            text if rest.startswith(" ") else text.rstrip()
+        )  # A template that trims would have trimmed this.

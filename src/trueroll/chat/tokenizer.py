@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from trueroll.chat.messages import Message, Tools, check_tools, read_messages
-from trueroll.chat.template import MARK, ChatTemplate
+from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.vocabulary import ESCAPE, Vocabulary
 from trueroll.core import ModelError, RequestError
 from trueroll.core.files import ModelFiles
 
 logger = logging.getLogger(__name__)
 
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 _WARNINGS = {
     "template_ignores_tools": "The chat template ignores `tools`: the model is not told about them.",
     "template_ignores_tool_results": "The chat template ignores tool messages: the model does not see them.",
@@ -66,16 +67,42 @@ class Tokenizer(Vocabulary):
         return found
 
     def render(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> list[int]:
-        """The prompt's ids, as transformers' apply_chat_template gives them. Options: see `render_text`."""
-        return self.encode(self._escaped_text(messages, tools, **options), add_special_tokens=False)
+        """The prompt's ids, as transformers' apply_chat_template gives them. Options: see `conversation`."""
+        return self.encode(self.conversation(messages, tools, **options).text(), add_special_tokens=False)
 
     def render_text(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> str:
-        """Options: add_generation_prompt (True), continue_final_message (False), chat_template_kwargs."""
-        return self._escaped_text(messages, tools, **options).replace(ESCAPE, "")
+        return self.conversation(messages, tools, **options).text().replace(ESCAPE, "")
 
-    def warnings(self, messages: Sequence[Message], tools: Tools) -> tuple[str, ...]:
+    def conversation(
+        self,
+        messages: Sequence[Any],
+        tools: Tools = None,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Conversation:
+        """Check a request for a prompt. add_generation_prompt is on unless the last message is continued."""
+        read, tools = read_messages(messages), check_tools(tools)
+        self.check_length(sum(len(part) for message in read for part in message.parts))
+        if continue_final_message and add_generation_prompt:
+            raise RequestError(
+                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
+            )
+        variables = {} if chat_template_kwargs is None else chat_template_kwargs
+        if not isinstance(variables, Mapping) or not variables.keys().isdisjoint(_RESERVED):
+            raise RequestError(
+                f"chat_template_kwargs must be an object, and may not set {', '.join(_RESERVED)}.",
+                "chat_template_kwargs",
+            )
+        template = self.template(tools)
+        generate = not continue_final_message and add_generation_prompt is not False
+        warnings = self._warnings(template, read, tools)
+        return Conversation(template, read, tools, variables, generate, continue_final_message, warnings)
+
+    def _warnings(self, template: ChatTemplate, messages: Sequence[Message], tools: Tools) -> tuple[str, ...]:
         """Names for what the template leaves out of this conversation. Each is logged once."""
-        template, found = self.template(tools), []
+        found = []
         if tools and template.ignores_tools:
             found.append("template_ignores_tools")
         if any(message.role == "tool" for message in messages) and template.ignores_tool_results:
@@ -84,36 +111,6 @@ class Tokenizer(Vocabulary):
             self._warned.add(name)
             logger.warning("%s Give --chat-template with one that supports tools.", _WARNINGS[name])
         return tuple(found)
-
-    def _escaped_text(
-        self,
-        messages: Sequence[Any],
-        tools: Tools,
-        *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
-        read, tools = read_messages(messages), check_tools(tools)
-        self.warnings(read, tools)
-        template = self.template(tools)
-        if not continue_final_message:
-            return template.render(read, tools, chat_template_kwargs, add_generation_prompt is not False)
-        if add_generation_prompt:
-            raise RequestError(
-                "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
-            )
-        *earlier, last = read[-1].parts or ("",)
-        read[-1] = read[-1]._replace(parts=(*earlier, f"{last}{MARK} "))
-        text, found, rest = template.render(read, tools, chat_template_kwargs, False).rpartition(MARK)
-        if not found:
-            raise RequestError(
-                "The chat template leaves out the last message, so it cannot be continued.",
-                "continue_final_message",
-            )
-        return (
-            text if rest.startswith(" ") else text.rstrip()
-        )  # A template that trims would have trimmed this.
 
 
 def _eos_ids(files: ModelFiles) -> frozenset[Any]:

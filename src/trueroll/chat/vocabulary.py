@@ -14,7 +14,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
-from trueroll.core import ModelError, RequestError
+from trueroll.core import ContextLengthError, ModelError, RequestError
 from trueroll.core.files import ModelFiles
 from trueroll.core.params import token_id_tuple
 
@@ -53,6 +53,7 @@ class Vocabulary:
         self.vocab_size: int = max(self._backend.get_vocab_size(False), max(added, default=0) + 1)
         self.eos_token_id = self.token_id(self.named_tokens.get("eos_token", ""))
         self.bos_token_id = self.token_id(self.named_tokens.get("bos_token", ""))
+        self.context_length: int | None = None  # If set, text that cannot fit is refused before tokenising.
         self._byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._bytes = {token_id: text.encode() for token_id, text in self.added_tokens.items()}
 
@@ -60,6 +61,7 @@ class Vocabulary:
         """Special tokens spelt in `text` become their ids. A text that starts with BOS gets no second one."""
         if not isinstance(text, str):
             raise RequestError(f"Cannot tokenize a {type(text).__name__}; give a string.", "prompt")
+        self.check_length(len(text))
         try:  # The batch call releases the GIL and computes no offsets.
             ids = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         except (TypeError, UnicodeError):
@@ -67,6 +69,11 @@ class Vocabulary:
         if add_special_tokens and ids[:2] == [self.bos_token_id] * 2 and self._adds_bos:
             return ids[1:]
         return ids
+
+    def check_length(self, characters: int) -> None:
+        limit = self.context_length
+        if limit is not None and characters > 16 * limit and characters > self._longest_token * limit:
+            raise ContextLengthError(characters // self._longest_token, limit)  # It has at least as many.
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """An id that the tokenizer lacks (models pad their vocabulary) has no text."""
@@ -113,6 +120,10 @@ class Vocabulary:
         while count:  # Again, since spellings may overlap.
             text, count = self.special_pattern.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
         return text
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
 
     @cached_property
     def _adds_bos(self) -> bool:

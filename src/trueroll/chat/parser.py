@@ -1,0 +1,143 @@
+"""Sampled ids as an assistant message, whole or streamed. Parsing never fails and never changes an id.
+
+The scanners are fed one token's text at a time, however the ids arrive, so every chunking parses alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trueroll.chat.calls import ends_inside_string
+from trueroll.chat.formats import MISTRAL, CallFormat, call_format, is_thinking, thinking_marks
+from trueroll.chat.messages import Tools
+from trueroll.chat.reply import Delta, Reply
+from trueroll.chat.response_template import TemplateScanner
+from trueroll.chat.text import TextStream, partial_suffix
+from trueroll.chat.tokenizer import Tokenizer
+from trueroll.core import Request, Sample
+
+
+class ReplyParser:
+    """For one sample of `request`. Without `tools`, calls stay text. So does a malformed call."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request, tools: Tools = None) -> None:
+        template = tokenizer.template(tools)
+        style = call_format(template) if tools else None
+        forced = request.params.grammar is not None  # Then the reply is the grammar's from its first token.
+        self._reply = Reply(request.request_id, short_ids=style is MISTRAL)
+        self.reasoning_tokens = 0  # With the tokens that open and close the reasoning.
+        self._scanner: _MarkerScanner | TemplateScanner
+        if tokenizer.response_template and not forced:
+            self._scanner = TemplateScanner(self._reply, tokenizer, request, tools)
+            self._text = TextStream(tokenizer, request, keep=tokenizer.added_tokens)
+            return
+        marks = thinking_marks(template)
+        thinking = not forced and is_thinking(tokenizer, marks, request.prompt_ids)
+        self._scanner = _MarkerScanner(self._reply, marks or (), thinking, style, tools)
+        spellings = [*(marks or ()), *(style.markers if style else ())]
+        keep = {token for text in spellings if (token := tokenizer.token_id(text)) is not None}
+        self._text = TextStream(tokenizer, request, keep)
+
+    def feed(self, piece: Sample) -> list[Delta]:
+        """What the sample's next piece adds. The piece with a finish_reason releases all that was held."""
+        self._reply.sample_index = piece.index
+        for text in self._text.read(piece):
+            was_thinking = self._scanner.thinking
+            self._scanner.feed(text)
+            self.reasoning_tokens += was_thinking or self._scanner.thinking
+        if piece.finish_reason:
+            self._scanner.feed(self._text.finish(piece.finish_reason == "abort"))
+            self._scanner.finish()
+            self._reply.finish()
+        return self._reply.take()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """In OpenAI's chat form, with `reasoning_content` and `tool_calls` where there are any."""
+        return self._reply.message.to_json()
+
+
+def parse_reply(
+    tokenizer: Tokenizer, request: Request, sample: Sample, tools: Tools = None
+) -> dict[str, Any]:
+    parser = ReplyParser(tokenizer, request, tools)
+    parser.feed(sample)
+    return parser.message
+
+
+class _MarkerScanner:
+    """Splits text at the markers of reasoning and calls."""
+
+    def __init__(
+        self, reply: Reply, marks: Sequence[str], thinking: bool, style: CallFormat | None, tools: Tools
+    ) -> None:
+        self._reply, self._marks, self._style, self._tools = reply, marks, style, tools
+        self._openers = [*marks[:1], *([style.opener] if style else [])]
+        self._step = self._in_reasoning if thinking else self._in_content
+        self._buffer = ""
+        self._opener = ""  # That of the call in the buffer.
+        self._searched = 0  # No closer of that call begins before this place.
+
+    @property
+    def thinking(self) -> bool:
+        return self._step == self._in_reasoning
+
+    def feed(self, text: str) -> None:
+        self._buffer += text
+        while self._buffer and self._step():
+            pass
+
+    def finish(self) -> None:
+        if self._step == self._in_call:  # Its closer may have been a stop string, or left out.
+            self._end_call(len(self._buffer), "")
+        self._reply.add("reasoning" if self.thinking else "content", self._buffer)
+        self._buffer = ""
+
+    # Each step takes what it can from the buffer, and tells whether the state has changed.
+
+    def _in_content(self) -> bool:
+        if self._style and self._style.bare and self._reply.is_blank and self._buffer.lstrip()[:1] == "{":
+            self._opener, self._searched, self._step = "", 0, self._in_call
+            return True
+        text, opener = self._take_until(self._openers)
+        self._reply.add("content", text)
+        if opener and opener in self._marks:
+            self._step = self._in_reasoning
+        elif opener:
+            self._opener, self._searched, self._step = opener, 0, self._in_call
+        return bool(opener)
+
+    def _in_reasoning(self) -> bool:
+        text, closer = self._take_until(self._marks[1:])
+        self._reply.add("reasoning", text)
+        if closer:
+            self._reply.end_block()
+            self._step = self._in_content
+        return bool(closer)
+
+    def _in_call(self) -> bool:
+        if not (closer := self._style and self._style.closer):
+            return False
+        while (end := self._buffer.find(closer, self._searched)) >= 0:
+            # The closer may be part of an argument, but a string does not run over a raw line break.
+            if not ends_inside_string(self._buffer[:end]) or self._buffer[:end].endswith("\n"):
+                self._end_call(end, closer)
+                return True
+            self._searched = end + 1
+        self._searched = max(self._searched, len(self._buffer) - len(closer))
+        return False
+
+    def _end_call(self, end: int, closer: str) -> None:
+        assert self._style is not None
+        body, self._buffer = self._buffer[:end], self._buffer[end + len(closer) :]
+        self._step = self._in_content
+        try:
+            self._reply.add_calls(self._style.parse(body, self._tools))
+        except ValueError:
+            self._reply.add("content", self._opener + body + closer)
+
+    def _take_until(self, markers: Sequence[str]) -> tuple[str, str]:
+        """The text before the first marker, and that marker; without one, the text that can begin none."""
+        found = [(place, marker) for marker in markers if (place := self._buffer.find(marker)) >= 0]
+        end, marker = min(found) if found else (len(self._buffer) - partial_suffix(self._buffer, markers), "")
+        text, self._buffer = self._buffer[:end], self._buffer[end + len(marker) :]
+        return text, marker

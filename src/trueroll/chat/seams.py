@@ -1,0 +1,158 @@
+"""Where a chat template ends an assistant's turn, and what it writes after that.
+
+The conversation is rendered with a mark in place of the sampled turn; the text after the mark is what the
+next prompt adds. Nothing here knows a model family: each trait is found by trying the template.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from os.path import commonprefix
+from typing import NamedTuple
+
+from trueroll.chat.messages import Message
+from trueroll.chat.template import (
+    MARK,
+    OTHER_MARK,
+    ChatTemplate,
+    Conversation,
+    probe_tools,
+    tool_exchange,
+    user,
+)
+from trueroll.chat.vocabulary import any_of
+from trueroll.core import RequestError
+
+_MARKED = Message("assistant", (MARK,))
+_SHORT = 12  # Conversations of up to this many messages are rendered whole.
+
+
+class Seam(NamedTuple):
+    head: str  # The text before the mark. For a long conversation, of an excerpt.
+    tail: str  # The text after it.
+    gap: str  # The start of the tail, up to the text of the next message.
+    in_call: (
+        bool  # The mark stood in the last call's arguments, so the gap begins with the rest of that call.
+    )
+
+
+class Seams:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._added = any_of(text for text in template.vocabulary.added_tokens.values() if text.strip())
+
+    def find(self, conversation: Conversation, index: int, whole: bool = False) -> Seam | None:
+        """The seam after the assistant message at `index`; None if the template leaves it out."""
+        messages = conversation.messages
+        short = whole or index <= _SHORT or not self._forgets
+        before, new = messages[:index] if short else excerpt(messages[:index]), messages[index + 1 :]
+        masked = [message._replace(parts=(OTHER_MARK,)) for message in new]
+        for stand_in in _stand_ins(messages[index]):
+            try:
+                head, *tails = conversation.text([*before, stand_in, *new]).split(MARK)
+                if len(tails) == 1:
+                    outline = conversation.text([*before, stand_in, *masked]).partition(MARK)[2]
+                    gap = commonprefix([outline.partition(OTHER_MARK)[0], tails[0]])  # noqa: RUF071 (text)
+                    return Seam(head, tails[0], gap, bool(stand_in.tool_calls))
+            except RequestError:
+                continue
+        return None
+
+    def drops_reasoning(self, conversation: Conversation, index: int) -> bool:
+        messages = list(conversation.messages)
+        messages[index] = messages[index]._replace(reasoning=MARK)
+        before = excerpt(messages[:index]) if index > _SHORT and self._forgets else messages[:index]
+        return MARK not in conversation.text([*before, *messages[index:]])
+
+    def moves_preamble(self, conversation: Conversation, index: int) -> bool:
+        """Whether the system prompt or the tools, which the kept ids hold, would be written again."""
+        messages = conversation.messages
+        system, tools = self._moved
+        moved = (tools and conversation.tools) or (system and messages[0].role in ("system", "developer"))
+        return bool(moved) and any(message.role == "user" for message in messages[index + 1 :])
+
+    @cached_property
+    def closers(self) -> frozenset[str]:
+        """The tokens that directly follow an assistant's text."""
+        follow_ups = (self._after([user()]), self._after([]), self._after([], generate=False))
+        after_call = self._first_token(self._tail([user(), _MARKED, tool_exchange()[1]]))
+        opens_turn = () if self.closes_turns else (after_call,)
+        return frozenset({follow_ups[0], follow_ups[2], *opens_turn}) - {""}
+
+    @cached_property
+    def closes_turns(self) -> bool:
+        """False if what follows an assistant's text is the next speaker's marker, as in GLM."""
+        closer = self._after([user()])
+        return bool(closer) and self._after([]) in (closer, "", self._after([], generate=False))
+
+    def _after(self, following: list[Message], generate: bool = True) -> str:
+        return self._first_token(self._tail([user(), _MARKED, *following], generate))
+
+    def _tail(self, messages: list[Message], generate: bool = True) -> str:
+        return self._template.try_render(messages, generate=generate).partition(MARK)[2]
+
+    def _first_token(self, text: str) -> str:
+        found = self._added.match(text.lstrip())
+        return found[0] if found else ""
+
+    @cached_property
+    def _moved(self) -> tuple[bool, bool]:
+        turns = [user(), _MARKED, user()]
+        renders = (
+            self._template.try_render([Message("system", (OTHER_MARK,)), *turns]),
+            self._template.try_render(turns, probe_tools(OTHER_MARK)),
+        )
+        system, tools = (OTHER_MARK in text.partition(MARK)[2] for text in renders)
+        return system, tools
+
+    @cached_property
+    def _forgets(self) -> bool:
+        """Whether an excerpt gives the same tail as the whole history. Not if turns are numbered."""
+        chat = [Message("assistant", ("a",)), user()]
+        talk = [user(), *chat * 9]
+        mixed = [user(), *chat * 2]
+        for number in range(5):
+            mixed += [*tool_exchange(2 * number), *tool_exchange(2 * number + 1), *chat]
+        for history, new, tools in (
+            (talk, chat, None),
+            (mixed, chat, probe_tools()),
+            (mixed, tool_exchange(99), probe_tools()),
+            (mixed[:-2], tool_exchange(99), probe_tools()),
+        ):
+            whole = Conversation(self._template, [*history, *new], tools)
+            part = replace(whole, messages=[*excerpt(history), *new])
+            seams = [self.find(each, len(each.messages) - 2, whole=True) for each in (whole, part)]
+            if len({seam and seam.tail for seam in seams}) > 1:
+                return False
+        return True
+
+
+@lru_cache(maxsize=8)
+def seams_of(template: ChatTemplate) -> Seams:
+    return Seams(template)
+
+
+def excerpt(messages: Sequence[Message]) -> list[Message]:
+    """The opening, and of the exchanges (a reply and what followed it) the first and last with each role."""
+    starts = [index for index, message in enumerate(messages) if message.role == "assistant"]
+    spans = list(pairwise([0, *starts, len(messages)]))
+    first: dict[str, tuple[int, int]] = {}
+    last: dict[str, tuple[int, int]] = {}
+    for span in spans:
+        for message in messages[span[0] : span[1]]:
+            first.setdefault(message.role, span)
+            last[message.role] = span
+    return [
+        message for start, end in sorted({*first.values(), *last.values()}) for message in messages[start:end]
+    ]
+
+
+def _stand_ins(reply: Message) -> list[Message]:
+    """The calls stay where the template takes them, since it may name them again with their results."""
+    if not reply.tool_calls:
+        return [_MARKED]
+    *earlier, last = (call._replace(arguments="{}") for call in reply.tool_calls)
+    last = last._replace(arguments=f'{{"x": "{MARK}"}}')
+    calls = [(*earlier, last), (last,)] if earlier else [(last,)]
+    return [*(Message("assistant", tool_calls=some) for some in calls), _MARKED]

@@ -1,0 +1,140 @@
+"""The next prompt of a conversation: the ids so far, untouched, and a render of only what is new."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+from trueroll.chat.formats import is_thinking, open_turn, thinking_marks
+from trueroll.chat.messages import Message, Tools
+from trueroll.chat.seams import Seam, seams_of
+from trueroll.chat.template import ChatTemplate, Conversation
+from trueroll.chat.tokenizer import Tokenizer
+from trueroll.chat.vocabulary import any_of
+from trueroll.core.params import refusal
+
+# Where the template drops earlier reasoning: leave it in the context, or follow the template and fork.
+ReasoningPolicy = Literal["keep", "fork"]
+
+
+class Spliced(NamedTuple):
+    token_ids: tuple[int, ...]
+    prefix_length: int = 0  # How many leading ids were kept from earlier turns.
+    fork: str | None = None  # Why the earlier ids could not be kept.
+    warnings: tuple[str, ...] = ()
+
+
+def check_policy(reasoning: str) -> None:
+    if reasoning not in get_args(ReasoningPolicy):
+        raise refusal("reasoning history", reasoning, " or ".join(get_args(ReasoningPolicy)))
+
+
+def next_prompt(
+    tokenizer: Tokenizer,
+    messages: Sequence[Any],
+    tools: Tools = None,
+    previous: Sequence[int] | None = None,
+    *,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    reasoning: ReasoningPolicy = "keep",
+) -> Spliced:
+    """For a caller that keeps its own history. `previous` is trusted to be the prompt and the sampled ids
+    of the last assistant message."""
+    check_policy(reasoning)
+    conversation = tokenizer.conversation(messages, tools, chat_template_kwargs=chat_template_kwargs)
+    replies = [index for index, message in enumerate(conversation.messages) if message.role == "assistant"]
+    if not previous or not replies:
+        return afresh(tokenizer, conversation)
+    reasoned = last_reasoning(conversation.messages, replies[-1]) if reasoning == "fork" else None
+    return splice(tokenizer, conversation, replies[-1], tuple(previous), reasoned)
+
+
+def afresh(tokenizer: Tokenizer, conversation: Conversation, fork: str | None = None) -> Spliced:
+    ids = tokenizer.encode(conversation.text(), add_special_tokens=False)
+    return Spliced(tuple(ids), 0, fork, conversation.warnings)
+
+
+def last_reasoning(messages: Sequence[Message], index: int) -> int | None:
+    """The latest message with reasoning, from `index` back to the user's message before it."""
+    for place in range(index, -1, -1):
+        if messages[place].role == "user":
+            break
+        if messages[place].reasoning or "</think>" in messages[place].content:
+            return place
+    return None
+
+
+def splice(
+    tokenizer: Tokenizer,
+    conversation: Conversation,
+    index: int,
+    previous: tuple[int, ...],
+    reasoned: int | None = None,
+) -> Spliced:
+    """Go on from `previous`, the ids up to the end of the assistant message at `index`.
+
+    With `reasoned`, fork if the template now leaves out the reasoning of the message at that place.
+    """
+    template, seams = conversation.template, seams_of(conversation.template)
+    if conversation.continue_final and index == len(conversation.messages) - 1:
+        if previous[-1] in terminators(tokenizer, template):
+            return afresh(tokenizer, conversation, "reopened")
+        return Spliced(previous, len(previous), None, conversation.warnings)
+    if reasoned is not None and seams.drops_reasoning(conversation, reasoned):
+        return afresh(tokenizer, conversation, "reasoning_dropped")
+    if seams.moves_preamble(conversation, index):
+        return afresh(tokenizer, conversation, "template_rewrites_history")
+    seam = seams.find(conversation, index)
+    if seam is None or (joint := _join(tokenizer, template, seam, previous)) is None:
+        return afresh(tokenizer, conversation, "no_splice_point")
+    text, warnings = joint
+    added = encode_after(tokenizer, previous[-1], text)
+    return Spliced(previous + tuple(added), len(previous), None, conversation.warnings + warnings)
+
+
+def terminators(tokenizer: Tokenizer, template: ChatTemplate) -> dict[int, str]:
+    """The tokens with which the model or the template ends an assistant's turn."""
+    closers = map(tokenizer.token_id, seams_of(template).closers)
+    return {
+        token: text
+        for token in (*tokenizer.stop_ids, *closers)
+        if token is not None and (text := tokenizer.added_tokens.get(token))
+    }
+
+
+def encode_after(tokenizer: Tokenizer, last: int, text: str) -> list[int]:
+    """`text` as it is tokenised mid-prompt: with no BOS, and no space that only a text's start would get."""
+    for anchor in (last, tokenizer.eos_token_id):
+        if anchor is not None and anchor in tokenizer.added_tokens:
+            ids = tokenizer.encode(tokenizer.added_tokens[anchor] + text, add_special_tokens=False)
+            if ids[:1] == [anchor]:
+                return ids[1:]
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+def _join(
+    tokenizer: Tokenizer, template: ChatTemplate, seam: Seam, previous: tuple[int, ...]
+) -> tuple[str, tuple[str, ...]] | None:
+    """The part of the tail that the sampled ids do not already stand for, and warnings."""
+    ends = terminators(tokenizer, template)
+    closer = any_of(ends.values()).search(seam.gap)
+    last = tokenizer.added_tokens.get(previous[-1], "")
+    if previous[-1] in ends:
+        if last in seam.gap:  # The turn ended as the template ends it.
+            return seam.tail.partition(last)[2], ()
+        # It ended on another token, which stands in for the template's. If the template's is the next
+        # speaker's marker, that is needed all the same.
+        if closer and seams_of(template).closes_turns:
+            return seam.tail[closer.end() :], ("other_terminator",)
+        if closer or not seam.in_call:
+            return seam.tail[closer.start() if closer and seam.in_call else 0 :], ("other_terminator",)
+        return None
+
+    # The turn was cut, or ended on a stop string: the template's closing is added as context.
+    if seam.in_call:
+        if last.strip() and last in seam.gap[: closer.start() if closer else None]:
+            return seam.tail.partition(last)[2], ()
+        return (seam.tail[closer.start() :], ()) if closer else None
+    marks = thinking_marks(template)
+    unclosed = marks[1] if marks and is_thinking(tokenizer, marks, previous) else ""
+    written = open_turn(tokenizer, previous[-32:])
+    overlap = max((n for n in range(len(seam.gap) + 1) if written.endswith(seam.gap[:n])), default=0)
+    return unclosed + seam.tail[overlap if len(seam.gap[:overlap].strip()) > 2 else 0 :], ()

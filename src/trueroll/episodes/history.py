@@ -1,0 +1,63 @@
+"""A request's messages as keys by which earlier turns are found."""
+
+import json
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
+
+from trueroll.chat.formats import thinking_marks
+from trueroll.chat.history import gist
+from trueroll.chat.messages import Message
+from trueroll.chat.template import Conversation
+from trueroll.core import RequestError
+from trueroll.episodes.tree import Node, Settings
+
+
+class History:
+    def __init__(self, conversation: Conversation, raw: Sequence[Any]) -> None:
+        self.conversation = conversation
+        self.messages = conversation.messages
+        self.raw = raw
+        self.replies = [index for index, message in enumerate(self.messages) if message.role == "assistant"]
+        self._marks = thinking_marks(conversation.template)
+        self.keys = [b""]  # keys[n] stands for the first n messages.
+        self.reasoning: dict[int, str] = {}
+        for index, message in enumerate(self.messages):
+            key, reasoning = self.extend(self.keys[-1], message)
+            self.keys.append(key)
+            if message.role == "assistant":
+                self.reasoning[index] = reasoning
+        try:
+            printed = json.dumps([conversation.tools, conversation.variables], sort_keys=True)
+        except (TypeError, ValueError, RecursionError):
+            raise RequestError("tools and chat_template_kwargs must be plain JSON.", "tools") from None
+        self.settings = Settings(conversation.tools, conversation.variables, _digest(b"", (printed,)))
+
+    def extend(self, key: bytes, message: Message) -> tuple[bytes, str]:
+        """The key with one more message, and that message's reasoning."""
+        fields, reasoning = gist(message, self._marks)
+        return _digest(key, fields), reasoning
+
+    def agrees_with(self, node: Node) -> bool:
+        """Keys leave reasoning out. A client may drop it, but other reasoning is an edit."""
+        return all(
+            self.reasoning.get(index, "") in ("", reasoning)
+            for each in node.run()
+            for index, reasoning in each.reasoning.items()
+            if index < node.index or each is node  # A reply may have been continued in place.
+        )
+
+    def bundle(self, index: int) -> tuple[Any, ...]:
+        """NeMo Gym's prompt and generation ids on a message, unchecked. Empty without a generation."""
+        message = self.raw[index] if isinstance(self.raw[index], Mapping) else {}
+        prompt, output = message.get("prompt_token_ids"), message.get("generation_token_ids")
+        if not prompt or not output:
+            return ()
+        if not isinstance(prompt, list | tuple) or not isinstance(output, list | tuple):
+            raise RequestError(f"The token fields of messages[{index}] must be lists of ids.", "messages")
+        return (*prompt, *output)
+
+
+def _digest(before: bytes, fields: tuple[str, ...]) -> bytes:
+    text = f"{list(map(len, fields))}{''.join(fields)}"
+    return blake2b(before + text.encode(errors="surrogatepass"), digest_size=16).digest()

@@ -1,0 +1,67 @@
+"""Finds the recorded turn that an assistant message stands for."""
+
+from collections import OrderedDict
+from typing import NamedTuple
+
+from trueroll.episodes.history import History
+from trueroll.episodes.tree import Node
+
+_Key = tuple[str | None, bytes]
+_TOMBSTONE_BYTES = 400
+
+
+class Match(NamedTuple):
+    node: Node | None = None
+    miss: str | None = None  # Without a node: the reason for a fork, where one is known.
+    twin: bool = False  # Another turn has the very same ids, and may have been the one meant.
+
+
+class TurnIndex:
+    def __init__(self, tombstone_bytes: int) -> None:
+        self._replies: dict[_Key, list[Node]] = {}
+        self._questions: dict[_Key, int] = {}  # How many turns answer these messages.
+        # The ids behind evicted replies, as a digest; None if they differed.
+        self._evicted: OrderedDict[_Key, int | None] = OrderedDict()
+        self._most_evicted = max(tombstone_bytes // _TOMBSTONE_BYTES, 1000)
+
+    def add(self, node: Node) -> None:
+        for scope in node.episode.scopes:
+            self._replies.setdefault((scope, node.key), []).append(node)
+            self._questions[scope, node.asked] = self._questions.get((scope, node.asked), 0) + 1
+
+    def remove(self, node: Node, evicted: bool) -> None:
+        for scope in node.episode.scopes:
+            key, asked = (scope, node.key), (scope, node.asked)
+            self._replies[key].remove(node)
+            if not self._replies[key]:
+                del self._replies[key]
+            self._questions[asked] -= 1
+            if not self._questions[asked]:
+                del self._questions[asked]
+            if evicted:
+                self._evicted[key] = (
+                    node.digest if self._evicted.pop(key, node.digest) == node.digest else None
+                )
+        while len(self._evicted) > self._most_evicted:
+            self._evicted.popitem(last=False)
+
+    def find(self, scope: str | None, history: History, index: int, digest: int | None) -> Match:
+        """The turn behind the message at `index`; with a `digest`, one whose ids have that digest."""
+        key = (scope, history.keys[index + 1])
+        nodes = [node for node in self._replies.get(key, ()) if digest in (None, node.digest)]
+        nodes = [node for node in nodes if history.agrees_with(node)]
+        if not nodes:
+            known = (scope, history.keys[index]) in self._questions
+            return Match(miss="evicted" if key in self._evicted else "edited" if known else None)
+
+        call_ids = tuple(call.id for call in history.messages[index].tool_calls)
+        named = [node for node in nodes if call_ids and node.call_ids == call_ids]
+        nodes = named or nodes
+        nodes = [node for node in nodes if node.settings.digest == history.settings.digest] or nodes
+        digests: set[int | None] = {node.digest for node in nodes}
+        if digest is None and not named and key in self._evicted:
+            digests.add(self._evicted[key])
+        if len(digests) > 1:
+            return Match(miss="ambiguous")
+        # Samples with the same ids give the same prompt. Each is continued once, so all stay rollouts.
+        return Match(min(reversed(nodes), key=lambda node: node.claims), twin=len(nodes) > 1)

@@ -1,0 +1,41 @@
+"""What a caller holds between asking for a prompt and recording the reply."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from trueroll.episodes.history import History
+from trueroll.episodes.tree import Node
+
+
+class TurnRef(NamedTuple):
+    episode: str
+    turn: int
+    fork: str | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Prompt:
+    token_ids: tuple[int, ...]
+    prefix_length: int  # How many leading ids were kept from earlier turns.
+    fork: str | None  # As far as it is known before sampling.
+    warnings: tuple[str, ...]
+
+    _history: History = field(repr=False)
+    _scope: str | None
+    _parent: Node | None = field(repr=False)
+    _claimed: bool = False  # The parent is marked as taken, and no turn has been recorded yet.
+    _name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def episode(self) -> str | None:
+        """None where each sample will open an episode of its own."""
+        return self._scope or (self._parent.episode.id if self._parent else None)
+
+    def episode_of(self, sample_index: int) -> str:
+        return self.episode or f"{self._name}-{sample_index}"
+
+    @property
+    def routing_key(self) -> str | None:
+        """Only for named episodes. Others are routed by their prefix, which leads to their earlier turns."""
+        return self._scope

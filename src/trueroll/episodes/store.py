@@ -1,0 +1,279 @@
+"""The episodes of one server: prompts from messages, turns into the tree, and bounded memory."""
+
+import math
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from trueroll.chat import ReasoningPolicy, Tokenizer
+from trueroll.chat.messages import Message, Tools, read_message
+from trueroll.chat.splice import check_policy
+from trueroll.core import BackendInfo, RequestError, Sample, SamplingParams
+from trueroll.core.params import refusal
+from trueroll.episodes.history import History
+from trueroll.episodes.index import TurnIndex
+from trueroll.episodes.planner import Planner
+from trueroll.episodes.prompt import Prompt, TurnRef
+from trueroll.episodes.tree import Episode, Node
+from trueroll.rollouts import Recorder, Turn
+
+MAX_ID_LENGTH = 256
+
+
+class UnknownEpisodeError(RequestError):
+    status = 404
+
+
+class ClosedEpisodeError(RequestError):
+    status = 409
+
+
+class Episodes:
+    """Thread-safe. Call `begin`, sample from its prompt, `commit` each sample, and `release` in any case.
+
+    Past `memory_mb`, the episodes unused for longest are evicted: their rows go to the recorder as they are.
+    With `recognise` off, a request that names no episode and carries no ids is rendered afresh.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        recorder: Recorder | None = None,
+        reasoning: ReasoningPolicy = "keep",
+        recognise: bool = True,
+        memory_mb: float = 512,
+    ) -> None:
+        check_policy(reasoning)
+        if not 0 < memory_mb < math.inf:
+            raise refusal("episode memory", memory_mb, "a number of megabytes above 0")
+        self._tokenizer, self._recorder = tokenizer, recorder
+        budget = int(memory_mb * 2**20)
+        self._limit = budget - budget // 16
+        self._index = TurnIndex(budget // 16)
+        self._lock = threading.RLock()
+        self._planner = Planner(tokenizer, self._index, self._lock, reasoning, recognise)
+        self._episodes: OrderedDict[str, Episode] = OrderedDict()  # The least recently used first.
+        self._size = 0
+        self._counts: Counter[str] = Counter(turns=0, forks=0, evicted=0)
+        self._numbers: list[int] = []  # One int object per token id, shared by all turns.
+
+    def begin(
+        self,
+        messages: Sequence[Any],
+        tools: Tools = None,
+        *,
+        episode: str | None = None,
+        required_prefix: Sequence[int] | None = None,
+        stop: Sequence[str] = (),
+        peek: bool = False,
+        **options: Any,
+    ) -> Prompt:
+        """The prompt for these messages. `peek` leaves no trace; `options` are Tokenizer.conversation's.
+
+        `stop` lets a reply that ended at a stop string be checked against ids from before a restart.
+        """
+        history = History(self._tokenizer.conversation(messages, tools, **options), messages)
+        if episode is not None:
+            _check_id(episode)
+            with self._lock:
+                if episode in self._episodes and not peek:
+                    self._open(episode)
+        return self._planner.plan(history, episode, required_prefix, stop, peek)
+
+    def commit(
+        self,
+        prompt: Prompt,
+        sample: Sample,
+        params: SamplingParams,
+        info: BackendInfo,
+        message: Mapping[str, Any],
+    ) -> TurnRef:
+        """Record a finished sample and the message that the client gets for it. It is on disk on return."""
+        history, reply = prompt._history, read_message({**message, "role": "assistant"})
+        with self._lock:
+            episode, parent, fork = self._place(prompt, sample.index)
+            context = history.messages[parent.index + 1 if parent else 0 :]
+            turn = Turn.of(
+                sample,
+                params,
+                info,
+                reply=reply.to_json(),
+                context=[each.to_json() for each in context],
+                tools=history.settings.tools,
+                id=len(episode.nodes),
+                parent=parent.turn.id if parent else None,
+                fork=fork,
+                warnings=prompt.warnings,
+            )
+            if self._recorder is not None:
+                self._recorder.add_turn(episode.id, turn)
+            prompt._claimed = False
+            self._counts.update(turns=1, forks=fork is not None)
+            if episode.closed:
+                self._write(episode)
+            else:
+                self._remember(self._node(episode, prompt, parent, turn, reply), context)
+            return TurnRef(episode.id, turn.id, fork)
+
+    def release(self, prompt: Prompt) -> None:
+        """If no sample was committed, the turn that the prompt went on from is free again."""
+        with self._lock:
+            if prompt._claimed and prompt._parent is not None:
+                prompt._parent.claims -= 1
+            prompt._claimed = False
+
+    def reward(self, episode_id: str, reward: float, extra: Mapping[str, Any] | None = None) -> None:
+        """The last reward counts, for all of the episode's rows. `extra` are further keys for them."""
+        if isinstance(reward, bool) or not isinstance(reward, int | float) or not abs(reward) < 1e308:
+            raise refusal("reward", reward, "a finite number")
+        if extra is not None and not isinstance(extra, Mapping):
+            raise refusal("extra", extra, "an object")
+        with self._lock:
+            self._score(self._open(episode_id), float(reward), extra)
+
+    def close(
+        self, episode_id: str, reward: float | None = None, extra: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """Write the episode's rows, and return what `fetch` would. Closing it again changes nothing."""
+        with self._lock:
+            episode = self._get(episode_id)
+            if reward is not None and not (episode.closed and reward == episode.reward):
+                self.reward(episode_id, reward, extra)
+            elif extra and not episode.closed:
+                self._score(episode, episode.reward, extra)
+            if not episode.closed:
+                self._retire(episode, evicted=False)
+            return episode.summary()
+
+    def fetch(self, episode_id: str) -> dict[str, Any]:
+        with self._lock:
+            return self._get(episode_id).summary()
+
+    def stats(self) -> dict[str, int]:
+        with self._lock:
+            return {"episodes": len(self._episodes), "bytes": self._size, **self._counts}
+
+    def _get(self, episode_id: str) -> Episode:
+        if episode_id not in self._episodes:
+            raise UnknownEpisodeError(
+                f"There is no episode {episode_id!r:.80}: it has no turn yet, or it was evicted. Check "
+                "the id, or raise --episode-memory-mb.",
+                "episode",
+            )
+        self._episodes.move_to_end(episode_id)
+        return self._episodes[episode_id]
+
+    def _open(self, episode_id: str) -> Episode:
+        if (episode := self._get(episode_id)).closed:
+            raise ClosedEpisodeError(f"The episode {episode_id!r} is closed. Use a new id.", "episode")
+        return episode
+
+    def _score(self, episode: Episode, reward: float | None, extra: Mapping[str, Any] | None) -> None:
+        merged = {**episode.extra, **(extra or {})}
+        if self._recorder is not None:
+            self._recorder.set_reward(episode.id, reward, merged)
+        growth = 4 * (len(repr(merged)) - len(repr(episode.extra)))
+        episode.reward, episode.extra = reward, merged
+        episode.size += growth
+        self._size += growth
+
+    def _place(self, prompt: Prompt, sample_index: int) -> tuple[Episode, Node | None, str | None]:
+        """A turn's episode, parent and fork. The episode may have been closed or evicted during sampling."""
+        name, parent, history = prompt.episode_of(sample_index), prompt._parent, prompt._history
+        episode = self._episodes.get(name) or Episode(name, named=prompt._scope is not None)
+        if episode.closed:
+            return replace(episode, nodes=[]), None, "closed"
+        if parent is not None and parent.episode is not episode:
+            return episode, None, "evicted"
+        branch = episode.branch_reason(history.keys[-1], history.keys[1], len(history.messages), parent)
+        unknown = prompt.fork == "unknown_history"
+        return episode, parent, (branch or prompt.fork) if unknown else (prompt.fork or branch)
+
+    def _node(
+        self, episode: Episode, prompt: Prompt, parent: Node | None, turn: Turn, reply: Message
+    ) -> Node:
+        history = prompt._history
+        index = len(history.messages)
+        if history.conversation.continue_final and (begun := history.messages[-1]).role == "assistant":
+            index -= 1  # The client will send the two halves back as one message.
+            parts = ("".join(begun.parts) + reply.content,)
+            reply = reply._replace(parts=parts, reasoning=begun.reasoning + reply.reasoning)
+        key, reasoning = history.extend(history.keys[index], reply)
+        seen = turn.prompt_token_ids  # A chat-only upstream may have seen other ids than we spliced.
+        extends = parent and prompt.prefix_length and (seen is prompt.token_ids or seen == prompt.token_ids)
+        base = parent if extends else None
+        added = (*seen[prompt.prefix_length if base else 0 :], *turn.token_ids)
+        self._numbers += range(len(self._numbers), max(added) + 1)
+        settings = parent.settings if parent and parent.settings.digest == history.settings.digest else None
+        since = base.index if base else -1
+        return Node(
+            episode=episode,
+            turn=replace(
+                turn, prompt_token_ids=(), tools=parent.turn.tools if parent and settings else turn.tools
+            ),
+            base=base,
+            added=tuple(map(self._numbers.__getitem__, added)),
+            digest=hash((*seen, *turn.token_ids)),
+            index=index,
+            asked=history.keys[-1],
+            key=key,
+            opening=history.keys[1],
+            settings=settings or history.settings,
+            reasoning={place: text for place, text in history.reasoning.items() if place > since}
+            | {index: reasoning},
+            call_ids=tuple(call.id for call in reply.tool_calls),
+        )
+
+    def _remember(self, node: Node, context: Sequence[Message]) -> None:
+        episode = node.episode
+        shares_tools = bool(episode.nodes) and any(other.settings is node.settings for other in episode.nodes)
+        size = _size(node, context) + (0 if shares_tools else 10 * len(repr(node.settings)))
+        episode.nodes.append(node)
+        episode.size += size
+        self._size += size
+        self._index.add(node)
+        self._episodes[episode.id] = episode
+        self._episodes.move_to_end(episode.id)
+        while self._size > self._limit and self._episodes:
+            oldest = next(iter(self._episodes.values()))
+            if not oldest.closed:
+                self._retire(oldest, evicted=True)
+                self._counts["evicted"] += 1
+            del self._episodes[oldest.id]
+            self._size -= oldest.size
+            oldest.nodes = []  # They refer back to it, and would wait for the cycle collector.
+
+    def _retire(self, episode: Episode, evicted: bool) -> None:
+        if self._recorder is not None:
+            self._recorder.finish(episode.id)
+        episode.closed = True
+        for node in episode.nodes:
+            self._index.remove(node, evicted)
+
+    def _write(self, episode: Episode) -> None:
+        """A turn that ended after its episode was closed becomes a row of its own, with the same reward."""
+        if self._recorder is not None:
+            self._recorder.set_reward(episode.id, episode.reward, episode.extra)
+            self._recorder.finish(episode.id)
+
+
+def _size(node: Node, context: Sequence[Message]) -> int:
+    turn = node.turn
+    texts = (len(m.content) + len(m.reasoning) + sum(len(c.arguments) for c in m.tool_calls) for m in context)
+    mask = 0 if turn.mask is None else 8 * (len(turn.mask.ids) + len(turn.mask))
+    experts = 0 if turn.routed_experts is None else 4 * len(repr(turn.routed_experts))
+    return (
+        4000
+        + 8 * len(node.added)
+        + 100 * len(turn.token_ids)
+        + sum(600 + 2 * n for n in texts)
+        + mask
+        + experts
+    )
+
+
+def _check_id(episode: object) -> None:
+    if not (isinstance(episode, str) and 0 < len(episode) <= MAX_ID_LENGTH and episode.isprintable()):
+        raise refusal("episode", episode, f"an id of 1 to {MAX_ID_LENGTH} printable characters")

@@ -1,0 +1,97 @@
+"""An episode's turns. Each holds only the ids that it added, so memory grows with the tokens."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+from trueroll.chat.messages import Tools
+from trueroll.rollouts import Turn, episode_rows
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a template renders from besides the messages."""
+
+    tools: Tools
+    variables: Mapping[str, Any] | None
+    digest: bytes
+
+
+@dataclass(eq=False, kw_only=True)
+class Node:
+    episode: "Episode"
+    turn: Turn  # Without its prompt: see `ids`.
+    base: "Node | None"  # The turn whose ids this one's prompt begins with.
+    added: tuple[int, ...]  # The ids after the base's: the rest of the prompt, then the output.
+    digest: int  # Of all its ids.
+    index: int  # The reply's place among the messages.
+    asked: bytes  # The key of the messages that it answers,
+    key: bytes  # and of those with the reply.
+    opening: bytes  # The key of the first message.
+    settings: Settings
+    reasoning: dict[int, str]  # By place, for the assistant messages since the base.
+    call_ids: tuple[str, ...]
+    claims: int = 0  # Turns, recorded or under way, that go on from this one.
+
+    def run(self) -> Iterator["Node"]:
+        """This turn and those before it whose ids it extends, latest first."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.base
+
+    def ids(self) -> tuple[int, ...]:
+        parts = [node.added for node in self.run()]
+        return parts[0] if len(parts) == 1 else tuple(chain.from_iterable(reversed(parts)))
+
+    def whole_turn(self) -> Turn:
+        ids = self.ids()
+        return replace(self.turn, prompt_token_ids=ids[: len(ids) - len(self.turn.token_ids)])
+
+
+@dataclass(eq=False)
+class Episode:
+    id: str
+    named: bool  # By the client.
+    nodes: list[Node] = field(default_factory=list)
+    reward: float | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    closed: bool = False
+    size: int = 0  # An estimate of its bytes.
+
+    @property
+    def scopes(self) -> tuple[str | None, ...]:
+        """Under which episode ids its turns are looked for. None is a request that names no episode."""
+        return (self.id,) if self.named else (self.id, None)
+
+    def branch_reason(self, asked: bytes, opening: bytes, length: int, parent: Node | None) -> str | None:
+        """Why a turn with `length` messages does not simply follow its parent, or open the episode."""
+        if any(node.asked == asked for node in self.nodes):
+            return "retry"
+        if parent is not None:
+            return "edited" if any(node.turn.parent == parent.turn.id for node in self.nodes) else None
+        if not self.nodes:
+            return None
+        alike = [node for node in self.nodes if node.opening == opening]
+        if not alike:
+            return "sub_agent"
+        return "compaction" if length < alike[-1].index else "edited"
+
+    def summary(self) -> dict[str, Any]:
+        turns = [node.whole_turn() for node in self.nodes]
+        outline = [
+            {
+                "id": turn.id,
+                "parent": turn.parent,
+                "fork": turn.fork,
+                "contiguous": node.base is not None,
+                "warnings": list(turn.warnings),
+                "finish_reason": turn.finish_reason,
+                "prompt_tokens": len(turn.prompt_token_ids),
+                "completion_tokens": len(turn.token_ids),
+            }
+            for node, turn in zip(self.nodes, turns, strict=True)
+        ]
+        rows = episode_rows(turns, episode=self.id, reward=self.reward, extra=self.extra)
+        return {"id": self.id, "closed": self.closed, "reward": self.reward, "turns": outline, "rows": rows}
