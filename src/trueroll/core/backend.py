@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trueroll.core.errors import RequestError
-from trueroll.core.params import LogprobsMode
+from trueroll.core.params import Convention, LogprobsMode
 from trueroll.core.request import Request
 from trueroll.core.result import Sample
 
@@ -24,6 +24,7 @@ class BackendInfo:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     logprobs_mode: LogprobsMode  # For requests that name none.
+    convention: Convention = "vllm"  # The meaning that it gives settings natively.
     returns_masks: bool = True
     weight_version: str = "default"
     max_num_seqs: int = 256
@@ -92,11 +93,11 @@ class Backend(ABC):
         """Why nothing can be served, or None while healthy. Never blocks."""
         return None
 
-    async def pause(self, mode: PauseMode = "abort") -> None:
-        """Returns once nothing is being computed. New requests wait until `resume`."""
+    async def pause(self, mode: PauseMode = "abort") -> list[UpdateResult] | None:
+        """Returns once nothing is computed. New requests wait until `resume`. A pool reports each member."""
         raise self._unsupported("pausing")
 
-    async def resume(self) -> None:
+    async def resume(self) -> list[UpdateResult] | None:
         raise self._unsupported("resuming")
 
     async def reset_prefix_cache(self) -> bool:
@@ -108,7 +109,7 @@ class Backend(ABC):
         """Swap in the checkpoint at `path`, atomically. Requests frozen by a pause follow its mode."""
         raise self._unsupported("weight updates")
 
-    async def set_weight_version(self, version: str) -> None:
+    async def set_weight_version(self, version: str) -> list[UpdateResult] | None:
         raise self._unsupported("weight versions")
 
     async def aclose(self) -> None:  # noqa: B027 (optional: a backend may hold nothing)

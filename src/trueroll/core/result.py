@@ -98,7 +98,9 @@ class Sample:
     drawn_logprobs: list[float] | None = None  # Of the distribution drawn from, where it is known.
     mask: Mask | None = None
     alternatives: list[Alternatives] | None = None  # When params.logprobs is not None.
-    weight_versions: list[WeightSpan] = field(default_factory=list)  # Over this piece's own tokens.
+    # Over this piece's own tokens. An upstream names versions only at the end: its last piece's spans reach
+    # back over earlier pieces, from a negative start.
+    weight_versions: list[WeightSpan] = field(default_factory=list)
     text: str | None = None  # A view of the ids, added by trueroll.chat; backends leave it out.
     # From scoring with a seed: the id that the seed draws at each position, given the ids before it.
     redrawn_ids: list[int] | None = None

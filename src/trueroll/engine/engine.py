@@ -1,0 +1,350 @@
+"""The engine as its users see it."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, get_args
+
+import numpy as np
+
+from trueroll.chat import Tokenizer, add_text, with_text
+from trueroll.core import (
+    Backend,
+    BackendInfo,
+    BackendStats,
+    ContextLengthError,
+    LogprobsMode,
+    ModelError,
+    PauseMode,
+    Request,
+    RequestError,
+    Sample,
+    SamplingParams,
+    UpdateResult,
+)
+from trueroll.core.params import refusal, token_id_tuple
+from trueroll.core.request import check_vocabulary
+from trueroll.engine.job import Job, Run
+from trueroll.engine.limits import Capacity, check_sizes
+from trueroll.engine.loop import Loop
+from trueroll.engine.prompts import Params, Prompt, needs_tokenizer, to_requests
+from trueroll.engine.step import Runner
+from trueroll.kernels import ARITHMETIC, PAGE_SIZE, Batch, Kernels
+from trueroll.models import Model
+from trueroll.sampling.grammar import GrammarCompiler
+from trueroll.sampling.plugins import Plugin, find_processors
+from trueroll.sampling.processors import Logits, ProcessorConfig
+from trueroll.sampling.sampler import CHUNK, Sampler
+from trueroll.sampling.trace import Recipe
+from trueroll.scheduling import PagePool, Scheduler
+
+
+class Engine(Backend):
+    """Bit-exact sampling and scoring on this machine's CPU. Any thread or event loop may call it."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        *,
+        dtype: str = "bfloat16",
+        threads: int | None = None,
+        isa: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int = 1024,
+        kv_cache_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        logprobs_mode: LogprobsMode = "processed_logprobs",
+        skip_tokenizer_init: bool = False,
+        logits_processors: Iterable[str | type] | None = None,
+        chat_template: str | Path | None = None,
+        parse_control_tokens: bool = False,
+        weight_version: str = "default",
+    ) -> None:
+        check_sizes(
+            threads=threads,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_tokens=kv_cache_tokens,
+        )
+        _check_choice("logprobs_mode", logprobs_mode, LogprobsMode)
+        _check_version(weight_version)
+        if skip_tokenizer_init and chat_template is not None:
+            raise needs_tokenizer("--chat-template", "chat_template")
+        processors = find_processors(logits_processors)
+
+        self.kernels = Kernels(threads=threads, isa=isa)
+        loaded = Model.load(model, dtype, self.kernels)
+        self.tokenizer = tokenizer = (
+            None if skip_tokenizer_init else Tokenizer.load(model, chat_template, parse_control_tokens)
+        )
+        self._capacity = capacity = Capacity.plan(loaded, max_model_len, kv_cache_tokens, max_num_seqs)
+        vocab_size = loaded.config.vocab_size
+        listed = dict.fromkeys([*loaded.config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None])
+        eos_token_ids = tuple(token for token in listed if token is not None and 0 <= token < vocab_size)
+        facts: dict[str, Any] = {
+            "model": str(model),
+            "vocab_size": vocab_size,
+            "max_model_len": capacity.max_model_len,
+            "max_num_seqs": max_num_seqs,
+            "eos_token_ids": eos_token_ids,
+        }
+        self._plugins = [Plugin(cls, ProcessorConfig(**facts, tokenizer=tokenizer)) for cls in processors]
+        self._grammars = GrammarCompiler(tokenizer.to_json, vocab_size, eos_token_ids) if tokenizer else None
+        self._info = BackendInfo(
+            **facts,
+            kind="trueroll",
+            logprobs_mode=logprobs_mode,
+            arithmetic=ARITHMETIC,
+            dtype=loaded.dtype,
+            logits_processors=tuple(plugin.name for plugin in self._plugins),
+        )
+        scheduler: Scheduler[Run] = Scheduler(
+            PagePool(capacity.pages, PAGE_SIZE, capacity.max_idle_pages),
+            max_seqs=max_num_seqs,
+            max_tokens=max_num_batched_tokens,
+            prefix_caching=enable_prefix_caching,
+        )
+        widest = min(max_num_seqs, max_num_batched_tokens) if processors else 0
+        runner = Runner(loaded, weight_version, Sampler(self.kernels, self._plugins), capacity.pages, widest)
+        self._loop = Loop(scheduler, runner)
+        self._updating = threading.Lock()
+        weakref.finalize(self, self._loop.close)  # Also at exit, lest the thread be in a kernel then.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Abort what is running and stop the engine thread."""
+        self._loop.close()
+
+    @property
+    def model(self) -> Model:
+        """The weights now in use."""
+        return self._loop.runner.model
+
+    # Sampling and scoring.
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Sample]:
+        """Samples with text, by prompt and then by index. A prompt is ids, text, messages or a Request."""
+        jobs = [self._job(request) for request in to_requests(prompts, params, self.tokenizer)]
+        return self._with_text(jobs, self._wait(jobs))
+
+    async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Sample]:
+        jobs = [await self._async_job(request) for request in to_requests(prompts, params, self.tokenizer)]
+        return self._with_text(jobs, await self._await(jobs))
+
+    def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Sample, None]:
+        """Pieces of one prompt's samples, with text. `Sample.gather` joins them; closing it aborts."""
+        request, *more = to_requests(prompt, params, self.tokenizer)
+        if more:
+            raise RequestError(f"astream takes one prompt, not {len(more) + 1}; open a stream for each.")
+        return with_text(self.stream(request), self.tokenizer, request)
+
+    def score(
+        self, prompt_ids: Sequence[int], output_ids: Sequence[int], params: SamplingParams | None = None
+    ) -> Sample:
+        """The logprobs and masks that `generate` gives these output ids, bit for bit; -inf outside a mask."""
+        return self.score_batch([(Request(prompt_ids, params or SamplingParams()), output_ids)])[0]
+
+    def score_batch(self, items: Iterable[tuple[Request, Sequence[int]]]) -> list[Sample]:
+        """`score` for many (request, output ids). `n`, `max_tokens` and stops play no part."""
+        jobs = [self._job(request, self._checked_output(request, ids)) for request, ids in items]
+        return [sample for (sample,) in self._wait(jobs)]
+
+    def logits(self, prompt_ids: Sequence[int], output_ids: Sequence[int]) -> Iterator[Logits]:
+        """The model's own logits before each output id, as float32 [rows, vocabulary] chunks."""
+        request = Request(prompt_ids, SamplingParams(max_tokens=0))
+        tokens = np.array([*request.prompt_ids, *self._checked_output(request, output_ids)][:-1], np.int32)
+        model, pages = self.model, np.arange(len(tokens) // PAGE_SIZE + 1, dtype=np.int32)
+        cache = model.new_cache(len(pages))
+        for start in range(0, len(tokens), CHUNK):
+            fed = tokens[start : start + CHUNK]
+            outputs = np.clip(start + len(fed) - len(request.prompt_ids) + 1, 0, len(fed))
+            starts, counts, wanted = np.array([[start], [len(fed)], [outputs]], np.int32)
+            hidden = model.forward(Batch(fed, starts, counts, wanted, pages[None]), cache)
+            if outputs:
+                yield model.logits(hidden)
+
+    def update_weights(
+        self,
+        weights: str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]],
+        *,
+        version: str | None = None,
+        running: PauseMode = "recompute",
+        adapters: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Swap in a folder's weights, or named tensors. On any error the old weights go on serving.
+
+        The label changes only if `version` is given. Requests frozen by `pause` follow that pause's mode,
+        and others `running`. `adapters` maps a weight's name to LoRA's (A, B, scale).
+        """
+        _check_choice("running", running, PauseMode)
+        if version is not None:
+            _check_version(version)
+        with self._updating:
+            model = self.model.with_weights(weights, adapters=adapters)
+            loop, _ = self._loop, model.fingerprint  # Any hashing is done here, not between steps.
+            loop.post(lambda: loop.swap(model, version, running), after_drain=running == "wait").result()
+
+    # The Backend interface.
+
+    @property
+    def info(self) -> BackendInfo:
+        info, (version, fingerprint) = self._info, self._loop.runner.weights
+        if (info.weight_version, info.fingerprint) != (version, fingerprint):
+            self._info = info = replace(info, weight_version=version, fingerprint=fingerprint)
+        return info
+
+    async def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
+        job = await self._async_job(request)
+        event = job.attach_to_running_loop(streaming=True)
+        unfinished = job.size
+        try:
+            self._loop.submit([job])
+            while unfinished:
+                await event.wait()
+                event.clear()
+                for piece in job.new_pieces():
+                    unfinished -= piece.finish_reason is not None
+                    yield piece
+                if job.error:
+                    raise job.error
+            job.release()
+        finally:
+            self._loop.cancel([job])
+
+    async def complete(self, request: Request) -> list[Sample]:
+        return (await self._await([await self._async_job(request)]))[0]
+
+    async def abort(self, request_ids: Collection[str] | None = None) -> int:
+        named = (
+            None
+            if request_ids is None
+            else {request_ids}
+            if isinstance(request_ids, str)
+            else set(request_ids)
+        )
+        return int(await self._command(lambda: self._loop.abort(named)))
+
+    def stats(self) -> BackendStats:
+        return self._loop.stats()
+
+    def failure(self) -> str | None:
+        return self._loop.failure
+
+    async def pause(self, mode: PauseMode = "abort") -> None:
+        _check_choice("mode", mode, PauseMode)
+        await self._command(lambda: self._loop.pause(mode))
+        if mode == "wait":
+            await self._command(lambda: None, after_drain=True)
+
+    async def resume(self) -> None:
+        await self._command(self._loop.resume)
+
+    async def reset_prefix_cache(self) -> bool:
+        await self._command(self._loop.scheduler.pool.clear_cache)
+        return True
+
+    async def load_weights(
+        self, path: str, version: str | None = None, running: PauseMode = "recompute"
+    ) -> list[UpdateResult]:
+        try:
+            await asyncio.to_thread(self.update_weights, path, version=version, running=running)
+        except ModelError as error:
+            return [UpdateResult("engine", False, str(error))]
+        return [UpdateResult("engine", True, f"Loaded the weights at {path}.")]
+
+    async def set_weight_version(self, version: str) -> None:
+        _check_version(version)
+        await self._command(lambda: self._loop.relabel(version))
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    # Admission and waiting.
+
+    def _job(self, request: Request, forced: Sequence[int] | None = None) -> Job:
+        info, params = self._info, request.params
+        if forced is None:
+            request.check_fits(info.vocab_size, info.max_model_len, self._capacity.flag)
+        if request.lora_name is not None:
+            raise refusal("lora_name", request.lora_name, "null, and merge the adapter by a weight update")
+        if request.return_routed_experts:
+            raise refusal("return_routed_experts", True, "false: this engine runs no mixture of experts")
+        if params.extra_args and not self._plugins:
+            raise RequestError(
+                f"extra_args holds {next(iter(params.extra_args))!r:.80}, but no logits processor is "
+                "loaded to read it. Remove it, or give --logits-processors.",
+                "extra_args",
+            )
+        if params.stop and self.tokenizer is None and forced is None:
+            raise needs_tokenizer("A stop string (stop)", "stop")
+        for plugin in self._plugins:
+            plugin.validate(params)
+        matcher = None
+        if params.grammar:
+            if self._grammars is None:
+                raise needs_tokenizer("Structured output (grammar)", "grammar")
+            resumed = request.prompt_ids[request.output_start or len(request.prompt_ids) :]
+            matcher = self._grammars.compile(params.grammar, resumed)
+        recipe = Recipe(request, info.logprobs_mode, info.vocab_size, info.eos_token_ids, matcher, forced)
+        return Job(recipe, info, self.tokenizer, stepwise=bool(self._plugins))
+
+    async def _async_job(self, request: Request) -> Job:
+        slow = request.params.grammar is not None
+        return await asyncio.to_thread(self._job, request) if slow else self._job(request)
+
+    def _checked_output(self, request: Request, output_ids: Sequence[int]) -> tuple[int, ...]:
+        ids, info = token_id_tuple("output_ids", output_ids), self._info
+        if (length := len(request.prompt_ids) + len(ids)) > info.max_model_len:
+            raise ContextLengthError(length, info.max_model_len, self._capacity.flag)
+        request.check_fits(info.vocab_size, length + 1)
+        check_vocabulary("output_ids", max(ids, default=0), info.vocab_size)
+        return ids
+
+    def _wait(self, jobs: list[Job]) -> list[list[Sample]]:
+        results = []
+        try:
+            self._loop.submit(jobs)
+            for job in jobs:
+                job.event.wait()
+                results.append(job.samples())
+        finally:  # After Ctrl-C, or the failure of one.
+            self._loop.cancel(jobs)
+        return results
+
+    async def _await(self, jobs: list[Job]) -> list[list[Sample]]:
+        events, results = [job.attach_to_running_loop(streaming=False) for job in jobs], []
+        try:
+            self._loop.submit(jobs)
+            for job, event in zip(jobs, events, strict=True):
+                await event.wait()
+                results.append(job.samples())
+        finally:
+            self._loop.cancel(jobs)
+        return results
+
+    async def _command(self, command: Callable[[], Any], *, after_drain: bool = False) -> Any:
+        return await asyncio.wrap_future(self._loop.post(command, after_drain=after_drain))
+
+    def _with_text(self, jobs: list[Job], results: list[list[Sample]]) -> list[Sample]:
+        pairs = zip(jobs, results, strict=True)
+        return [add_text(sample, self.tokenizer, job.request) for job, samples in pairs for sample in samples]
+
+
+def _check_choice(name: str, value: object, choices: Any) -> None:
+    if value not in get_args(choices):
+        raise refusal(name, value, " or ".join(get_args(choices)))
+
+
+def _check_version(version: object) -> None:
+    if not isinstance(version, str):
+        raise refusal("version", version, "a string")

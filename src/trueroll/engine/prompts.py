@@ -1,0 +1,58 @@
+"""What `Engine.generate` accepts, as Requests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from trueroll.chat import Tokenizer
+from trueroll.core import Request, RequestError, SamplingParams
+from trueroll.core.params import refusal
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Request
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def needs_tokenizer(what: str, param: str) -> RequestError:
+    message = (
+        f"{what} needs a tokenizer, and --skip-tokenizer-init loads none. Send ids, or leave that flag out."
+    )
+    return RequestError(message, param)
+
+
+def to_requests(prompts: Any, params: Params, tokenizer: Tokenizer | None) -> list[Request]:
+    prompts = _listed(prompts)
+    is_batch = isinstance(prompts, list) and (not prompts or _is_prompt(prompts[0]))
+    batch = [_listed(prompt) for prompt in prompts] if is_batch else [prompts]
+    if not batch:
+        raise RequestError("The prompt is empty; give it at least one token.", "prompt")
+    each = list(params) if isinstance(params, list | tuple) else [params] * len(batch)
+    if len(each) != len(batch):
+        raise RequestError(
+            f"There are {len(batch)} prompts and {len(each)} params; give one each, or one for all."
+        )
+    return [_to_request(prompt, own, tokenizer) for prompt, own in zip(batch, each, strict=True)]
+
+
+def _listed(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # A NumPy array or a torch tensor.
+        return value.tolist()
+    return (
+        list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value
+    )
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, str | Sequence | Request) or getattr(value, "ndim", 0) > 0
+
+
+def _to_request(prompt: Any, params: Any, tokenizer: Tokenizer | None) -> Request:
+    if isinstance(prompt, Request):
+        if params is not None:
+            raise RequestError("A Request carries its own params; leave the second argument out.", "params")
+        return prompt
+    if not isinstance(prompt, str | list):
+        raise refusal("prompt", prompt, "text, a list of token ids or a list of chat messages")
+    if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
+        if tokenizer is None:
+            raise needs_tokenizer("A prompt of text or messages", "prompt")
+        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.render(prompt)
+    return Request(prompt, SamplingParams() if params is None else params)

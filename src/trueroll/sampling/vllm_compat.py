@@ -1,0 +1,136 @@
+"""Runs processors written for vLLM's batch-update interface, with stand-ins for the modules they import."""
+
+import logging
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import fields
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import SimpleNamespace
+from typing import Any, Self
+
+from trueroll import core
+from trueroll.sampling.processors import (
+    BatchUpdate,
+    Logits,
+    MoveDirectionality,
+    ProcessorConfig,
+    RowAdapter,
+    process_dict_updates,
+)
+
+_BATCH_UPDATE = "vllm.v1.sample.logits_processor"
+_SLOT = "vllm.v1.worker.gpu.sample.logits_processor"
+
+
+class SamplingParams(SimpleNamespace):
+    """A request's settings under vLLM's names, with None where vLLM has None for "unset"."""
+
+    @classmethod
+    def like(cls, params: core.SamplingParams, eos_token_ids: tuple[int, ...]) -> Self:
+        values = {spec.name: getattr(params, spec.name) for spec in fields(params)}
+        values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        values["logit_bias"] = dict(params.logit_bias) or None
+        return cls(**values, all_stop_token_ids={*eos_token_ids, *params.stop_token_ids}, bad_words=[])
+
+
+class LogitsProcessor(ABC):
+    @classmethod  # noqa: B027 (optional)
+    def validate_params(cls, sampling_params: SamplingParams) -> None:
+        """Raise ValueError to refuse a request."""
+
+    @abstractmethod
+    def is_argmax_invariant(self) -> bool: ...
+
+    @abstractmethod
+    def update_state(self, batch_update: BatchUpdate | None) -> None: ...
+
+    @abstractmethod
+    def apply(self, logits: Any) -> Any: ...
+
+
+class AdapterLogitsProcessor(RowAdapter, LogitsProcessor):
+    def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
+        self.req_info = {}
+
+
+class _SlotProcessor:
+    """Lets a slot-interface module import, so that the refusal can name its class."""
+
+
+def provide_vllm_modules() -> None:
+    """Make the imports of a vLLM batch-update processor resolve. Modules that vLLM really has are kept."""
+    interface = {
+        "LogitsProcessor": LogitsProcessor,
+        "BatchUpdate": BatchUpdate,
+        "MoveDirectionality": MoveDirectionality,
+        "AddedRequest": tuple,
+        "MovedRequest": tuple,
+        "RemovedRequest": int,
+    }
+    callables = {"RequestLogitsProcessor": Callable[..., Any]}
+    slot = {"LogitsProcessor": _SlotProcessor, "LogitsContext": object, "LogitsProcRequestState": object}
+    for name, members in {
+        "vllm": {"SamplingParams": SamplingParams},
+        "vllm.sampling_params": {"SamplingParams": SamplingParams},
+        "vllm.config": {"VllmConfig": SimpleNamespace},
+        "vllm.logger": {"init_logger": logging.getLogger},
+        "vllm.logits_process": {"LogitsProcessor": Callable[..., Any]},
+        _BATCH_UPDATE: interface | callables | {"AdapterLogitsProcessor": AdapterLogitsProcessor},
+        f"{_BATCH_UPDATE}.interface": interface,
+        f"{_BATCH_UPDATE}.builtin": interface | {"process_dict_updates": process_dict_updates},
+        _SLOT: slot,
+        f"{_SLOT}.interface": slot,
+    }.items():
+        _provide(name, members)
+
+
+def _provide(name: str, members: dict[str, Any]) -> Any:
+    parent, _, child = name.rpartition(".")
+    package = _provide(parent, {}) if parent else None
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+    vars(module).update(members)
+    if package:
+        setattr(package, child, module)
+    return module
+
+
+def directions() -> Any:
+    """The enum that the processor imported: vLLM's own, where a vLLM that has it is installed."""
+    return getattr(sys.modules.get(f"{_BATCH_UPDATE}.interface"), "MoveDirectionality", MoveDirectionality)
+
+
+def constructor_arguments(config: ProcessorConfig) -> tuple[Any, Any, bool]:
+    model_config = SimpleNamespace(
+        model=config.model,
+        tokenizer=config.model,
+        max_model_len=config.max_model_len,
+        hf_config=SimpleNamespace(vocab_size=config.vocab_size, eos_token_id=list(config.eos_token_ids)),
+        get_vocab_size=lambda: config.vocab_size,
+    )
+    vllm_config = SimpleNamespace(
+        model_config=model_config,
+        scheduler_config=SimpleNamespace(max_num_seqs=config.max_num_seqs),
+        speculative_config=None,
+    )
+    return vllm_config, _torch().device("cpu"), False
+
+
+def as_tensor(logits: Logits) -> Any:
+    """Shares the array's memory."""
+    return _torch().from_numpy(logits)
+
+
+def _torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise core.MissingExtraError("A logits processor written for vLLM", "train") from None
+    return torch
