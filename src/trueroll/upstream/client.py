@@ -112,7 +112,8 @@ class Client(ABC):
         return mode == own or (mode in steps and steps.get(own) == steps[mode])
 
     def remedy(self, mode: LogprobsMode) -> str:
-        return f"Start the gateway with --logprobs-mode {self.profile.logprobs_mode}, or the upstream with {mode}."
+        own = self.profile.logprobs_mode
+        return f"Start the gateway with --logprobs-mode {own}, or the upstream with --logprobs-mode {mode}."
 
     def top_k(self, params: SamplingParams) -> int:
         """0 if it is off."""
@@ -142,7 +143,7 @@ class Client(ABC):
     async def fill(
         self, reply: Reply, heard: Callable[[], None] | None = None, body: dict[str, Any] | None = None
     ) -> None:
-        """Send the request and read the answer into `reply`. A caller that passes `heard` owns the time-out."""
+        """Ask, and read the answer into `reply`. A caller that passes `heard` owns the time-out."""
         timeout = None if heard else self.connection.timeout
         events = self.connection.events(self.path, body or self.body(reply), timeout=timeout)
         try:

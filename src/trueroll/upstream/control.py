@@ -52,7 +52,7 @@ class Control:
     async def load_weights(
         self, path: str, version: str | None = None, running: PauseMode = "recompute"
     ) -> list[UpdateResult]:
-        """`path` is read by the upstreams. One that fails is left out for as long as another is up to date."""
+        """The upstreams read `path`. One that fails is left out while another is up to date."""
 
         async def load(member: Member) -> None:
             label = self._router.candidates()[0].version if version is None else version

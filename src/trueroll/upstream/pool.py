@@ -159,7 +159,7 @@ class UpstreamPool(Backend):
             params
         ):
             raise RequestError(
-                "An upstream cannot resume a sample that has penalties, a grammar or extra_args, since it would "
+                "An upstream cannot resume a sample with penalties, a grammar or extra_args: it would "
                 "read the earlier output as prompt. Sample it again from its start.",
                 "output_start",
             )

@@ -51,7 +51,7 @@ async def detect(
     )
     card = _pick_card(connection, cards, model, exact_name)
     owner = card.get("owned_by")
-    routes = KINDS[kind] if kind else (*KINDS["vllm"], SglangClient, ChatClient)
+    routes: tuple[type[Client], ...] = KINDS[kind] if kind else (*KINDS["vllm"], SglangClient, ChatClient)
     if kind is None and (owner in ("nvidia", "sglang") or "context_window" in card):
         routes = KINDS["sglang" if owner == "sglang" else "dynamo"]
     profile = Profile(model=card["id"], seed_by_position=owner == "trueroll")
@@ -141,8 +141,8 @@ async def _patiently(attempt: Callable[[], Awaitable[T]]) -> T:
 
 def _request(**settings: Any) -> Request:
     # Labelled as logits, which may have any sign, until we know what they are.
-    fixed = {"max_tokens": 1, "top_k": 2, "seed": 0, "ignore_eos": True, "logprobs_mode": "raw_logits"}
-    return Request(_PROMPT, SamplingParams(**fixed | settings), conversation=_CONVERSATION)
+    params = SamplingParams(max_tokens=1, top_k=2, seed=0, ignore_eos=True, logprobs_mode="raw_logits")
+    return Request(_PROMPT, replace(params, **settings), conversation=_CONVERSATION)
 
 
 async def _first_token(client: Client) -> None:

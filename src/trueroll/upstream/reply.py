@@ -15,8 +15,8 @@ from trueroll.core import (
     Sample,
     WeightSpan,
 )
+from trueroll.protocols.wire import EXCLUDED_LOGPROB  # Dynamo's stand-in for -inf, -1e30, lies below it.
 
-_EXCLUDED = -9999.0  # vLLM's stand-in for -inf, NaN and a missing value. Dynamo's, -1e30, lies below it.
 _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "tool_calls", "function_call", "repetition"), "stop"),
     **dict.fromkeys(("abort", "cancelled"), "abort"),
@@ -45,7 +45,7 @@ def named_id(token: str) -> int:
 
 
 def candidate(token_id: int, logprob: float | None, rank: int | None = None) -> Candidate:
-    return Candidate(token_id, -inf if logprob is None or logprob <= _EXCLUDED else logprob, rank)
+    return Candidate(token_id, -inf if logprob is None or logprob <= EXCLUDED_LOGPROB else logprob, rank)
 
 
 def ranked(chosen: Candidate, others: Iterable[Candidate], count: int) -> Alternatives:
@@ -107,7 +107,7 @@ class Reply:
     def check_logprobs(self, values: Iterable[Any]) -> None:
         highest = inf if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
         for value in values:
-            if type(value) not in (float, int) or not _EXCLUDED < value <= highest:
+            if type(value) not in (float, int) or not EXCLUDED_LOGPROB < value <= highest:
                 raise MalformedError(f"gives a sampled token the logprob {value!r:.40}, which it cannot have")
 
     def check_prompt(self, echoed: Any) -> None:

@@ -41,7 +41,7 @@ class ServedModel:
             files.read_json("generation_config.json").get("eos_token_id"),
             tokenizer.eos_token_id if tokenizer else None,
         )
-        eos = {one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if is_integer(one)}
+        eos = {one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if type(one) is int}
         positions = config.get("max_position_embeddings")
         return cls(
             name=model,

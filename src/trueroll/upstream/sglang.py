@@ -47,7 +47,7 @@ class SglangClient(Client):
 
     def remedy(self, mode: LogprobsMode) -> str:
         return (
-            "SGLang gives unfiltered_logprobs; processed_logprobs under a filter only with a top_k of at most "
+            "SGLang gives unfiltered_logprobs; processed_logprobs under a filter only with top_k up to "
             f"{_LARGEST_MASKED_TOP_K}; and raw_logprobs only with SGLANG_RETURN_ORIGINAL_LOGPROB=1 and no "
             "penalty or bias. Start the gateway with a --logprobs-mode that fits."
         )

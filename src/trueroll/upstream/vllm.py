@@ -28,7 +28,7 @@ class VllmClient(Client):
         super().check(request)
         if self.profile.masks_need_top_k and not request.params.has_filter(self.profile.vocab_size):
             raise RequestError(
-                "The upstream runs with --return-sampling-mask, and without a filter each token's mask is the "
+                "The upstream runs with --return-sampling-mask, and with no filter each mask would be the "
                 "whole vocabulary. Set top_k or top_p, or start the upstream without that flag.",
                 "top_k",
             )
