@@ -1,5 +1,6 @@
 """What all protocols share: how a JSON body is read, and how an error is described."""
 
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -42,16 +43,14 @@ class Wire(BaseModel):
     model_config = ConfigDict(strict=True, protected_namespaces=())
 
     # Upstream's fields that would change the output and that we lack, each with the way out. They are
-    # refused unless empty or false. Subclasses add to those of their bases.
+    # refused unless empty or false. Subclasses add to those of their bases; an empty remedy lifts one.
     refused: ClassVar[Mapping[str, str]] = {}
     # The few fields whose null has a meaning of its own.
     nullable: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **config: Any) -> None:
         super().__init_subclass__(**config)
-        cls.refused = {
-            name: remedy for base in cls.__mro__ for name, remedy in vars(base).get("refused", {}).items()
-        }
+        cls.refused = dict(ChainMap(*(vars(base).get("refused", {}) for base in cls.__mro__)))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
@@ -63,7 +62,7 @@ class Wire(BaseModel):
         if not isinstance(data, dict):
             return data
         for name in sorted(cls.refused.keys() & data.keys()):
-            if data[name]:
+            if data[name] and cls.refused[name]:
                 raise RequestError(f"{name} is not supported; {cls.refused[name]}.", name)
         given = {name: value for name, value in data.items() if value is not None or name in cls.nullable}
         if cls.model_config.get("extra") == "forbid" and (unknown := given.keys() - cls.model_fields.keys()):

@@ -4,17 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from typing import TYPE_CHECKING
 
 from trueroll.chat import Tokenizer, with_text
 from trueroll.core import Backend, OverloadedError, Request, RequestError, Sample
+from trueroll.episodes import Episodes
 from trueroll.protocols.wire import StatusError
 from trueroll.server.generation import Job, Pieces, ReplyBudget, merged
 from trueroll.server.metrics import Metrics
 from trueroll.server.settings import Settings
-
-if TYPE_CHECKING:
-    from trueroll.episodes import Episodes
 
 
 class Service:
@@ -22,12 +19,15 @@ class Service:
         self,
         backend: Backend,
         tokenizer: Tokenizer | None = None,
-        episodes: "Episodes | None" = None,
+        episodes: Episodes | None = None,
         settings: Settings | None = None,
     ) -> None:
         self.backend = backend
         self.tokenizer = tokenizer
         self.episodes = episodes
+        if tokenizer is not None:
+            tokenizer.context_length = backend.info.max_model_len  # Huge texts are then refused unread.
+            self.episodes = Episodes(tokenizer) if episodes is None else episodes
         # One id's text, as logprob entries show it.
         self.token_text = None if tokenizer is None else tokenizer.token_text
         self.settings = settings or Settings()

@@ -1,12 +1,15 @@
 """One module per protocol or concern."""
 
-from trueroll.server.routes import sglang, status, tokens, vllm, weights
+from trueroll.server.routes import episodes, sglang, status, text, tokens, vllm, weights
 
 ROUTERS = [
     status.health,
     status.router,
     vllm.router,
     sglang.router,
+    text.openai_router,
+    text.anthropic_router,
+    episodes.router,
     tokens.router,
     weights.vllm_router,
     weights.sglang_router,

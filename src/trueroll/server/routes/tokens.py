@@ -1,49 +1,54 @@
 """Text to ids and back."""
 
 import asyncio
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from trueroll.core import RequestError
-from trueroll.core.params import token_id_tuple
+from trueroll.core.params import refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
 from trueroll.protocols import vllm
+from trueroll.protocols.chat_completions import ChatRequest
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, protocol_router, reply
+from trueroll.server.routes.episodes import episode_id
+from trueroll.server.turns import ChatTurn
 
 router = protocol_router(vllm.error_body)
 
 
-class TokenizeRequest(Wire):
-    model: str | None = None
+class TokenizeRequest(ChatRequest):
+    """A prompt, or whatever chat takes."""
+
+    messages: list[Json] = []
     prompt: str | None = None
-    messages: list[Json] | None = None
-    tools: list[Json] | None = None
     add_special_tokens: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    required_prefix_token_ids: list[int] | None = None
     return_token_strs: bool = False
 
-    refused: ClassVar = {"chat_template": "a request cannot carry code: use --chat-template"}
+    refused: ClassVar = {"add_special_tokens": ""}
 
 
 @router.post("/tokenize")
 @router.post("/episodes/{episode}/tokenize", include_in_schema=False)
 async def tokenize(body: TokenizeRequest, service: Served, http: HttpRequest) -> Response:
     """Messages give the very prompt that the chat route would use, spliced from earlier turns."""
-    if (body.prompt is None) == (body.messages is None):
+    if (body.prompt is None) != bool(body.messages):
         raise RequestError("Give either prompt or messages.", "prompt")
+    if "episode" not in http.path_params:
+        service.lora_name(body.model)
     tokenizer = service.require_tokenizer("messages" if body.prompt is None else "prompt")
+    ids: Sequence[int]
     if body.prompt is not None:
         ids = await service.encode(
             body.prompt, "prompt", add_special_tokens=body.add_special_tokens is not False
         )
+    elif body.add_special_tokens:
+        raise refusal("add_special_tokens", True, "false: the chat template writes the special tokens")
     else:
-        raise NotImplementedError
+        ids = await ChatTurn(service, body, episode_id(http)).prompt_ids()
     return reply(
         {
             "count": len(ids),
@@ -61,6 +66,7 @@ class DetokenizeRequest(Wire):
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, service: Served) -> Response:
+    service.lora_name(body.model)
     tokenizer = service.require_tokenizer("tokens")
     ids = token_id_tuple("tokens", body.tokens)
     check_vocabulary(
