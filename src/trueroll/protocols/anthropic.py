@@ -1,0 +1,302 @@
+"""Anthropic's /v1/messages and its token count."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import orjson
+from pydantic import Field
+
+from trueroll.core import RequestError
+from trueroll.core.items import TOKEN_FIELDS
+from trueroll.core.params import refusal
+from trueroll.protocols.conversation import ConversationRequest, ModelCall, ToolMode
+from trueroll.protocols.openai import Context, ResponseFormat, Step, Writer
+from trueroll.protocols.wire import Fault, Json, Wire
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+# Claude Code opens its system prompt with this block. It differs on every call, so it would fork each turn.
+_BILLING_BLOCK = "x-anthropic-billing-header"
+_SIGNATURE = "unsigned"  # Clients drop a thinking block whose signature is empty.
+
+
+def error_body(fault: Fault) -> Json:
+    message = fault.message
+    if overflow := fault.overflow:  # Coding agents compact their history when they read this.
+        message = f"prompt is too long: {overflow.length} tokens > {overflow.limit - 1} maximum. {message}"
+    kind = _ERROR_TYPES.get(fault.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class _Text(Wire):
+    type: Literal["text"]
+    text: str
+
+
+class _Thinking(Wire):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class _ToolUse(Wire):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json = {}
+
+    def to_chat(self) -> Json:
+        function = {"name": self.name, "arguments": json.dumps(self.input, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class _ToolResult(Wire):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | list[_Text] = ""
+
+
+def _chat_content(content: str | Sequence[_Text]) -> str | list[Json]:
+    return content if isinstance(content, str) else [{"type": "text", "text": one.text} for one in content]
+
+
+class _Message(Wire):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]]
+    prompt_token_ids: Any = None
+    generation_token_ids: Any = None
+    generation_log_probs: Any = None
+
+    def to_chat(self) -> list[Json]:
+        blocks: Any = (
+            [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+        )
+        allowed = (_Text, _Thinking, _ToolUse) if self.role == "assistant" else (_Text, _ToolResult)
+        if misplaced := [block.type for block in blocks if not isinstance(block, allowed)]:
+            raise RequestError(f"A {self.role} message cannot hold a {misplaced[0]} block.", "messages")
+        if self.role == "assistant":
+            return [self._reply(blocks)]
+        messages: list[Json] = []
+        for block in blocks:
+            if isinstance(block, _ToolResult):
+                content = _chat_content(block.content)
+                messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+            elif messages and messages[-1]["role"] == self.role:
+                messages[-1]["content"] += _chat_content([block])
+            else:
+                messages.append({"role": self.role, "content": _chat_content([block])})
+        return messages or [{"role": self.role, "content": ""}]
+
+    def _reply(self, blocks: Sequence[Any]) -> Json:
+        # Joined with nothing between, which gives back the text that a reply's blocks were cut from.
+        return {
+            "role": "assistant",
+            "content": "".join(block.text for block in blocks if isinstance(block, _Text)),
+            "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, _Thinking)),
+            "tool_calls": [block.to_chat() for block in blocks if isinstance(block, _ToolUse)],
+        } | {name: value for name in TOKEN_FIELDS if (value := getattr(self, name)) is not None}
+
+
+class _Tool(Wire):
+    type: Literal["custom"] = "custom"  # The other kinds run on Anthropic's servers or have hidden schemas.
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool = False
+
+    def to_chat(self) -> Json:
+        function = self.model_dump(include={"name", "description"}, exclude_none=True)
+        return {"type": "function", "function": function | {"parameters": self.input_schema}}
+
+
+class _ToolChoice(Wire):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _ThinkingConfig(Wire):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = None
+    display: Literal["summarized", "omitted"] = "summarized"
+
+
+class _OutputConfig(Wire):
+    effort: str | None = None
+    format: ResponseFormat | None = None
+
+
+class _ContextEdit(Wire):
+    type: str
+    keep: Any = None
+
+    def changes_nothing(self) -> bool:
+        """Claude Code sends such an edit with every call."""
+        return self.type.startswith("clear_thinking") and self.keep in ("all", {"type": "all"})
+
+
+class _ContextManagement(Wire):
+    edits: list[_ContextEdit] = []
+
+
+class MessagesRequest(ConversationRequest):
+    messages: list[_Message]
+    system: str | list[_Text] = []
+    stop_sequences: list[str] = []
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: _ThinkingConfig | None = None
+    output_config: _OutputConfig = _OutputConfig()
+    output_format: ResponseFormat | None = None
+    context_management: _ContextManagement = _ContextManagement()
+
+    id_prefix: ClassVar = "msg_"
+    named_events: ClassVar = True
+    refused: ClassVar = {
+        **dict.fromkeys(("container", "mcp_servers"), "run the tools yourself and declare them in tools"),
+        **dict.fromkeys(("nvext", "logprobs", "logprob_token_ids"), "use /v1/chat/completions"),
+    }
+
+    def to_call(self) -> ModelCall:
+        self.require_one_sample()
+        if not self.messages:
+            raise RequestError("messages is empty; send at least one message.", "messages")
+        for edit in self.context_management.edits:
+            if not edit.changes_nothing():
+                raise refusal("context_management", edit.type, "null, and edit the messages yourself")
+        thinking, choice = self.thinking, self.tool_choice
+        budget = thinking.budget_tokens if thinking else None
+        answer_format = self.output_config.format or self.output_format
+        return ModelCall(
+            messages=[*self._system(), *(one for message in self.messages for one in message.to_chat())],
+            tools=[tool.to_chat() for tool in self.tools],
+            strict_tools=any(tool.strict for tool in self.tools),
+            tool_mode=_TOOL_MODES[choice.type],
+            tool_names=[choice.name] if choice.type == "tool" else None,
+            parallel_tool_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+            answer_format=answer_format.to_grammar() if answer_format else None,
+            template_variables=self.template_variables(
+                self.output_config.effort,
+                enable_thinking=thinking and thinking.type != "disabled",
+                thinking_budget=budget,
+            ),
+            # A last message of the assistant's is the start of its reply.
+            continue_final_message=self.continue_final_message
+            or (self.messages[-1].role == "assistant" and not self.add_generation_prompt),
+            include_reasoning=not thinking or thinking.display != "omitted",
+            thinking_budget=budget,
+            overrides={
+                "max_tokens": self.output_limit("max_tokens", self.max_tokens),
+                "stop": self.stop_sequences or self.stop,
+            },
+        )
+
+    def _system(self) -> list[Json]:
+        system = self.system
+        if not isinstance(system, str):
+            system = [block for block in system if not block.text.startswith(_BILLING_BLOCK)]
+        return [{"role": "system", "content": _chat_content(system)}] if system else []
+
+    def writer(self, context: Context) -> "MessagesWriter":
+        return MessagesWriter(self, context)
+
+
+class MessagesWriter(Writer):
+    """Blocks come in the order in which the model wrote them."""
+
+    def __init__(self, body: MessagesRequest, context: Context) -> None:
+        self._body, self._context = body, context
+        self._begun = False
+        self._blocks: list[Json] = []
+
+    def reply(self, steps: Sequence[Step]) -> Json:
+        [step] = steps
+        for _ in self.events(step):
+            pass
+        return self._message(step) | {"content": self._blocks} | self._stop(step) | self._ending(step)
+
+    def events(self, step: Step) -> Iterator[Json]:
+        if not self._begun:
+            self._begun = True
+            yield {"type": "message_start", "message": self._message(step)}
+        for kind, value in step.deltas:
+            yield from self._text(kind, value) if isinstance(value, str) else self._tool_use(value)
+        if step.whole:
+            yield from self._close()
+            yield {"type": "message_delta", "delta": self._stop(step)} | self._ending(step)
+            yield {"type": "message_stop"}
+
+    def error_event(self, fault: Fault) -> Json:
+        return error_body(fault)
+
+    def _text(self, kind: str, text: str) -> Iterator[Json]:
+        key = "text" if kind == "content" else "thinking"
+        if not self._blocks or self._blocks[-1]["type"] != key:
+            yield from self._open({"type": key, key: ""} | ({"signature": ""} if key == "thinking" else {}))
+        self._blocks[-1][key] += text
+        yield self._delta({"type": f"{key}_delta", key: text})
+
+    def _tool_use(self, call: Json) -> Iterator[Json]:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        yield from self._open({"type": "tool_use", "id": call["id"], "name": name, "input": {}})
+        self._blocks[-1]["input"] = orjson.Fragment(arguments)  # As written, with numbers of any size.
+        yield self._delta({"type": "input_json_delta", "partial_json": arguments})
+
+    def _open(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._blocks.append(dict(block))
+        yield {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": block}
+
+    def _close(self) -> Iterator[Json]:
+        if self._blocks:
+            if self._blocks[-1]["type"] == "thinking":
+                self._blocks[-1]["signature"] = _SIGNATURE
+                yield self._delta({"type": "signature_delta", "signature": _SIGNATURE})
+            yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+
+    def _delta(self, delta: Json) -> Json:
+        return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
+
+    def _message(self, step: Step) -> Json:
+        return {
+            "id": self._context.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._context.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": len(step.piece.prompt_token_ids), "output_tokens": 0},
+        }
+
+    def _stop(self, step: Step) -> Json:
+        whole = step.whole
+        assert whole and step.message
+        sequence = whole.stop_reason if isinstance(whole.stop_reason, str) else None
+        if whole.finish_reason == "abort":
+            reason = "pause_turn"  # Sent back as the last message, the reply is continued.
+        elif whole.finish_reason == "length":
+            at_limit = len(whole.token_ids) == self._body.max_tokens
+            reason = "max_tokens" if at_limit else "model_context_window_exceeded"
+        elif step.message.get("tool_calls"):
+            reason, sequence = "tool_use", None
+        else:
+            reason = "stop_sequence" if sequence else "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _ending(self, step: Step) -> Json:
+        whole = step.whole
+        assert whole
+        usage = {"input_tokens": len(whole.prompt_token_ids), "output_tokens": len(whole.token_ids)}
+        return (
+            {"usage": usage, "episode": step.episode}
+            | self._body.ending(whole)
+            | self._body.token_fields(whole)
+        )

@@ -1,0 +1,164 @@
+"""OpenAI's /v1/chat/completions, with vLLM's token extensions and NeMo Gym's token fields."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal
+
+from trueroll.core import RequestError
+from trueroll.core.items import to_chat_tools
+from trueroll.core.params import refusal
+from trueroll.protocols import vllm
+from trueroll.protocols.conversation import ConversationRequest, ModelCall, ToolMode
+from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, Context, Step
+from trueroll.protocols.wire import Json, Wire
+
+# Clients read one key or the other.
+_KEYS = {"content": ("content",), "reasoning": ("reasoning", "reasoning_content")}
+
+
+class ToolChoice(Wire):
+    """Chat nests the name and the allowed tools one level deeper than Responses does."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    name: str | None = None
+    function: "ToolChoice | None" = None
+    mode: Literal["auto", "required"] = "required"
+    tools: "list[ToolChoice]" = []
+    allowed_tools: "ToolChoice | None" = None
+
+    def names(self) -> list[str]:
+        inner = self.function or self.allowed_tools or self
+        if inner.mode == "auto":
+            raise refusal("tool_choice.mode", "auto", "required, or send only the allowed tools")
+        return [inner.name] if inner.name else [name for tool in inner.tools for name in tool.names()]
+
+
+def _flat(tool: Json) -> Json:
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+
+class ToolFields(Wire):
+    tools: list[Json] = []
+    tool_choice: ToolMode | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def tool_options(self) -> Json:
+        """Fields of ModelCall."""
+        choice = self.tool_choice
+        return {
+            "tools": to_chat_tools(self.tools),
+            "strict_tools": any(_flat(tool).get("strict") for tool in self.tools),
+            "tool_mode": choice if isinstance(choice, str) else "required",
+            "tool_names": None if isinstance(choice, str) else choice.names(),
+            # A named function is called once.
+            "parallel_tool_calls": self.parallel_tool_calls and getattr(choice, "type", "") != "function",
+        }
+
+
+class _ConversationParams(Wire):
+    conversation_id: str | None = None
+
+
+class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
+    messages: list[Json]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    include_reasoning: bool = True
+    documents: list[Json] | None = None
+    modalities: list[Literal["text"]] = []
+    conversation_params: _ConversationParams = _ConversationParams()
+
+    id_prefix: ClassVar = "chatcmpl-"
+    refused: ClassVar = {
+        "functions": "use tools",
+        "function_call": "use tool_choice",
+        "echo": "use /v1/completions",
+        "audio": "this server takes text models only",
+        "web_search_options": "give the model a function tool that searches",
+    }
+
+    def to_call(self) -> ModelCall:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs; set logprobs to true.", "top_logprobs")
+        if not self.messages:
+            raise RequestError("messages is empty; send at least one message.", "messages")
+        self.nvext.check(self.n)
+        return ModelCall(
+            messages=self.messages,
+            **self.tool_options(),
+            answer_format=self.response_format.to_grammar(),
+            template_variables=self.template_variables(
+                self.reasoning_effort, verbosity=self.verbosity, documents=self.documents
+            ),
+            continue_final_message=self.continue_final_message,
+            include_reasoning=self.include_reasoning,
+            prompt_ids=self.nvext.token_data,
+            episode=self.conversation_params.conversation_id,
+            overrides=self.overrides(self.top_logprobs if self.logprobs else None)
+            | {"max_tokens": self.output_limit("max_completion_tokens", self.max_completion_tokens)},
+        )
+
+    def writer(self, context: Context) -> "ChatWriter":
+        return ChatWriter(self, context)
+
+
+class ChatWriter(ChoicesWriter):
+    reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, context: Context) -> None:
+        super().__init__(body, context)
+        self._body = body
+        self._begun = False
+        self._calls: Counter[int] = Counter()
+
+    def events(self, step: Step) -> Iterator[Json]:
+        if not self._begun:  # Every choice opens at once: OpenAI's client expects to meet them in order.
+            self._begun = True
+            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            for index in range(self._body.n):
+                chunk = self.envelope(self.chunk_object, [{"index": index} | opening])
+                yield chunk if index else chunk | self._prompt_fields(step)
+        yield from super().events(step)
+
+    def top_level(self, step: Step, streaming: bool) -> Json:
+        return super().top_level(step, streaming) | ({} if streaming else self._prompt_fields(step))
+
+    def choice(self, step: Step, streaming: bool) -> Json:
+        body, piece = self._body, step.piece
+        scored = self.context.requests[0].params.logprobs is not None
+        fields: Json = {
+            "logprobs": {"content": body.logprob_entries(piece, self.context)} if scored else None
+        }
+        message = self._delta(step) if streaming else self._message(step)
+        if step.whole and step.message:
+            message |= body.token_fields(step.whole)
+            fields["episode"] = step.episode
+            if piece.finish_reason == "abort":  # NeMo Gym fails a rollout on a reason that OpenAI lacks.
+                fields |= {"finish_reason": "length", "stop_reason": "abort"}
+            elif piece.finish_reason == "stop" and step.message.get("tool_calls"):
+                fields["finish_reason"] = "tool_calls"
+        return fields | {"delta" if streaming else "message": message}
+
+    def _prompt_fields(self, step: Step) -> Json:
+        return {
+            "prompt_token_ids": step.piece.prompt_token_ids if self._body.return_token_ids else None,
+            "prompt_logprobs": vllm.prompt_logprobs(step.piece, self.context.token_text),
+        }
+
+    def _message(self, step: Step) -> Json:
+        assert step.message
+        absent = dict.fromkeys(("content", "refusal", "annotations", "audio", "function_call"))
+        return absent | step.message | {"reasoning": step.message.get("reasoning_content")}
+
+    def _delta(self, step: Step) -> Json:
+        delta: dict[str, Any] = {}
+        for kind, value in step.deltas:
+            if isinstance(value, str):
+                delta |= dict.fromkeys(_KEYS[kind], delta.get(kind, "") + value)
+            else:
+                delta.setdefault("tool_calls", []).append({"index": self._calls[step.piece.index]} | value)
+                self._calls[step.piece.index] += 1
+        return delta

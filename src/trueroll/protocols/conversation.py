@@ -1,0 +1,118 @@
+"""The one form of a model call that chat, Responses and Anthropic's Messages are all translated to."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from trueroll.core import Candidate, Grammar, RequestError, Sample
+from trueroll.core.params import refusal
+from trueroll.protocols import vllm
+from trueroll.protocols.openai import Context, TextRequest, Writer
+from trueroll.protocols.wire import Json, wire_logprob
+
+ToolMode = Literal["auto", "none", "required"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCall:
+    messages: Sequence[Any]  # In chat's form, with NeMo Gym's token fields where the client sent them.
+    tools: Sequence[Json] = ()  # In chat's form.
+    tool_mode: ToolMode = "auto"
+    tool_names: Collection[str] | None = None  # Under "required": the tools to choose from. None is all.
+    parallel_tool_calls: bool = True
+    strict_tools: bool = False
+    answer_format: Grammar | None = None  # For an answer that is not a tool call.
+    template_variables: Json = field(default_factory=dict)
+    continue_final_message: bool = False
+    include_reasoning: bool = True
+    thinking_budget: int | None = None
+    prompt_ids: Sequence[int] | None = None  # In place of the rendered messages.
+    episode: str | None = None
+    overrides: Json = field(default_factory=dict)  # Arguments of SamplingFields.to_params.
+
+    def forced_tools(self) -> list[Json]:
+        """The tools of which one must be called. Empty if the model may answer in text."""
+        if self.tool_mode != "required":
+            return []
+        by_name = {tool["function"]["name"]: tool for tool in self.tools}
+        names = by_name.keys() if self.tool_names is None else self.tool_names
+        if not names:
+            raise RequestError("tool_choice demands a call, but of no tool; add tools.", "tool_choice")
+        if unknown := [name for name in names if name not in by_name]:
+            raise refusal("tool_choice", unknown[0], "the name of one of the request's tools")
+        return [by_name[name] for name in names]
+
+
+class ConversationRequest(TextRequest):
+    """The body of any of the three chat protocols."""
+
+    chat_template_kwargs: Json = {}
+    required_prefix_token_ids: list[int] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+    id_prefix: ClassVar[str]
+    refused: ClassVar = {
+        "chat_template": "a request cannot name code: start the server with --chat-template",
+        "add_special_tokens": "the chat template writes the special tokens",
+        "moderation": "filter the text yourself",
+    }
+
+    @abstractmethod
+    def to_call(self) -> ModelCall: ...
+
+    @abstractmethod
+    def writer(self, context: Context) -> Writer: ...
+
+    def template_variables(self, effort: str | None, **hints: Any) -> Json:
+        """Reasoning effort and its like are for the template to act on. The request's own variables win."""
+        if effort is not None:
+            hints = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | _given(hints)
+        return _given(hints) | self.chat_template_kwargs
+
+    def output_limit(self, name: str, value: int | None) -> int | None:
+        """`value` is the protocol's own field, which wins over max_tokens."""
+        name, value = ("max_tokens", self.max_tokens) if value is None else (name, value)
+        if value is not None and value < 1:
+            raise refusal(name, value, "at least 1")
+        return value
+
+    def require_one_sample(self) -> None:
+        """For the protocols whose reply has no list of choices."""
+        if self.n != 1:
+            raise refusal("n", self.n, "1, or use /v1/chat/completions")
+        if self.prompt_logprobs is not None:
+            raise refusal("prompt_logprobs", self.prompt_logprobs, "null, or use /v1/chat/completions")
+
+    def token_fields(self, whole: Sample) -> Json:
+        """What NeMo Gym reads from a message, and sends back on it."""
+        if not self.wants_ids:
+            return {}
+        return {
+            "prompt_token_ids": whole.prompt_token_ids,
+            "generation_token_ids": whole.token_ids,
+            "generation_log_probs": list(map(wire_logprob, whole.logprobs)),
+        } | _given({"routed_experts": whole.routed_experts})
+
+    def logprob_entries(self, piece: Sample, context: Context) -> list[Json]:
+        """One per id. As in vLLM, the k alternatives begin with the sampled token."""
+        count = context.requests[0].params.logprobs
+        spell = context.token_bytes
+        assert spell and count is not None
+
+        def entry(candidate: Candidate) -> Json:
+            token, data = candidate.token_id, spell(candidate.token_id)
+            name = f"token_id:{token}" if self.return_tokens_as_token_ids else data.decode(errors="replace")
+            logprob = wire_logprob(candidate.logprob)
+            return {"token": name, "logprob": logprob, "bytes": list(data), "token_id": token}
+
+        entries = []
+        for scores in piece.alternatives or ():
+            shown = vllm.chosen_first(scores)[: None if count < 0 or scores.named else count]
+            entries.append(entry(scores.chosen) | {"top_logprobs": list(map(entry, shown))})
+        return entries
+
+
+def _given(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

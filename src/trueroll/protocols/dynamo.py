@@ -1,0 +1,75 @@
+"""Dynamo's `nvext`, which rides on the completions and chat routes."""
+
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict
+
+from trueroll.core import RequestError, Sample
+from trueroll.protocols.sampling import USE_A_PROCESSOR
+from trueroll.protocols.wire import Json, Wire, wire_logprob
+
+_ID_FIELDS = ("completion_token_ids", "prompt_token_ids", "engine_data")
+
+
+class Nvext(Wire):
+    model_config = ConfigDict(extra="forbid")  # As in Dynamo.
+
+    token_data: list[int] | None = None  # The prompt, in place of the template's or the tokenizer's.
+    extra_fields: list[str] = []  # An unknown name is ignored, as in Dynamo.
+    cache_salt: str | None = None
+    greed_sampling: bool = False
+
+    # These choose among Dynamo's workers or annotate its logs. None changes the output.
+    backend_instance_id: Any = None
+    decode_worker_id: Any = None
+    prefill_worker_id: Any = None
+    dp_rank: Any = None
+    prefill_dp_rank: Any = None
+    annotations: Any = None
+    agent_hints: Any = None
+    request_timestamp_ms: Any = None
+    routing_constraints: Any = None
+    router: Any = None
+
+    use_raw_prompt: bool = False
+    max_thinking_tokens: int | None = None
+    metadata_upload: Any = None
+    refused: ClassVar = {
+        "use_raw_prompt": "send the text to /v1/completions, or its ids in nvext.token_data",
+        "metadata_upload": "name the fields in nvext.extra_fields",
+    }
+
+    @property
+    def wants_ids(self) -> bool:
+        return any(name in self.extra_fields for name in _ID_FIELDS)
+
+    def check(self, choices: int) -> None:
+        if self.max_thinking_tokens is not None:
+            name = "nvext.max_thinking_tokens"
+            raise RequestError(f"{name} is not supported; {USE_A_PROCESSOR}.", name)
+        if self.wants_ids and choices > 1:
+            raise RequestError(
+                "Token ids in nvext.extra_fields require exactly one generated choice. Set n to 1 and send "
+                "one prompt, or use return_token_ids.",
+                "nvext.extra_fields",
+            )
+
+    def reply_fields(self, piece: Sample, whole: Sample | None) -> Json:
+        """For the top level of a reply or chunk. Only completion_token_ids is a delta."""
+        if not self.extra_fields:
+            return {}
+        fields: Json = {"completion_token_ids": piece.token_ids}
+        if whole is not None:
+            fields |= {
+                "prompt_token_ids": whole.prompt_token_ids,
+                "engine_data": {
+                    "prompt_token_ids": whole.prompt_token_ids,
+                    "completion_token_ids": whole.token_ids,
+                    "completion_logprobs": list(map(wire_logprob, whole.logprobs)),
+                    "finished": True,  # False would mean an error, and those are not replies here.
+                },
+                "stop_reason": whole.stop_reason,
+                "routed_experts": whole.routed_experts,
+            }
+        asked = {name: fields[name] for name in self.extra_fields if fields.get(name) is not None}
+        return {"nvext": asked} if asked else {}

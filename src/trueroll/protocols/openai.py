@@ -1,0 +1,196 @@
+"""What the text routes share: vLLM's token extensions, response formats, and lists of choices."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, NamedTuple
+
+from trueroll.core import Grammar, Request, RequestError, Sample
+from trueroll.protocols import vllm
+from trueroll.protocols.dynamo import Nvext
+from trueroll.protocols.sampling import SamplingFields, StreamOptions, json_grammar
+from trueroll.protocols.wire import Fault, Json, Wire
+
+
+class JsonSchema(Wire, alias_generator=lambda name: name.removesuffix("_")):
+    schema_: Json | None = None
+
+
+class ResponseFormat(JsonSchema):
+    """Chat nests the schema under `json_schema`; Responses and Anthropic do not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def to_grammar(self) -> Grammar | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else json_grammar({"type": "object"})
+        if (schema := (self.json_schema or self).schema_) is None:
+            raise RequestError("The format json_schema has no schema; give one.", "response_format")
+        return json_grammar(schema)
+
+
+class TextRequest(SamplingFields):
+    """The fields of every route that answers in text."""
+
+    model: str | None = None
+    stream: bool = False
+    request_id: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_weight_versions: bool = False
+    return_routed_experts: bool = False
+
+    named_events: ClassVar[bool] = False  # Whether a stream names each event, and so needs no [DONE].
+
+    @property
+    def wants_ids(self) -> bool:
+        return self.return_token_ids or self.return_tokens_as_token_ids
+
+    def request_options(self) -> Json:
+        """Keyword arguments of Request."""
+        return {
+            "cache_salt": self.cache_salt,
+            "priority": self.priority,
+            "return_routed_experts": self.return_routed_experts,
+        }
+
+    def ending(self, whole: Sample) -> Json:
+        """What a finished sample adds to any protocol's reply."""
+        fields = {"seed": whole.seed, "logprobs_mode": whole.logprobs_mode}
+        if self.return_weight_versions:
+            return fields | {"weight_versions": vllm.weight_spans(whole.weight_versions)}
+        return fields
+
+
+class ChoicesRequest(TextRequest):
+    """The further fields of completions and chat."""
+
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    nvext: Nvext = Nvext()
+
+    @property
+    def wants_ids(self) -> bool:
+        return super().wants_ids or self.nvext.wants_ids
+
+    def request_options(self) -> Json:
+        return super().request_options() | {
+            "cache_salt": self.nvext.cache_salt or self.cache_salt,
+            "return_routed_experts": self.return_routed_experts
+            or "routed_experts" in self.nvext.extra_fields,
+        }
+
+    def overrides(self, alternatives: int | None) -> Json:
+        """Arguments of `to_params`."""
+        return {
+            "temperature": 0.0 if self.nvext.greed_sampling else self.temperature,
+            "logprobs": 0 if alternatives is None and self.logprob_token_ids else alternatives,
+        }
+
+
+class Step(NamedTuple):
+    """A piece of one sample with what was read from it. A plain reply has one step per sample."""
+
+    position: int  # Of its request, in a batch of prompts.
+    piece: Sample
+    whole: Sample | None  # In a sample's last step.
+    # On the chat routes: ("content" or "reasoning", text) and ("tool_call", the call as chat writes it).
+    deltas: Sequence[tuple[str, str | Json]] = ()
+    # In the last step on the chat routes.
+    message: Json | None = None
+    episode: Json | None = None
+    reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a reply is written from, besides the body and the samples."""
+
+    requests: Sequence[Request]
+    model: str
+    token_bytes: Callable[[int], bytes] | None  # None without a tokenizer.
+    token_text: Callable[[int], str] | None
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def id(self) -> str:
+        return self.requests[0].request_id
+
+
+class Writer(ABC):
+    """Turns one call's steps into a reply, or into the events of a stream."""
+
+    @abstractmethod
+    def reply(self, steps: Sequence[Step]) -> Json: ...
+
+    @abstractmethod
+    def events(self, step: Step) -> Iterator[Json]: ...
+
+    def error_event(self, fault: Fault) -> Json:
+        return vllm.error_body(fault)
+
+
+class ChoicesWriter(Writer):
+    """The envelope and the usage of completions and chat."""
+
+    reply_object: str
+    chunk_object: str
+
+    def __init__(self, body: ChoicesRequest, context: Context) -> None:
+        self._fields, self.context = body, context
+        self._unfinished = len(context.requests) * body.n
+        self._generated = 0
+        self._cached: dict[int, int] = {}
+
+    @abstractmethod
+    def choice(self, step: Step, streaming: bool) -> Json: ...
+
+    def top_level(self, step: Step, streaming: bool) -> Json:
+        return self._fields.nvext.reply_fields(step.piece, step.whole)
+
+    def reply(self, steps: Sequence[Step]) -> Json:
+        choices = [self._counted_choice(step, streaming=False) for step in steps]
+        return (
+            self.envelope(self.reply_object, choices)
+            | {"usage": self._usage()}
+            | dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+            | self.top_level(steps[0], streaming=False)
+        )
+
+    def events(self, step: Step) -> Iterator[Json]:
+        options = self._fields.stream_options
+        chunk = self.envelope(self.chunk_object, [self._counted_choice(step, streaming=True)])
+        if options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        yield chunk | self.top_level(step, streaming=True)
+        if options.include_usage and not self._unfinished:
+            yield self.envelope(self.chunk_object, []) | {"usage": self._usage()}
+
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        context = self.context
+        head = {"id": context.id, "object": kind, "created": context.created, "model": context.model}
+        return head | {"choices": choices}
+
+    def _counted_choice(self, step: Step, streaming: bool) -> Json:
+        body, piece = self._fields, step.piece
+        self._generated += len(piece.token_ids)
+        self._unfinished -= step.whole is not None
+        if piece.index == 0:  # A prompt counts once, however many samples it has.
+            self._cached[step.position] = max(self._cached.get(step.position, 0), piece.cached_tokens)
+        return {
+            "index": step.position * body.n + piece.index,
+            "finish_reason": piece.finish_reason,
+            "stop_reason": piece.stop_reason,
+            "token_ids": piece.token_ids if body.return_token_ids else None,
+            "routed_experts": piece.routed_experts,
+            **(body.ending(step.whole) if step.whole else {}),
+            **self.choice(step, streaming),
+        }
+
+    def _usage(self) -> Json:
+        prompt_tokens = sum(len(request.prompt_ids) for request in self.context.requests)
+        return vllm.usage(prompt_tokens, self._generated, sum(self._cached.values()))

@@ -1,0 +1,242 @@
+"""OpenAI's /v1/responses. Nothing is stored under a response's id: each request brings its whole input."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import ClassVar, Literal
+
+from trueroll.core.items import to_flat_tools, to_messages
+from trueroll.protocols.chat_completions import ToolFields
+from trueroll.protocols.conversation import ConversationRequest, ModelCall
+from trueroll.protocols.openai import Context, ResponseFormat, Step, Writer
+from trueroll.protocols.wire import Fault, Json, Wire
+
+_SEND_IT_ALL = "send the whole conversation in input"
+
+
+class _Reasoning(Wire):
+    effort: str | None = None
+
+
+class _Text(Wire):
+    format: ResponseFormat = ResponseFormat(type="text")
+    verbosity: str | None = None
+
+
+class ResponsesRequest(ConversationRequest, ToolFields):
+    input: str | list[Json] = []
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    top_logprobs: int | None = None
+    include: list[str] = []
+    reasoning: _Reasoning = _Reasoning()
+    text: _Text = _Text()
+    truncation: Literal["disabled"] = "disabled"
+    metadata: Json = {}
+
+    id_prefix: ClassVar = "resp_"
+    named_events: ClassVar = True
+    refused: ClassVar = {
+        **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _SEND_IT_ALL),
+        "background": "wait for the reply, or stream it",
+        "context_management": "shorten the input before sending it",
+        "nvext": "use /v1/chat/completions",
+    }
+
+    def to_call(self) -> ModelCall:
+        self.require_one_sample()
+        scored = self.top_logprobs or self.logprob_token_ids or "message.output_text.logprobs" in self.include
+        return ModelCall(
+            messages=to_messages(self.input, self.instructions),
+            **self.tool_options(),
+            answer_format=self.text.format.to_grammar(),
+            template_variables=self.template_variables(self.reasoning.effort, verbosity=self.text.verbosity),
+            continue_final_message=self.continue_final_message,
+            overrides={
+                "max_tokens": self.output_limit("max_output_tokens", self.max_output_tokens),
+                "logprobs": (self.top_logprobs or 0) if scored else None,
+            },
+        )
+
+    def writer(self, context: Context) -> "ResponsesWriter":
+        return ResponsesWriter(self, context)
+
+
+class _Item:
+    """An output item as it grows, and the events that tell of it."""
+
+    def __init__(self, kind: str, place: int, stem: str, call: Json | None = None) -> None:
+        self.kind, self._place, self._call = kind, place, call
+        self._id = f"{ {'content': 'msg', 'reasoning': 'rs', 'tool_call': 'fc'}[kind] }_{stem}_{place}"
+        self._texts: list[str] = []
+        self._logprobs: list[Json] = []
+        self._events, self._part_events, slot = {
+            "content": ("output_text", "content_part", {"content_index": 0}),
+            "reasoning": ("reasoning_summary_text", "reasoning_summary_part", {"summary_index": 0}),
+            "tool_call": ("function_call_arguments", None, {}),
+        }[kind]
+        self._where = {"item_id": self._id, "output_index": place} | slot
+
+    def open(self) -> Iterator[tuple[str, Json]]:
+        yield "output_item.added", {"output_index": self._place, "item": self._json("in_progress", [])}
+        if self._part_events:
+            yield f"{self._part_events}.added", self._where | {"part": self._part()}
+
+    def add(self, text: str, logprobs: Sequence[Json] = ()) -> tuple[str, Json]:
+        self._texts.append(text)
+        self._logprobs += logprobs
+        scores = {"logprobs": logprobs} if self.kind == "content" else {}
+        return f"{self._events}.delta", self._where | {"delta": text} | scores
+
+    def close(self, status: str, extra: Json) -> Iterator[tuple[str, Json]]:
+        """Leaves the finished item in `done`."""
+        part = self._part()
+        self.done = self._json(status, [part]) | extra
+        if self._call:
+            yield f"{self._events}.done", self._where | {key: self.done[key] for key in ("name", "arguments")}
+        else:
+            yield (
+                f"{self._events}.done",
+                self._where | {k: part[k] for k in ("text", "logprobs") if k in part},
+            )
+            yield f"{self._part_events}.done", self._where | {"part": part}
+        yield "output_item.done", {"output_index": self._place, "item": self.done}
+
+    def _part(self) -> Json:
+        text = "".join(self._texts)
+        if self.kind == "content":
+            return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self._logprobs)}
+        return {"type": "summary_text", "text": text}
+
+    def _json(self, status: str, parts: list[Json]) -> Json:
+        if self._call:
+            name, arguments = self._call["function"]["name"], "".join(self._texts)
+            own = {"type": "function_call", "call_id": self._call["id"], "name": name, "arguments": arguments}
+        elif self.kind == "content":
+            own = {"type": "message", "role": "assistant", "content": parts}
+        else:
+            return {"id": self._id, "type": "reasoning", "summary": parts}
+        return {"id": self._id, "status": status} | own
+
+
+class ResponsesWriter(Writer):
+    """Items come in the order in which the model wrote them. The plain reply is the stream's last event."""
+
+    def __init__(self, body: ResponsesRequest, context: Context) -> None:
+        self._body, self._context = body, context
+        self._numbers = count()
+        self._begun = False
+        self._items: list[_Item] = []
+        self._closed = 0
+        self._scored = context.requests[0].params.logprobs is not None
+        self._unsent: list[Json] = []  # Logprobs. Those of all ids, text or not, go on the first message.
+
+    def reply(self, steps: Sequence[Step]) -> Json:
+        *_, last = self.events(steps[0])
+        return last["response"]
+
+    def events(self, step: Step) -> Iterator[Json]:
+        for name, fields in self._changes(step):
+            yield {"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields
+
+    def error_event(self, fault: Fault) -> Json:
+        error = {
+            "code": "server_error" if fault.status >= 500 else "invalid_prompt",
+            "message": fault.message,
+        }
+        head = {"type": "error", "sequence_number": next(self._numbers), "param": fault.param}
+        return head | error | super().error_event(fault)  # OpenAI's client raises on the nested form.
+
+    def _changes(self, step: Step) -> Iterator[tuple[str, Json]]:
+        if not self._begun:
+            self._begun = True
+            for name in ("created", "in_progress"):
+                yield name, {"response": self._response()}
+        if self._scored:
+            self._unsent += self._body.logprob_entries(step.piece, self._context)
+        for kind, value in step.deltas:
+            if not isinstance(value, str):
+                yield from self._open(kind, value)
+                yield self._items[-1].add(value["function"]["arguments"])
+                continue
+            if not self._items or self._items[-1].kind != kind:
+                yield from self._open(kind)
+            yield self._add(self._items[-1], value)
+        if step.whole:
+            yield from self._finish(step)
+
+    def _open(self, kind: str, call: Json | None = None) -> Iterator[tuple[str, Json]]:
+        if not self._scored:  # Otherwise a message has logprobs coming until the end.
+            yield from self._close(len(self._items))
+        stem = self._context.id.removeprefix(self._body.id_prefix)
+        self._items.append(_Item(kind, len(self._items), stem, call))
+        yield from self._items[-1].open()
+
+    def _first_message(self) -> _Item | None:
+        return next((item for item in self._items if item.kind == "content"), None)
+
+    def _add(self, item: _Item, text: str) -> tuple[str, Json]:
+        if not (self._unsent and item is self._first_message()):
+            return item.add(text)
+        logprobs, self._unsent = self._unsent, []
+        return item.add(text, logprobs)
+
+    def _close(self, end: int) -> Iterator[tuple[str, Json]]:
+        for item in self._items[self._closed : end]:
+            yield from item.close("completed", {})
+        self._closed = end
+
+    def _finish(self, step: Step) -> Iterator[tuple[str, Json]]:
+        whole = step.whole
+        assert whole
+        if not self._items or (self._unsent and not self._first_message()):
+            yield from self._open("content")
+        if self._unsent and (message := self._first_message()):
+            yield self._add(message, "")
+        status = "completed" if whole.finish_reason == "stop" else "incomplete"
+        yield from self._close(len(self._items) - 1)
+        last = self._items[-1]  # A call is parsed only once it is whole.
+        yield from last.close(
+            "completed" if last.kind == "tool_call" else status, self._body.token_fields(whole)
+        )
+        read, written = len(whole.prompt_token_ids), len(whole.token_ids)
+        ending = {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if whole.finish_reason == "length"
+            else None,
+            "output": [item.done for item in self._items],
+            "usage": {
+                "input_tokens": read,
+                "input_tokens_details": {"cached_tokens": whole.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": written,
+                "output_tokens_details": {"reasoning_tokens": step.reasoning_tokens},
+                "total_tokens": read + written,
+            },
+            "stop_reason": "abort" if whole.finish_reason == "abort" else whole.stop_reason,
+            "episode": step.episode,
+        }
+        yield status, {"response": self._response() | ending | self._body.ending(whole)}
+
+    def _response(self) -> Json:
+        body, context = self._body, self._context
+        echoed = (
+            "instructions",
+            "max_output_tokens",
+            "metadata",
+            "parallel_tool_calls",
+            "temperature",
+            "top_p",
+        )
+        choice = body.tool_choice
+        return {
+            "id": context.id,
+            "object": "response",
+            "created_at": context.created,
+            "model": context.model,
+            "status": "in_progress",
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **{name: getattr(body, name) for name in echoed},
+            "tools": to_flat_tools(body.tools),
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+        }

@@ -1,0 +1,56 @@
+"""Reward, close and fetch an episode. Its model calls are the chat routes, below /episodes/{id}."""
+
+import asyncio
+
+from pydantic import ConfigDict
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from trueroll.episodes import Episodes
+from trueroll.protocols import vllm
+from trueroll.protocols.wire import Json, Wire
+from trueroll.server.frame import Served, protocol_router, reply
+from trueroll.server.service import Service
+
+router = protocol_router(vllm.error_body)
+
+
+def episode_id(http: HttpRequest) -> str | None:
+    """The episode that a request names. The URL wins: a harness may set the header for its own ends."""
+    return http.path_params.get("episode") or http.headers.get("x-session-id") or None
+
+
+class Closing(Wire):
+    model_config = ConfigDict(extra="forbid")  # A misspelt reward must not leave an episode unscored.
+
+    reward: float | None = None
+    extra: Json | None = None  # Further keys for the episode's rows.
+
+
+class Reward(Closing):
+    reward: float
+
+
+@router.post("/episodes/{episode}/reward")
+async def reward_episode(episode: str, body: Reward, service: Served) -> Response:
+    """The last reward counts."""
+    await asyncio.to_thread(_episodes(service).reward, episode, body.reward, body.extra)
+    return reply({"id": episode, "reward": body.reward})
+
+
+@router.post("/episodes/{episode}/close")
+async def close_episode(episode: str, body: Closing, service: Served) -> Response:
+    """Writes the episode's rows under --record, and returns what a fetch would."""
+    return reply(await asyncio.to_thread(_episodes(service).close, episode, body.reward, body.extra))
+
+
+@router.get("/episodes/{episode}")
+async def fetch_episode(episode: str, service: Served) -> Response:
+    """The episode's tree of turns, and its rollout rows."""
+    return reply(await asyncio.to_thread(_episodes(service).fetch, episode))
+
+
+def _episodes(service: Service) -> Episodes:
+    service.require_tokenizer("episode")
+    assert service.episodes is not None, "a server with a tokenizer has episodes"
+    return service.episodes

@@ -1,0 +1,124 @@
+"""The routes that answer in text: OpenAI's three, with Dynamo's extensions, and Anthropic's."""
+
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from trueroll.core import Request
+from trueroll.protocols import anthropic, vllm
+from trueroll.protocols.chat_completions import ChatRequest
+from trueroll.protocols.completions import CompletionRequest, CompletionWriter
+from trueroll.protocols.conversation import ConversationRequest
+from trueroll.protocols.openai import Context, TextRequest, Writer
+from trueroll.protocols.responses import ResponsesRequest
+from trueroll.protocols.wire import Json
+from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.routes.episodes import episode_id
+from trueroll.server.service import Service
+from trueroll.server.turns import ChatTurn, Steps, sampled
+
+openai_router = protocol_router(vllm.error_body)
+anthropic_router = protocol_router(anthropic.error_body)
+
+_Answer = tuple[Writer, Steps]
+
+
+@openai_router.post("/v1/completions")
+async def completions(body: CompletionRequest, service: Served, http: HttpRequest) -> Response:
+    return await _respond(body, _completion(body, service, http))
+
+
+def _with_episodes(router: APIRouter, *paths: str) -> Any:
+    """Serve a handler at /v1/PATH, and below an episode's base URL at each of `paths`."""
+
+    def register(handler: Any) -> Any:
+        router.post(paths[0])(handler)
+        for path in paths:
+            router.post("/episodes/{episode}" + path, include_in_schema=False)(handler)
+        return handler
+
+    return register
+
+
+@_with_episodes(openai_router, "/v1/chat/completions")
+async def chat_completions(body: ChatRequest, service: Served, http: HttpRequest) -> Response:
+    return await _respond(body, _turn(body, service, http))
+
+
+@_with_episodes(openai_router, "/v1/responses")
+async def responses(body: ResponsesRequest, service: Served, http: HttpRequest) -> Response:
+    return await _respond(body, _turn(body, service, http))
+
+
+# Anthropic's clients add /v1 themselves, so an episode's base URL works with or without it.
+@_with_episodes(anthropic_router, "/v1/messages", "/v1/v1/messages")
+async def messages(body: anthropic.MessagesRequest, service: Served, http: HttpRequest) -> Response:
+    return await _respond(body, _turn(body, service, http))
+
+
+@_with_episodes(anthropic_router, "/v1/messages/count_tokens", "/v1/v1/messages/count_tokens")
+async def count_tokens(body: anthropic.MessagesRequest, service: Served, http: HttpRequest) -> Response:
+    """The length of the very prompt that /v1/messages would use."""
+    return reply({"input_tokens": len(await ChatTurn(service, body, episode_id(http)).prompt_ids())})
+
+
+@asynccontextmanager
+async def _completion(body: CompletionRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
+    options: Json = _options(body, "cmpl-", service, http) | {"routing_key": episode_id(http)}
+    prompts, params = body.prompts(), body.params()
+    service.check_sample_count(len(prompts) * params.n)
+    requests, echoes = [], []
+    for prompt in prompts:
+        text = prompt if isinstance(prompt, str) else None
+        if isinstance(prompt, str):
+            prompt = await service.encode(prompt, "prompt", add_special_tokens=body.add_special_tokens)
+        requests.append(Request(prompt, params, **options))
+        if body.echo:
+            echoes.append(text or service.require_tokenizer("echo").decode(prompt))
+    async with aclosing(sampled(service, requests, body.stream, chat=False)) as steps:
+        yield CompletionWriter(body, _context(requests, body, service), echoes), steps
+
+
+@asynccontextmanager
+async def _turn(body: ConversationRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
+    options = _options(body, body.id_prefix, service, http)
+    async with ChatTurn(service, body, episode_id(http)).started(options) as (request, steps):
+        yield body.writer(_context([request], body, service)), steps
+
+
+async def _respond(body: TextRequest, answer: AbstractAsyncContextManager[_Answer]) -> Response:
+    if not body.stream:
+        async with answer as (writer, steps):
+            return reply(writer.reply([step async for step in steps]))
+
+    async def events() -> AsyncGenerator[Json, None]:
+        nonlocal writer
+        async with answer as (writer, steps):
+            async for step in steps:
+                for event in writer.events(step):
+                    yield event
+
+    return await event_stream(events(), lambda fault: writer.error_event(fault), named=body.named_events)
+
+
+def _options(body: TextRequest, id_prefix: str, service: Service, http: HttpRequest) -> Json:
+    """Keyword arguments of Request."""
+    # An agent that changes only its base URL still sends the name of the model that it was written for.
+    any_name = "episode" in http.path_params and service.backend.info.kind == "trueroll"
+    options = body.request_options() | {
+        "request_id": id_prefix + (http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex),
+        "lora_name": None if any_name else service.lora_name(body.model),
+    }
+    return options | {"cache_salt": http.headers.get("x-tenant-id") or options["cache_salt"]}
+
+
+def _context(requests: Sequence[Request], body: TextRequest, service: Service) -> Context:
+    named = requests[0].lora_name or body.model in service.model_names
+    model = body.model if body.model and named else service.model_name
+    token_bytes = service.tokenizer.token_bytes if service.tokenizer else None
+    return Context(requests, model, token_bytes, service.token_text)
