@@ -82,9 +82,12 @@ class Rollout:
 
     @property
     def text(self) -> str:
-        """The last thing that the assistant said."""
+        """The text of the assistant's last message."""
         said = (item for item in reversed(self.output) if item.get("role") == "assistant")
-        return text_of(next(said, {}).get("content"))
+        try:
+            return text_of(next(said, {}).get("content"))
+        except RequestError:  # Parts that are not text.
+            return ""
 
 
 def _turns(given: list[Json], output: list[Json], tools: list[Json], header: Json) -> list[Turn]:

@@ -18,7 +18,7 @@ from typing import Any, Self
 from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps, loads
-from trueroll.rollouts.rows import FORMAT, check_format, episode_rows
+from trueroll.rollouts.rows import FORMAT, check_format, episode_rows, is_torn_row
 from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields
 from trueroll.rollouts.writer import RolloutWriter, append_whole, writing
 
@@ -117,8 +117,8 @@ def check_appendable(path: Path) -> None:
         line = file.readline()
     try:
         fits = "response" in loads(line)
-    except (ValueError, TypeError, RecursionError):  # Only the first row of ours, torn, will do.
-        fits = not line.endswith(b"\n") and b'{"responses_create_params"'.startswith(line[:26])
+    except (ValueError, TypeError, RecursionError):
+        fits = is_torn_row(line)
     if not fits:
         raise DataError(f"{path} exists and holds no rollouts. Name another file.")
 

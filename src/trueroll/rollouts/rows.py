@@ -11,6 +11,7 @@ from typing import Any
 
 from trueroll.core import DataError
 from trueroll.core.items import Json, with_ids
+from trueroll.rollouts.jsonfile import loads
 from trueroll.rollouts.turn import Turn, origin, replay_entry, token_fields
 
 FORMAT = 1
@@ -28,6 +29,18 @@ class NewerFormatError(DataError):
     pass
 
 
+def is_torn_row(line: bytes) -> bool:
+    """Whether a line is the beginning of a row of ours, as a kill leaves it, and not someone else's data."""
+    opening = b'{"responses_create_params":'
+    if line.endswith(b"\n") or not opening.startswith(line[: len(opening)].rstrip(b"\0")):
+        return False
+    try:
+        loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
 def episode_rows(
     turns: Sequence[Turn],
     *,
@@ -36,12 +49,14 @@ def episode_rows(
     extra: Mapping[str, Any] | None = None,
     request: Json | None = None,
     tail: Sequence[Json] = (),
+    out_of_context: bool = False,
     notes: Mapping[str, Any] | None = None,
 ) -> list[Json]:
     """One row per branch of the tree. A reward of None marks the rows as unscored.
 
     `extra` are further keys for each row, and `notes` for its `trueroll` object. `request` is the task's own
-    `responses_create_params`, in place of the first turn's context. `tail` are items after the last turn.
+    `responses_create_params`, in place of the first turn's context. `tail` are items after the last turn,
+    and `out_of_context` says that they left no room for another.
     """
     by_id = {turn.id: turn for turn in sorted(turns, key=lambda turn: turn.id)}
     joined = {key for key, turn in by_id.items() if turn.parent in by_id and turn.extends(by_id[turn.parent])}
@@ -63,8 +78,8 @@ def episode_rows(
             trained += 1
         claimed.update(turn.id for turn in path[:trained])
         path.reverse()
-        last = end == max(by_id)
-        row = gym_row(path, f"{episode}/{branch}", request, tail if last else (), len(path) - trained)
+        ending: Json = {"tail": tail, "out_of_context": out_of_context} if end == max(by_id) else {}
+        row = gym_row(path, f"{episode}/{branch}", request, shared=len(path) - trained, **ending)
         row["reward"] = reward
         row |= {key: value for key, value in (extra or {}).items() if key not in (*row, "trueroll")}
         if reward is None:
@@ -94,7 +109,13 @@ def _unused(turns: Sequence[Turn]) -> set[int]:
 
 
 def gym_row(
-    path: Sequence[Turn], name: str, request: Json | None = None, tail: Sequence[Json] = (), shared: int = 0
+    path: Sequence[Turn],
+    name: str,
+    request: Json | None = None,
+    *,
+    tail: Sequence[Json] = (),
+    out_of_context: bool = False,
+    shared: int = 0,
 ) -> Json:
     """The request and the response of one conversation. Its first `shared` turns get no token fields."""
     stem = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
@@ -106,7 +127,7 @@ def gym_row(
         output.append(final | token_fields(turn) if place >= shared else final)
     if request is None:
         request = {"input": with_ids(path[0].context, f"{stem}_in"), "tools": list(last.tools)}
-    truncated = last.finish_reason == "length"
+    truncated = out_of_context or last.finish_reason == "length"
     read = sum(len(turn.prompt_token_ids) for turn in trained)
     written = sum(len(turn.token_ids) for turn in trained)
     response = {

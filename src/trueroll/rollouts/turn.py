@@ -91,7 +91,7 @@ class Turn:
         `place` takes id, parent, fork, warnings and output_start.
         """
         drawn = sample.drawn_logprobs
-        kept = {name: getattr(_NEUTRAL, name) for name in _NOT_SETTINGS} | {
+        kept: Json = {name: getattr(_NEUTRAL, name) for name in _NOT_SETTINGS} | {
             "seed": params.seed if sample.seed is None else sample.seed,
             "logprobs_mode": sample.logprobs_mode if drawn is None else "processed_logprobs",
         }
@@ -175,8 +175,8 @@ def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
     if (finish := entry.get("finish_reason")) not in (None, *get_args(FinishReason)):
         raise DataError(f"finish_reason is {finish!r:.40}")
     return Turn(
-        prompt_token_ids=token_id_tuple("prompt_token_ids", tokens["prompt_token_ids"]),
-        token_ids=list(token_id_tuple("generation_token_ids", tokens["generation_token_ids"])),
+        prompt_token_ids=_ids(tokens, "prompt_token_ids"),
+        token_ids=list(_ids(tokens, "generation_token_ids")),
         logprobs=[to_float(value) for value in logprobs] if int in map(type, logprobs) else logprobs,
         mask=mask_from_json(tokens.get("sampling_mask")),
         routed_experts=tokens.get("routed_experts"),
@@ -198,6 +198,13 @@ def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
         arithmetic=typed(common, "arithmetic", int),
         **items,
     )
+
+
+def _ids(tokens: Json, key: str) -> tuple[int, ...]:
+    ids = token_id_tuple(key, tokens[key])
+    if max(ids, default=0) >= 2**31:
+        raise DataError(f"{key} holds {max(ids)!r:.40}, which is past any vocabulary")
+    return ids
 
 
 def _parse_params(entry: Json) -> SamplingParams | None:

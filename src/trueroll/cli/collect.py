@@ -1,0 +1,170 @@
+"""`trueroll collect`"""
+
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend, with_flag_groups
+from trueroll.core import Backend, DataError, RequestError
+
+if TYPE_CHECKING:
+    from trueroll.collect.collector import Collector
+    from trueroll.collect.world import World
+
+
+@with_flag_groups
+def collect(
+    tasks: Annotated[Path, Argument(help="JSONL, JSON, CSV or Parquet: plain rows, or NeMo Gym's.")],
+    model: Annotated[str, Option(help="A Hugging Face name or a folder.")],
+    out: Annotated[Path, Option(help="The JSONL file to write.")],
+    engine: EngineFlags,
+    upstreams: UpstreamFlags,
+    n: Annotated[int, Option("-n", help="Rollouts per task.")] = 1,
+    max_tokens: Annotated[int | None, Option(help="Per turn. Default: the room left in the context.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None,
+    top_k: Annotated[int | None, Option(help="Default: off.")] = None,
+    top_p: Annotated[float | None, Option(help="Default: off.")] = None,
+    min_p: Annotated[float | None, Option(help="Default: off.")] = None,
+    seed: Annotated[int | None, Option(help="Default: a random one, which the rows record.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only the first tasks.")] = None,
+    reward: Annotated[
+        str | None,
+        Option(help="auto (the default), exact, contains, last-number, math-verify or module:function."),
+    ] = None,
+    env: Annotated[
+        str | None, Option(help="module:Class, or the URL of a NeMo Gym resources server.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
+    prompt_column: Annotated[str | None, Option(help="Default: prompt or messages.")] = None,
+    answer_column: Annotated[str | None, Option(help="Default: answer. Dots reach into objects.")] = None,
+    encoding: Annotated[str | None, Option(help="Of the task file, if it is not Unicode.")] = None,
+    max_turns: Annotated[int | None, Option(help="Most model calls in a rollout.")] = None,
+    reasoning_history: Annotated[
+        str, Option(help="Where the template drops earlier reasoning: keep it, or fork.")
+    ] = "keep",
+    concurrency: Annotated[int | None, Option(help="Rollouts in flight. Default: 4 batches' worth.")] = None,
+    retries: Annotated[int, Option(help="Further attempts at a rollout that fails.")] = 2,
+    timeout: Annotated[float, Option(help="Seconds for each call of an environment or a reward.")] = 600,
+) -> None:
+    """Sample and score rollouts for a file of tasks."""
+    from trueroll.collect.collector import Collector
+    from trueroll.collect.options import RunOptions
+    from trueroll.collect.output import Output
+    from trueroll.collect.tasks import TaskFile
+    from trueroll.collect.world import World
+
+    given = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+    }
+    options = RunOptions(
+        n=n,
+        seed=seed,
+        sampling={name: value for name, value in given.items() if value is not None},
+        max_turns=max_turns,
+        reasoning=reasoning_history,
+        concurrency=concurrency,
+        retries=retries,
+        timeout=timeout,
+    )
+    if engine.skip_tokenizer_init:
+        raise RequestError(
+            "collect reads tasks as text, so it needs a tokenizer. Drop --skip-tokenizer-init."
+        )
+    if out.exists() and tasks.exists() and out.samefile(tasks):
+        raise DataError(f"--out is the task file, {tasks}. Give another --out.")
+    world = World(env, reward)
+    columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
+    with (
+        TaskFile(tasks, **columns, encoding=encoding, limit=limit, check=world.check) as task_file,
+        Output(out, resume=resume, overwrite=overwrite) as output,
+    ):
+        if reward is not None and world.reward.needs_answer and not task_file.answered:
+            raise DataError(f"--reward {reward} needs answers, and {tasks} has none. Give --answer-column.")
+        collector = Collector(task_file, output, world, options)
+        try:
+            asyncio.run(_run(collector, world, model, engine, upstreams))
+        except (KeyboardInterrupt, asyncio.CancelledError):
+            print("Stopped. Run the same command with --resume to go on.", file=sys.stderr)
+            raise Exit(130) from None
+    summary = collector.summary
+    for name, value in [
+        *summary.lines(),
+        ("seed", collector.options.seed),
+        ("file", summary.rollouts and out),
+    ]:
+        if name == "seed" or value:
+            print(f"{name:<12} {value}")
+    if summary.failed:
+        print(
+            f"error: {summary.failed:,} of {collector.total:,} rollouts failed; {output.failures_path} "
+            "has each attempt. --resume tries them again.",
+            file=sys.stderr,
+        )
+        raise Exit(1)
+
+
+async def _run(
+    collector: "Collector", world: "World", model: str, engine: EngineFlags, upstreams: UpstreamFlags
+) -> None:
+    async with world:
+        backend, tokenizer = await open_backend(model, engine, upstreams)
+        try:
+            assert tokenizer is not None
+            if (task := asyncio.current_task()) and threading.current_thread() is threading.main_thread():
+                asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+            async with _progress(collector, backend):
+                await collector.run(backend, tokenizer)
+        finally:
+            await backend.aclose()
+
+
+@asynccontextmanager
+async def _progress(collector: "Collector", backend: Backend) -> AsyncIterator[None]:
+    """A bar on a terminal; in a log, a line every half minute."""
+    from rich import progress
+    from rich.console import Console
+
+    summary, console = collector.summary, Console(stderr=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.TimeElapsedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
+    )
+    job = bar.add_task("", total=collector.total)
+    before = backend.stats().generated_tokens
+
+    async def refresh() -> None:
+        while True:
+            await asyncio.sleep(0.2 if console.is_terminal else 30)
+            done = summary.rollouts + summary.failed
+            tokens = max(backend.stats().generated_tokens - before, summary.tokens)
+            text = f"{done:,}/{collector.total:,} rollouts, {tokens:,} tokens"
+            text += f", reward {summary.mean_reward:.3f}" if summary.scored else ""
+            text += f", {summary.failed:,} failed" if summary.failed else ""
+            bar.update(job, completed=done, description=text, refresh=True)
+            if not console.is_terminal:
+                print(text, file=sys.stderr)
+
+    with bar:
+        refreshing = asyncio.create_task(refresh())
+        try:
+            yield
+        finally:
+            refreshing.cancel()

@@ -1,0 +1,163 @@
+"""One rollout: NeMo Gym's simple agent loop, for a Python environment, a resources server or neither."""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from trueroll.collect.calls import Worker
+from trueroll.collect.environment import Environment, invalid_arguments
+from trueroll.collect.options import REQUEST_SETTINGS, RunOptions
+from trueroll.collect.policy import Policy, Reply
+from trueroll.collect.tasks import Task
+from trueroll.collect.world import World
+from trueroll.core import ContextLengthError, DataError
+from trueroll.core.items import Json, text_of, to_flat_tools, to_items
+from trueroll.rollouts import Turn, episode_rows
+from trueroll.rollouts.rows import gym_row
+
+_UNKNOWN_TOOL = '{"detail":"Not Found"}'  # What a resources server says, so the model sees the same tokens.
+
+
+class Agent:
+    """One attempt at one rollout, from its first reply on."""
+
+    def __init__(self, world: World, run: RunOptions, task: Task, repeat: int, policy: Policy) -> None:
+        self._world, self._run, self._task, self._repeat, self._policy = world, run, task, repeat, policy
+        self._worker = Worker(run.timeout)
+        self._stamps = stamps(task, repeat)
+        self._episode = f"{run.seed}/{task.index}/{repeat}"
+        self._env: Any = None
+        self._messages = task.messages
+        self._turns: list[Turn] = []
+        self._tail: list[Json] = []  # The messages after the last reply.
+        self._request = dict(task.request)
+        for theirs, ours in REQUEST_SETTINGS.items():
+            if theirs in self._request and ours in run.sampling:
+                self._request[theirs] = run.sampling[ours]
+        if world.tools:
+            self._request["tools"] = to_flat_tools(list(policy.tools.values()))
+
+    async def rows(self, first: Reply, notes: Json) -> list[Json]:
+        try:
+            await self._open()
+            end = await self._converse(first)
+            ending: Json = {
+                "request": self._request,
+                "tail": to_items(self._tail),
+                "out_of_context": end == "context",
+            }
+            reward, extra = _verdict(await self._score(ending))
+        except BaseException:
+            with suppress(Exception):
+                await self._close()
+            raise
+        await self._close()
+        return episode_rows(
+            self._turns,
+            episode=self._episode,
+            reward=reward,
+            extra=self._task.row | extra | self._stamps,
+            notes={"end": end, **notes},
+            **ending,
+        )
+
+    async def _open(self) -> None:
+        if self._world.server is not None:
+            self._env = self._world.server.session(self._task.row | self._stamps)
+        elif self._world.environment is not None:
+            self._env = await self._worker.call(self._world.environment, self._own_task())
+        if self._env is not None:
+            await self._worker.call(self._env.start)
+
+    async def _close(self) -> None:
+        try:
+            if isinstance(self._env, Environment):
+                await self._worker.call(self._env.close)
+        finally:
+            self._worker.close()
+
+    async def _converse(self, reply: Reply) -> str:
+        """Returns why the conversation ended."""
+        while True:
+            self._turns.append(reply.turn)
+            self._messages.append(reply.message)
+            self._tail = []
+            if reply.turn.finish_reason == "length":
+                return "length"  # The calls of a reply that was cut are not run.
+            self._tail = await self._respond(reply.message)
+            if not self._tail:
+                return "done"
+            self._messages += self._tail
+            if len(self._turns) == self._run.max_turns:
+                return "max_turns"
+            try:
+                repeat = range(self._repeat, self._repeat + 1)
+                [reply] = await self._policy.reply(self._messages, repeat, reply.turn, len(self._tail))
+            except ContextLengthError:
+                return "context"
+
+    async def _respond(self, message: Json) -> list[Json]:
+        if self._env is None:
+            return []
+        if calls := message.get("tool_calls"):
+            return [
+                {"role": "tool", "tool_call_id": call["id"], "content": await self._call(**call["function"])}
+                for call in calls
+            ]
+        said = await self._ask(self._env.step) if isinstance(self._env, Environment) else None
+        said = [{"role": "user", "content": said}] if isinstance(said, str) else said or []
+        if not isinstance(said, list) or not all(isinstance(one, dict) for one in said):
+            raise DataError(f"step returned {said!r:.60}; return text, a list of messages or None")
+        if any(one.get("role") == "assistant" for one in said):
+            raise DataError("step returned an assistant message; only the model writes those")
+        return said
+
+    async def _call(self, name: str, arguments: str) -> str:
+        try:
+            parsed = json.loads(arguments)
+        except (ValueError, RecursionError) as error:
+            return invalid_arguments(error)
+        if name not in self._policy.tools:
+            return _UNKNOWN_TOOL
+        result = await self._worker.call(self._env.call, name, parsed)
+        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
+
+    async def _score(self, ending: Json) -> Any:
+        if self._world.scored_by_environment:
+            if isinstance(self._env, Environment):
+                return await self._ask(self._env.reward)
+            return await self._worker.call(self._env.verify, gym_row(self._turns, self._episode, **ending))
+        task = self._task.row if self._world.reward.needs_answer else self._own_task()
+        reply = self._messages[-1 - len(self._tail)]
+        return await self._world.reward(text_of(reply.get("content")), task, self._worker)
+
+    async def _ask(self, method: Callable[..., Any]) -> Any:
+        return await self._worker.call(method, copy.deepcopy(self._messages))
+
+    def _own_task(self) -> Json:
+        """A copy, since the user's code may change what it is given."""
+        return copy.deepcopy(self._task.row) | self._stamps
+
+
+def stamps(task: Task, repeat: int) -> Json:
+    agent = task.row.get("agent_ref") or {"name": "trueroll"}
+    return {"_ng_task_index": task.index, "_ng_rollout_index": repeat, "agent_ref": agent}
+
+
+def _verdict(result: Any) -> tuple[float | None, Json]:
+    """The reward, and further keys for the row."""
+    extra: Json = {}
+    if isinstance(result, Mapping) and "reward" in result:
+        extra = dict(result)
+        result = None if result.get("mask_sample") is True else result["reward"]
+    if result is not None and not (isinstance(result, Real | np.bool_) and math.isfinite(result)):
+        raise DataError(
+            f"the reward is {result!r:.60}; return a finite number, None or an object with `reward`"
+        )
+    return None if result is None else float(result), extra

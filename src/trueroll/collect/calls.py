@@ -1,0 +1,93 @@
+"""The user's own code: loaded by its name on the command line, and run beside the event loop."""
+
+import asyncio
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from importlib import import_module
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from trueroll.core import RequestError
+
+
+def load_object(name: str, flag: str) -> Any:
+    """`module:name`, also from the current folder, or `path/to/file.py:name`."""
+    module, _, attribute = name.rpartition(":")
+    if not (module and attribute):
+        raise RequestError(f"{flag} is {name!r}; write it as module:name or file.py:name.")
+    if module.endswith(".py"):
+        path = Path(module).resolve()
+        if not path.is_file():
+            raise RequestError(f"{flag} is {name!r}, but there is no file {module}. Check the path.")
+        sys.path.insert(0, str(path.parent))
+        module = path.stem
+    elif os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        found = getattr(import_module(module), attribute)
+    except Exception as error:
+        raise RequestError(
+            f"Cannot load {flag} {name}: {describe(error)}. Check the name and the code."
+        ) from None
+    if not callable(found):
+        raise RequestError(f"{flag} {name} is {found!r:.40}; name a function or a class.")
+    return found
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+class Worker:
+    """One rollout's calls. Blocking ones share a thread, which starts when first needed.
+
+    The thread is a daemon, unlike an executor's, so a tool that hangs cannot keep the process from ending.
+    """
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._jobs: SimpleQueue[Any] | None = None
+
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        limit = asyncio.timeout(self._timeout)
+        try:
+            async with limit:
+                if inspect.iscoroutinefunction(function):
+                    return await function(*arguments)
+                result = await asyncio.wrap_future(self._submit(function, arguments))
+                return await result if inspect.isawaitable(result) else result
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            self.close()  # That thread is lost; later calls get a new one.
+            name = getattr(function, "__qualname__", "a call")
+            raise TimeoutError(f"{name} took over {self._timeout:g} s; --timeout allows more") from None
+
+    def close(self) -> None:
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+    def _submit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Future[Any]:
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            threading.Thread(target=_serve, args=(self._jobs,), daemon=True, name="trueroll-rollout").start()
+        future: Future[Any] = Future()
+        self._jobs.put((future, function, arguments))
+        return future
+
+
+def _serve(jobs: SimpleQueue[Any]) -> None:
+    for future, function, arguments in iter(jobs.get, None):
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # These cannot cross a future.
+                future.set_exception(RuntimeError(describe(error)))
+            except Exception as error:
+                future.set_exception(error)

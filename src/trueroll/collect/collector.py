@@ -1,0 +1,173 @@
+"""A run: enough tasks in flight to fill the backend's batch, each rollout retried until it has a row."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import TypeVar
+
+from trueroll.chat import Tokenizer
+from trueroll.collect.agent import Agent, stamps
+from trueroll.collect.calls import describe
+from trueroll.collect.options import RunOptions
+from trueroll.collect.output import Output
+from trueroll.collect.policy import Policy, Reply
+from trueroll.collect.summary import Summary
+from trueroll.collect.tasks import Task, TaskFile
+from trueroll.collect.world import World
+from trueroll.core import Backend, BackendError, RequestError, TruerollError
+from trueroll.core.items import Json
+
+_log = logging.getLogger("trueroll")
+_GIVE_UP_AFTER = 256  # Failed rollouts, in a new run in which none has succeeded.
+_SHOWN_FAILURES = 5
+T = TypeVar("T")
+
+
+class Collector:
+    """Checks what it can before a model is loaded; `run` takes the backend."""
+
+    def __init__(self, tasks: TaskFile, output: Output, world: World, options: RunOptions) -> None:
+        seed = options.seed
+        if seed is None:
+            seed = (output.earlier_run or {}).get("seed", secrets.randbelow(2**32))
+        self.options = replace(options, seed=seed)
+        self.summary = Summary(options.n)
+        self.total = tasks.count * options.n
+        self._tasks, self._output, self._world = tasks, output, world
+        self._shown: set[str] = set()
+        self._run: Json = {
+            "tasks": tasks.digest,
+            "n": options.n,
+            "seed": seed,
+            "sampling": dict(options.sampling),
+            "reward": world.reward.name if world.reward_given else None,
+            "env": world.name,
+            "max_turns": options.max_turns,
+            "reasoning": options.reasoning,
+        }
+        output.check_run(self._run)
+
+    async def run(self, backend: Backend, tokenizer: Tokenizer) -> Summary:
+        self._backend, self._tokenizer = backend, tokenizer
+        self._run |= _model_settings(backend, tokenizer)
+        self._output.begin(self._run, self.summary)
+        pending = enumerate(self._unfinished())
+        in_flight = self.options.concurrency or 4 * backend.info.max_num_seqs
+        count = min(max(in_flight // self.options.n, 1), self._tasks.count)
+        started = time.perf_counter()
+        try:
+            await _all([self._work(pending) for _ in range(count)])
+        finally:
+            self.summary.seconds = time.perf_counter() - started
+        return self.summary
+
+    def _unfinished(self) -> Iterator[tuple[Task, list[int]]]:
+        for task in self._tasks:
+            if repeats := [
+                repeat for repeat in range(self.options.n) if not self._output.has(task.index, repeat)
+            ]:
+                yield task, repeats
+
+    async def _work(self, pending: Iterator[tuple[int, tuple[Task, list[int]]]]) -> None:
+        for place, (task, repeats) in pending:
+            rows: list[Json] = []
+            for _, run in groupby(enumerate(repeats), lambda entry: entry[1] - entry[0]):
+                adjacent = [repeat for _, repeat in run]
+                for rollout in await self._group(task, range(adjacent[0], adjacent[-1] + 1)):
+                    rows += rollout
+            self._output.add(place, rows)
+
+    async def _group(self, task: Task, repeats: range) -> list[list[Json]]:
+        """The first turn is one request, so the prompt is prefilled once. Then the rollouts part."""
+
+        async def begin() -> tuple[Policy, list[Reply]]:
+            policy = Policy(self._backend, self._tokenizer, self.options, task, self._world.tools)
+            return policy, await policy.reply(task.messages, repeats)
+
+        async def finish(policy: Policy, first: Reply) -> list[Json]:
+            repeat = first.turn.sample_index
+
+            def attempt() -> Awaitable[list[Json]]:
+                return Agent(self._world, self.options, task, repeat, policy).rows(first, {"run": self._run})
+
+            if rows := await self._retrying(attempt, task, range(repeat, repeat + 1)):
+                self.summary.add(rows)
+            return rows or []
+
+        if (begun := await self._retrying(begin, task, repeats)) is None:
+            return []
+        return await _all([finish(begun[0], first) for first in begun[1]])
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]], task: Task, repeats: range) -> T | None:
+        for number in range(self.options.retries + 1):
+            try:
+                return await attempt()
+            except Exception as error:
+                if reason := self._backend.failure():
+                    raise BackendError(f"{reason.rstrip('.')}. Add --resume to go on from here.") from None
+                refused = isinstance(error, RequestError)  # It would be refused again.
+                self._record(error, task, repeats, number, last=refused or number == self.options.retries)
+                if refused:
+                    break
+            if number < self.options.retries:
+                await asyncio.sleep(min(self.options.retry_delay * 2 ** min(number, 16), 30))
+        self.summary.failed += len(repeats)
+        if self.summary.failed >= _GIVE_UP_AFTER and not self.summary.rollouts and not self._output.resuming:
+            raise BackendError(
+                f"The first {self.summary.failed} rollouts all failed; see {self._output.failures_path}. "
+                "Remove the cause, or add --resume to try every task all the same."
+            )
+        return None
+
+    def _record(self, error: Exception, task: Task, repeats: range, attempt: int, last: bool) -> None:
+        ours = isinstance(error, TruerollError)
+        message = str(error) if ours else describe(error)
+        if last and message not in self._shown and len(self._shown) < _SHOWN_FAILURES:
+            self._shown.add(message)
+            _log.warning("%s: %s", task.place, message)
+        failure = {
+            "_ng_attempt_index": attempt,
+            "_ng_failure_class": "agent_run_error",
+            "_ng_failure_type": type(error).__name__,
+            "_ng_failure_message": message,
+            "_ng_failure_traceback": None if ours else "".join(traceback.format_exception(error)),
+        }
+        for repeat in repeats:
+            self._output.add_failure(task.row | stamps(task, repeat) | failure)
+
+
+def _model_settings(backend: Backend, tokenizer: Tokenizer) -> Json:
+    """What else decides a row. Thread counts, batch sizes and addresses do not."""
+    info = backend.info
+    templates = tokenizer.template().source + tokenizer.template([{"type": "function"}]).source
+    return {
+        "model": info.model,
+        "weights": info.fingerprint or info.weight_version,
+        "backend": info.kind,
+        "arithmetic": info.arithmetic,
+        "dtype": info.dtype,
+        "logprobs_mode": None if info.bit_exact else info.logprobs_mode,
+        "logits_processors": info.logits_processors,
+        "max_model_len": info.max_model_len,
+        "chat_template": hashlib.sha256(templates.encode()).hexdigest()[:16],
+        "parse_control_tokens": tokenizer.parse_control_tokens,
+    }
+
+
+async def _all(jobs: list[Awaitable[T]]) -> list[T]:
+    """Like gather, but the first error stops the others and is raised as it is."""
+    tasks = list(map(asyncio.ensure_future, jobs))
+    try:
+        return await asyncio.gather(*tasks)
+    except BaseException:
+        for task in tasks:
+            if not task.cancelling():  # type: ignore[attr-defined]
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        raise

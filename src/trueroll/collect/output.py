@@ -1,0 +1,155 @@
+"""A run's files: its rollouts in the order of the tasks, its failures, and what a stopped run had done."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from trueroll.collect.summary import Summary
+from trueroll.core import DataError
+from trueroll.core.items import Json
+from trueroll.rollouts import RolloutWriter
+from trueroll.rollouts.jsonfile import dumps, loads
+from trueroll.rollouts.rows import NewerFormatError, check_format, is_torn_row
+from trueroll.rollouts.writer import writing
+
+# Finished tasks wait this long for a slow one before them, so that equal runs give equal files.
+_HOLD_BYTES = 2**25
+_HOLD_SECONDS = 300
+_BLOCK = 4096
+
+
+class Output:
+    """Takes the lock at once, but changes no existing file until `begin`."""
+
+    def __init__(self, path: str | Path, *, resume: bool = False, overwrite: bool = False) -> None:
+        if resume and overwrite:
+            raise DataError("--resume keeps the file and --overwrite drops it; give one of them.")
+        self.path = Path(path)
+        self.failures_path = self.path.with_name(f"{self.path.stem}_failures.jsonl")
+        self.earlier_run: Json | None = None
+        self.resuming = resume
+        self._overwrite = overwrite
+        self._done: dict[int, int] = {}  # Bit sets, by block of rollouts.
+        self._held: dict[int, bytes] = {}
+        self._held_bytes = 0
+        self._held_since = 0.0
+        self._next = 0
+        self._failures: RolloutWriter | None = None
+        self._files = ExitStack()
+        self._created = not self.path.exists()
+        self._writer = self._files.enter_context(RolloutWriter(self.path))
+        try:
+            if self._writer.size and not (resume or overwrite):
+                raise DataError(
+                    f"{self.path} already exists. Add --resume to finish that run, --overwrite to replace "
+                    "it, or give another --out."
+                )
+            if resume and (first := next(self._stored_rows(), None)):
+                self.earlier_run = first[1]["trueroll"]["run"]
+        except BaseException:
+            self._files.close()
+            raise
+
+    def check_run(self, run: Json) -> None:
+        """Refuse to resume if any of these settings is not the earlier run's."""
+        for key, value in run.items():
+            if self.earlier_run is not None and (earlier := self.earlier_run.get(key)) != loads(dumps(value)):
+                change = f"{key} was {earlier} and is now {value}"
+                change = "the tasks (or --limit) have changed" if key == "tasks" else change
+                raise DataError(f"Cannot resume {self.path}: {change}. Restore that, or give another --out.")
+
+    def begin(self, run: Json, summary: Summary) -> None:
+        """Count the whole rollouts that the file has, and drop whatever a kill left after them."""
+        self.check_run(run)
+        self._n = summary.n
+        whole = 0
+        rows: list[Json] = []
+        for end, row in () if self._overwrite else self._stored_rows():
+            try:
+                header, key = row["trueroll"], (row["_ng_task_index"], row["_ng_rollout_index"])
+                if header["run"] != self.earlier_run or header["branch"] != len(rows) or self.has(*key):
+                    raise ValueError
+                rows.append(row)
+                if len(rows) == header["branches"]:
+                    summary.add(rows, resumed=True)
+                    block, bit = self._place(*key)
+                    self._done[block] = self._done.get(block, 0) | bit
+                    whole, rows = end, []
+            except (KeyError, TypeError, ValueError):
+                raise self._not_resumable("is doubled, out of place, or from another run") from None
+        self._writer.truncate(whole)
+        if whole:
+            self._writer.mend()
+        if self._overwrite:
+            with writing(self.failures_path):
+                self.failures_path.unlink(missing_ok=True)
+
+    def has(self, task: int, repeat: int) -> bool:
+        block, bit = self._place(task, repeat)
+        return bool(self._done.get(block, 0) & bit)
+
+    def add(self, turn: int, rows: list[Json]) -> None:
+        """The rows of the run's `turn`-th task, counted from 0."""
+        data = b"".join(map(dumps, rows))
+        if not self._held_bytes:
+            self._held_since = time.monotonic()
+        self._held[turn] = data
+        self._held_bytes += len(data)
+        while self._next in self._held:
+            self._write(self._next)
+            del self._held[self._next]
+            self._next += 1
+            self._held_since = time.monotonic()
+        if self._held_bytes > _HOLD_BYTES or time.monotonic() - self._held_since > _HOLD_SECONDS:
+            for waiting in sorted(self._held):
+                self._write(waiting)
+
+    def add_failure(self, row: Json) -> None:
+        if self._failures is None:
+            self._failures = self._files.enter_context(RolloutWriter(self.failures_path))
+            self._failures.mend()
+        self._failures.append([row])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._created and not self._writer.size:
+            with suppress(OSError):
+                self.path.unlink()
+        self._files.close()
+
+    def _write(self, turn: int) -> None:
+        data, self._held[turn] = self._held[turn], b""
+        self._held_bytes -= len(data)
+        if data:
+            self._writer.append_lines(data)
+
+    def _place(self, task: int, repeat: int) -> tuple[int, int]:
+        block, bit = divmod(task * self._n + repeat, _BLOCK)
+        return block, 1 << bit
+
+    def _stored_rows(self) -> Iterator[tuple[int, Any]]:
+        """Each row, with the offset at which it ends."""
+        with writing(self.path), self.path.open("rb") as file:
+            for self._line, line in enumerate(file, 1):
+                if not line.strip():
+                    continue
+                try:
+                    row = loads(line)
+                    check_format(row["trueroll"])
+                    dict(row["trueroll"]["run"])
+                except NewerFormatError as error:
+                    raise DataError(f"Cannot resume {self.path}: {error}. Upgrade trueroll.") from None
+                except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                    if is_torn_row(line):
+                        return
+                    raise self._not_resumable("is not a row that collect wrote") from None
+                yield file.tell(), row
+
+    def _not_resumable(self, reason: str) -> DataError:
+        return DataError(
+            f"Cannot resume {self.path}: line {self._line} {reason}. Remove that line, or give another --out."
+        )

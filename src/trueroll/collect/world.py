@@ -1,0 +1,70 @@
+"""Where a run's tool results and rewards come from: --env and --reward."""
+
+from typing import TYPE_CHECKING, Self
+
+from trueroll.collect.calls import load_object
+from trueroll.collect.environment import Environment
+from trueroll.collect.rewards import Reward
+from trueroll.collect.tasks import Task
+from trueroll.core import DataError, RequestError
+from trueroll.core.items import to_flat_tools
+
+if TYPE_CHECKING:
+    from trueroll.collect.gym import ResourcesServer
+
+
+class World:
+    """`env` is a URL, `module:Class` or the class. A `reward` that is given beats the environment's."""
+
+    def __init__(self, env: str | type[Environment] | None = None, reward: str | None = None) -> None:
+        self.reward = Reward(reward or "auto")
+        self.reward_given = reward is not None
+        self.environment: type[Environment] | None = None
+        self.server: ResourcesServer | None = None
+        self.name: str | None = None
+        if isinstance(env, str) and env.lower().startswith(("http://", "https://")):
+            from trueroll.collect import gym  # Its HTTP client is slow to import.
+
+            self.server, self.name = (
+                gym.ResourcesServer(env),
+                "nemo-gym",
+            )  # Gym picks new ports at each launch.
+        elif env is not None:
+            found = load_object(env, "--env") if isinstance(env, str) else env
+            if not (isinstance(found, type) and issubclass(found, Environment)):
+                raise RequestError(
+                    f"--env {env} must be a subclass of trueroll.collect.Environment, or a URL."
+                )
+            self.environment, self.name = found, f"{found.__module__}:{found.__qualname__}"
+        self.tools = to_flat_tools(self.environment.tools) if self.environment else []
+        self._by_method = self.environment is not None and self.environment.call is Environment.call
+        for name in (tool["name"] for tool in self.tools if self._by_method):
+            if hasattr(Environment, name) or not callable(getattr(self.environment, name, None)):
+                raise RequestError(
+                    f"{self.name} declares the tool {name!r} but has no method of its own by that name. "
+                    "Add the method, rename the tool or override `call`."
+                )
+
+    @property
+    def scored_by_environment(self) -> bool:
+        own = self.environment is not None and self.environment.reward is not Environment.reward
+        return not self.reward_given and (own or self.server is not None)
+
+    def check(self, task: Task) -> None:
+        if not self.scored_by_environment:
+            self.reward.check(task.row)
+        for name in (tool["name"] for tool in task.request.get("tools", ())):
+            if self.server is not None:
+                self.server.check_tool(name)
+            elif self._by_method and name not in (tool["name"] for tool in self.tools):
+                raise DataError(f"the task has the tool {name!r:.60}, which {self.name} does not declare")
+
+    async def __aenter__(self) -> Self:
+        if self.server is not None:
+            await self.server.connect()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.reward.aclose()
+        if self.server is not None:
+            await self.server.aclose()

@@ -1,0 +1,127 @@
+"""Flat training rows as Parquet."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trueroll.core import DataError, MissingExtraError
+from trueroll.core.items import Json
+from trueroll.rollouts.flat import FlatRow, flatten
+from trueroll.rollouts.jsonfile import dumps
+from trueroll.rollouts.masks import WIDE, pack
+from trueroll.rollouts.reading import Rollout
+from trueroll.rollouts.rows import FORMAT
+from trueroll.rollouts.turn import Turn, replay_entry
+from trueroll.rollouts.writer import writing
+
+try:
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetWriter
+except ImportError:
+    raise MissingExtraError("Writing Parquet", "parquet") from None
+
+_GROUP_VALUES = 2**21  # A row group is written once it holds this many ids, so memory stays flat.
+_SPAN = {"version": pa.string(), "start": pa.int32(), "end": pa.int32(), "fingerprint": pa.string()}
+_TURN = {
+    "start": pa.int32(),
+    "end": pa.int32(),
+    "settings": pa.string(),
+    "logprobs_mode": pa.string(),
+    "finish_reason": pa.string(),
+}
+_SCHEMA = pa.schema(
+    {
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float32()),
+        "sampling_mask": pa.list_(pa.list_(pa.int32())),
+        "wide_masks": pa.list_(pa.binary()),
+        "weight_versions": pa.list_(pa.struct(_SPAN)),
+        "reward": pa.float64(),
+        "turns": pa.list_(pa.struct(_TURN)),
+        "task_index": pa.int64(),
+        "rollout_index": pa.int64(),
+        "episode": pa.string(),
+        "branch": pa.int32(),
+        "unused": pa.bool_(),
+        "truncated": pa.bool_(),
+        "bit_exact": pa.bool_(),
+    },
+    metadata={"trueroll.format": str(FORMAT)},
+)
+
+
+def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
+    """Counts the rows written and the rollouts without token ids. `path` appears only when it is whole."""
+    written = skipped = 0
+
+    def records() -> Iterator[tuple[Json, int]]:
+        nonlocal written, skipped
+        for rollout in rollouts:
+            flats = flatten(rollout)
+            written, skipped = written + len(flats), skipped + (not flats)
+            for flat in flats:
+                yield _record(rollout, flat), len(flat.token_ids) + len(flat.mask.ids)
+
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with ParquetWriter(partial, _SCHEMA, compression="zstd") as writer:
+                for group in _groups(records()):
+                    writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
+            if written:
+                partial.replace(path)
+        except (pa.ArrowInvalid, OverflowError, UnicodeError) as error:
+            raise DataError(f"A value does not fit its Parquet column: {error}. Repair that row.") from None
+        finally:
+            partial.unlink(missing_ok=True)
+    return written, skipped
+
+
+def _groups(records: Iterable[tuple[Json, int]]) -> Iterator[list[Json]]:
+    group, size = [], 0
+    for record, values in records:
+        group.append(record)
+        if (size := size + values + 256) >= _GROUP_VALUES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _record(rollout: Rollout, flat: FlatRow) -> Json:
+    sets: list[Any] = [flat.mask.row(place) for place in range(len(flat.mask))]
+    wide = [pack(ids) if len(ids) > WIDE else None for ids in sets]
+    return {
+        "input_ids": flat.token_ids,
+        "loss_mask": flat.loss_mask.astype(np.int8),
+        "logprobs": flat.logprobs,
+        # Null for a wide set, so that code which ignores `wide_masks` fails and does not read "no mask".
+        "sampling_mask": [None if len(ids) > WIDE else ids.tolist() for ids in sets],
+        "wide_masks": wide if any(wide) else None,
+        "weight_versions": [span._asdict() for span in flat.weight_versions],
+        "reward": flat.reward,
+        "turns": list(map(_turn, flat.turns)),
+        "task_index": rollout.task_index,
+        "rollout_index": rollout.rollout_index,
+        "episode": rollout.episode,
+        "branch": rollout.branch,
+        "unused": rollout.unused,
+        "truncated": rollout.truncated,
+        "bit_exact": all(turn.bit_exact for turn in flat.turns),
+    }
+
+
+def _turn(turn: Turn) -> Json:
+    start, settings = len(turn.prompt_token_ids), replay_entry(turn)["settings"]
+    return {
+        "start": start,
+        "end": start + len(turn.token_ids),
+        "settings": None if settings is None else dumps(settings).decode().rstrip(),
+        "logprobs_mode": turn.logprobs_mode,
+        "finish_reason": turn.finish_reason,
+    }

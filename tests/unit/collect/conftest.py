@@ -1,0 +1,1 @@
+from tests.collecting import collect, trueroll  # noqa: F401

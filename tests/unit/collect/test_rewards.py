@@ -1,0 +1,45 @@
+import pytest
+
+from tests.collecting import speaking
+from trueroll.collect import rewards
+
+
+@pytest.mark.parametrize(
+    ("rule", "reply", "answer", "right"),
+    [
+        ("exact", " Paris\n", "Paris", True),
+        ("exact", "Paris.", "Paris", False),
+        ("contains", "It is PARIS.", "Paris", True),
+        ("contains", "a comparison", "Paris", False),
+        ("contains", "New\nYork", "new york", True),
+        ("contains", "Use C++!", "c++", True),
+        ("contains", "首都是北京。", "北京", True),
+        ("last_number", "2 + 2 = 4.", "4", True),
+        ("last_number", "4, or rather 5", "4", False),
+        ("last_number", "It costs $1,250.50.", "1250.5", True),
+        ("last_number", "1,2,3", "3", True),
+        ("last_number", "x = -3", "3", False),
+        ("last_number", "x = −3", "-3", True),
+        ("last_number", "pages 3-4", "4", True),
+        ("last_number", "1/2", "0.5", True),
+        ("last_number", "1/2", "2", False),
+        ("last_number", "about .5", "5e-1", True),
+        ("last_number", "so 18", "9 * 2 = 18\n#### 18", True),
+        ("last_number", "9007199254740993", "9007199254740992", False),
+        ("last_number", "9" * 5000, "9", False),
+        ("last_number", "none", "0", False),
+        ("auto", "7 is not it: 17", "7", False),
+        ("auto", "Blue, I think. 3", "blue", True),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_built_in_rules(rule, reply, answer, right):
+    assert getattr(rewards, rule)(reply, answer) is right
+
+
+def test_math_verify_compares_meaning(collect):
+    pytest.importorskip("math_verify")
+    replies = [r"So $\boxed{0.5}$.", r"So $\boxed{\frac{1}{3}}$.", "No idea."]
+    tasks = [{"prompt": "Half?", "answer": r"\frac{1}{2}"}]
+    ran = collect(tasks, speaking(lambda _, index: replies[index]), "-n", 3, "--reward", "math-verify")
+    assert [row["reward"] for row in ran.rows] == [1, 0, 0]

@@ -1,0 +1,165 @@
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.collecting import write_jsonl
+from trueroll.collect.tasks import TaskFile
+from trueroll.core import DataError
+
+ROWS = [
+    {"prompt": 'Say "né", then; stop\nnow', "answer": "né"},
+    {"prompt": "2 + 2?\u2028Think.", "answer": "04"},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def as_csv(delimiter=",", header=("prompt", "answer")):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(
+        [header, *(r.values() for r in ROWS)]
+    )
+    return text.getvalue()
+
+
+def read(path, **options):
+    with TaskFile(path, **options) as tasks:
+        return list(tasks)
+
+
+def read_bytes(tmp_path, data, name="tasks", **options):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read(tmp_path / name, **options)
+
+
+SAVINGS = {
+    "plain": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+FORMS = {
+    "jsonl": JSONL,
+    "array": json.dumps(ROWS),
+    "indented array": json.dumps(ROWS, indent=2),
+    "indented objects": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "csv": as_csv(),
+    "semicolons": as_csv(";"),
+    "tabs": as_csv("\t"),
+    "letter case": as_csv(header=(" Prompt", "ANSWER ")),
+    "title": "Prompt\n" + as_csv(),
+    "excel": "sep=;\nMy tasks;\n;\n" + as_csv(";") + ";\n",
+    "header twice": as_csv() + "prompt,answer\n",
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form, saving):
+    tasks = read_bytes(tmp_path, SAVINGS[saving](FORMS[form]))
+    assert [{"prompt": task.messages[0]["content"], "answer": task.row["answer"]} for task in tasks] == ROWS
+    assert [task.index for task in tasks] == [0, 1]
+
+
+def test_a_long_json_array_is_read_across_buffers(tmp_path):
+    rows = [{"prompt": "é" * (number * 37 % 3000 + 1), "answer": 10**30 + number} for number in range(200)]
+    tasks = read_bytes(tmp_path, json.dumps(rows))
+    assert [(task.messages[0]["content"], task.row["answer"]) for task in tasks] == [
+        tuple(row.values()) for row in rows
+    ]
+
+
+def test_parquet_with_named_and_nested_columns(tmp_path):
+    question = [{"role": "user", "content": "2 + 2?"}]
+    pq.write_table(pa.Table.from_pylist([{"q": question, "grader": {"truth": "4"}}]), tmp_path / "t.parquet")
+    [task] = read(tmp_path / "t.parquet", prompt_column="q", answer_column="grader.truth")
+    assert (task.messages, task.row["answer"]) == (question, "4")
+
+
+def test_another_encoding_is_named_and_never_guessed(tmp_path):
+    data = "prompt\ncafé\n".encode("cp1252")
+    with pytest.raises(DataError, match=r"line 2: the byte 0xE9 is not UTF-8.*--encoding"):
+        read_bytes(tmp_path, data)
+    assert read_bytes(tmp_path, data, encoding="cp1252")[0].messages[0]["content"] == "café"
+
+
+def gym(**request):
+    return json.dumps({"responses_create_params": {"input": "Hi", **request}})
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "holds no tasks"),
+        ('{"prompt": "a"}\n\n{"prompt": "b"', "line 3: this is not valid JSON"),
+        ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: the file ends before its closing bracket"),
+        ('{"prompt": "a"}\n7\n', "line 2: the row is 7"),
+        ('{"question": "a"}', "only question .--prompt-column"),
+        ('{"prompt": 3}', "prompt is 3, not text"),
+        ('{"prompt": "\\ud83d"}', "surrogate"),
+        ('{"prompt": "a", "x": ' + "[" * 100_000, "nested too deeply"),
+        ('{"messages": []}', "the prompt is empty"),
+        ('{"messages": [{"role": "bot", "content": "a"}]}', r"messages\[0\].role is 'bot'"),
+        ('{"prompt": "a", "images": ["a.png"]}', "'images', and multimodal"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "'image_url'. Multimodal"),
+        (gym(input=[{"role": "user", "content": [{"type": "input_image"}]}]), "'input_image'. Multimodal"),
+        (gym(temperature=-1), "temperature is -1"),
+        (gym(previous_response_id="r"), "previous_response_id is not supported"),
+        (gym(metadata={"extra_body": '{"logits_processors": ["a:B"]}'}), "cannot name code"),
+        (gym(metadata={"extra_body": '{"top_k": "5"}'}), "metadata.extra_body.top_k"),
+        (gym(tools=[{"type": "web_search"}]), "'web_search'"),
+        (
+            '{"prompt": "a", "_ng_task_index": 0}\n{"prompt": "b", "_ng_task_index": 0}',
+            "both have the index 0",
+        ),
+        ("question,answer\na,b\n", "--prompt-column"),
+        ("prompt,answer\nAdd 1, 2,3\n", "line 2: the row has 3 cells and the header has 2"),
+        ("prompt,answer\na,b\nTotal\n", "line 3: the row has 1 cells"),
+        ('prompt,answer\n"a,b\n', "line 2: the quotes do not pair up"),
+        ("prompt,Prompt\na,b\n", "two columns are named"),
+        ("prompt;answer\nHalf of 7?;3,5\n", "may be a decimal mark"),
+        ("PK\x03\x04", "spreadsheet"),
+        ("PAR1 cut", "as Parquet"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_task_is_refused_with_its_place_and_cause(tmp_path, data, message):
+    with pytest.raises(DataError, match=message):
+        read_bytes(tmp_path, data)
+
+
+def test_a_null_is_an_absent_key(tmp_path):
+    nulls = dict.fromkeys(
+        ["temperature", "top_p", "top_logprobs", "metadata", "tools", "tool_choice", "text"]
+    )
+    assert read_bytes(tmp_path, gym(**nulls)) == read_bytes(tmp_path, gym())
+
+
+def test_the_limit_counts_tasks_and_not_their_rollouts(tmp_path):
+    rows = [json.loads(gym(input=f"q{i // 3}")) | {"response": {}, "reward": i} for i in range(12)]
+    tasks = read(write_jsonl(tmp_path / "old.jsonl", rows), limit=2)
+    assert [task.row for task in tasks] == [{"responses_create_params": {"input": f"q{i}"}} for i in (0, 1)]
+
+
+def test_every_gym_file_of_tasks_or_rollouts_is_valid_input(shared_data):
+    paths = [path for path in (shared_data / "nemo-gym").glob("*.jsonl") if "requests" not in path.name]
+    readable = [path for path in paths if "failures" not in path.name]  # Those rows hold no task.
+    assert len(readable) >= 14
+    for path in readable:
+        rows = [json.loads(line) for line in path.read_bytes().splitlines()]
+        tasks = read(path)
+        assert all(task.messages and "response" not in task.row for task in tasks)
+        if "input" in path.name:
+            assert [task.row.keys() for task in tasks] == [row.keys() for row in rows]
+        else:
+            assert len(tasks) == len({json.dumps(row["responses_create_params"]) for row in rows})

@@ -1,0 +1,1 @@
+from tests.collecting import trueroll  # noqa: F401

@@ -1,0 +1,197 @@
+"""Rows, the reader, the flat view and the export."""
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.collecting import write_jsonl
+from tests.turns import turn_after
+from trueroll.core import DataError, Grammar, Mask, SamplingParams, WeightSpan
+from trueroll.rollouts import Rollout, episode_rows, flatten, read_rollouts
+from trueroll.rollouts.jsonfile import dumps, loads
+from trueroll.rollouts.masks import unpack
+
+FIXTURE = Path(__file__).with_name("format-1.jsonl")
+
+
+def stored(turns, **options):
+    return [Rollout.from_row(loads(dumps(row))) for row in episode_rows(turns, episode="e", **options)]
+
+
+def two_turn_row():
+    first = turn_after(None, 0)
+    return episode_rows([first, turn_after(first, 1)], episode="e", reward=1.0)[0]
+
+
+def test_all_that_a_replay_needs_survives_the_file():
+    params = SamplingParams(
+        seed=2**64 - 1,
+        logprobs_mode="unfiltered_logprobs",
+        temperature=0.7,
+        logit_bias={3: -1.5},
+        grammar=Grammar("regex", "a+"),
+        convention="sglang",
+        extra_args={"budget": 4},
+        stop=["x"],
+    )
+    turn = replace(
+        turn_after(None, 0),
+        logprobs=np.float32([-1e-38, -0.1, -0.0]).tolist(),
+        params=params,
+        sample_index=7,
+        output_start=1,
+        stop_reason="x",
+        weight_versions=(WeightSpan("1", 0, 1, "aa"), WeightSpan("2", 1, 3, "bb")),
+        logits_processors=("a:B",),
+        warnings=("template_ignores_tools",),
+        routed_experts="opaque",
+    )
+    [[back]] = (rollout.turns for rollout in stored([turn]))
+    assert replace(back, items=turn.items) == turn
+    assert np.float32(back.logprobs).tobytes() == np.float32(turn.logprobs).tobytes()
+
+
+@given(st.lists(st.tuples(st.integers(-1, 20), st.booleans()), min_size=1, max_size=12))
+def test_rows_are_contiguous_and_train_each_sampled_token_once(shape):
+    turns = []
+    for number, (parent, extends) in enumerate(shape):
+        turn = turn_after(turns[parent % number] if number and parent >= 0 else None, number)
+        turns.append(turn if extends else replace(turn, prompt_token_ids=(9, number)))
+    rollouts = stored(turns)
+    assert not any(rollout.breaks for rollout in rollouts)
+    trained = [token for r in rollouts for flat in flatten(r) for token in flat.token_ids[flat.loss_mask]]
+    assert sorted(trained) == sorted(token for turn in turns for token in turn.token_ids)
+    for turn in (turn for rollout in rollouts for turn in rollout.turns if turn.parent is not None):
+        assert turn.extends(turns[turn.parent]) or turn.fork == "prefix_mismatch"
+
+
+def test_a_dropped_retry_is_marked_and_shared_turns_stay_with_the_main_line():
+    root = turn_after(None, 0)
+    dropped, kept = turn_after(root, 1), turn_after(root, 2)
+    main, retry = stored([root, dropped, kept, turn_after(kept, 3)])
+    assert ([turn.id for turn in main.turns], main.unused) == ([0, 2, 3], False)
+    assert ([turn.id for turn in retry.turns], retry.unused, len(retry.output)) == ([1], True, 3)
+    assert not any(rollout.unused for rollout in stored([root, dropped, kept]))
+
+
+def test_the_flat_view_aligns_everything_with_the_ids():
+    [flat] = flatten(Rollout.from_row(two_turn_row()))
+    assert flat.token_ids.tolist() == [1, 100, 101, 2, 1, 110, 111, 2]
+    assert flat.loss_mask.tolist() == [0, 1, 1, 1, 0, 1, 1, 1]
+    assert flat.logprobs.tolist() == [0, -0.5, -0.25, -0.125] * 2
+    assert flat.mask.tolist() == [[], [0, 100], [0, 101], [0, 2], [], [0, 110], [0, 111], [0, 2]]
+    assert [span[1:3] for span in flat.weight_versions] == [(1, 4), (5, 8)]
+
+
+def test_a_foreign_row_with_a_break_is_two_sequences():
+    row = two_turn_row()
+    del row["trueroll"]
+    row["response"]["output"][-1]["prompt_token_ids"][1] = 99
+    rollout = Rollout.from_row(row)
+    assert (rollout.breaks, [int(flat.loss_mask.sum()) for flat in flatten(rollout)]) == ([1], [3, 3])
+
+
+def test_wide_masks_are_small_and_whole_in_records_and_parquet(tmp_path, trueroll):
+    wide = np.delete(np.arange(151_000), np.random.RandomState(0).choice(151_000, 4000))
+    turn = replace(turn_after(None, 0), mask=Mask.from_rows([wide, [5, 101], wide]))
+    path = write_jsonl(tmp_path / "r.jsonl", episode_rows([turn], episode="e"))
+    assert path.stat().st_size < 10_000
+    assert next(read_rollouts(path)).turns[0].mask == turn.mask
+    assert trueroll("export", path, "--out", tmp_path / "r.parquet")[0] == 0
+    [row] = pq.read_table(tmp_path / "r.parquet").to_pylist()
+    assert row["sampling_mask"] == [[], None, [5, 101], None]
+    assert np.array_equal(unpack(row["wide_masks"][3]), wide)
+    assert (tmp_path / "r.parquet").stat().st_size < 30_000
+
+
+def test_datasets_loads_the_export(tmp_path, trueroll):
+    datasets = pytest.importorskip("datasets")
+    assert trueroll("export", FIXTURE, "--out", tmp_path / "r.parquet")[0] == 0
+    loaded = datasets.Dataset.from_parquet(str(tmp_path / "r.parquet"), cache_dir=str(tmp_path))
+    flats = [flat for rollout in read_rollouts(FIXTURE) for flat in flatten(rollout)]
+    for row, flat in zip(loaded, flats, strict=True):
+        assert (row["input_ids"], row["loss_mask"]) == (flat.token_ids.tolist(), flat.loss_mask.tolist())
+        assert (row["logprobs"], row["reward"]) == (flat.logprobs.tolist(), flat.reward)
+        assert [tuple(span.values()) for span in row["weight_versions"]] == flat.weight_versions
+
+
+def test_export_overwrites_nothing_unasked_and_leaves_no_half_file(tmp_path, trueroll):
+    path = write_jsonl(tmp_path / "r.jsonl", [two_turn_row(), {"prompt": "a"}])
+    (out := tmp_path / "r.parquet").write_text("mine")
+    assert "already exists" in trueroll("export", path, "--out", out)[2]
+    assert "line 2: the row has no `response`" in trueroll("export", path, "--out", out, "--overwrite")[2]
+    write_jsonl(path, [{"response": {"output": []}}])
+    assert "has token ids" in trueroll("export", path, "--out", out, "--overwrite")[2]
+    assert (out.read_text(), len(list(tmp_path.iterdir()))) == ("mine", 2)
+
+
+def test_a_newer_format_is_refused_even_by_a_lenient_reader(tmp_path):
+    row = two_turn_row()
+    row["trueroll"]["format"] = 2
+    with pytest.raises(DataError, match=r"line 1: the row has format 2.*Upgrade trueroll"):
+        list(read_rollouts(write_jsonl(tmp_path / "r.jsonl", [row]), on_error=print))
+
+
+def test_a_broken_row_is_named_and_a_torn_last_one_is_noted(tmp_path):
+    short = two_turn_row()
+    short["response"]["output"][0]["generation_log_probs"] = [0.0]
+    line = dumps(two_turn_row())
+    (path := tmp_path / "r.jsonl").write_bytes(dumps(short) + line[:50] + b"\n" + line + line[:50])
+    errors, notes = [], []
+    [rollout] = read_rollouts(path, on_error=lambda *error: errors.append(error), on_note=notes.append)
+    assert (rollout.line, errors[0], errors[1][0]) == (3, (1, "a turn has 3 token ids but 1 logprobs"), 2)
+    assert notes == [f"{path}, line 4: skipped the last row, which is cut short."]
+    with pytest.raises(DataError, match="line 1: a turn has 3"):
+        list(read_rollouts(path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "r.jsonl").write_bytes(FIXTURE.read_text("utf-8").replace("\n", "\r\n\r\n").encode(encoding))
+    assert [r.row for r in read_rollouts(tmp_path / "r.jsonl")] == [r.row for r in read_rollouts(FIXTURE)]
+
+
+def places(value, path=()):
+    children = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
+    for key, child in children:
+        yield (*path, key)
+        yield from places(child, (*path, key))
+
+
+def test_a_wrong_value_anywhere_in_a_row_is_read_or_refused_but_never_a_crash():
+    row, refused = two_turn_row(), 0
+    wrong = [None, True, -1, 10**400, 0.5, "x", [], [[]], [{}], {}, {"sets": ["AA=="], "rows": [0, 0, 0]}]
+    for *path, key in places(row):
+        for value in wrong:
+            target = changed = copy.deepcopy(row)
+            for step in path:
+                target = target[step]
+            target[key] = value
+            try:
+                rollout = Rollout.from_row(changed)
+            except DataError:
+                refused += 1
+            else:
+                assert isinstance(rollout.text, str)
+                assert all(len(flat.mask) == len(flat.token_ids) for flat in flatten(rollout))
+    assert refused > 500
+
+
+def test_every_gym_rollout_file_is_read(shared_data):
+    paths = list((shared_data / "nemo-gym").glob("*rollouts*.jsonl"))
+    assert len(paths) >= 6
+    for path in paths:
+        for rollout, line in zip(read_rollouts(path), path.read_bytes().splitlines(), strict=True):
+            assert rollout.reward == json.loads(line).get("reward")
+            assert len(rollout.turns) == line.count(b'"generation_token_ids"')
+            assert (rollout.failure is not None) == ("failures" in path.name)
+            assert not rollout.breaks
