@@ -13,8 +13,8 @@ from trueroll.models import Model
 # In a pool of the default size, the prefix cache takes new memory only up to this many tokens.
 _IDLE_TOKENS = 32768
 _CGROUP_FILES = (
-    ("/sys/fs/cgroup", "memory.max", "memory.stat", "anon"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.stat", "total_rss"),
+    ("sys/fs/cgroup", "memory.max", "anon"),
+    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
 )
 
 
@@ -53,16 +53,16 @@ class Capacity:
         )
 
 
-def available_memory() -> int:
+def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process may still take: the least that the machine and any cgroup above it allow."""
-    machine = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
+    machine = _field(root / "proc/meminfo", "MemAvailable:") * 1024
     rooms = [machine or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    groups = [line.split(":", 2)[2] for line in _read(Path("/proc/self/cgroup")).splitlines()]
-    for root, limit_file, usage_file, usage in _CGROUP_FILES:
+    groups = [line.split(":", 2)[2] for line in _read(root / "proc/self/cgroup").splitlines()]
+    for mount, limit_file, usage in _CGROUP_FILES:
         for group in {part for path in [*groups, "/"] for part in (Path(path), *Path(path).parents)}:
-            folder = Path(f"{root}{group}")
+            folder = root / f"{mount}{group}"
             if (limit := _read(folder / limit_file).strip()).isdecimal():
-                rooms.append(int(limit) - _field(folder / usage_file, usage))
+                rooms.append(int(limit) - _field(folder / "memory.stat", usage))
     return max(min(rooms), 0)
 
 

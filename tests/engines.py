@@ -1,0 +1,65 @@
+"""Small engines, and ways to compare and to interrupt them."""
+
+import asyncio
+import random
+import threading
+
+import numpy as np
+
+from trueroll import Engine, SamplingParams
+
+
+def small_engine(model, **flags):
+    return Engine(model, **{"threads": 1, "skip_tokenizer_init": True} | flags)
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(3, 203), k=length)
+
+
+def seeded(**settings):
+    defaults = {"seed": 5, "max_tokens": 40, "top_k": 50, "top_p": 0.95, "ignore_eos": True}
+    return SamplingParams(**defaults | settings)
+
+
+def bits(sample):
+    """All that must not depend on how a sample was computed. As bytes, which tell 0.0 from -0.0."""
+    floats = np.array([*sample.logprobs, *sample.drawn_logprobs], np.float32).tobytes()
+    return sample.token_ids, floats, sample.sampling_mask, sample.alternatives, sample.prompt_logprobs
+
+
+def all_bits(samples):
+    return [bits(sample) for sample in samples]
+
+
+class Hold:
+    """Stops the engine after the first step at which `when(stats)` is true, until its next command."""
+
+    def __init__(self, engine, when):
+        self.reached = threading.Event()
+        loop = engine._loop
+        step = loop._step
+
+        def watched_step():
+            step()
+            if when(loop.stats()):
+                loop._step = step
+                with loop._posted:
+                    self.reached.set()
+                    loop._posted.wait_for(lambda: loop._inbox, timeout=60)
+
+        loop._step = watched_step
+
+    @classmethod
+    def after_tokens(cls, engine, count):
+        target = engine.stats().generated_tokens + count
+        return cls(engine, lambda stats: stats.generated_tokens >= target)
+
+    async def wait(self):
+        assert await asyncio.to_thread(self.reached.wait, 60)
+
+
+async def settled(engine):
+    """The stats, once every earlier command has run."""
+    await engine.abort([])
+    return engine.stats()

@@ -1,0 +1,89 @@
+"""Digests of seeded rollouts, which every CPU must reproduce.
+
+    python -m tests.exact.digests           check the tiny models on the instruction set in TRUEROLL_ISA
+    python -m tests.exact.digests --real    and SmolLM2-135M-Instruct
+    python -m tests.exact.digests --real --pin
+
+Pin again only together with a new `kernels.ARITHMETIC`: stored rollouts stop verifying.
+"""
+
+import argparse
+import hashlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from tests.tiny import SMOL, write_tiny_model
+from trueroll import Engine, SamplingParams
+
+PINS = Path(__file__).with_suffix(".json")
+DTYPES = ("bfloat16", "float32")
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+TINY = {
+    "llama": {"model_type": "llama"},
+    "llama3": {"model_type": "llama", "rope_scaling": LLAMA3_ROPE, "tie_word_embeddings": True},
+    "mistral": {"model_type": "mistral", "sliding_window": 40},
+    "qwen2": {"model_type": "qwen2", "dtype": np.float32},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32},
+}
+SETTINGS = (
+    {"top_k": 50, "top_p": 0.95, "n": 3},
+    {"temperature": 1.3, "prompt_logprobs": 0},
+    {"temperature": 0, "logprobs_mode": "raw_logits"},
+    {"temperature": 0.7, "min_p": 0.05, "repetition_penalty": 1.2, "frequency_penalty": 0.3},
+    {"top_k": 20, "top_p": 0.8, "presence_penalty": 0.5, "logit_bias": {7: 2.5}, "convention": "sglang"},
+)
+
+
+def digest(name, dtype, isa=None):
+    """Of the ids, logprobs and masks of a few rollouts. `name` is a key of TINY, or "real"."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = SMOL if name == "real" else write_tiny_model(folder, **TINY[name])
+        with Engine(model, dtype=dtype, isa=isa, skip_tokenizer_init=True) as engine:
+            lengths, new = ((35, 9, 1, 6, 4), 6) if name == "real" else ((97, 33, 1, 64, 20), 40)
+            prompts = [[(3 + 7 * i * i + length) % 200 for i in range(length)] for length in lengths]
+            params = [
+                SamplingParams(seed=seed, max_tokens=new, ignore_eos=True, **settings)
+                for seed, settings in enumerate(SETTINGS)
+            ]
+            samples = engine.generate(prompts, params)
+    total = hashlib.sha256()
+    for sample in samples:
+        scored = [entry.chosen.logprob for entry in sample.prompt_logprobs or () if entry]
+        total.update(json.dumps([sample.token_ids, sample.sampling_mask]).encode())
+        total.update(np.array([*sample.logprobs, *sample.drawn_logprobs, *scored], "<f4").tobytes())
+    return total.hexdigest()[:32]
+
+
+def pinned():
+    return json.loads(PINS.read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--real", action="store_true", help="also run the real model")
+    parser.add_argument("--pin", action="store_true", help="write what this machine computes")
+    flags = parser.parse_args()
+    pins, differs = pinned(), False
+    for name in [*TINY, "real"] if flags.real else TINY:
+        for dtype in DTYPES:
+            key, found = f"{name} {dtype}", digest(name, dtype)
+            differs |= found != pins.get(key)
+            print(f"{key:18} {found} {'ok' if found == pins.get(key) else f'DIFFERS from {pins.get(key)}'}")
+            pins[key] = found
+    if flags.pin:
+        PINS.write_text(json.dumps(pins, indent=2) + "\n")
+    return int(differs and not flags.pin)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

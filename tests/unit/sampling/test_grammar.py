@@ -1,0 +1,101 @@
+"""Structured output, on a random model that would never produce it unforced."""
+
+import json
+import math
+import re
+import sys
+
+import pytest
+
+from tests.engines import all_bits, bits, seeded
+from trueroll import Engine, Request, Sample
+from trueroll.core import Grammar, MissingExtraError, RequestError
+
+pytest.importorskip("llguidance")
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"level": {"enum": [1, 2, 3]}, "fade": {"type": "boolean"}},
+    "required": ["level", "fade"],
+    "additionalProperties": False,
+    "x-guidance": {"whitespace_flexible": False},
+}
+DIGITS = Grammar("regex", r"[0-9]{3}-[a-c]{4}")
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_chat_model):
+    with Engine(tiny_chat_model, threads=1, max_num_batched_tokens=5) as engine:
+        yield engine
+
+
+def constrained(grammar, **settings):
+    return seeded(**{"grammar": grammar, "top_k": 0, "top_p": 1, "ignore_eos": False, "n": 3} | settings)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "holds"),
+    [
+        (
+            Grammar("json_schema", json.dumps(SCHEMA)),
+            lambda text: list(json.loads(text)) == ["level", "fade"],
+        ),
+        (DIGITS, lambda text: re.fullmatch(DIGITS.spec, text)),
+        (Grammar("choice", '["yes", "say \\"nö\\"", "🙂"]'), lambda text: text in ("yes", 'say "nö"', "🙂")),
+        (Grammar("lark", 'start: "(" /[xy]/ ")"'), lambda text: text in ("(x)", "(y)")),
+    ],
+)
+def test_output_obeys_the_grammar_and_scores_exactly(engine, grammar, holds):
+    samples = engine.generate("Answer:", params := constrained(grammar, n=6))
+    assert all(holds(sample.text) and sample.finish_reason == "stop" for sample in samples)
+    assert all(sample.sampling_mask[-1] == [2] for sample in samples)
+    scored = [engine.score(sample.prompt_token_ids, sample.token_ids, params) for sample in samples]
+    assert all_bits(scored) == all_bits(samples)
+
+
+def test_a_resumed_sample_keeps_its_place_in_the_grammar(engine):
+    whole = engine.generate([5, 6], constrained(DIGITS))[2]
+    ids = [5, 6, *whole.token_ids[:2]]
+    (rest,) = engine.generate(Request(ids, constrained(DIGITS, n=1), sample_index=2, output_start=2))
+    assert bits(Sample.join([whole.head(2), rest])) == bits(whole)
+    with pytest.raises(RequestError, match="does not allow the output"):
+        engine.generate(Request([5, 6, 7], constrained(DIGITS), output_start=2))
+
+
+def test_raw_logprobs_come_after_the_grammar_as_in_vllm(engine):
+    (sample,) = engine.generate([5], constrained(DIGITS, n=1, logprobs_mode="raw_logprobs"))
+    assert sample.logprobs == sample.drawn_logprobs
+
+
+def test_a_forbidden_id_scores_minus_infinity(engine):
+    scored = engine.score([5], engine.tokenizer.encode("1x2"), constrained(DIGITS))
+    assert [value == -math.inf for value in scored.logprobs] == [False, True, False]
+
+
+def test_with_ignore_eos_a_finished_grammar_allows_only_eos(engine):
+    (sample,) = engine.generate([5], constrained(Grammar("regex", "a"), n=1, ignore_eos=True, max_tokens=4))
+    assert sample.token_ids[1:] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        Grammar("regex", "(unclosed"),
+        Grammar("json_schema", "{"),
+        Grammar("json_schema", '{"type": "nonsense"}'),
+        Grammar("choice", "[]"),
+        Grammar("choice", '{"a": 1}'),
+        Grammar("lark", "start: missing"),
+        Grammar("gbnf", 'root ::= "a"'),
+    ],
+)
+def test_a_bad_grammar_is_refused_at_admission(engine, grammar):
+    with pytest.raises(RequestError, match="The grammar is not valid") as caught:
+        engine.generate([5], constrained(grammar))
+    assert caught.value.param == "grammar"
+
+
+def test_without_the_extra_the_message_names_it(engine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    with pytest.raises(MissingExtraError, match="grammar"):
+        engine.generate([5], constrained(DIGITS))
