@@ -1,0 +1,211 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.chat_models import DIM, assistant, call, sample_of, user, write_tokenizer
+from tests.template_sweep import written_by_model
+from trueroll.chat import ReplyParser, Tokenizer, call_grammar, parse_reply
+from trueroll.core import Grammar, Request, SamplingParams
+
+RAW = '{"level":0.50,"fade":false}'
+HERMES = f'<tool_call>\n{{"name": "dim", "arguments": {RAW}}}\n</tool_call>'
+LLAMA = f'{{"name": "dim", "parameters": {RAW}}}'
+MISTRAL = f"[TOOL_CALLS]dim[ARGS]{RAW}"
+SPEC = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*", "content": "text"},
+        "tool_calls": {
+            "open": "<do>",
+            "close": "</do>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}
+DO = f'<do>{{"name": "dim", "arguments": {RAW}}}</do>'
+
+
+@pytest.fixture(scope="module")
+def load(templated, tmp_path_factory):
+    custom = Tokenizer.load(write_tokenizer(tmp_path_factory.mktemp("spec"), "qwen3", response_template=SPEC))
+    return lambda name: custom if name == "spec" else templated(name)
+
+
+def parse(tokenizer, text, chunk=10**6, tools=(DIM,), **params):
+    """(content, reasoning, calls), checking on the way that the deltas add up to the message."""
+    ids = tokenizer.encode(text)
+    request = Request(tokenizer.render([user("a")]), SamplingParams(**params), request_id="r")
+    finish = "stop" if ids and ids[-1] in tokenizer.stop_ids else "length"
+    parser, deltas = ReplyParser(tokenizer, request, tools), []
+    for start in range(0, max(len(ids), 1), chunk):
+        deltas += parser.feed(
+            sample_of(ids[start : start + chunk], finish if start + chunk >= len(ids) else None)
+        )
+    message = parser.message
+    assert message == parse_reply(tokenizer, request, sample_of(ids, finish), tools)
+    content, reasoning = (
+        "".join(d.text for d in deltas if d.kind == kind) for kind in ("content", "reasoning")
+    )
+    calls = [delta.call for delta in deltas if delta.call]
+    assert (message["content"] or "", message.get("reasoning_content", "")) == (content, reasoning)
+    assert message.get("tool_calls", []) == [each.to_json() for each in calls]
+    assert len({each.id for each in calls}) == len(calls)
+    return content, reasoning, [(each.name, each.arguments) for each in calls]
+
+
+ONE = [("dim", RAW)]
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 7])
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("qwen2_5", f"Sure.\n{HERMES}\n{HERMES}<|im_end|>", ("Sure.", "", ONE * 2)),
+        ("qwen2_5", f"A\n{HERMES}\nB", ("A\nB", "", ONE)),
+        ("qwen2_5", "  7 \n<|im_end|>", ("  7 \n", "", [])),
+        ("qwen2_5", "<think>a</think>b", ("<think>a</think>b", "", [])),
+        ("qwen2_5", HERMES.removesuffix("</tool_call>"), ("", "", ONE)),
+        ("qwen2_5", '<tool_call>{"name": "dim"}</tool_call>', ("", "", [("dim", "{}")])),
+        ("qwen2_5", '<tool_call>{"arguments": "{ }", "name": "f"}</tool_call>', ("", "", [("f", "{ }")])),
+        (
+            "qwen2_5",
+            '<tool_call>{"name": "f", "arguments": {"a": "</tool_call>"}}</tool_call>',
+            ("", "", [("f", '{"a": "</tool_call>"}')]),
+        ),
+        ("qwen3", f"<think>\nsmall one\n</think>\n\n{HERMES}<|im_end|>", ("", "small one", ONE)),
+        ("qwen3", "A<think>b</think>C", ("AC", "b", [])),
+        ("qwen3", f"<think>\nmaybe {HERMES}", ("", f"maybe {HERMES}", [])),
+        ("qwen3_5_think", "opened by the prompt\n</think>\n\n7", ("7", "opened by the prompt", [])),
+        ("llama3_1", f"{LLAMA}<|eot_id|>", ("", "", ONE)),
+        ("llama3_1", f"<|python_tag|>{LLAMA}; {LLAMA}<|eom_id|>", ("", "", ONE * 2)),
+        ("llama3_1", '{"name": "Ada"}<|eot_id|>', ('{"name": "Ada"}', "", [])),
+        ("llama3_1", f"Use {LLAMA}", (f"Use {LLAMA}", "", [])),
+        ("mistral_medium_3_5", f"[THINK]a[/THINK]b{MISTRAL}{MISTRAL}</s>", ("b", "a", ONE * 2)),
+        ("mistral_medium_3_5", f'[TOOL_CALLS] [{{"name": "dim", "arguments": {RAW}}}]</s>', ("", "", ONE)),
+        ("spec", f"<think>\na\n</think>\n\nb\n{DO}{DO}<|im_end|>", ("b", "a", ONE * 2)),
+        ("spec", "A<think>b</think>C<|im_end|>", ("AC", "b", [])),
+    ],
+)
+def test_replies_parse_alike_in_any_chunks(load, name, text, expected, chunk):
+    assert parse(load(name), text, chunk) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "dim", "arguments": {"level": }}',
+        '{"name": "dim", "arguments": {"level": NaN}}',
+        '{"name": "dim", "arguments": [1]}',
+        '{"name": 5, "arguments": {}}',
+        '{"name": "\\ud800", "arguments": {}}',
+        '{"name": "dim", "arguments": {"room": "cut',
+        "[1]",
+        "",
+        pytest.param("[" * 3000, id="deep"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("name", "frame"),
+    [
+        ("qwen2_5", "Hm. <tool_call>%s</tool_call> ok"),
+        ("llama3_1", "%s"),
+        ("mistral_medium_3_5", "Hm. [TOOL_CALLS]%s"),
+        ("spec", "Hm. <do>%s</do> ok"),
+    ],
+)
+def test_a_malformed_call_comes_back_as_text(load, name, frame, body):
+    assert parse(load(name), frame % body, 3) == (frame % body, "", [])
+
+
+@pytest.mark.parametrize(("name", "text"), [("qwen2_5", HERMES), ("llama3_1", LLAMA), ("spec", DO)])
+def test_without_tools_a_call_is_text(load, name, text):
+    assert parse(load(name), text, tools=None) == (text, "", [])
+
+
+def test_a_stop_string_ends_the_reply(load):
+    assert parse(load("qwen2_5"), HERMES, 2, stop=["</tool_call>"]) == ("", "", ONE)
+
+
+def test_reasoning_tokens_are_counted(load):
+    tokenizer = load("qwen3")
+    parser = ReplyParser(tokenizer, Request(tokenizer.render([user("a")])))
+    parser.feed(sample_of(tokenizer.encode("<think>abc</think>de<|im_end|>")))
+    assert parser.reasoning_tokens == 5
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_2", "mistral_medium_3_5"])
+def test_what_a_template_writes_for_a_call_parses_back(load, name):
+    arguments = {"level": 0.5, "fade": False, "room": "12\nhall"}
+    reply = assistant("", tool_calls=[call(json.dumps(arguments))])
+    text = written_by_model(load(name), [user("Ask.")], [DIM], reply, [], "hall")
+    content, _, ((tool, parsed),) = parse(load(name), text)
+    assert (content, tool, json.loads(parsed)) == ("", "dim", arguments)
+
+
+@pytest.mark.parametrize("name", ["gptoss", "glm4moe", "gemma4"])
+def test_the_response_templates_of_trl_parse_their_own_calls(tmp_path, name):
+    from trl import chat_template_utils
+
+    spec = getattr(chat_template_utils, f"{name}_template")
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, name, response_template=spec))
+    reply = assistant("", tool_calls=[call('{"level": 0.5, "room": "hall"}')])
+    text = written_by_model(
+        tokenizer, [user("Ask.")], [DIM], reply, [{"role": "tool", "content": "r"}], "hall"
+    )
+    content, _, ((tool, parsed),) = parse(tokenizer, text, 2)
+    assert (content, tool, json.loads(parsed)) == ("", "dim", {"level": 0.5, "room": "hall"})
+
+
+FRAGMENTS = [
+    *(HERMES, LLAMA, MISTRAL, DO, RAW, "<tool_call>", "</tool_call>", "<tool", "<think>", "</think>", "</th"),
+    *(
+        "[TOOL_CALLS]",
+        "[ARGS]",
+        "[THINK]",
+        "<|python_tag|>",
+        "<do>",
+        "</do>",
+        "<function=dim>",
+        "</function>",
+    ),
+    *("<parameter=level>", "</parameter>", '"name":', *'{}[]",; \n\\X日'),
+]
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["qwen3", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "spec"]),
+    st.lists(st.sampled_from(FRAGMENTS), max_size=10).map("".join),
+    st.integers(1, 9),
+)
+def test_any_reply_parses_alike_whole_and_streamed_and_loses_no_text(load, name, text, chunk):
+    content, reasoning, calls = parse(load(name), text, chunk)
+    assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+    assert (content + reasoning + "".join(map("".join, calls))).count("X") == text.count("X")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("qwen3", HERMES), ("llama3_1", LLAMA), ("mistral_medium_3_5", MISTRAL)]
+)
+def test_the_grammar_for_a_forced_call_takes_calls_only(load, name, text):
+    llguidance = pytest.importorskip("llguidance")
+    tokenizer = load(name)
+    vocabulary = llguidance.LLTokenizer(tokenizer.to_json(), eos_token=tokenizer.eos_token_id)
+
+    def accepts(reply, **options):
+        matcher = llguidance.LLMatcher(
+            vocabulary, call_grammar(tokenizer, [DIM], **options).spec, log_level=0
+        )
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(tokenizer.encode(reply)) and matcher.is_accepting()
+
+    good = text.replace(RAW, '{"level": 3}')
+    twice = good + "\n" * (name == "qwen3") + good
+    assert accepts(good) and not accepts(good.replace("dim", "off")) and not accepts("7")
+    assert accepts(twice) == (name != "llama3_1") and not accepts(twice, parallel=False)
+    assert accepts("7", otherwise=Grammar("json_schema", '{"type": "integer"}'))

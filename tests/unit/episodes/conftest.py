@@ -1,0 +1,1 @@
+from tests.chat_models import smol, templated  # noqa: F401 (fixtures)
