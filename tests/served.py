@@ -30,6 +30,7 @@ class Server:
 
     def __init__(self, service, url, loop):
         self.service, self.backend, self.url, self._loop = service, service.backend, url, loop
+        self.port = int(url.rpartition(":")[2])
         limits = httpx2.Limits(max_connections=None)
         self.http = httpx2.Client(base_url=url, timeout=240, trust_env=False, limits=limits)
 

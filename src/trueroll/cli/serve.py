@@ -77,8 +77,6 @@ def serve(
         raise RequestError(
             "--record writes chat episodes, which need a tokenizer. Drop --skip-tokenizer-init."
         )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("trueroll").setLevel(logging.INFO)
     with suppress(ValueError, OSError):  # NeMo Gym alone opens 1,024 connections, the usual soft limit.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
@@ -103,6 +101,8 @@ async def _serve(
     )
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind(server.host, server.port))
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+        logging.getLogger("trueroll").setLevel(logging.INFO)
         recorder = stack.enter_context(Recorder(flags.record)) if flags.record else None
         backend, tokenizer = await open_backend(model, engine, upstreams)
         stack.push_async_callback(backend.aclose)

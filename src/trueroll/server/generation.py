@@ -69,7 +69,17 @@ class Job:
     async def _run(self, request: Request) -> Pieces:
         request = replace(request, request_id=uuid.uuid4().hex)
         self.backend_ids.add(request.request_id)
-        if self._whole:
+        if self.aborted:  # Before the backend had heard of it.
+            for index in range(request.sample_index, request.sample_index + request.params.n):
+                yield Sample(
+                    index=index,
+                    prompt_token_ids=request.prompt_ids,
+                    token_ids=[],
+                    logprobs=[],
+                    logprobs_mode=request.params.logprobs_mode or self._backend.info.logprobs_mode,
+                    finish_reason="abort",
+                )
+        elif self._whole:
             for sample in await self._backend.complete(request):
                 yield sample
         else:

@@ -15,6 +15,18 @@ from trueroll.server.service import Service
 health = protocol_router(vllm.error_body, "open")
 router = protocol_router(vllm.error_body)
 
+# A relic of OpenAI's first model cards, which vLLM still sends.
+_PERMISSION: Json = {
+    "id": "modelperm-trueroll",
+    "object": "model_permission",
+    "organization": "*",
+    "group": None,
+    **dict.fromkeys(("allow_sampling", "allow_logprobs", "allow_view"), True),
+    **dict.fromkeys(
+        ("allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking"), False
+    ),
+}
+
 
 @health.get("/health")
 @health.get("/health_generate")
@@ -41,7 +53,7 @@ async def models(service: Served) -> Response:
         "root": info.model,
         "parent": None,
         "max_model_len": info.max_model_len,
-        "permission": [],
+        "permission": [_PERMISSION | {"created": service.started}],
     }
     return reply({"object": "list", "data": [{"id": name} | card for name in service.model_names]})
 
