@@ -63,7 +63,8 @@ def exp(x: Floats) -> Floats:
 
 
 def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
-    return x * (F32(1) / np.sqrt(row_dot(x, x) / F32(x.shape[1]) + F32(eps))) * weight
+    scale = np.reciprocal(np.sqrt(row_dot(x, x) / F32(x.shape[1]) + F32(eps)), dtype=F32)
+    return x * scale * weight
 
 
 def swiglu(gate: Floats, up: Floats) -> Floats:

@@ -21,8 +21,7 @@ def frequencies(dim: int, theta: float, scaling: Llama3Scaling | None = None) ->
             # Pairs that turn fewer than `low` times over the original context slow down by `factor`; those
             # that turn more than `high` times keep their rate; those between are blended.
             factor, low, high, context = map(Decimal, scaling)
-            kept = [
-                min(max((context * rate / _TWO_PI - low) / (high - low), Decimal(0)), 1) for rate in rates
-            ]
+            shares = ((context * rate / _TWO_PI - low) / (high - low) for rate in rates)
+            kept = [share.max(0).min(1) for share in shares]
             rates = [rate * (share + (1 - share) / factor) for rate, share in zip(rates, kept, strict=True)]
         return tuple(map(float, rates))
