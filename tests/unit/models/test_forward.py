@@ -60,6 +60,8 @@ def check_against_transformers(folder, ids):
     assert abs(exact - truth).max() < 1e-3  # Both are float32, summed in different orders.
     assert exact.argmax(-1).tolist() == truth.argmax(-1).tolist()
     ours, theirs = our_logprobs(folder, "bfloat16", ids), their_logprobs(folder, torch.bfloat16, ids)
+    for name, logprobs in {"float32": exact, "bfloat16": ours, "their bfloat16": theirs}.items():
+        print(f"{name}: mean {abs(logprobs - truth).mean():.2g}, largest {abs(logprobs - truth).max():.2g}")
     assert 0 < abs(ours - truth).mean() < abs(theirs - truth).mean()
 
 
