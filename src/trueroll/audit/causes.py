@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from trueroll.audit.checkpoints import Checkpoints
 from trueroll.audit.fitting import Bench, Changes, error
 from trueroll.audit.report import Cause
-from trueroll.audit.scorers import Scorer, Span
+from trueroll.audit.scorers import Logits, Scorer, Span
 from trueroll.audit.settings import FILTERS_OFF, PENALTIES_OFF
 from trueroll.audit.structure import Problem
 from trueroll.core import SamplingParams
@@ -25,13 +25,13 @@ _WITNESSES = 32  # Of a group.
 
 _FIXES = {
     "rounding_only": "None is needed. For a ratio of exactly 1, sample with trueroll's engine.",
-    "temperature_left_out": "Record the temperature, and apply it in both the sampler's and the trainer's logprobs.",
+    "temperature_left_out": "Record the temperature, and apply it to both sides' logprobs.",
     "truncation_not_replayed": "Record the sampling masks, and renormalise both sides' logprobs over them.",
-    "unrecorded_penalty": "Send every penalty with the request, and replay it. `trueroll audit` finds hidden defaults.",
+    "unrecorded_penalty": "Record each penalty, and apply it on both sides. See also `trueroll audit`.",
     "shifted_by_one": "Entry t of generation_log_probs must belong to entry t of generation_token_ids.",
     "retokenised": "Keep the ids that the server sampled, and build each later prompt from them.",
     "other_weights": "Give the checkpoint that sampled these rows: --model VERSION=PATH for each version.",
-    "processors_not_loaded": "If you trust them, name each with --logits-processors. A file never loads code.",
+    "processors_not_loaded": "If you trust them, give each as --logits-processors.",
     "unexplained": "Look at the tokens: trueroll view FILE --model MODEL colours them by gap.",
 }
 
@@ -156,24 +156,31 @@ class Diagnosis:
         if (tokenizer := self._checkpoints.tokenizer) is None:
             return None
         spelt = {tokenizer.token_bytes(token): token for token in range(bench.logits[0].shape[1])}
-        found = []
-        for span, logits, replayed in zip(bench.spans, bench.logits, bench.replayed({}), strict=True):
-            gaps, noise = np.abs(replayed - span.recorded), _rounding(span.params, 4)
+
+        def evidence(span: Span, logits: Logits, replayed: NDArray[np.float64]) -> Iterator[str]:
+            gaps, noise, ids = (
+                np.abs(replayed - span.recorded),
+                _rounding(span.params, 4),
+                span.turn.token_ids,
+            )
             first = int(np.argmax(gaps > noise))
-            place = span.weights.start + first
-            ids = span.turn.token_ids
-            text = b"".join(map(tokenizer.token_bytes, ids[place : place + 8]))
-            for token in {spelt.get(text[: end + 1], ids[place]) for end in range(len(text))} - {ids[place]}:
-                turn = replace(span.turn, token_ids=[*ids[:place], token, *ids[place + 1 :]], mask=None)
-                other = replace(span, turn=turn).part(first, first + 1)
-                logprob = bench.scorer.replay(other, [logits[first : first + 1]]).logprobs[0]
-                if gaps[first] > noise and abs(logprob - span.recorded[first]) < min(noise, gaps[first] / 3):
-                    found.append(
-                        f"At line {span.line}, token {place}, the recorded logprob is that of "
-                        f"{tokenizer.token_text(token)!r}, not of {tokenizer.token_text(ids[place])!r}: the text "
-                        "was sampled in other tokens than the row holds."
-                    )
-                    break
+            # Two spellings' first tokens can be about as likely, so the departure may lie a little earlier.
+            for offset in range(max(first - 2, 0), first + 1 if gaps[first] > noise else 0):
+                place = span.weights.start + offset
+                text = b"".join(map(tokenizer.token_bytes, ids[place : place + 8]))
+                for token in {spelt.get(text[: end + 1], ids[place]) for end in range(len(text))}:
+                    turn = replace(span.turn, token_ids=[*ids[:place], token, *ids[place + 1 :]], mask=None)
+                    other = replace(span, turn=turn).part(offset, offset + 1)
+                    logprob = bench.scorer.replay(other, [logits[offset : offset + 1]]).logprobs[0]
+                    if abs(logprob - span.recorded[offset]) < min(noise, gaps[offset] / 3):
+                        yield (
+                            f"At line {span.line}, token {place}, the recorded logprob is that of "
+                            f"{tokenizer.token_text(token)!r}, not of {tokenizer.token_text(ids[place])!r}: "
+                            "the text was sampled in other tokens than the row holds."
+                        )
+
+        searches = map(evidence, bench.spans, bench.logits, bench.replayed({}))
+        found = [text for search in searches if (text := next(search, None))]
         return _cause("retokenised", found[0]) if 2 * len(found) > len(bench.spans) else None
 
     def _otherwise(self, bench: Bench, kind: str) -> list[Cause]:
@@ -186,9 +193,7 @@ class Diagnosis:
         gaps = np.abs(bench.replayed({})[0] - span.recorded) if bench.error({}) < math.inf else np.zeros(1)
         if (gaps > _rounding(span.params, 16)).mean() > 0.25:
             spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
-            return [
-                _cause("other_weights", f"{spread}: they were sampled from other weights, or another prompt.")
-            ]
+            return [_cause("other_weights", f"{spread}: the weights or the prompt were other ones.")]
         return [
             _cause("unexplained", f"Line {span.line} differs by more than rounding, in a few tokens only.")
         ]

@@ -3,16 +3,13 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from trueroll.audit.scorers import EngineScorer, Scorer, Span, TransformersScorer
 from trueroll.chat import Tokenizer
 from trueroll.core import ModelError, RequestError
 from trueroll.core.files import ModelFiles
 from trueroll.core.params import refusal
 from trueroll.models import ModelConfig
-
-if TYPE_CHECKING:
-    from trueroll.audit.scorers import Scorer, Span
 
 _KEPT_OPEN = 2  # A file may span any number of checkpoints, but neighbouring rows seldom span more.
 
@@ -59,7 +56,7 @@ class Checkpoints:
         holders = (model for model in self.models if ModelFiles(model).find("tokenizer.json"))
         return Tokenizer.load(model) if (model := next(holders, None)) else None
 
-    def find(self, span: "Span") -> tuple[str, str | None] | None:
+    def find(self, span: Span) -> tuple[str, str | None] | None:
         """The key for `open`, or None if the span's weights were not given."""
         version, _, _, fingerprint = span.weights
         dtype = span.turn.dtype if span.turn.bit_exact else self._dtype
@@ -69,14 +66,15 @@ class Checkpoints:
             if fingerprint and key not in self._fingerprints:
                 self.open(key)
             if fingerprint and self._fingerprints[key] == fingerprint:
+                self._unnamed = self._unnamed or (version, fingerprint)
                 return key
         # Failing that, a single MODEL stands for the first weights in the file, and for no others.
-        if len(self._plain) == 1 and self._unnamed in (None, (version, fingerprint)):
-            self._unnamed = version, fingerprint
+        first_version, first_print = self._unnamed = self._unnamed or (version, fingerprint)
+        if len(self._plain) == 1 and version == first_version and fingerprint in (None, first_print):
             return self._plain[0], dtype
         return None
 
-    def open(self, key: tuple[str, str | None]) -> "Scorer":
+    def open(self, key: tuple[str, str | None]) -> Scorer:
         """Valid until the next call."""
         if (scorer := self._open.pop(key, None)) is None:
             if len(self._open) == _KEPT_OPEN:
@@ -90,9 +88,7 @@ class Checkpoints:
         while self._open:
             self._open.popitem()[1].close()
 
-    def _load(self, model: str, dtype: str | None) -> "Scorer":
-        from trueroll.audit.scorers import EngineScorer, TransformersScorer
-
+    def _load(self, model: str, dtype: str | None) -> Scorer:
         if self._scorer == "engine" or (self._scorer == "auto" and _engine_runs(model)):
             return EngineScorer(
                 model,

@@ -96,7 +96,7 @@ async def check_logprobs(routes: Routes) -> Outcome:
         f"where top-p leaves only that token, its logprob is {narrow.logprobs[0]:.3f}."
     )
     tempered = cooled_lead > 1.5 * lead
-    if tempered and abs(narrow.logprobs[0]) < 1e-6 and all(len(row) < 2 for row in narrow.top):
+    if tempered and abs(narrow.logprobs[0]) < 0.01 and all(len(row) < 2 for row in narrow.top):
         return Outcome("pass", f"Of the distribution drawn from. {evidence}")
     if narrow.drawn_logprobs and abs(narrow.drawn_logprobs[0]) < 1e-6:
         return Outcome(
@@ -215,7 +215,7 @@ async def check_cache(routes: Routes) -> Outcome:
 async def check_seeds(routes: Routes) -> Outcome:
     route = routes.main
 
-    async def outputs(**settings: int) -> list[tuple[int, ...] | str]:
+    async def outputs(**settings: int) -> list[object]:
         replies = await route.sample(route.prompt(7), temperature=1.5, **settings)
         return [reply.output for reply in replies]
 

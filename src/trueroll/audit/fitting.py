@@ -31,11 +31,12 @@ _GRIDS: dict[str, Sequence[Any]] = {
 }
 _MODES = ("raw_logprobs", "unfiltered_logprobs", "processed_logprobs")
 _WORTH_A_CHANGE = 0.85  # Each changed setting must cut the error to this share: noise alone does not.
+_WORTH_A_DETOUR = 0.93  # Guesses come simplest first, and a later one must be clearly better.
 _ROUNDS = 6
 
 
 def error(gaps: NDArray[np.float64]) -> float:
-    """The mean gap, with no single token counting for much: rounding can move a token across a filter's edge."""
+    """The mean gap. No one token counts for much: rounding can move it across a filter's edge."""
     return float(np.where(np.isfinite(gaps), np.abs(gaps).clip(max=3), 0.5).mean())
 
 
@@ -68,11 +69,12 @@ class Bench:
         for _ in range(_ROUNDS):
             best = changes
             for move in self._moves(changes):
-                best = min(best, move, key=self.error)
+                if self.error(move) < _WORTH_A_DETOUR * self.error(best):
+                    best = move
                 if self.error(best) == 0:
                     break
-            refit = best.keys() == changes.keys()
-            if self.error(best) >= self.error(changes) * (0.97 if refit else _WORTH_A_CHANGE):
+            added = best.keys() != changes.keys()
+            if self.error(best) >= self.error(changes) * (_WORTH_A_CHANGE if added else 1):
                 break
             changes = best
         for name in list(changes):
@@ -90,6 +92,9 @@ class Bench:
         base = changes | ({"logprobs_mode": _MODES[2]} if params.logprobs_mode == _MODES[0] else {})
         for name, grid in _GRIDS.items():
             yield self._best([base | {name: value} for value in grid])
+        if "temperature" in changes:  # A lower temperature can stand in for a filter, so fit them together.
+            for cut in ({"top_p": 0.95}, {"top_p": 0.9}, {"top_p": 0.8}, {"top_k": 20}):
+                yield self._best([base | cut | {"temperature": value} for value in _GRIDS["temperature"]])
         other = {"convention": "sglang" if params.convention == "vllm" else "vllm"}
         yield self._best([base | other | {"repetition_penalty": value} for value in _REPETITION])
 

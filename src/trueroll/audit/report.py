@@ -138,7 +138,8 @@ class Report:
         return "\n".join([*lines, self._conclusion()])
 
     def _gap(self) -> str:
-        text = "mean {mean:.3g}, maximum {max:.3g}, KL {kl:.3g}; {share_outside:.1%} of ratios outside 0.9 to 1.1"
+        text = "mean {mean:.3g}, maximum {max:.3g}, KL {kl:.3g}; {share_outside:.1%} of ratios "
+        text += "outside 0.9 to 1.1"
         impossible = f"; {self.gap.impossible:,} tokens cannot be drawn" if self.gap.impossible else ""
         return text.format(**self.gap.to_json()) + impossible
 
@@ -148,10 +149,10 @@ class Report:
         proved += [f"{self.draws_checked:,} seeded draws"] if self.draws_checked else []
         return {
             "exact": f"EXACT: every bit agrees ({', '.join(proved)}).",
-            "well_formed": "WELL FORMED: lengths and contiguity hold. Logprobs are not checked without --model.",
+            "well_formed": "WELL FORMED: lengths and contiguity hold. Add --model to check the logprobs.",
             "rounding_only": "NOT BIT-EXACT: the logprobs differ by rounding only.",
             "unverified": f"UNVERIFIED: {self.tokens - self.gap.tokens:,} tokens could not be checked.",
-            "no_token_ids": "NO TOKEN IDS: nothing can be checked. In NeMo Gym, set return_token_id_information.",
+            "no_token_ids": "NO TOKEN IDS: nothing to check. NeMo Gym needs return_token_id_information.",
             "empty": "EMPTY: the file holds no rollouts.",
             "failed": "FAILED: the file does not hold what a replay gives.",
         }[self.verdict]

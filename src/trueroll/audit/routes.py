@@ -36,7 +36,7 @@ class RefusedError(RequestError):
 
 
 class Session(Connection):
-    """Counts its requests. Every error status but 401 is a refusal, which ends one check and not the audit."""
+    """Counts its requests. Any error status but 401 is a refusal, which ends one check only."""
 
     requests = 0
 
@@ -66,9 +66,9 @@ class Reply:
     message: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def output(self) -> tuple[int, ...] | str:
+    def output(self) -> object:
         """What was sampled, for comparing two replies."""
-        return self.text or "" if self.ids is None else tuple(self.ids)
+        return self.text or tuple(self.logprobs or ()) if self.ids is None else tuple(self.ids)
 
 
 class Route(ABC):

@@ -41,7 +41,7 @@ _FIXES: dict[str, dict[str, str]] = {
     "no_token_ids": {
         "vllm": "Upgrade to a vLLM that knows return_token_ids, and let no proxy strip it.",
         "sglang": f"Use /generate with input_ids, or {_GATEWAY}.",
-        "dynamo": "Upgrade to a Dynamo whose nvext.extra_fields has completion_token_ids and prompt_token_ids.",
+        "dynamo": "Upgrade to a Dynamo whose nvext.extra_fields can name both kinds of token ids.",
         "": "Use a server that returns token ids: encoding the text again does not recover them.",
     },
     "misaligned_logprobs": {"": "No flag is known. Do not pad or trim: pair nothing until the counts agree."},

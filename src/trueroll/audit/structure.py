@@ -1,17 +1,16 @@
 """What can be said of a rollout without a model."""
 
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from trueroll.chat import Tokenizer
 from trueroll.core import Mask
 from trueroll.rollouts import Rollout, Turn
 
-if TYPE_CHECKING:
-    from trueroll.chat import Tokenizer
-
+NULL_MASK = "the mask is null, but a filter was on"
+STRAY_MASK = "there is a mask, but no filter was on"
 _MISSING = -9999.0  # What vLLM sends for a logprob that is absent, NaN or minus infinity.
 _NO_LIMIT = 2**31  # Stands for the vocabulary's size when no model says it.
 
@@ -37,10 +36,11 @@ class Problem(NamedTuple):
 
 def first_difference(one: Sequence[int], other: Sequence[int]) -> int:
     """The length of the common prefix."""
-    return len(commonprefix([list(one), list(other)]))  # type: ignore[list-item]
+    differing = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
-def around(ids: Sequence[int], position: int, tokenizer: "Tokenizer | None" = None) -> str:
+def around(ids: Sequence[int], position: int, tokenizer: Tokenizer | None = None) -> str:
     """The few tokens on either side of `position`, with a bar before it."""
 
     def shown(tokens: Sequence[int]) -> list[str]:
@@ -58,7 +58,8 @@ def outside_mask(mask: Mask, token_ids: Sequence[int]) -> list[int]:
     return np.flatnonzero(~held).tolist()
 
 
-def structure_problems(rollout: Rollout, tokenizer: "Tokenizer | None") -> Iterator[Problem]:
+def structure_problems(rollout: Rollout, tokenizer: Tokenizer | None, *, replayed: bool) -> Iterator[Problem]:
+    """`replayed` leaves out what a replay with the model checks better."""
     if not rollout.turns:
         yield Problem(
             "no_token_ids", "the row has no token ids, so nothing in it can be checked", rollout.line
@@ -66,11 +67,11 @@ def structure_problems(rollout: Rollout, tokenizer: "Tokenizer | None") -> Itera
     for place, turn in enumerate(rollout.turns):
         if place and not turn.extends(rollout.turns[place - 1]):
             yield _break(rollout.turns[place - 1], turn, tokenizer)._replace(line=rollout.line, turn=place)
-        for kind, detail, token in _turn_problems(turn):
+        for kind, detail, token in _turn_problems(turn, replayed):
             yield Problem(kind, detail, rollout.line, place, token)
 
 
-def _break(earlier: Turn, turn: Turn, tokenizer: "Tokenizer | None") -> Problem:
+def _break(earlier: Turn, turn: Turn, tokenizer: Tokenizer | None) -> Problem:
     before, after = [*earlier.prompt_token_ids, *earlier.token_ids], turn.prompt_token_ids
     position = first_difference(before, after)
     detail = (
@@ -85,7 +86,7 @@ def _break(earlier: Turn, turn: Turn, tokenizer: "Tokenizer | None") -> Problem:
     return Problem("not_contiguous", detail)
 
 
-def _turn_problems(turn: Turn) -> Iterator[tuple[str, str, int | None]]:
+def _turn_problems(turn: Turn, replayed: bool) -> Iterator[tuple[str, str, int | None]]:
     if not turn.prompt_token_ids:
         yield "no_prompt", "prompt_token_ids is empty", None
     logits = turn.logprobs_mode in ("raw_logits", "processed_logits")
@@ -98,10 +99,10 @@ def _turn_problems(turn: Turn) -> Iterator[tuple[str, str, int | None]]:
     edges = [0, *(edge for span in turn.weight_versions for edge in span[1:3]), len(turn.token_ids)]
     if turn.weight_versions and edges[::2] != edges[1::2]:
         yield "weight_spans", f"the spans of weights do not cover the {edges[-1]} tokens once each", None
-    if turn.bit_exact and turn.token_ids and (params := turn.params) is not None:
+    if not replayed and turn.bit_exact and turn.token_ids and (params := turn.params) is not None:
         # Only the model knows whether a top_k is below the vocabulary's size, and so a filter.
         certain = params.has_filter(max(turn.token_ids) + 1)
         if turn.mask is None and certain and params.return_sampling_mask:
-            yield "mask", "the mask is null, but a filter was on", 0
+            yield "mask", NULL_MASK, 0
         if turn.mask is not None and not params.has_filter(_NO_LIMIT):
-            yield "mask", "there is a mask, but no filter was on", 0
+            yield "mask", STRAY_MASK, 0

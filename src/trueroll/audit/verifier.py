@@ -14,12 +14,13 @@ from trueroll.audit.checkpoints import Checkpoints
 from trueroll.audit.report import Report
 from trueroll.audit.scorers import Scorer, Span
 from trueroll.audit.settings import replay_settings
-from trueroll.audit.structure import Problem, structure_problems
+from trueroll.audit.structure import NULL_MASK, STRAY_MASK, Problem, structure_problems
 from trueroll.chat import Tokenizer
 from trueroll.core import DataError, RequestError, Sample, WeightSpan
 from trueroll.core.items import TOKEN_FIELDS
 from trueroll.rollouts import Rollout, read_rollouts
 from trueroll.rollouts.reading import stored_rows
+from trueroll.rollouts.recorder import journal_folder
 
 _BATCH_TOKENS = 16384
 _MASK_IDS_PER_TOKEN = 64  # What a wide mask counts for in a batch, so that memory stays flat under a grammar.
@@ -54,7 +55,14 @@ class Verifier:
             if len(broken) < _MISALIGNED_KEPT:
                 broken.add(line)
 
-        for _ in self.check(read_rollouts(path, on_error=on_error, on_note=report.note)):
+        def on_note(note: str) -> None:
+            # A torn line is no loss while `serve --record` keeps the episode in its journal.
+            if "cut short" in note and not journal_folder(path).is_dir():
+                report.add(Problem("cut_short", note))
+            else:
+                report.note(note)
+
+        for _ in self.check(read_rollouts(path, on_error=on_error, on_note=on_note)):
             on_progress(report.rows)
         if report.with_model and broken and path.is_file():
             spans = [span for rollout in _trimmed(path, broken) for span in self._spans(rollout)]
@@ -72,7 +80,7 @@ class Verifier:
                 self.report.rows += 1
                 self.report.turns += len(rollout.turns)
                 self.report.tokens += sum(len(turn.token_ids) for turn in rollout.turns)
-                for problem in structure_problems(rollout, self.tokenizer):
+                for problem in structure_problems(rollout, self.tokenizer, replayed=self.report.with_model):
                     self.report.add(problem)
                     self._diagnosis.observe_problem(problem)
                 spans += self._spans(rollout) if self.report.with_model else []
@@ -148,12 +156,7 @@ def _gaps(span: Span, scored: Sample) -> NDArray[np.float64]:
 def _first_difference(span: Span, scored: Sample, gaps: NDArray[np.float64], exact: bool) -> Problem | None:
     mask, start = span.turn.mask, span.weights.start
     if exact and (mask is None) != (scored.mask is None):
-        detail = (
-            "the mask is null, but a filter was on"
-            if mask is None
-            else "there is a mask, but no filter was on"
-        )
-        return Problem("mask", detail, span.line, span.place, start)
+        return Problem("mask", NULL_MASK if mask is None else STRAY_MASK, span.line, span.place, start)
     for offset, token in enumerate(span.token_ids):
         where = span.line, span.place, start + offset
         if gaps[offset] != 0:

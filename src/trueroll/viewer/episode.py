@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ def episode(rollout: Rollout, gaps: Gaps | None) -> Json:
 
 
 def _turn(turn: Turn, seen: list[int], gaps: Sequence[float] | None) -> Json:
-    kept = len(commonprefix([seen, list(turn.prompt_token_ids)]))  # type: ignore[list-item]
+    kept = sum(takewhile(bool, map(eq, seen, turn.prompt_token_ids)))
     broken = f"its prompt leaves the earlier ids at position {kept}" if kept < len(seen) else None
     return {
         "kept": kept,  # The prompt's first ids, which the turn before has shown.
@@ -49,7 +50,7 @@ def _turn(turn: Turn, seen: list[int], gaps: Sequence[float] | None) -> Json:
         "widths": None if turn.mask is None else np.diff(turn.mask.offsets),
         # JSON has no infinity, which is the gap of a token that the replay could not have drawn.
         "gaps": gaps and [gap if math.isfinite(gap) else "outside" for gap in gaps],
-        "fork": turn.fork or broken,
+        "fork": turn.fork.replace("_", " ") if turn.fork else broken,
         "versions": [list(span[:3]) for span in turn.weight_versions],
     }
 

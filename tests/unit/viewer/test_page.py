@@ -1,0 +1,233 @@
+"""The page, in Chromium."""
+
+import json
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.unit.audit.rows import gym_row, run, sampled_rows, tokens_of, write
+from trueroll import Engine, SamplingParams
+from trueroll.chat import Tokenizer
+from trueroll.rollouts import Turn, episode_rows
+
+MARKUP = '</script><img src="x" onerror="document.title=1"><b id="injected">&amp;</b><!-- \u2028 ${1}'
+
+
+@pytest.fixture(scope="module")
+def browser():
+    pytest.importorskip("selenium")
+    from tests.unit.viewer.browser import start_chromium
+
+    if (browser := start_chromium()) is None:
+        pytest.skip("chromium and chromedriver are not installed")
+    with browser:
+        yield browser
+
+
+class Page:
+    def __init__(self, browser, path):
+        from tests.unit.viewer.browser import open_page, wait_for
+
+        self.browser = browser
+        self.wait_for = lambda script: wait_for(browser, script)
+        open_page(browser, path)
+
+    def all(self, selector, value="e.textContent"):
+        script = f"return [...document.querySelectorAll(arguments[0])].map((e) => {value})"
+        return self.browser.execute_script(script, selector)
+
+    def find(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    def redraw(self, action):
+        """Do something that draws the group again, and wait for that."""
+        self.browser.execute_script("document.getElementById('group').append(document.createElement('hr'))")
+        action()
+        self.wait_for("!document.querySelector('#group hr')")
+
+    def click(self, selector):
+        self.redraw(self.find(selector).click)
+
+    @property
+    def stats(self):
+        return dict(zip(self.all("dt"), self.all("dd"), strict=True))
+
+    def tints(self):
+        alphas = self.all(".sampled span", "getComputedStyle(e).backgroundColor")
+        return [float(colour[:-1].split(",")[3]) for colour in alphas]
+
+
+@pytest.fixture
+def view(browser, tmp_path, capsys):
+    def view(rows, *flags, name="rollouts.jsonl"):
+        path = write(tmp_path / name, rows) if isinstance(rows, list) else rows
+        status, printed = run(capsys, "view", path, "--out", tmp_path / "page.html", *flags)
+        assert status == 0, printed
+        return Page(browser, tmp_path / "page.html")
+
+    yield view
+    assert browser.get_log("browser") == []  # No script error, and nothing that the page's policy blocked.
+
+
+@pytest.fixture(scope="module")
+def engine_rows(tiny_chat_model):
+    params = SamplingParams(n=3, max_tokens=6, top_p=0.5, top_k=40, seed=0, ignore_eos=True)
+    with Engine(tiny_chat_model, threads=1) as engine:
+        return sampled_rows(engine, params, [engine.tokenizer.encode("Once upon")])
+
+
+def graded(rewards_by_task):
+    rows = [
+        gym_row(reward=reward, prompt=f"Question {task}")
+        | {"_ng_task_index": task, "_ng_rollout_index": repeat}
+        for task, rewards in enumerate(rewards_by_task)
+        for repeat, reward in enumerate(rewards)
+    ]
+    return rows[::-2] + rows[-2::-2]  # Gym writes them as they finish.
+
+
+def test_the_summary_groups_and_filters(view):
+    rows = graded([[1, 1], [0, 1], [0, 0.5], [None, None]])
+    rows[0]["response"]["incomplete_details"] = {"reason": "max_output_tokens"}
+    page = view(rows)
+    expected = {"Rollouts": "8", "Tasks": "4", "Mean reward": "0.5833", "No variance": "33%", "Unscored": "2"}
+    assert expected.items() <= page.stats.items()
+    assert [title.split(" with")[0] for title in page.all("#histogram :enabled", "e.title")] == [
+        "2 rollouts",
+        "1 rollout",
+        "3 rollouts",
+    ]
+    assert len(set(page.all(".episode", "e.offsetTop"))) == 1 and page.all(".episode b") == ["#0", "#1"]
+
+    def tasks():
+        return [int(title[-1]) for title in page.all(".task > :first-child")]
+
+    for kind, shown in {
+        "mixed": [1, 2],
+        "flat": [0],
+        "truncated": [3],
+        "forked": [],
+        "all": [0, 1, 2, 3],
+    }.items():
+        page.click(f"#show [value={kind}]")
+        assert tasks() == shown
+    page.click("#sort [value=low]")
+    assert tasks() == [2, 1, 0, 3]
+    page.click("#histogram :enabled")
+    assert (tasks(), page.all(".episode .badge")) == ([2, 1], ["reward 0"])
+
+
+def test_a_long_file_is_paged_and_searched_to_its_end(view):
+    rows = graded([[0, 1]] * 130 + [[1] * 40])
+    rows[200]["response"]["output"][0] = {"role": "assistant", "content": "A Needle."}
+    page = view(rows)
+    assert len(page.all(".task")) == 100
+    page.find("#tasks .more").click()
+    page.wait_for("document.querySelectorAll('.task').length == 131")
+    page.click(".task:last-child")
+    page.find("#group .more").click()
+    page.wait_for("document.querySelectorAll('.episode').length == 40")
+    page.find("#search").send_keys("needle")
+    page.wait_for("document.getElementById('count').textContent == '1 task, 1 rollout'")
+    page.wait_for("document.querySelector('.episode p').textContent == 'A Needle.'")
+
+
+def test_tokens_are_coloured_by_logprob_mask_size_and_gap(view, engine_rows, tiny_chat_model):
+    from selenium.webdriver import ActionChains
+
+    rows = json.loads(json.dumps(engine_rows))
+    tokens_of(rows[1])["generation_log_probs"][2] -= 0.25
+    items = [tokens_of(row) for row in rows]
+    page = view(rows, "--model", tiny_chat_model, "--threads", 1)
+    assert page.all(".prompt .context") == ["Once upon"] and page.all(".episode .context") == []
+
+    def follows(values):
+        tints = [tint for _, tint in sorted(zip(values, page.tints(), strict=True))]
+        return tints == sorted(tints) and tints[0] < tints[-1]
+
+    assert follows([-value for item in items for value in item["generation_log_probs"]])
+    page.click("#modes [value=mask]")
+    assert follows([len(row) for item in items for row in item["sampling_mask"]])
+    page.click("#modes [value=gap]")
+    assert [place for place, tint in enumerate(page.tints()) if tint] == [8]
+
+    ActionChains(page.browser).move_to_element(
+        page.find(".episode:nth-child(2) .sampled :nth-child(3)")
+    ).perform()
+    tip = page.wait_for("document.getElementById('tip').textContent")
+    width = len(items[1]["sampling_mask"][2])
+    assert f"id {items[1]['generation_token_ids'][2]}\nposition 4, sampled" in tip
+    assert f"mask of {width} ids\ngap 0.25" in tip
+
+
+def test_the_recorded_models_tokenizer_is_used_if_it_is_at_hand(view, engine_rows):
+    assert view(engine_rows).all(".prompt .context") == ["Once upon"]
+    rows = [row | {"trueroll": row["trueroll"] | {"model": "nobody/nothing"}} for row in engine_rows]
+    page = view(rows)
+    assert "--tokenizer" in page.all("#subtitle")[0] and page.all("#modes :disabled") == ["Gap"]
+
+
+def test_context_and_forks_are_marked(view, tiny_chat_model):
+    first = Turn(
+        prompt_token_ids=[1, 2], token_ids=[419, 1223], logprobs=[-1.0, -2.0], items=[{"role": "assistant"}]
+    )
+    second = replace(first, prompt_token_ids=[1, 2, 419, 1223, 369], id=1, parent=0)
+    edited = replace(first, prompt_token_ids=[1, 2, 5941], id=2, parent=0, fork="edited")
+    broken = gym_row(([1, 2], [419, 1223], [-1.0, -2.0]), ([1, 2, 5941], [369], [-1.0]))
+    rows = [*episode_rows([first, second, edited], episode="e", reward=0.0), broken]
+    page = view([row | {"_ng_task_index": 0} for row in rows], "--tokenizer", tiny_chat_model)
+    assert page.all(".episode:first-child .tokens", "e.classList[1] + ' ' + e.textContent") == [
+        "sampled under",
+        "context ab",
+        "sampled under",
+    ]
+    assert page.all(".fork") == ["Fork: edited", "Fork: its prompt leaves the earlier ids at position 2"]
+    assert (page.stats["Forks"], page.stats["Mean reward"]) == ("2", "0.5")  # An episode counts once.
+
+
+def test_text_stays_text(view, tiny_chat_model):
+    text = MARKUP + " 東京 🙂"
+    ids = Tokenizer.load(tiny_chat_model).encode(text)
+    row = gym_row((ids, ids, [-1.0] * len(ids)), prompt=text + "\ud800")
+    row["response"] |= {"model": MARKUP}
+    tokens_of(row)["content"] = text
+    row["response"]["output"] += [
+        {"type": MARKUP},
+        {"type": "function_call", "name": MARKUP, "arguments": MARKUP},
+    ]
+    page = view([row], "--tokenizer", tiny_chat_model, name="<i>&lt;.jsonl")
+    assert page.all(".context") == [text] and page.all(".sampled")[0].replace("·", "") == text
+    page.click("#modes [value=messages]")
+    assert page.all(".episode p")[::2] == [text, f"{MARKUP}({MARKUP})"]
+    assert (page.browser.title, page.all("#subtitle")) == ("<i>&lt;.jsonl", [MARKUP])
+    assert page.all("img, #injected, h1 i") == []
+    assert page.browser.execute_script("return performance.getEntriesByType('resource')") == []
+
+
+def test_gyms_own_files_open(view, shared_data):
+    paths = sorted((shared_data / "nemo-gym").glob("*rollouts*.jsonl"))
+    assert len(paths) == 6
+    for path in paths:
+        page = view(path)
+        assert page.stats["Rollouts"] == str(len(path.read_text().splitlines()))
+        assert any(page.all(".episode .message p")), path.name
+
+
+def test_a_broken_row_is_left_out_and_said(view):
+    page = view([gym_row(), gym_row(([1], [2, 3], [-1.0])), 7, gym_row()])
+    assert page.stats["Rollouts"] == "2"
+    assert re.search("Line 2 is left out: .*So are 1 more", page.all("#subtitle")[0])
+
+
+def test_only_a_page_is_ever_replaced(tmp_path, capsys):
+    path = write(tmp_path / "run.jsonl", [gym_row()])
+    assert run(capsys, "view", path)[0] == run(capsys, "view", path)[0] == 0
+    page = (tmp_path / "run.html").read_bytes()
+    assert not re.search(rb"https?://|src=|href=", page.partition(b'id="index"')[0])
+    before = path.read_bytes()
+    status, printed = run(capsys, "view", path, "--out", path)
+    assert status == 2 and "not a page" in printed and path.read_bytes() == before
+    status, printed = run(capsys, "view", write(path, []))
+    assert status == 2 and "holds no rollouts" in printed
+    assert (tmp_path / "run.html").read_bytes() == page and len(list(tmp_path.iterdir())) == 2
