@@ -2,9 +2,14 @@
 
 import asyncio
 import json
+import os
+import re
+import subprocess
+import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx2
 
@@ -78,3 +83,20 @@ def serving(backend, tokenizer=None, episodes=None, **settings):
             loop.close()
             if tokenizer:  # Other tests share it.
                 tokenizer.context_length = context_length
+
+
+@contextmanager
+def serve_process(model, *flags, **environment):
+    """The real command: its process, a client for it, and its log so far."""
+    command = [sys.executable, "-m", "trueroll", "serve", model, "--port", "0", "--threads", "1", *flags]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+        try:
+            log = ""
+            while not (found := re.search(r"on (http://\S+)", log)):
+                log += (line := server.stderr.readline())
+                assert line, log
+            with httpx2.Client(base_url=found[1], timeout=120, trust_env=False) as http:
+                yield server, http, log
+        finally:
+            server.kill()

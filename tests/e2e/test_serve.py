@@ -1,42 +1,19 @@
 """`trueroll serve` as a process."""
 
 import json
-import os
-import re
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
-import httpx2
 import pytest
 from typer.testing import CliRunner
 
 from tests.protocols.routes import GENERATE, MESSAGES
-from tests.served import wait_until
+from tests.served import serve_process, wait_until
 from trueroll.cli import build_app
 from trueroll.core import TruerollError
 
 FAULTS = ("--logits-processors", "tests.protocols.faults:Faults")
-
-
-@contextmanager
-def process(model, *flags, **environment):
-    command = [sys.executable, "-m", "trueroll", "serve", model, "--port", "0", "--threads", "1", *flags]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | environment
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
-        try:
-            log = ""
-            while not (found := re.search(r"on (http://\S+)", log)):
-                log += (line := server.stderr.readline())
-                assert line, log
-            with httpx2.Client(base_url=found[1], timeout=120, trust_env=False) as http:
-                yield server, http, log
-        finally:
-            server.kill()
 
 
 def slow(max_tokens):
@@ -51,7 +28,7 @@ def test_sigterm_lets_requests_finish_and_closes_the_record(tiny_chat_model, tmp
     record = tmp_path / "rollouts.jsonl"
     flags = (*FAULTS, "--record", str(record), "--enable-return-sampling-mask", "--served-model-name", "m")
     with (
-        process(tiny_chat_model, *flags, TRUEROLL_API_KEY="sesame") as (server, http, log),
+        serve_process(tiny_chat_model, *flags, TRUEROLL_API_KEY="sesame") as (server, http, log),
         ThreadPoolExecutor() as pool,
     ):
         assert http.base_url.host == "127.0.0.1"
@@ -80,7 +57,7 @@ def test_sigterm_lets_requests_finish_and_closes_the_record(tiny_chat_model, tmp
 @pytest.mark.parametrize("ending", ["deadline", "second signal", "paused"])
 def test_a_drain_that_cannot_finish_returns_partial_output(tiny_model, ending):
     flags = (*FAULTS, "--skip-tokenizer-init", "--drain-timeout", "0.1" if ending == "deadline" else "600")
-    with process(tiny_model, *flags) as (server, http, _), ThreadPoolExecutor() as pool:
+    with serve_process(tiny_model, *flags) as (server, http, _), ThreadPoolExecutor() as pool:
         future = pool.submit(http.post, GENERATE, json={"token_ids": [1], "sampling_params": slow(2000)})
         wait_until(lambda: http.get("/server_info").json()["trueroll"]["stats"]["generated_tokens"])
         if ending == "paused":

@@ -101,7 +101,7 @@ class Job:
                 if interrupted and (self._can_continue() if output else tries):
                     rest = _resumed(request, piece.index, output, seed)
                     rests.append(self._held(rest, _FRUITLESS_RESUMPTIONS if output else tries - 1))
-                    if piece.token_ids:
+                    if piece.token_ids or piece.weight_versions:
                         yield replace(piece, finish_reason=None)
                 else:
                     yield piece

@@ -51,11 +51,15 @@ class Service:
             served = ", ".join(self.model_names)
             raise StatusError(404, f"The model `{name:.200}` does not exist. Served here: {served}.", "model")
 
+    @property
+    def is_gateway(self) -> bool:
+        return self.backend.info.kind in ("vllm", "sglang", "dynamo", "chat")
+
     def lora_name(self, model: str | None) -> str | None:
         """A gateway takes a name that it does not serve for an upstream's adapter. Our engine has none."""
         if not model or model in self.model_names:
             return None
-        if self.backend.info.kind not in ("vllm", "sglang", "dynamo", "chat"):
+        if not self.is_gateway:
             self.check_model(model)
         return model
 
