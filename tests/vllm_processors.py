@@ -1,4 +1,7 @@
-"""Processors as a vLLM user writes them, with no word of trueroll. Each bans what test_processors.Strict does."""
+"""Processors as a vLLM user writes them, with no word of trueroll."""
+
+import copy
+import dataclasses
 
 import torch
 from vllm import SamplingParams
@@ -7,7 +10,10 @@ from vllm.logger import init_logger
 from vllm.v1.sample.logits_processor import (
     AdapterLogitsProcessor,
     BatchUpdate,
+    LogitBiasLogitsProcessor,
     LogitsProcessor,
+    MinPLogitsProcessor,
+    MinTokensLogitsProcessor,
     MoveDirectionality,
     RequestLogitsProcessor,
 )
@@ -74,6 +80,30 @@ class Adapted(AdapterLogitsProcessor):
             return row.masked_fill(banned(params.extra_args["ban"], output_ids, len(row)), -torch.inf)
 
         return ban
+
+
+class FromExtraArgs:
+    """Hands a built-in processor settings that the engine's own sampler does not see."""
+
+    def update_state(self, batch_update):
+        if batch_update:
+            added = [(row, copy.copy(params), *ids) for row, params, *ids in batch_update.added]
+            for _, params, *_ in added:
+                vars(params).update(params.extra_args)
+            batch_update = dataclasses.replace(batch_update, added=added)
+        super().update_state(batch_update)
+
+
+class Bias(FromExtraArgs, LogitBiasLogitsProcessor):
+    pass
+
+
+class MinTokens(FromExtraArgs, MinTokensLogitsProcessor):
+    pass
+
+
+class MinP(FromExtraArgs, MinPLogitsProcessor):
+    pass
 
 
 class Slotted(slots.LogitsProcessor):

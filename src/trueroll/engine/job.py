@@ -13,6 +13,8 @@ from trueroll.sampling.processors import Logits
 from trueroll.sampling.trace import Recipe, Trace
 from trueroll.scheduling import Sequence
 
+_Progress = tuple[int, FinishReason | None, int | str | None]  # Output length, finish reason, stop reason.
+
 
 class Weights(NamedTuple):
     version: str
@@ -96,9 +98,9 @@ class Run(Sequence):
         self.length = 0  # Of the output.
         self.weights: Weights | None = None
         self.span_starts: list[tuple[int, Weights]] = []
-        # Replaced whole, so that a reader never sees half of it: (length, finish reason, stop reason).
-        self.progress: tuple[int, FinishReason | None, int | str | None] = (0, None, None)
-        self.delivered = self.progress
+        # Replaced whole, so that a reader never sees half of it.
+        self.progress: _Progress = (0, None, None)
+        self.delivered: _Progress = self.progress
         job.runs.append(self)
 
     def fork(self, place: int) -> "Run":

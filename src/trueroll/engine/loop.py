@@ -58,7 +58,7 @@ class Loop:
     def cancel(self, jobs: Iterable[Job]) -> None:
         with self._posted:
             if (unfinished := [job for job in jobs if job.unfinished]) and not self.failure:
-                self.post(lambda: [self._end(job) for job in unfinished])
+                self.post(lambda: self._abort(unfinished))
 
     def close(self) -> None:
         with self._posted:
@@ -92,9 +92,7 @@ class Loop:
 
     def abort(self, request_ids: Collection[str] | None) -> int:
         jobs = [job for job in self._owed() if request_ids is None or job.request.request_id in request_ids]
-        for job in jobs:
-            self._end(job)
-        return len(jobs)
+        return self._abort(jobs)
 
     def pause(self, mode: PauseMode) -> None:
         self._pause = mode
@@ -204,9 +202,12 @@ class Loop:
             self._wake()
 
     def _abort_started(self) -> None:
-        for job in self._owed():
-            if job.started:
-                self._end(job)
+        self._abort([job for job in self._owed() if job.started])
+
+    def _abort(self, jobs: list[Job]) -> int:
+        for job in jobs:
+            self._end(job)
+        return len(jobs)
 
     def _end(self, job: Job, error: TruerollError | None = None) -> None:
         """Abort it with what it has, or fail it."""

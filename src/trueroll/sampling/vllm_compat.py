@@ -1,6 +1,7 @@
 """Runs processors written for vLLM's batch-update interface, with stand-ins for the modules they import."""
 
 import logging
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -33,7 +34,13 @@ class SamplingParams(SimpleNamespace):
         values = {spec.name: getattr(params, spec.name) for spec in fields(params)}
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
         values["logit_bias"] = dict(params.logit_bias) or None
-        return cls(**values, all_stop_token_ids={*eos_token_ids, *params.stop_token_ids}, bad_words=[])
+        return cls(
+            **values,
+            all_stop_token_ids={*eos_token_ids, *params.stop_token_ids},
+            structured_outputs=params.grammar,
+            thinking_token_budget=None,
+            bad_words=[],
+        )
 
 
 class LogitsProcessor(ABC):
@@ -56,6 +63,43 @@ class AdapterLogitsProcessor(RowAdapter, LogitsProcessor):
         self.req_info = {}
 
 
+class _BuiltIn(AdapterLogitsProcessor):
+    """For subclasses of vLLM's built-ins: their effect, without their private attributes."""
+
+    def is_argmax_invariant(self) -> bool:
+        return False
+
+
+class LogitBiasLogitsProcessor(_BuiltIn):
+    def new_req_logits_processor(self, params: Any) -> Callable[..., Any] | None:
+        def add_bias(output_ids: list[int], row: Any) -> Any:
+            row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
+            return row
+
+        return add_bias if params.logit_bias else None
+
+
+class MinTokensLogitsProcessor(_BuiltIn):
+    def new_req_logits_processor(self, params: Any) -> Callable[..., Any] | None:
+        def hide_stops(output_ids: list[int], row: Any) -> Any:
+            if len(output_ids) < params.min_tokens:
+                row[list(params.all_stop_token_ids)] = -math.inf
+            return row
+
+        return hide_stops if params.min_tokens else None
+
+
+class MinPLogitsProcessor(_BuiltIn):
+    def is_argmax_invariant(self) -> bool:
+        return True
+
+    def new_req_logits_processor(self, params: Any) -> Callable[..., Any] | None:
+        def cut(output_ids: list[int], row: Any) -> Any:
+            return row.masked_fill_(row < row.max() + math.log(params.min_p), -math.inf)
+
+        return cut if params.min_p else None
+
+
 class _SlotProcessor:
     """Lets a slot-interface module import, so that the refusal can name its class."""
 
@@ -70,7 +114,11 @@ def provide_vllm_modules() -> None:
         "MovedRequest": tuple,
         "RemovedRequest": int,
     }
-    callables = {"RequestLogitsProcessor": Callable[..., Any]}
+    adapter = {"AdapterLogitsProcessor": AdapterLogitsProcessor, "RequestLogitsProcessor": Callable[..., Any]}
+    builtin = {
+        cls.__name__: cls for cls in (LogitBiasLogitsProcessor, MinTokensLogitsProcessor, MinPLogitsProcessor)
+    }
+    helper = {"process_dict_updates": process_dict_updates}
     slot = {"LogitsProcessor": _SlotProcessor, "LogitsContext": object, "LogitsProcRequestState": object}
     for name, members in {
         "vllm": {"SamplingParams": SamplingParams},
@@ -78,9 +126,9 @@ def provide_vllm_modules() -> None:
         "vllm.config": {"VllmConfig": SimpleNamespace},
         "vllm.logger": {"init_logger": logging.getLogger},
         "vllm.logits_process": {"LogitsProcessor": Callable[..., Any]},
-        _BATCH_UPDATE: interface | callables | {"AdapterLogitsProcessor": AdapterLogitsProcessor},
+        _BATCH_UPDATE: interface | adapter | builtin | helper,
         f"{_BATCH_UPDATE}.interface": interface,
-        f"{_BATCH_UPDATE}.builtin": interface | {"process_dict_updates": process_dict_updates},
+        f"{_BATCH_UPDATE}.builtin": interface | builtin | helper,
         _SLOT: slot,
         f"{_SLOT}.interface": slot,
     }.items():

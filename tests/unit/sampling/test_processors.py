@@ -277,20 +277,21 @@ def test_what_is_no_processor_is_refused(tiny_model, given, words):
 def test_processors_written_for_vllm_run_unchanged(tiny_model):
     """In a process of its own, since it registers stand-ins for vLLM's modules."""
     pytest.importorskip("torch")
-    script = f"""
-import pytest
-from tests.engines import Hold, all_bits, small_engine
-from tests.unit.sampling.test_processors import CRAMPED, CROWD, Strict
+    command = [sys.executable, "-m", "tests.vllm_check", tiny_model, "stand-ins"]
+    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
 
-with small_engine({tiny_model!r}, logits_processors=[Strict]) as engine:
-    expected = all_bits(engine.generate(CROWD))
-for name in ("ByHand", "WithHelper", "Adapted"):
-    with small_engine({tiny_model!r}, logits_processors=["tests.vllm_processors:" + name], **CRAMPED) as engine:
-        assert all_bits(engine.generate(CROWD)) == expected, name
-with pytest.raises(ValueError, match="Slotted.*slot interface"):
-    small_engine({tiny_model!r}, logits_processors=["tests.vllm_processors:Slotted"])
+
+def test_stand_ins_fill_only_what_an_installed_vllm_lacks(tmp_path):
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm" / "__init__.py").write_text("SamplingParams = 'real'")
+    script = """
+import trueroll.sampling
+trueroll.sampling.provide_vllm_modules()
+from vllm import SamplingParams
+from vllm.v1.sample.logits_processor import BatchUpdate
+assert (SamplingParams, BatchUpdate) == ("real", trueroll.sampling.BatchUpdate)
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("budget", [0, 3])

@@ -1,0 +1,26 @@
+"""Logits processors on real vLLM's base classes, and its built-in ones.
+
+TRUEROLL_VLLM_PYTHON is a Python of this one's version, with a vLLM that has both processor
+interfaces (0.32). No server starts.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import trueroll
+
+
+def test_they_run_unchanged_beside_real_vllm(tiny_model, tmp_path):
+    python = os.environ.get("TRUEROLL_VLLM_PYTHON") or pytest.skip("TRUEROLL_VLLM_PYTHON is not set")
+    for package in (trueroll, pytest.importorskip("ml_dtypes")):
+        (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+    quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+    subprocess.run(
+        [python, "-m", "tests.vllm_check", tiny_model, "real"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | quiet | {"PYTHONPATH": str(tmp_path)},
+        check=True,
+    )
