@@ -4,6 +4,7 @@ The engine's ops record it as a program for the C++ core; the trainer's run it a
 same kernels. Weights go by their Hugging Face module names.
 """
 
+from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from trueroll.models.config import ModelConfig
@@ -33,23 +34,27 @@ class Ops(Protocol[T]):
         """The rows of the tokens that need logits."""
 
 
-def forward(ops: Ops[T], config: ModelConfig) -> T:
-    """The hidden states that the output layer reads: [outputs, hidden]."""
+def layer(ops: Ops[T], config: ModelConfig, index: int, h: T) -> T:
+    name = f"model.layers.{index}"
+    attn, mlp = f"{name}.self_attn", f"{name}.mlp"
+    head_norms = (f"{attn}.q_norm", f"{attn}.k_norm") if config.head_norms else None
+    last = index == config.num_hidden_layers - 1
+
+    x = ops.rms_norm(h, f"{name}.input_layernorm")
+    qkv = ops.linear(x, f"{attn}.q_proj", f"{attn}.k_proj", f"{attn}.v_proj")
+    if last:  # From here on, a token that needs no logits only leaves its KV.
+        h = ops.outputs(h)
+    h = ops.linear(ops.attention(qkv, index, head_norms, last), f"{attn}.o_proj", add=h)
+
+    x = ops.rms_norm(h, f"{name}.post_attention_layernorm")
+    return ops.linear(ops.swiglu(x, f"{mlp}.gate_proj", f"{mlp}.up_proj"), f"{mlp}.down_proj", add=h)
+
+
+def forward(ops: Ops[T], config: ModelConfig, run_layer: Callable[..., T] = layer) -> T:
+    """The hidden states that the output layer reads: [outputs, hidden]. A trainer may wrap `layer`."""
     h = ops.embed(EMBEDDING)
     for index in range(config.num_hidden_layers):
-        layer = f"model.layers.{index}"
-        attn, mlp = f"{layer}.self_attn", f"{layer}.mlp"
-        head_norms = (f"{attn}.q_norm", f"{attn}.k_norm") if config.head_norms else None
-        last = index == config.num_hidden_layers - 1
-
-        x = ops.rms_norm(h, f"{layer}.input_layernorm")
-        qkv = ops.linear(x, f"{attn}.q_proj", f"{attn}.k_proj", f"{attn}.v_proj")
-        if last:  # From here on, a token that needs no logits only leaves its KV.
-            h = ops.outputs(h)
-        h = ops.linear(ops.attention(qkv, index, head_norms, last), f"{attn}.o_proj", add=h)
-
-        x = ops.rms_norm(h, f"{layer}.post_attention_layernorm")
-        h = ops.linear(ops.swiglu(x, f"{mlp}.gate_proj", f"{mlp}.up_proj"), f"{mlp}.down_proj", add=h)
+        h = run_layer(ops, config, index, h)
     return ops.rms_norm(h, "model.norm")
 
 

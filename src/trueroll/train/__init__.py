@@ -1,0 +1,38 @@
+"""Logprobs with gradients, over the distributions that the sampler drew from. See docs/training.md."""
+
+from typing import TYPE_CHECKING, Any
+
+from trueroll.core import MissingExtraError
+
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError:
+    raise MissingExtraError("trueroll.train", "train") from None
+
+from trueroll.train.batch import RolloutBatch
+from trueroll.train.head import Scores, replay_hidden, replay_logits
+from trueroll.train.importance import Mismatch, importance_weights, mismatch
+from trueroll.train.policy import ExactPolicy
+
+if TYPE_CHECKING:
+    from trueroll.train.grpo import GRPOTrainer as GRPOTrainer
+
+__all__ = [
+    "ExactPolicy",
+    "Mismatch",
+    "RolloutBatch",
+    "Scores",
+    "importance_weights",
+    "mismatch",
+    "replay_hidden",
+    "replay_logits",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, since TRL is an extra of its own.
+    if name != "GRPOTrainer":
+        raise AttributeError(f"module 'trueroll.train' has no attribute {name!r}")
+    from trueroll.train.grpo import GRPOTrainer
+
+    return GRPOTrainer

@@ -1,0 +1,199 @@
+"""Rollouts as padded or packed tensors."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueroll.core import DataError, RequestError, Sample, SamplingParams
+from trueroll.core.params import is_integer, refusal, token_id_tuple
+from trueroll.core.request import check_vocabulary
+from trueroll.rollouts import FlatRow, Rollout, flatten
+from trueroll.train.edits import Edits, PlacedTurn
+from trueroll.train.turns import check_mask_recorded, replayable, turn_of
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class RolloutBatch:
+    """Padded, the per-token tensors are [sequences, longest]; packed, they are [1, tokens].
+
+    Entry t describes token t itself, so nothing needs shifting.
+    """
+
+    input_ids: Tensor
+    attention_mask: Tensor  # False for padding.
+    position_ids: Tensor  # From 0 in each sequence.
+    sequence_ids: Tensor  # `values[batch.sequence_ids]` gives each token its sequence's value.
+    loss_mask: Tensor  # True for sampled tokens.
+    logprobs: Tensor  # The sampler's; 0 for context.
+    temperatures: Tensor  # 1 for context and for greedy tokens.
+    # CSR over the flattened tokens. An empty row means the whole vocabulary.
+    mask_offsets: Tensor
+    mask_ids: Tensor
+
+    # Per sequence.
+    lengths: Tensor
+    rewards: Tensor  # NaN where there is none.
+    origins: Tensor  # Its place in the input. A rollout gives one sequence per run of contiguous turns.
+
+    packed: bool
+    _turns: Sequence[PlacedTurn] = field(repr=False)
+    _edits: Edits | None = field(repr=False)
+
+    @classmethod
+    def from_rollouts(
+        cls,
+        rollouts: Iterable[Rollout | Mapping[str, Any]],
+        *,
+        packed: bool = False,
+        padding_side: Literal["left", "right"] = "right",
+        pad_token_id: int = 0,
+        params: SamplingParams | None = None,
+        eos_token_ids: Collection[int] | None = None,
+        strict: bool = True,
+    ) -> Self:
+        """From `read_rollouts`, or from rows as they are stored.
+
+        `params` are the settings of turns that record none. `eos_token_ids` are needed to replay min_tokens
+        where there is no mask. Without `strict`, logits processors and unrecorded masks are left out of the
+        replay instead of being refused.
+        """
+        if padding_side not in ("left", "right"):
+            raise refusal("padding_side", padding_side, "left or right")
+        if not is_integer(pad_token_id) or pad_token_id < 0:
+            raise refusal("pad_token_id", pad_token_id, "a token id")
+        if isinstance(rollouts, str | Mapping) or not isinstance(rollouts, Iterable):
+            raise refusal("rollouts", rollouts, "a list of rollouts or rows, or read_rollouts(path)")
+        rows, origins = [], []
+        for place, given in enumerate(rollouts):
+            try:
+                rollout = given if isinstance(given, Rollout) else Rollout.from_row(given)
+            except DataError as error:
+                raise DataError(f"Rollout {place} cannot be read: {error}. Leave it out.") from None
+            try:
+                turns = [replayable(t, params, eos_token_ids is not None, strict) for t in rollout.turns]
+            except DataError as error:
+                line = f" (line {rollout.line})" if rollout.line else ""
+                raise DataError(f"A turn of rollout {place}{line} {error}.") from None
+            rows += flatten(replace(rollout, turns=turns))
+            origins += [place] * (len(rows) - len(origins))
+        if not rows:
+            raise DataError("No rollout has token ids, so there is nothing to train on. Give at least one.")
+        lengths = [len(row.token_ids) for row in rows]
+        width = sum(lengths) if packed else max(lengths)
+        starts = list(accumulate(lengths[:-1], initial=0))
+        if not packed:
+            starts = [i * width + (width - n) * (padding_side == "left") for i, n in enumerate(lengths)]
+        columns, placed = _lay_out(rows, starts, width if packed else width * len(rows), pad_token_id)
+        widths = columns.pop("widths")
+        return cls(
+            **{name: column.view(-1, width) for name, column in columns.items()},
+            mask_offsets=torch.cat([widths.new_zeros(1), widths.cumsum(0)]),
+            mask_ids=torch.from_numpy(np.concatenate([row.mask.ids for row in rows])),
+            lengths=torch.tensor(lengths),
+            rewards=torch.tensor(
+                [math.nan if r.reward is None else r.reward for r in rows], dtype=torch.float32
+            ),
+            origins=torch.tensor(origins),
+            packed=packed,
+            _turns=placed,
+            _edits=Edits.of(
+                columns["input_ids"], placed, token_id_tuple("eos_token_ids", eos_token_ids or ())
+            ),
+        )
+
+    @classmethod
+    def from_samples(
+        cls,
+        samples: Iterable[Sample | Sequence[Sample]],
+        params: SamplingParams | Sequence[SamplingParams],
+        rewards: Iterable[float] | None = None,
+        **options: Any,
+    ) -> Self:
+        """From `Engine.generate`. A list of Samples is one conversation's turns.
+
+        `params` are those that were sampled with: one for all, or one per entry. `options` are those of
+        `from_rollouts`.
+        """
+        entries = [entry if isinstance(entry, list | tuple) else [entry] for entry in samples]
+        each = [params] * len(entries) if isinstance(params, SamplingParams) else params
+        scores = [math.nan] * len(entries) if rewards is None else [float(reward) for reward in rewards]
+        if not isinstance(each, Sequence) or not all(isinstance(own, SamplingParams) for own in each):
+            raise refusal("params", params, "the SamplingParams that were sampled with")
+        for name, values in (("params", each), ("rewards", scores)):
+            if len(values) != len(entries):
+                raise RequestError(
+                    f"There are {len(entries)} samples and {len(values)} {name}; give one each."
+                )
+        rollouts = (
+            Rollout(row={}, turns=[turn_of(s, own) for s in entry], input=[], output=[], reward=score)
+            for entry, own, score in zip(entries, each, scores, strict=True)
+        )
+        return cls.from_rollouts(rollouts, **options)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @property
+    def cu_seqlens(self) -> Tensor:
+        """Where each sequence starts, without padding, and the total: what varlen attention takes."""
+        return torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)]).int()
+
+    def model_inputs(self) -> dict[str, Any]:
+        """Arguments for a transformers model. It tells packed sequences apart by their positions."""
+        inputs = {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
+        return inputs if self.packed else inputs | {"attention_mask": self.attention_mask.long()}
+
+    def to(self, device: torch.device | str) -> Self:
+        values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
+        return replace(self, **{k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | Edits)})
+
+    def _check(self, vocab_size: int) -> None:
+        check_vocabulary("input_ids", int(self.input_ids[self.attention_mask].max()), vocab_size)
+        if len(self.mask_ids):
+            check_vocabulary("sampling_mask", int(self.mask_ids.max()), vocab_size)
+        for turn in self._turns:
+            if not turn.masked:
+                check_mask_recorded(turn.params, vocab_size)
+
+
+def _lay_out(
+    rows: Sequence[FlatRow], starts: Sequence[int], size: int, pad_token_id: int
+) -> tuple[dict[str, Tensor], list[PlacedTurn]]:
+    """The per-token columns, flat, and where each turn lies in them."""
+    columns: dict[str, Any] = {
+        "input_ids": np.full(size, pad_token_id, np.int64),
+        "attention_mask": np.zeros(size, np.bool_),
+        "position_ids": np.zeros(size, np.int64),
+        "sequence_ids": np.arange(size) * len(rows) // size,  # Padding belongs to its row.
+        "loss_mask": np.zeros(size, np.bool_),
+        "logprobs": np.zeros(size, np.float32),
+        "temperatures": np.ones(size, np.float32),
+        "widths": np.zeros(size, np.int64),
+    }
+    placed = []
+    for number, (row, start) in enumerate(zip(rows, starts, strict=True)):
+        values = {
+            "input_ids": row.token_ids,
+            "attention_mask": True,
+            "position_ids": np.arange(len(row.token_ids)),
+            "sequence_ids": number,
+            "loss_mask": row.loss_mask,
+            "logprobs": row.logprobs,
+            "widths": np.diff(row.mask.offsets),
+        }
+        for name, value in values.items():
+            columns[name][start : start + len(row.token_ids)] = value
+        for turn in row.turns:
+            assert turn.params is not None
+            first = start + len(turn.prompt_token_ids)
+            columns["temperatures"][first : first + len(turn.token_ids)] = turn.params.temperature or 1
+            output_start = first if turn.output_start is None else start + turn.output_start
+            if turn.token_ids:
+                placed.append(PlacedTurn(turn.params, start, output_start, first, turn.mask is not None))
+    return {name: torch.from_numpy(column) for name, column in columns.items()}, placed

@@ -1,0 +1,185 @@
+"""TRL's GRPOTrainer on the embedded engine and the exact policy.
+
+TRL shuffles, splits and trims each token's `sampling_mask` along with its batch, padded to the widest mask.
+In its place each sampled token carries one number, a ticket for the Sample that it belongs to: masks stay
+CSR, and each turn's penalties can be replayed. Tickets are below -1, as TRL pads with -1 and gives a tool's
+tokens their own ids.
+"""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.metadata import version
+from itertools import count, groupby, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueroll.core import DataError, MissingExtraError, ModelError, RequestError, Sample, SamplingParams
+from trueroll.core.params import refusal
+from trueroll.engine import Engine
+from trueroll.train.batch import RolloutBatch
+from trueroll.train.importance import mismatch
+from trueroll.train.policy import ExactPolicy
+
+try:
+    import trl
+except ModuleNotFoundError:
+    raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None
+
+_TRL_RELEASE = "1.20"  # The methods overridden here are private to TRL.
+_TICKETS = "trueroll_tickets"
+
+
+class GRPOTrainer(trl.GRPOTrainer):
+    """Takes TRL's arguments, and `engine`: an Engine of the same architecture, whose weights it replaces.
+
+    By default that is a bfloat16 engine, loaded from where the model was.
+    """
+
+    def __init__(self, *args: Any, engine: Engine | None = None, **kwargs: Any) -> None:
+        if not version("trl").startswith(f"{_TRL_RELEASE}."):
+            raise MissingExtraError(
+                f"GRPOTrainer runs on TRL {_TRL_RELEASE}, not {version('trl')}, so it", "trl"
+            )
+        given = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
+        for name in ("use_vllm", "use_transformers_continuous_batching"):
+            if getattr(given.get("args"), name, False):
+                raise refusal(name, True, "False: trueroll's engine does the sampling")
+        super().__init__(*args, **kwargs)
+        if self.accelerator.num_processes > 1:
+            raise RequestError("GRPOTrainer runs in one process, on all of its cores. Launch it with python.")
+        self.sampling_params = params = self._sampling_params()
+        dtype, threads = (engine.model.dtype, engine.kernels.threads) if engine else ("bfloat16", None)
+        self.policy = ExactPolicy(self.model, dtype, threads=threads)
+        self._reference = self.ref_model and ExactPolicy(self.ref_model, dtype, threads=threads)
+        if engine is None and not self.model.config.name_or_path:
+            raise ModelError(
+                "The model was not loaded from a name or a folder. Save it, and load it from there."
+            )
+        needs_text = bool(params.stop or params.grammar or self.rollout_func)
+        self.engine = engine or Engine(self.model.config.name_or_path, skip_tokenizer_init=not needs_text)
+        if self.engine.info.logits_processors:
+            raise RequestError("The engine has logits processors, which cannot be replayed. Load it without.")
+        self._next_ticket = count(-2, -1)
+        # By mode, since an evaluation may come between two steps on one generation.
+        self._samples: dict[bool, dict[int, Sample]] = {}
+        self._seeds: dict[bool, tuple[int, np.random.Generator]] = {}
+
+    def sample(self, prompts: Sequence[Any]) -> list[Sample]:
+        """For a `rollout_func`: one sample per prompt (ids, text or messages), with `sampling_params`."""
+        _, seeds = self._seeds[self.model.training]
+        groups = [(prompt, len(list(same))) for prompt, same in groupby(prompts)]
+        settings = [replace(self.sampling_params, n=n, seed=int(seeds.integers(2**63))) for _, n in groups]
+        return self.engine.generate([prompt for prompt, _ in groups], settings)
+
+    def rollout_output(self, conversations: Sequence[Sample | Sequence[Sample]]) -> dict[str, Any]:
+        """What a `rollout_func` returns, from each row's samples. Each turn must extend the one before."""
+        keys = ("prompt_ids", "completion_ids", "logprobs", "env_mask", _TICKETS)
+        output: dict[str, Any] = {key: [] for key in keys}
+        for conversation in conversations:
+            turns = [conversation] if isinstance(conversation, Sample) else conversation
+            for earlier, later in pairwise(turns):
+                prefix = (*earlier.prompt_token_ids, *earlier.token_ids)
+                if tuple(later.prompt_token_ids[: len(prefix)]) != prefix:
+                    raise DataError(
+                        "A turn's prompt does not begin with the ids of the turn before, and TRL takes one "
+                        "sequence per row. Build each prompt from the earlier prompt and output ids."
+                    )
+            prompt = list(turns[0].prompt_token_ids)
+            completion = [*turns[-1].prompt_token_ids[len(prompt) :], *turns[-1].token_ids]
+            logprobs, tickets = [0.0] * len(completion), [[-1]] * len(completion)
+            for turn in turns:
+                start = len(turn.prompt_token_ids) - len(prompt)
+                span = slice(start, start + len(turn.token_ids))
+                logprobs[span], tickets[span] = turn.logprobs, self._tickets(turn)
+            sampled = [int(ticket < -1) for (ticket,) in tickets]
+            for key, value in zip(keys, (prompt, completion, logprobs, sampled, tickets), strict=True):
+                output[key].append(value)
+        return output
+
+    def _sampling_params(self) -> SamplingParams:
+        settings = {
+            "max_tokens": self.max_completion_length,
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "stop_token_ids": [token for token in self.eos_token_ids if token is not None],
+            "ignore_eos": True,  # TRL's list is the whole of them.
+        }
+        given = self.args.generation_kwargs or {}
+        for name in given.keys() & {"n", "seed", "logprobs_mode", "return_sampling_mask"}:
+            raise RequestError(f"generation_kwargs sets {name}, which the trainer decides. Remove it.", name)
+        return SamplingParams.from_json(settings | given | {"logprobs_mode": "processed_logprobs"})
+
+    def _tickets(self, sample: Sample) -> list[list[int]]:
+        ticket = next(self._next_ticket)
+        self._samples[self.model.training][ticket] = sample
+        return [[ticket] for _ in sample.token_ids]
+
+    def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
+        training, step = self.model.training, self.state.global_step
+        # Every time: a checkpoint may have been loaded without the step changing.
+        self.policy.sync(self.engine, version=str(step))
+        self._samples[training] = {}
+        if training not in self._seeds or self._seeds[training][0] != step:
+            self._seeds[training] = step, np.random.default_rng([self.args.seed, training, step])
+        *before, tickets, extra, images, tool_images = super()._generate(prompts)
+        if self.rollout_func is not None:
+            if _TICKETS not in extra or self.tools:
+                raise RequestError(
+                    "With a rollout_func, sample with trainer.sample(prompts), run any tools yourself, and "
+                    "return trainer.rollout_output(samples), so that masks can be replayed.",
+                    "rollout_func",
+                )
+            tickets = extra.pop(_TICKETS)
+        return *before, tickets, extra, images, tool_images
+
+    def _generate_single_turn(
+        self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any
+    ) -> tuple[list[Any], list[Any], list[Any]]:
+        if images:
+            raise RequestError("The engine reads text only. Remove the images.")
+        samples = self.sample(prompt_ids)
+        # Copies, which TRL's tool loop extends in place.
+        ids, logprobs = [list(s.token_ids) for s in samples], [list(s.logprobs) for s in samples]
+        return ids, logprobs, [self._tickets(sample) for sample in samples]
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        logits_to_keep: int,
+        batch_size: int | None = None,
+        compute_entropy: bool = False,
+        *,
+        sampling_mask: Tensor,
+        **_: Any,
+    ) -> tuple[Tensor, Tensor | None, None]:
+        policy = self._reference if self._reference and model is self.ref_model else self.policy
+        known = {ticket: sample for held in self._samples.values() for ticket, sample in held.items()}
+        logprobs, entropies = [], []
+        for tickets in sampling_mask[..., 0].split(batch_size or len(input_ids)):
+            runs = [[(t, len(list(run))) for t, run in groupby(row) if t < -1] for row in tickets.tolist()]
+            rows = [[known[ticket].head(kept) for ticket, kept in row] for row in runs]
+            eos_token_ids = self.engine.info.eos_token_ids
+            batch = RolloutBatch.from_samples(
+                rows, self.sampling_params, packed=True, eos_token_ids=eos_token_ids
+            )
+            scores = policy(batch)
+            for values, kept in zip(scores, (logprobs, entropies), strict=True):
+                kept.append(
+                    values.new_zeros(tickets.shape).masked_scatter(tickets < -1, values[batch.loss_mask])
+                )
+            # Only the loss asks for entropy, and only before an update can it equal the sampler.
+            if compute_entropy and rows[0][0].weight_versions[0].version == str(self.state.global_step):
+                found = mismatch(scores.logprobs, batch)
+                metrics = self._metrics["train" if self.model.training else "eval"]
+                metrics["trueroll/exact_fraction"].append(found.exact_fraction)
+                metrics["trueroll/mean_gap"].append(found.mean_gap)
+        return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None

@@ -1,0 +1,204 @@
+"""The output layer, for only the ids that each token's mask names, and the distribution over them.
+
+Tokens go in chunks. The backward pass computes each chunk's logits again, so no logits are kept.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from trueroll.core import RequestError
+from trueroll.train.batch import RolloutBatch
+
+_CHUNK_TOKENS = 128
+_CHUNK_MASK_IDS = 2**21
+
+Product = Callable[[Tensor], Tensor]
+
+
+class Scores(NamedTuple):
+    """Shaped like the batch's `input_ids`, in float32, with 0 for tokens that were not sampled."""
+
+    logprobs: Tensor
+    entropy: Tensor
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """torch's own, unless the exact policy puts the engine's kernels in its place."""
+
+    multiplier: Callable[[Tensor], Product] = lambda weight: weight.float().T.__rmatmul__
+    log_softmax: Callable[[Tensor], Tensor] = lambda z: z.log_softmax(-1)
+    transform: Callable[[Tensor], Tensor] = lambda logits: logits
+
+
+def replay_hidden(
+    hidden: Tensor,
+    weight: Tensor,
+    batch: RolloutBatch,
+    *,
+    bias: Tensor | None = None,
+    transform: Callable[[Tensor], Tensor] | None = None,
+) -> Scores:
+    """Logprobs and entropy from the last hidden states and the output layer's `weight` [vocabulary, hidden].
+
+    `hidden` has a vector per entry of `batch.input_ids`, unshifted. `transform` is what the model does to
+    each logit, such as a soft cap.
+    """
+    if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:
+        raise RequestError(
+            f"weight has shape {list(weight.shape)}; it must be [vocabulary, {hidden.shape[-1]}]."
+        )
+    arithmetic = Arithmetic(transform=transform) if transform else Arithmetic()
+    batch = _beside("hidden", hidden, batch, len(weight))
+    return score(hidden.flatten(0, 1), sampled(batch) - 1, weight, bias, batch, arithmetic)
+
+
+def replay_logits(logits: Tensor, batch: RolloutBatch) -> Scores:
+    """The same, for a trainer that has the logits already: one row per entry of `input_ids`, unshifted."""
+    batch = _beside("logits", logits, batch, logits.shape[-1])
+    return score(logits.flatten(0, 1), sampled(batch) - 1, None, None, batch, Arithmetic())
+
+
+def sampled(batch: RolloutBatch) -> Tensor:
+    """The flat positions of the tokens to score."""
+    return batch.loss_mask.flatten().nonzero()[:, 0]
+
+
+def score(
+    inputs: Tensor,
+    sources: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: RolloutBatch,
+    arithmetic: Arithmetic,
+) -> Scores:
+    """Row `sources[i]` of `inputs` predicts the i-th sampled token. With no `weight`, inputs are logits."""
+    return Scores(*_Head.apply(inputs, weight, bias, sources, batch, arithmetic))
+
+
+def _beside(name: str, values: Tensor, batch: RolloutBatch, vocab_size: int) -> RolloutBatch:
+    if values.shape[:-1] != batch.input_ids.shape:
+        raise RequestError(
+            f"{name} has shape {list(values.shape)}, but input_ids has {list(batch.input_ids.shape)}. "
+            "Give one vector per token, unshifted.",
+            name,
+        )
+    batch._check(vocab_size)
+    return batch.to(values.device)
+
+
+class _Chunk:
+    """Tokens whose masks are of like width. Its logits are [tokens, columns]."""
+
+    def __init__(self, batch: RolloutBatch, positions: Tensor, sources: Tensor, width: int) -> None:
+        self.batch, self.positions, self.sources = batch, positions, sources
+        self.columns: Tensor | slice = slice(None)
+        self.ids: Tensor | None = None
+        if width:
+            starts, ends = batch.mask_offsets[positions, None], batch.mask_offsets[positions + 1, None]
+            entries = starts + torch.arange(width, device=starts.device)
+            self.padding = entries >= ends
+            self.ids = batch.mask_ids[entries.minimum(ends - 1)].long()
+            self.columns, self.slots = self.ids.unique(return_inverse=True)
+
+    def scores(self, logits: Tensor, arithmetic: Arithmetic) -> Scores:
+        edits, positions = self.batch._edits, self.positions
+        chosen = self.batch.input_ids.flatten()[positions, None]
+        if self.ids is None:
+            logits = arithmetic.transform(logits)
+            if edits:
+                ids = edits.touched[edits.touched < logits.shape[1]]
+                edited = edits.apply(logits[:, ids], ids.expand(len(logits), -1), positions)
+                logits = logits.index_copy(1, ids, edited)
+        else:
+            logits = arithmetic.transform(logits.gather(1, self.slots))
+            logits = edits.apply(logits, self.ids, positions) if edits else logits
+            logits = logits.masked_fill(self.padding, -torch.inf)
+            chosen = (self.ids == chosen).byte().argmax(1, keepdim=True)  # The first: padding repeats an id.
+        logprobs = arithmetic.log_softmax(logits / self.batch.temperatures.flatten()[positions, None])
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)  # The clamp keeps 0 * -inf out.
+        return Scores(logprobs.gather(1, chosen)[:, 0], entropy)
+
+
+def _chunks(batch: RolloutBatch, sources: Tensor) -> Iterator[_Chunk]:
+    positions = sampled(batch)
+    ordered, order = batch.mask_offsets.diff()[positions].sort(descending=True, stable=True)
+    widths, start = ordered.tolist(), 0
+    masked = len(widths) - widths.count(0)
+    while start < len(widths):
+        width = widths[start]
+        count = min(_CHUNK_TOKENS, max(1, _CHUNK_MASK_IDS // max(width, 1)))
+        end = min(start + count, masked if width else len(widths))
+        yield _Chunk(batch, positions[order[start:end]], sources[order[start:end]], width)
+        start = end
+
+
+def _logits(
+    ctx: Any, inputs: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Iterator[tuple[_Chunk, Tensor]]:
+    whole: Product | None = None
+    for chunk in _chunks(ctx.batch, ctx.sources):
+        rows = inputs[chunk.sources].float()
+        if weight is None:
+            logits = rows[:, chunk.columns]
+        elif chunk.ids is None:
+            whole = whole or ctx.arithmetic.multiplier(weight)
+            logits = whole(rows)
+        else:
+            logits = ctx.arithmetic.multiplier(weight[chunk.columns])(rows)
+        yield chunk, logits if bias is None else logits + bias[chunk.columns]
+
+
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        sources: Tensor,
+        batch: RolloutBatch,
+        arithmetic: Arithmetic,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(inputs, weight, bias)
+        ctx.set_materialize_grads(False)
+        ctx.sources, ctx.batch, ctx.arithmetic = sources, batch, arithmetic
+        logprobs, entropy = torch.zeros_like(batch.logprobs), torch.zeros_like(batch.logprobs)
+        with torch.autocast(inputs.device.type, enabled=False):
+            for chunk, logits in _logits(ctx, inputs, weight, bias):
+                at = chunk.positions
+                logprobs.view(-1)[at], entropy.view(-1)[at] = chunk.scores(logits, arithmetic)
+        return logprobs, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, weight, bias = saved = ctx.saved_tensors
+        d_inputs, d_weight, d_bias = (
+            torch.zeros_like(tensor, dtype=None if tensor is inputs else torch.float32) if needed else None
+            for tensor, needed in zip(saved, ctx.needs_input_grad, strict=False)
+        )
+        used = [(place, grad.flatten()) for place, grad in enumerate(grads) if grad is not None]
+        with torch.autocast(inputs.device.type, enabled=False):
+            for chunk, logits in _logits(ctx, inputs, weight, bias) if used else ():
+                with torch.enable_grad():
+                    scores = chunk.scores(logits.requires_grad_(), ctx.arithmetic)
+                    total = sum((scores[place] * grad[chunk.positions]).sum() for place, grad in used)
+                (d,) = torch.autograd.grad(total, logits)
+                rows, columns = chunk.sources, chunk.columns
+                if d_inputs is not None and weight is None:
+                    d_inputs[rows if chunk.ids is None else rows[:, None], columns] = d.to(inputs.dtype)
+                elif d_inputs is not None:
+                    d_inputs[rows] = (d @ weight[columns].float()).to(inputs.dtype)
+                if d_weight is not None and chunk.ids is None:
+                    d_weight.addmm_(d.T, inputs[rows].float())
+                elif d_weight is not None:
+                    d_weight[columns] += d.T @ inputs[rows].float()
+                if d_bias is not None:
+                    d_bias[columns] += d.sum(0)
+        return d_inputs, d_weight, d_bias, None, None, None

@@ -1,0 +1,84 @@
+"""Which distribution a turn's logprobs belong to, and whether the record holds enough to rebuild it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from trueroll.core import DataError, Mask, Sample, SamplingParams
+from trueroll.core.params import refusal
+from trueroll.rollouts import Turn
+
+_NO_FILTER = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_LARGEST_ID = 2**31 - 1
+_LENIENT = "or pass strict=False and correct the gap with importance_weights"
+
+
+def turn_of(sample: Sample, params: SamplingParams, output_start: int | None = None) -> Turn:
+    if not isinstance(sample, Sample):
+        raise refusal("samples", sample, "Samples, or a list of Samples per conversation")
+    drawn = sample.drawn_logprobs
+    return Turn(
+        prompt_token_ids=sample.prompt_token_ids,
+        token_ids=sample.token_ids,
+        logprobs=sample.logprobs if drawn is None else drawn,
+        mask=sample.mask,
+        params=replace(params, logprobs_mode=sample.logprobs_mode if drawn is None else "processed_logprobs"),
+        output_start=output_start,
+    )
+
+
+def replayable(turn: Turn, default: SamplingParams | None, knows_eos: bool, strict: bool) -> Turn:
+    """The turn with only those settings and masks that shaped its logprobs. Errors are clauses."""
+    if (params := turn.params or default) is None:
+        raise DataError("does not say how it was sampled. Pass params=SamplingParams(...) as it was")
+    mode, mask = params.logprobs_mode or "processed_logprobs", turn.mask
+    if mode.endswith("_logits"):
+        raise DataError(f"holds {mode}, which are not logprobs. Sample with processed_logprobs")
+    if mode == "raw_logprobs":
+        params, mask = SamplingParams(grammar=params.grammar), None
+    elif mode == "unfiltered_logprobs":
+        params, mask = replace(params, temperature=params.temperature or 1, **_NO_FILTER), None  # type: ignore[arg-type]
+    elif params.greedy and mask is None:
+        mask = Mask.from_rows([[token] for token in turn.token_ids])
+    if strict and (params.extra_args or (turn.logits_processors and mode != "raw_logprobs")):
+        raise DataError(
+            f"was sampled with logits processors, which cannot be replayed. Sample without them, {_LENIENT}"
+        )
+    if mask is None and params.min_tokens and not knows_eos:
+        raise DataError(
+            "was sampled with min_tokens, which bans the EOS ids. "
+            "Pass eos_token_ids=engine.info.eos_token_ids"
+        )
+    if mask is None and not strict:
+        params = replace(params, allowed_token_ids=None, grammar=None, **_NO_FILTER)  # type: ignore[arg-type]
+    turn = replace(turn, params=params, mask=mask)
+    _check_tokens(turn)
+    return turn
+
+
+def check_mask_recorded(params: SamplingParams, vocab_size: int) -> None:
+    """For a turn that has no mask. Only the vocabulary's size tells whether its top_k was a filter."""
+    if params.has_filter(vocab_size):
+        raise DataError(
+            "A turn was drawn from part of the vocabulary (top_k, top_p, min_p, allowed ids or a grammar), "
+            f"but has no sampling mask. Sample with masks and processed_logprobs, {_LENIENT}."
+        )
+
+
+def _check_tokens(turn: Turn) -> None:
+    if not len(turn.prompt_token_ids):
+        raise DataError("has an empty prompt, so nothing predicts its first token. Leave it out")
+    if (largest := max([*turn.prompt_token_ids, *turn.token_ids])) > _LARGEST_ID:
+        raise DataError(f"holds the token id {largest}, which no vocabulary has. Leave it out")
+    if turn.output_start is not None and not 1 <= turn.output_start <= len(turn.prompt_token_ids):
+        raise DataError(f"has output_start {turn.output_start}, outside its prompt. Leave it out")
+    if not (np.abs(turn.logprobs) <= np.finfo(np.float32).max).all():
+        raise DataError("has a logprob that is NaN or infinite. Leave it out")
+    if turn.mask is not None:
+        owners = np.repeat(np.arange(len(turn.mask)), np.diff(turn.mask.offsets))
+        hits = owners[turn.mask.ids == np.array(turn.token_ids, np.int64)[owners]]
+        if len(wrong := np.flatnonzero(np.bincount(hits, minlength=len(turn.mask)) != 1)):
+            raise DataError(
+                f"has the id {turn.token_ids[wrong[0]]} at output position {wrong[0]}, which its mask "
+                "does not name exactly once. Leave it out; `trueroll verify` finds such rows"
+            )
