@@ -6,16 +6,19 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
+_STR_METHODS = frozenset({"startswith", "endswith", "split", "strip", "lstrip", "rstrip"})
 
 
 class _Generation(Extension):
     """{% generation %} marks assistant text for trainers, and renders as its body."""
 
-    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+    tags = {"generation"}
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
@@ -38,8 +41,14 @@ class _Namespace(Namespace):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:  # message.role: most of a render's time.
+        """With short cuts for message.role, loop.last and their like, which are most of a render's time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if (kind is LoopContext and attribute in _LOOP_ATTRIBUTES) or (
+            kind is str and attribute in _STR_METHODS
+        ):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

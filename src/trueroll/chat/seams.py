@@ -4,10 +4,10 @@ The conversation is rendered with a mark in place of the sampled turn; the text 
 next prompt adds. Nothing here knows a model family: each trait is found by trying the template.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from os.path import commonprefix
 from typing import NamedTuple
 
@@ -42,8 +42,13 @@ class Seams:
         self._template = template
         self._added = any_of(text for text in template.vocabulary.added_tokens.values() if text.strip())
 
-    def find(self, conversation: Conversation, index: int, whole: bool = False) -> Seam | None:
-        """The seam after the assistant message at `index`; None if the template leaves it out."""
+    def find(
+        self, conversation: Conversation, index: int, whole: bool = False, ending: str = ""
+    ) -> Seam | None:
+        """The seam after the assistant message at `index`; None if the template leaves it out.
+
+        If the tail begins with `ending`, the gap stops there, which saves a render.
+        """
         messages = conversation.messages
         short = whole or index <= _SHORT or not self._forgets
         before, new = messages[:index] if short else excerpt(messages[:index]), messages[index + 1 :]
@@ -51,6 +56,8 @@ class Seams:
         for stand_in in _stand_ins(messages[index]):
             try:
                 head, *tails = conversation.text([*before, stand_in, *new]).split(MARK)
+                if len(tails) == 1 and ending and tails[0].startswith(ending):
+                    return Seam(head, tails[0], ending, bool(stand_in.tool_calls))
                 if len(tails) == 1:
                     outline = conversation.text([*before, stand_in, *masked]).partition(MARK)[2]
                     gap = commonprefix([outline.partition(OTHER_MARK)[0], tails[0]])  # noqa: RUF071 (text)
@@ -135,17 +142,16 @@ def seams_of(template: ChatTemplate) -> Seams:
 
 def excerpt(messages: Sequence[Message]) -> list[Message]:
     """The opening, and of the exchanges (a reply and what followed it) the first and last with each role."""
-    starts = [index for index, message in enumerate(messages) if message.role == "assistant"]
-    spans = list(pairwise([0, *starts, len(messages)]))
-    first: dict[str, tuple[int, int]] = {}
-    last: dict[str, tuple[int, int]] = {}
-    for span in spans:
-        for message in messages[span[0] : span[1]]:
-            first.setdefault(message.role, span)
-            last[message.role] = span
-    return [
-        message for start, end in sorted({*first.values(), *last.values()}) for message in messages[start:end]
-    ]
+    roles = [message.role for message in messages]
+    starts = [index for index, role in enumerate(roles) if role == "assistant"]
+    edges = [0, *starts, len(messages)]
+    places = {
+        place
+        for role in set(roles)
+        for place in (roles.index(role), len(roles) - 1 - roles[::-1].index(role))
+    }
+    exchanges = sorted({bisect_right(starts, place) for place in places})
+    return [message for number in exchanges for message in messages[edges[number] : edges[number + 1]]]
 
 
 def _stand_ins(reply: Message) -> list[Message]:

@@ -82,7 +82,8 @@ def splice(
         return afresh(tokenizer, conversation, "reasoning_dropped")
     if seams.moves_preamble(conversation, index):
         return afresh(tokenizer, conversation, "template_rewrites_history")
-    seam = seams.find(conversation, index)
+    ending = terminators(tokenizer, template).get(previous[-1], "")
+    seam = seams.find(conversation, index, ending=ending)
     if seam is None or (joint := _join(tokenizer, template, seam, previous)) is None:
         return afresh(tokenizer, conversation, "no_splice_point")
     text, warnings = joint

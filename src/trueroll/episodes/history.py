@@ -1,8 +1,10 @@
-"""A request's messages as keys by which earlier turns are found."""
+"""A request's messages as keys by which earlier turns are found.
+
+A key is Python's own keyed 64-bit hash, chained. It never leaves the process.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
-from hashlib import blake2b
 from typing import Any
 
 from trueroll.chat.formats import thinking_marks
@@ -20,7 +22,7 @@ class History:
         self.raw = raw
         self.replies = [index for index, message in enumerate(self.messages) if message.role == "assistant"]
         self._marks = thinking_marks(conversation.template)
-        self.keys = [b""]  # keys[n] stands for the first n messages.
+        self.keys = [0]  # keys[n] stands for the first n messages.
         self.reasoning: dict[int, str] = {}
         for index, message in enumerate(self.messages):
             key, reasoning = self.extend(self.keys[-1], message)
@@ -31,12 +33,12 @@ class History:
             printed = json.dumps([conversation.tools, conversation.variables], sort_keys=True)
         except (TypeError, ValueError, RecursionError):
             raise RequestError("tools and chat_template_kwargs must be plain JSON.", "tools") from None
-        self.settings = Settings(conversation.tools, conversation.variables, _digest(b"", (printed,)))
+        self.settings = Settings(conversation.tools, conversation.variables, hash(printed))
 
-    def extend(self, key: bytes, message: Message) -> tuple[bytes, str]:
+    def extend(self, key: int, message: Message) -> tuple[int, str]:
         """The key with one more message, and that message's reasoning."""
         fields, reasoning = gist(message, self._marks)
-        return _digest(key, fields), reasoning
+        return hash((key, fields)), reasoning
 
     def agrees_with(self, node: Node) -> bool:
         """Keys leave reasoning out. A client may drop it, but other reasoning is an edit."""
@@ -56,8 +58,3 @@ class History:
         if not isinstance(prompt, list | tuple) or not isinstance(output, list | tuple):
             raise RequestError(f"The token fields of messages[{index}] must be lists of ids.", "messages")
         return (*prompt, *output)
-
-
-def _digest(before: bytes, fields: tuple[str, ...]) -> bytes:
-    text = f"{list(map(len, fields))}{''.join(fields)}"
-    return blake2b(before + text.encode(errors="surrogatepass"), digest_size=16).digest()

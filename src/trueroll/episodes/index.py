@@ -1,12 +1,13 @@
 """Finds the recorded turn that an assistant message stands for."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from trueroll.core.params import token_id_tuple
 from trueroll.episodes.history import History
 from trueroll.episodes.tree import Node
 
-_Key = tuple[str | None, bytes]
+_Key = tuple[str | None, int]
 _TOMBSTONE_BYTES = 400
 
 
@@ -45,10 +46,13 @@ class TurnIndex:
         while len(self._evicted) > self._most_evicted:
             self._evicted.popitem(last=False)
 
-    def find(self, scope: str | None, history: History, index: int, digest: int | None) -> Match:
-        """The turn behind the message at `index`; with a `digest`, one whose ids have that digest."""
+    def find(self, scope: str | None, history: History, index: int, ids: tuple[Any, ...]) -> Match:
+        """The turn behind the message at `index`. If the client sent `ids`, it must be one with those."""
         key = (scope, history.keys[index + 1])
-        nodes = [node for node in self._replies.get(key, ()) if digest in (None, node.digest)]
+        nodes = self._replies.get(key, [])
+        if ids and len(nodes) > 1:
+            digest = hash(token_id_tuple("token ids", ids))
+            nodes = [node for node in nodes if node.digest == digest]
         nodes = [node for node in nodes if history.agrees_with(node)]
         if not nodes:
             known = (scope, history.keys[index]) in self._questions
@@ -58,10 +62,8 @@ class TurnIndex:
         named = [node for node in nodes if call_ids and node.call_ids == call_ids]
         nodes = named or nodes
         nodes = [node for node in nodes if node.settings.digest == history.settings.digest] or nodes
-        digests: set[int | None] = {node.digest for node in nodes}
-        if digest is None and not named and key in self._evicted:
-            digests.add(self._evicted[key])
-        if len(digests) > 1:
+        gone = [self._evicted[key]] if key in self._evicted and not (ids or named) else []
+        if len(nodes) + len(gone) > 1 and len({*gone, *(node.digest for node in nodes)}) > 1:
             return Match(miss="ambiguous")
         # Samples with the same ids give the same prompt. Each is continued once, so all stay rollouts.
         return Match(min(reversed(nodes), key=lambda node: node.claims), twin=len(nodes) > 1)

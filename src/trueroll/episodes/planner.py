@@ -78,8 +78,8 @@ class Planner:
             ids = required or history.bundle(index)
             match = Match()
             if ids or episode is not None or self._recognise:
-                match = self._index.find(episode, history, index, _hash(ids) if ids else None)
-            if match.node is not None and (kept := match.node.ids()) == (ids or kept):
+                match = self._index.find(episode, history, index, ids)
+            if match.node is not None and ((kept := match.node.ids()) == ids or not ids):
                 unexplained = index < history.replies[-1] and "unknown_history"
                 return _Start(index, kept, match.node, fork or unexplained or None, match.twin)
             fork = fork or match.miss
@@ -128,10 +128,3 @@ class Planner:
         if start.node is None:
             return last_reasoning(history.messages, start.place)
         return next((node.index for node in start.node.run() if node.reasoning[node.index]), None)
-
-
-def _hash(ids: tuple[Any, ...]) -> int:
-    try:
-        return hash(ids)
-    except TypeError:
-        return hash(token_id_tuple("token ids", ids))  # Refuses them, with the cause.

@@ -215,7 +215,6 @@ class Episodes:
             ),
             base=base,
             added=tuple(map(self._numbers.__getitem__, added)),
-            digest=hash((*seen, *turn.token_ids)),
             index=index,
             asked=history.keys[-1],
             key=key,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import cached_property
 from typing import Any
 
 from trueroll.chat.messages import Tools
@@ -15,7 +15,7 @@ class Settings:
 
     tools: Tools
     variables: Mapping[str, Any] | None
-    digest: bytes
+    digest: int
 
 
 @dataclass(eq=False, kw_only=True)
@@ -24,11 +24,10 @@ class Node:
     turn: Turn  # Without its prompt: see `ids`.
     base: "Node | None"  # The turn whose ids this one's prompt begins with.
     added: tuple[int, ...]  # The ids after the base's: the rest of the prompt, then the output.
-    digest: int  # Of all its ids.
     index: int  # The reply's place among the messages.
-    asked: bytes  # The key of the messages that it answers,
-    key: bytes  # and of those with the reply.
-    opening: bytes  # The key of the first message.
+    asked: int  # The key of the messages that it answers,
+    key: int  # and of those with the reply.
+    opening: int  # The key of the first message.
     settings: Settings
     reasoning: dict[int, str]  # By place, for the assistant messages since the base.
     call_ids: tuple[str, ...]
@@ -42,8 +41,15 @@ class Node:
             node = node.base
 
     def ids(self) -> tuple[int, ...]:
-        parts = [node.added for node in self.run()]
-        return parts[0] if len(parts) == 1 else tuple(chain.from_iterable(reversed(parts)))
+        ids: list[int] = []
+        for node in reversed(list(self.run())):
+            ids += node.added
+        return tuple(ids)
+
+    @cached_property
+    def digest(self) -> int:
+        """Of all its ids. Needed only to tell lookalikes apart."""
+        return hash(self.ids())
 
     def whole_turn(self) -> Turn:
         ids = self.ids()
@@ -65,7 +71,7 @@ class Episode:
         """Under which episode ids its turns are looked for. None is a request that names no episode."""
         return (self.id,) if self.named else (self.id, None)
 
-    def branch_reason(self, asked: bytes, opening: bytes, length: int, parent: Node | None) -> str | None:
+    def branch_reason(self, asked: int, opening: int, length: int, parent: Node | None) -> str | None:
         """Why a turn with `length` messages does not simply follow its parent, or open the episode."""
         if any(node.asked == asked for node in self.nodes):
             return "retry"
