@@ -283,8 +283,8 @@ class MessagesWriter(Writer):
         if whole.finish_reason == "abort":
             reason = "pause_turn"  # Sent back as the last message, the reply is continued.
         elif whole.finish_reason == "length":
-            at_limit = len(whole.token_ids) == self._body.max_tokens
-            reason = "max_tokens" if at_limit else "model_context_window_exceeded"
+            full = len(whole.prompt_token_ids) + len(whole.token_ids) >= self._context.max_model_len
+            reason = "model_context_window_exceeded" if full else "max_tokens"
         elif step.message.get("tool_calls"):
             reason, sequence = "tool_use", None
         else:

@@ -53,6 +53,7 @@ class ConversationRequest(TextRequest):
     continue_final_message: bool = False
 
     id_prefix: ClassVar[str]
+    history_field: ClassVar[str] = "messages"
     refused: ClassVar = {
         "chat_template": "a request cannot name code: start the server with --chat-template",
         "add_special_tokens": "the chat template writes the special tokens",

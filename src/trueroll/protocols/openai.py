@@ -112,6 +112,7 @@ class Context:
 
     requests: Sequence[Request]
     model: str
+    max_model_len: int
     token_bytes: Callable[[int], bytes] | None  # None without a tokenizer.
     token_text: Callable[[int], str] | None
     created: int = field(default_factory=lambda: int(time.time()))

@@ -34,6 +34,7 @@ class ResponsesRequest(ConversationRequest, ToolFields):
     metadata: Json = {}
 
     id_prefix: ClassVar = "resp_"
+    history_field: ClassVar = "input"
     named_events: ClassVar = True
     refused: ClassVar = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _SEND_IT_ALL),

@@ -38,7 +38,7 @@ class ChatTurn:
 
     def __init__(self, service: Service, body: ConversationRequest, episode: str | None) -> None:
         self._service, self._body = service, body
-        self._tokenizer = service.require_tokenizer("messages")
+        self._tokenizer = service.require_tokenizer(body.history_field)
         self._call = call = body.to_call()
         self._episode = episode or call.episode
         self._warnings: list[str] = []

@@ -109,7 +109,7 @@ async def _respond(body: TextRequest, answer: AbstractAsyncContextManager[_Answe
 def _options(body: TextRequest, id_prefix: str, service: Service, http: HttpRequest) -> Json:
     """Keyword arguments of Request."""
     # An agent that changes only its base URL still sends the name of the model that it was written for.
-    any_name = "episode" in http.path_params and service.backend.info.kind == "trueroll"
+    any_name = "episode" in http.path_params and not service.is_gateway
     options = body.request_options() | {
         "request_id": id_prefix + (http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex),
         "lora_name": None if any_name else service.lora_name(body.model),
@@ -121,4 +121,4 @@ def _context(requests: Sequence[Request], body: TextRequest, service: Service) -
     named = requests[0].lora_name or body.model in service.model_names
     model = body.model if body.model and named else service.model_name
     token_bytes = service.tokenizer.token_bytes if service.tokenizer else None
-    return Context(requests, model, token_bytes, service.token_text)
+    return Context(requests, model, service.backend.info.max_model_len, token_bytes, service.token_text)
