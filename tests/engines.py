@@ -10,7 +10,7 @@ from trueroll import Engine, SamplingParams
 
 
 def small_engine(model, **flags):
-    return Engine(model, **{"threads": 1, "skip_tokenizer_init": True} | flags)
+    return Engine(model, **{"threads": 1, "skip_tokenizer_init": True, "speculative_tokens": 0} | flags)
 
 
 def prompt(length, seed=0):

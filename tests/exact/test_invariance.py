@@ -101,6 +101,38 @@ def test_scoring_equals_decoding(tiny_model, dtype, alone, flags):
     assert [sample.finish_reason for sample in scored] == [sample.finish_reason for sample in alone]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"max_num_seqs": 1, "speculative_tokens": 11},
+        {"max_num_seqs": 4, "speculative_tokens": 3, "kv_cache_tokens": 160},
+        {"max_num_batched_tokens": 7, "max_num_seqs": 3, "speculative_tokens": 11},
+    ],
+    ids=str,
+)
+def test_speculation_changes_nothing(tiny_model, dtype, alone, flags):
+    """A bias makes a random model repeat itself, so that guesses are both right and wrong."""
+    settings = {"logit_bias": {5: 9, 6: 9, 7: 6}, "stop_token_ids": [7], "min_tokens": 30, "max_tokens": 90}
+    params = seeded(**settings, n=3, logprobs=1, return_mask_logprobs=True)
+    repetitive = [Request(prompt(9, i), params) for i in range(6)]
+    with small_engine(tiny_model, dtype=dtype) as engine:
+        expected = engine.generate(repetitive)
+    with small_engine(tiny_model, dtype=dtype, **flags) as engine:
+        samples = engine.generate(repetitive)
+        stats = engine.stats()
+        assert all_bits(engine.generate(REQUESTS)) == all_bits(alone)
+        for sample in samples:  # No wrong guess's KV has entered the cache.
+            ids = [*sample.prompt_token_ids, *sample.token_ids]
+            cached, uncached = engine.generate(
+                [Request(ids, seeded(max_tokens=1), cache_salt=salt) for salt in (None, str(ids))]
+            )
+            assert bits(cached) == bits(uncached)
+    assert samples == expected
+    assert [s.mask.logprobs.tobytes() for s in samples] == [s.mask.logprobs.tobytes() for s in expected]
+    assert 20 < stats.accepted_tokens < stats.drafted_tokens - 20
+    assert stats.generated_tokens == sum(len(sample.token_ids) for sample in samples)
+
+
 def test_the_comparison_notices_one_bit_of_one_weight(tiny_model, dtype, alone):
     tensors = tiny_tensors(tiny_config())
     with small_engine(tiny_model, dtype=dtype) as engine:

@@ -138,7 +138,7 @@ def test_prompt_logprobs_never_mix_two_sets_of_weights(tiny_model, new_model, ne
         assert all_bits(asyncio.run(run(engine))) == all_bits(new.generate(request))
 
 
-@pytest.mark.parametrize("fault", ["shape", "missing", "nan", "cut", "absent"])
+@pytest.mark.parametrize("fault", ["shape", "missing", "nan", "cut", "absent", "name too long"])
 def test_a_bad_update_leaves_the_old_weights_serving(engine, old, new_model, tmp_path, fault):
     weights = tiny_tensors(tiny_config(), seed=1)
     if fault == "shape":
@@ -148,7 +148,7 @@ def test_a_bad_update_leaves_the_old_weights_serving(engine, old, new_model, tmp
     elif fault == "nan":
         weights[LAYER][3, 3] = np.nan
     else:
-        weights = str(tmp_path / "update")
+        weights = str(tmp_path / ("x" * 999 if fault == "name too long" else "update"))
         if fault == "cut":
             file = Path(shutil.copytree(new_model, weights)) / "model.safetensors"
             file.write_bytes(file.read_bytes()[:-100])

@@ -53,6 +53,8 @@ class BackendStats:
     prefilled_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0  # Guessed by speculation,
+    accepted_tokens: int = 0  # and found right.
 
 
 @dataclass(frozen=True)

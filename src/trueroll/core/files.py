@@ -1,6 +1,7 @@
 """A model's files, from a folder or the Hugging Face Hub."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,20 @@ class ModelFiles:
 
     def __init__(self, model: str | Path) -> None:
         self.name = str(model)
-        folder = Path(model).expanduser()
-        self.folder = folder if self.name and folder.is_dir() else None
-        if self.folder is None and (isinstance(model, Path) or folder.exists() or self.name[:1] in "./~"):
+        folder = Path(os.path.expanduser(model))  # Unlike Path's, os.path's tests never raise.
+        self.folder = folder if self.name and os.path.isdir(folder) else None
+        if self.folder is None and (
+            isinstance(model, Path) or os.path.exists(folder) or self.name[:1] in "./~"
+        ):
             raise ModelError(
-                f"The model {self.name!r} is not a folder. Give the folder that holds config.json, "
+                f"The model {self.name!r:.300} is not a folder. Give the folder that holds config.json, "
                 "or a Hugging Face name."
             )
 
     def find(self, filename: str) -> Path | None:
         """The file's path, or None if the model has no such file. A cached answer needs no network."""
         if self.folder is not None:
-            return path if (path := self.folder / filename).is_file() else None
+            return path if os.path.isfile(path := self.folder / filename) else None
         return self._from_hub(filename)
 
     def require(self, filename: str) -> Path:

@@ -146,7 +146,7 @@ class SamplingParams:
 
     def _checked_collections(self) -> dict[str, Any]:
         checked: dict[str, Any] = {
-            name: token_id_tuple(name, getattr(self, name) or ())
+            name: () if (ids := getattr(self, name)) is None else token_id_tuple(name, ids)
             for name in ("stop_token_ids", "logprob_token_ids")
         }
         if self.allowed_token_ids is not None:
@@ -159,8 +159,8 @@ class SamplingParams:
         bias = self.logit_bias or {}
         if not isinstance(bias, Mapping) or not all(abs(_number(x)) <= _FLOAT32_MAX for x in bias.values()):
             raise refusal("logit_bias", bias, "a map from token ids to finite numbers")
-        ids = token_id_tuple("logit_bias", list(bias))
-        checked["logit_bias"] = dict(zip(ids, map(float, bias.values()), strict=True))
+        biased = token_id_tuple("logit_bias", list(bias))
+        checked["logit_bias"] = dict(zip(biased, map(float, bias.values()), strict=True))
         return checked | {"stop": tuple(stop)}
 
     @property

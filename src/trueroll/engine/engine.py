@@ -25,7 +25,7 @@ from trueroll.core import (
     SamplingParams,
     UpdateResult,
 )
-from trueroll.core.params import refusal, token_id_tuple
+from trueroll.core.params import is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
 from trueroll.engine.job import Job, Run
 from trueroll.engine.limits import Capacity, check_sizes
@@ -62,6 +62,7 @@ class Engine(Backend):
         logits_processors: Iterable[str | type] | None = None,
         chat_template: str | Path | None = None,
         parse_control_tokens: bool = False,
+        speculative_tokens: int = 0,
         weight_version: str = "default",
     ) -> None:
         check_sizes(
@@ -71,6 +72,8 @@ class Engine(Backend):
             max_num_batched_tokens=max_num_batched_tokens,
             kv_cache_tokens=kv_cache_tokens,
         )
+        if not is_integer(speculative_tokens) or speculative_tokens < 0:
+            raise refusal("speculative_tokens", speculative_tokens, "a whole number from 0 (off)")
         _check_choice("logprobs_mode", logprobs_mode, LogprobsMode)
         _check_version(weight_version)
         if skip_tokenizer_init and chat_template is not None:
@@ -111,7 +114,7 @@ class Engine(Backend):
         )
         widest = min(max_num_seqs, max_num_batched_tokens) if processors else 0
         runner = Runner(loaded, weight_version, Sampler(self.kernels, self._plugins), capacity.pages, widest)
-        self._loop = Loop(scheduler, runner)
+        self._loop = Loop(scheduler, runner, 0 if processors else speculative_tokens)
         self._updating = threading.Lock()
         weakref.finalize(self, self._loop.close)  # Also at exit, lest the thread be in a kernel then.
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from itertools import pairwise
@@ -43,6 +44,7 @@ class Job:
             self.first_wanted = min(params.prompt_logprobs_start, self.first_wanted)
         self.hidden: Logits | None = None  # The prompt's last output, from which the forks draw.
         self.started = self.admitted = False  # By the scheduler's queue; by a step.
+        self.finished_outputs: deque[bytes] = deque(maxlen=16)  # For guessing the other samples' tokens.
         self.runs: list[Run] = []
         self.stem = Run(self, self.size - 1, forks=self.size - 1)
         if forced is not None and not stepwise:
@@ -127,11 +129,22 @@ class Run(Sequence):
         self.progress = (length, "length" if length == job.limit else None, None)
         return length == job.limit
 
+    def accept_several(self, weights: Weights, guesses: "array[int] | None") -> bool:
+        """Take all that was scored, or the draws up to the first that differs from its guess."""
+        for at in range(len(self.trace.token_ids) - self.length):
+            ended = self.accept(weights)
+            if ended or (guesses and at < len(guesses) and self.tokens[-1] != guesses[at]):
+                break
+        self.trace.truncate(self.length)
+        return ended
+
     def end(self, reason: FinishReason) -> None:
         self.progress = (self.length, reason, None)
 
     def forget_tokens(self) -> None:
         """Once it has ended: a large group need not hold its prompt n times."""
+        if self.job.size > 1 and self.length:
+            self.job.finished_outputs.append(self.tokens[self.prompt_length :].tobytes())
         del self.tokens[:], self.keys[:]
         self.trace.edits = None
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trueroll.core import BackendError, BackendStats, PauseMode, TruerollError
+from trueroll.engine.drafts import add_drafts
 from trueroll.engine.job import Job, Run, Weights
 from trueroll.engine.step import Runner
 from trueroll.models import Model
@@ -22,8 +23,9 @@ _Command = tuple[Callable[[], Any], Future[Any], bool]  # What to run, its resul
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler[Run], runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler[Run], runner: Runner, speculative_tokens: int) -> None:
         self.scheduler, self.runner = scheduler, runner
+        self._speculative_tokens = speculative_tokens
         self.failure: str | None = None
         self._inbox: deque[_Command] = deque()
         self._posted = threading.Condition()
@@ -82,6 +84,8 @@ class Loop:
             prefilled_tokens=runner.prefilled_tokens,
             generated_tokens=runner.generated_tokens,
             preemptions=scheduler.preemptions,
+            drafted_tokens=runner.drafted_tokens,
+            accepted_tokens=runner.accepted_tokens,
         )
 
     def _owed(self) -> list[Job]:
@@ -183,6 +187,8 @@ class Loop:
 
     def _step(self) -> None:
         plan = self.scheduler.plan()
+        if self._speculative_tokens:
+            add_drafts(self.scheduler, plan, self._speculative_tokens)
         news, ended = self.runner.run(plan)
         self.scheduler.commit(plan, ended)
         for run in news:

@@ -23,6 +23,7 @@ class Runner:
         self.weights = Weights(version, model.fingerprint)
         self.sampler = sampler
         self.prefilled_tokens = self.generated_tokens = self.cached_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self._cache = model.new_cache(pages)
         self._logits = np.empty((max(CHUNK, max_rows), model.config.vocab_size), np.float32)
 
@@ -47,7 +48,7 @@ class Runner:
             end, row = start + count, row + outputs
             if start < run.prompt_length:
                 outputs = self._read_prompt(run, start, end, hidden[row - outputs : row], ended)
-            while outputs:  # More than one when scoring.
+            while outputs:  # More than one when scoring or speculating.
                 outputs -= 1
                 runs.append(run)
                 positions.append(end - outputs)
@@ -66,10 +67,23 @@ class Runner:
             in_order = len(rows) == len(hidden) and not plan.forked
             logits = partial(self._project, hidden, None if in_order else rows)
             self.sampler.draw([run.trace for run in runs], positions, logits)
-            weights = self.weights
-            ended += [run for run in runs if run.trace.error or run.accept(weights)]
-            self.generated_tokens += sum([run.job.recipe.forced is None for run in runs])
+            ended += self._accept(plan, runs)
         return news, ended
+
+    def _accept(self, plan: Plan[Run], runs: list[Run]) -> list[Run]:
+        """Returns those that have ended or failed."""
+        weights, distinct = self.weights, dict.fromkeys(runs)
+        self.generated_tokens += sum([run.job.recipe.forced is None for run in distinct])
+        if len(distinct) == len(runs):
+            return [run for run in runs if run.trace.error or run.accept(weights)]
+        guesses = {plan.sequences[at]: guess for at, guess in plan.drafts.items()}
+        before = sum(run.length for run in guesses)
+        ended = [run for run in distinct if run.trace.error or run.accept_several(weights, guesses.get(run))]
+        accepted = sum(run.length for run in guesses) - before - len(guesses)
+        self.drafted_tokens += sum(map(len, guesses.values()))
+        self.accepted_tokens += accepted
+        self.generated_tokens += accepted
+        return ended
 
     def _project(
         self, hidden: Logits, rows: list[int] | None, low: int, high: int
@@ -116,8 +130,10 @@ class Runner:
 
 def _batch(plan: Plan[Run]) -> Batch:
     token_ids = array("i")
-    for run, start, count in zip(plan.sequences, plan.starts, plan.counts, strict=True):
+    for at, (run, start, count) in enumerate(zip(plan.sequences, plan.starts, plan.counts, strict=True)):
         token_ids += run.tokens[start : start + count]
+        if at in plan.drafts:
+            token_ids += plan.drafts[at]
     tables = [run.pages.tobytes() for run in plan.sequences]
     width = max(map(len, tables))
     pages = np.frombuffer(bytearray().join([table.ljust(width, b"\0") for table in tables]), np.int32)

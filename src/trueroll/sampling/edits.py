@@ -27,6 +27,7 @@ class Rules:
         self.output_start = request.output_start or self.prompt_length
         self.sglang = params.convention == "sglang"
         self.penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        self.stateful = bool(self.penalised or matcher)
         self.allowed = None if params.allowed_token_ids is None else np.array(params.allowed_token_ids)
         self.biased = np.array(list(params.logit_bias), np.intp)
         self.bias = np.array(list(params.logit_bias.values()), np.float32)
@@ -55,8 +56,8 @@ class Edits:
         self._produced, self._counts = array("i"), array("f")
 
     def apply_grammar(self, logits: Logits, position: int) -> None:
-        """The first call for the token at `position`; positions never go back."""
-        for at in range(self._position, position):
+        """The first call for the token at `position`; under stateful rules, positions never go back."""
+        for at in range(self._position, position) if self._rules.stateful else ():
             self._note(self._tokens[at], is_new=at >= self._rules.prompt_length)
         self._position = position
         if self._matcher:

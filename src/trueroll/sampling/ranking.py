@@ -19,11 +19,23 @@ class Scores(NamedTuple):
     normaliser: tuple[float, float] | None = None  # The draw's peak and log_total. None: report as they are.
 
     def alternatives(
-        self, kernels: Kernels, vocab_size: int, chosen: int, count: int | None, named: Sequence[int]
+        self,
+        kernels: Kernels,
+        vocab_size: int,
+        chosen: int,
+        value: float,
+        count: int | None,
+        named: Sequence[int],
     ) -> Alternatives:
-        """`count` is -1 for all. Ids at -inf are never among the top."""
+        """`value` is the chosen id's, as reported. `count` is -1 for all. Ids at -inf are never on top."""
+        if self.ids is None:
+            rank = self._rank(self.values[chosen])
+        else:
+            rank = vocab_size if value == -np.inf else self._rank(value)
+        if not count and not named:
+            return Alternatives(Candidate(chosen, value, rank))
         return Alternatives(
-            self._candidate(chosen, vocab_size),
+            Candidate(chosen, value, rank),
             self._top(kernels, len(self.values) if count == -1 else min(count or 0, len(self.values))),
             tuple(self._candidate(token, vocab_size) for token in named),
         )
@@ -34,7 +46,7 @@ class Scores(NamedTuple):
         peak, log_total = self.normaliser
         return np.float32(np.float64(values - np.float32(peak)) - log_total)  # type: ignore[return-value]
 
-    def _rank(self, value: np.float32) -> int:
+    def _rank(self, value: float | np.float32) -> int:
         return int(np.count_nonzero(self.values >= value))
 
     def _candidate(self, token: int, vocab_size: int) -> Candidate:

@@ -38,7 +38,7 @@ class Sampler:
     def draw(self, traces: list[Trace], positions: list[int], source: Source) -> None:
         """Add to traces[i] the token at positions[i], or set its `error`.
 
-        A trace that is being scored may appear many times, in order, unless processors are loaded.
+        A trace may appear many times, in order, unless processors are loaded.
         """
         try:
             self._draw_range(traces, positions, source, 0, len(traces))
@@ -61,11 +61,15 @@ class Sampler:
         draws = self._unfiltered(logits, np.arange(len(logits)), 1, token_ids)
         if not draws.ok.all():
             raise _broken_model()
+        as_logits = recipe.mode.endswith("_logits")
+        values = logits[np.arange(len(logits)), token_ids] if as_logits else draws.logprobs
         return [
-            Scores(row, None, None if recipe.mode.endswith("_logits") else normaliser).alternatives(
-                self._kernels, len(row), token, params.prompt_logprobs, params.logprob_token_ids
+            Scores(row, None, None if as_logits else normaliser).alternatives(
+                self._kernels, len(row), token, value, params.prompt_logprobs, params.logprob_token_ids
             )
-            for row, token, normaliser in zip(logits, token_ids, _normalisers(draws), strict=True)
+            for row, token, value, normaliser in zip(
+                logits, token_ids, values.tolist(), _normalisers(draws), strict=True
+            )
         ]
 
     def _draw_range(
@@ -197,6 +201,7 @@ class Sampler:
             if mode == "processed_logits":
                 values[draws.logprobs[members] == -np.inf] = -np.inf
 
+        offsets = draws.mask_offsets.tolist()
         for number, (at, token, value) in enumerate(
             zip(members, tokens.tolist(), values.tolist(), strict=True)
         ):
@@ -205,15 +210,17 @@ class Sampler:
                 trace.logprobs.append(value)
             if not recipe.ranked or trace.error:
                 continue
-            row, divisor = logits[rows[number]], divisors[number]
+            row, divisor = logits[rows.item(number)], divisors.item(number)
             if recipe.filtered and mode.startswith("processed"):
-                span = slice(*draws.mask_offsets[at : at + 2])
+                span = slice(offsets[at], offsets[at + 1])
                 ids = draws.mask_ids[span]
                 scores = Scores(draws.mask_logprobs[span] if normalisers[number] else row[ids] / divisor, ids)
             else:
                 scores = Scores(row if divisor == 1 else row / divisor, None, normalisers[number])
             count, named = recipe.params.logprobs, recipe.params.logprob_token_ids
-            trace.alternatives.append(scores.alternatives(self._kernels, len(row), token, count, named))
+            trace.alternatives.append(
+                scores.alternatives(self._kernels, len(row), token, value, count, named)
+            )
 
     def _unfiltered(self, logits: Logits, rows: Any, temperatures: Any, tokens: Any) -> Any:
         settings = np.zeros(len(rows), DRAW)

@@ -49,7 +49,7 @@ class Recipe:
 
 
 class Trace:
-    """One sample. Its records only grow, so another thread may read the part that is finished."""
+    """One sample. Accepted tokens' records never change, so another thread may read them."""
 
     def __init__(self, recipe: Recipe, place: int, tokens: "array[int]") -> None:
         self.recipe = recipe
@@ -73,6 +73,14 @@ class Trace:
         self.redrawn: list[int] | None = [] if scoring and recipe.seed is not None else None
         self.mask_ends = [0] if recipe.masked else None  # In bytes of the next two.
         self.mask_ids, self.mask_logprobs = bytearray(), bytearray()
+
+    def truncate(self, count: int) -> None:
+        """Forget the draws that followed a wrong guess."""
+        for records in (self.token_ids, self.drawn, self.logprobs, self.alternatives):
+            del records[count:]
+        if self.mask_ends is not None:
+            del self.mask_ends[count + 1 :]
+            del self.mask_ids[self.mask_ends[-1] :], self.mask_logprobs[self.mask_ends[-1] :]
 
     def piece(self, start: int, end: int, **rest: Any) -> Sample:
         recipe = self.recipe

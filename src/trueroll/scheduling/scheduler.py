@@ -70,6 +70,8 @@ class Plan(Generic[S]):
     # These feed nothing: they draw their first token from the last output of their group's stem.
     forked: list[S] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) pages, before the model runs.
+    # By i: guesses at the next tokens, which are fed last and are counted in counts[i] and outputs[i].
+    drafts: dict[int, "array[int]"] = field(default_factory=dict)
 
 
 class Scheduler(Generic[S]):
@@ -120,9 +122,26 @@ class Scheduler(Generic[S]):
                 self._preempt(next(stem for stem in reversed(self.waiting) if stem.pages))
         return plan
 
+    def speculate(self, plan: Plan[S], at: int, guess: "array[int]") -> int:
+        """Let a decoding sequence also feed as much of `guess` as spare pages hold. Returns how much."""
+        sequence = plan.sequences[at]
+        if len(sequence.tokens) + len(guess) > len(sequence.pages) * self._page_size and self._has_room(1):
+            sequence.pages.append(self.pool.allocate())
+        room = min(
+            len(sequence.pages) * self._page_size - len(sequence.tokens), self._budget - sum(plan.counts)
+        )
+        if guess := guess[:room]:
+            plan.drafts[at] = guess
+            plan.counts[at] += len(guess)
+            plan.outputs[at] += len(guess)
+        return len(guess)
+
     def commit(self, plan: Plan[S], finished: Collection[S] = ()) -> None:
         """The plan has run, and each drawn token has been appended to its sequence."""
-        for sequence, fed in zip(plan.sequences, plan.counts, strict=True):
+        valid = plan.counts[:]
+        for at in plan.drafts:  # The KV of a wrong guess, and of all after it, will be written again.
+            valid[at] = len(plan.sequences[at].tokens) - 1 - plan.starts[at]
+        for sequence, fed in zip(plan.sequences, valid, strict=True):
             sequence.computed = end = sequence.computed + fed
             if end > sequence.wanted:
                 sequence.wanted = end

@@ -80,7 +80,7 @@ def test_every_eos_id_stops_and_generation_config_sets_nothing_else(tmp_path, en
         assert ending(9) == (1, "stop", 9)
         assert ending(9, min_tokens=2) == (3, "stop", 9)
         assert ending(2, ignore_eos=True) == (3, "length", None)
-        assert ending(7, ignore_eos=True, stop_token_ids=[7]) == (1, "stop", 7)
+        assert ending(7, ignore_eos=True, stop_token_ids=np.array([7, 8])) == (1, "stop", 7)
         neutral = SamplingParams(seed=1, max_tokens=20, ignore_eos=True)
         assert all_bits(other.generate([5], neutral)) == all_bits(engine.generate([5], neutral))
 

@@ -144,7 +144,9 @@ def test_under_random_aborts_pauses_and_updates_every_sample_is_a_head_of_its_so
             await asyncio.sleep(0.01)
         return await clients
 
-    with small_engine(tiny_model, kv_cache_tokens=320, max_num_seqs=6, max_num_batched_tokens=30) as busy:
+    with small_engine(
+        tiny_model, kv_cache_tokens=320, max_num_seqs=6, max_num_batched_tokens=30, speculative_tokens=4
+    ) as busy:
         results = asyncio.run(run(busy))
         busy._loop.scheduler.check_invariants()
         assert busy.stats().kv_tokens_used == 0

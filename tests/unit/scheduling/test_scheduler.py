@@ -1,6 +1,7 @@
 """The scheduler against a model of integers, in which a KV slot holds all that its value depends on."""
 
 import random
+from array import array
 from collections import Counter
 from itertools import groupby
 
@@ -34,7 +35,8 @@ def alone(prompt, new, place):
 
 
 class World:
-    def __init__(self, pages=100, max_seqs=8, max_tokens=64, max_idle=None, **options):
+    def __init__(self, pages=100, max_seqs=8, max_tokens=64, max_idle=None, guesser=None, **options):
+        self.guesser = guesser
         self.max_seqs, self.max_tokens = max_seqs, max_tokens
         pool = PagePool(pages, PAGE, max_idle)
         self.scheduler = Scheduler(pool, max_seqs=max_seqs, max_tokens=max_tokens, **options)
@@ -48,34 +50,49 @@ class World:
         self.scheduler.add(toy := Toy(self, name, prompt, new, forks=n - 1, **options))
         return toy
 
-    def slots(self, toy, start, end):
+    def slots(self, toy, start, end, draft):
+        tokens = [*toy.tokens, *draft]
         for position in range(start, end):
-            value = (self.version, toy.salt, tuple(toy.tokens[: position + 1]))
+            value = (self.version, toy.salt, tuple(tokens[: position + 1]))
             yield (toy.pages[position // PAGE], position % PAGE), value
 
     def step(self):
         self.plans.append(plan := self.scheduler.plan())
+        for at, toy in enumerate(plan.sequences if self.guesser else ()):
+            left = len(toy.prompt) + toy.new - len(toy.tokens)
+            if plan.starts[at] == len(toy.tokens) - 1 >= len(toy.prompt):
+                self.scheduler.speculate(
+                    plan, at, array("i", self.guesser.choices([0, 1], k=min(left - 1, 3)))
+                )
+        drafts = {plan.sequences[at]: list(guess) for at, guess in plan.drafts.items()}
         assert plan.sequences or plan.forked
         assert sum(plan.counts) <= self.max_tokens and min(plan.counts, default=1) >= 1
         assert len(plan.sequences) + len(plan.forked) == len(self.scheduler.running) <= self.max_seqs
         for source, target in plan.copies:
             self.kv |= {(target, slot): self.kv.get((source, slot)) for slot in range(PAGE)}
         chunks = list(zip(plan.sequences, plan.starts, plan.counts, plan.outputs, strict=True))
-        written = [item for toy, start, count, _ in chunks for item in self.slots(toy, start, start + count)]
+        written = [
+            item
+            for toy, start, count, _ in chunks
+            for item in self.slots(toy, start, start + count, drafts.get(toy, []))
+        ]
         assert len(dict(written)) == len(written)
         self.kv.update(written)
 
         finished = []
         for toy, start, count, outputs in chunks + [(toy, toy.computed, 0, 0) for toy in plan.forked]:
-            end = start + count
-            for slot, value in self.slots(toy, 0, end):
+            end, draft = start + count, drafts.get(toy, [])
+            for slot, value in self.slots(toy, 0, end, draft):
                 assert self.kv[slot][toy.stale :] == value[toy.stale :]
             self.fed.update((toy.name, position) for position in range(start, min(end, len(toy.prompt))))
             assert outputs <= count
             toy.scored += range(end - outputs, end)
-            if end == len(toy.tokens) and not toy.forks:
+            if end >= len(toy.tokens) and not toy.forks:
                 assert outputs or not count
-                toy.tokens.append(next_token(toy.tokens, toy.place))
+                for guess in [*draft, None]:
+                    toy.tokens.append(next_token(toy.tokens, toy.place))
+                    if toy.tokens[-1] != guess:
+                        break
                 if len(toy.tokens) == len(toy.prompt) + toy.new:
                     assert (toy.name, toy.place) not in self.done
                     self.done[toy.name, toy.place] = list(toy.tokens)
@@ -102,6 +119,7 @@ def test_any_load_ends_with_each_sample_as_if_alone(seed):
         max_tokens=rng.choice([1, 3, 8, 64]),
         max_idle=rng.choice([None, 0, 3]),
         prefix_caching=rng.random() < 0.7,
+        guesser=rng.choice([None, rng]),
     )
     scheduler, expected, updates = world.scheduler, {}, rng.random() < 0.4
     for name in range(14):
