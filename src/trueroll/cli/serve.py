@@ -111,13 +111,11 @@ async def _serve(
                 "--return-sampling-mask needs upstreams that return masks, and these do not. Start them "
                 "with masks on, or leave out the flag."
             )
-        episodes = tokenizer and Episodes(
-            tokenizer,
-            recorder,
-            reasoning=flags.reasoning_history,
-            recognise=flags.recognise_turns,
-            memory_mb=flags.episode_memory_mb,
-        )
+        episodes = None
+        if tokenizer is not None:
+            episodes = Episodes(
+                tokenizer, recorder, flags.reasoning_history, flags.recognise_turns, flags.episode_memory_mb
+            )
         if not (settings.loopback or settings.api_key):
             logger.warning(
                 "Anyone who reaches %s can sample; weight updates are off. Set --api-key.", server.host

@@ -74,7 +74,7 @@ class SamplingFields(Wire):
     presence_penalty: float = 0.0
     logit_bias: dict[str, float] = {}
     allowed_token_ids: list[int] | None = None
-    structured_outputs: StructuredOutputs | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     extra_args: Json | None = None
     vllm_xargs: Json | None = None
     stop: str | list[str] = []
@@ -109,8 +109,8 @@ class SamplingFields(Wire):
         if self.thinking_token_budget is not None:
             name = "thinking_token_budget"
             raise RequestError(f"{name} is not supported; {USE_A_PROCESSOR}.", name)
-        structured = self.structured_outputs and self.structured_outputs.to_grammar()
-        settings = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
+        structured = self.structured_outputs.to_grammar()
+        settings: Json = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
             "seed": None if self.seed == -1 else self.seed,
             "logit_bias": bias_by_id(self.logit_bias),
             "grammar": one_grammar({"structured_outputs": structured, "the response format": grammar}),

@@ -233,7 +233,7 @@ class NativeRequest(Wire):
         sampling, start, top = own.sampling_params, own.logprob_start_len, own.top_logprobs_num
         if own.sampling_logprobs_mode and not own.return_sampling_mask:
             raise refusal("return_sampling_mask", False, "true, or leave out sampling_logprobs_mode")
-        mask = (own.sampling_logprobs_mode or "selected") if own.return_sampling_mask else None
+        mask: Any = (own.sampling_logprobs_mode or "selected") if own.return_sampling_mask else None
         slime_masks = bool(sampling.custom_params.get(_SLIME_MASKS))
         reporting: dict[str, Any] = {
             "return_sampling_mask": bool(mask or slime_masks),

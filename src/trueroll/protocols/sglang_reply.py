@@ -30,7 +30,7 @@ class Replies:
         shown = shown or sample
         request, length = prompt.request, len(sample.token_ids)
         spans = sample.weight_versions
-        meta = {
+        meta: Json = {
             "id": request.request_id if request.params.n == 1 else f"{request.request_id}_{sample.index}",
             "finish_reason": self._finish_reason(prompt, sample),
             "prompt_tokens": len(request.prompt_ids),

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal
 
 from trueroll.core import Alternatives, Candidate, Request, RequestError, Sample, WeightSpan
+from trueroll.core.params import refusal
 from trueroll.protocols.sampling import SamplingFields, StreamOptions
 from trueroll.protocols.wire import Fault, Json, Wire, wire_logprob
 
@@ -30,6 +31,7 @@ class TokenSampling(SamplingFields):
     logprobs: int | None = None
     prompt_logprob_start: int = 0
     detokenize: bool = True
+    routed_experts_prompt_start: int = 0
 
 
 class GenerateRequest(Wire):
@@ -138,6 +140,9 @@ def choice(
     body: GenerateRequest, request: Request, sample: Sample, spans: Sequence[WeightSpan] | None
 ) -> Json:
     """A whole sample or a piece of a stream. `spans` cover the whole output, once it has ended."""
+    # Multi-turn clients send this to any model. It matters only behind a gateway to a mixture of experts.
+    if sample.routed_experts is not None and (start := body.sampling_params.routed_experts_prompt_start):
+        raise refusal("routed_experts_prompt_start", start, "0: routed_experts cover the whole prompt here")
     masked = request.params.return_sampling_mask and sample.token_ids
     fields = {
         "index": sample.index - request.sample_index,

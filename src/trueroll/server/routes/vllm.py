@@ -70,6 +70,7 @@ async def _chunks(
     async with aclosing(service.stream([request], text=body.output_mode == "text")) as pieces:
         async for _, piece in pieces:
             so_far[piece.index].append(piece)
+            head["logprobs_mode"] = piece.logprobs_mode
             generated, cached = generated + len(piece.token_ids), max(cached, piece.cached_tokens)
             usage = vllm.usage(len(request.prompt_ids), generated, cached)
             spans = Sample.join(so_far.pop(piece.index)).weight_versions if piece.finish_reason else None
