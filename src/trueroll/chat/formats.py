@@ -51,11 +51,10 @@ def thinking_marks(template: ChatTemplate) -> tuple[str, str] | None:
 
 
 def open_turn(tokenizer: Tokenizer, ids: Sequence[int], also_past: Sequence[str] = ()) -> str:
-    """The text since the last special token, other than those spelt as in `also_past`."""
+    """The text since the last added token, other than those spelt as in `also_past`."""
     start = len(ids)
     while start > max(len(ids) - _LOOK_BACK, 0):
-        token = ids[start - 1]
-        if token in tokenizer.special_ids and tokenizer.added_tokens[token] not in also_past:
+        if (text := tokenizer.added_tokens.get(ids[start - 1], "").strip()) and text not in also_past:
             break
         start -= 1
     return b"".join(map(tokenizer.token_bytes, ids[start:])).decode(errors="replace")

@@ -1,6 +1,7 @@
 """Whether messages that a client sends back are the ones behind some ids."""
 
 import json
+import unicodedata
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from trueroll.chat.seams import seams_of
 from trueroll.chat.splice import encode_after, terminators
 from trueroll.chat.template import Conversation
 from trueroll.chat.tokenizer import Tokenizer
-from trueroll.chat.vocabulary import any_of
+from trueroll.chat.vocabulary import ESCAPE, any_of
 from trueroll.core import Request, RequestError, Sample, SamplingParams
 
 _CACHED_ARGUMENTS = 2048  # Characters.
@@ -54,6 +55,11 @@ def _arguments(text: str) -> str:
     return _cached(text) if len(text) <= _CACHED_ARGUMENTS else _canonical(text)
 
 
+def _outline(text: str) -> str:
+    """Without what a tokenizer may change."""
+    return "".join(unicodedata.normalize("NFKD", text.replace("▁", " ")).split())
+
+
 class PrefixCheck:
     """Holds messages against ids that this process has no memory of. It tokenises the history once."""
 
@@ -71,7 +77,7 @@ class PrefixCheck:
         """The place of the assistant message with which the prefix ends, if all before it agrees too."""
         messages = self._conversation.messages
         replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
-        failed_at = -1
+        failed_at, outline = -1, _outline(self._bytes.decode(errors="replace"))
         for first, index in enumerate(replies):  # The history may have been rendered whole up to any reply.
             if index <= failed_at:
                 continue
@@ -79,9 +85,8 @@ class PrefixCheck:
                 text = self._conversation.text(messages[:index])
             except RequestError:
                 continue
-            # Comparing lengths first saves tokenising a text that cannot fit.
-            if len(text) > 2 * len(self._bytes) + 4096:
-                break
+            if not outline.startswith(_outline(text.replace(ESCAPE, ""))):  # Far cheaper than tokenising.
+                continue
             opening = self._as_bytes(self._tokenizer.encode(text, add_special_tokens=False))
             if self._bytes.startswith(opening):
                 found, failed_at = self._walk(len(opening), replies[first:])

@@ -75,5 +75,6 @@ def compile_template(source: str) -> jinja2.Template:
         raise_exception=_raise_exception,
         strftime_now=lambda pattern: datetime.now().strftime(pattern),
         namespace=_Namespace,
+        dict=lambda *args, **kwargs: dict(*args, **kwargs),  # The class itself would offer dict.update.
     )
     return sandbox.from_string(source)

@@ -38,6 +38,7 @@ class TextStream:
         self._hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         self._keep = keep
         self._stops = params.stop
+        self._stop_ids = {tokenizer.eos_token_id, *params.stop_token_ids}
         self._include_stop = params.include_stop_str_in_output
         self._decoder = _Decoder("replace")
         self._recent = ""  # The end of the text, as far back as a stop string may have begun.
@@ -83,8 +84,9 @@ class TextStream:
         texts = []
         ids = piece.token_ids
         # As in vLLM, a stop id's text is left out unless a stop string would be included.
-        on_stop_id = piece.finish_reason == "stop" and not isinstance(piece.stop_reason, str)
-        silent = bool(ids) and on_stop_id and not self._include_stop and ids[-1] not in self._keep
+        last = ids[-1] if ids and piece.finish_reason == "stop" else -1
+        on_stop_id = last == piece.stop_reason or last in self._stop_ids
+        silent = on_stop_id and not self._include_stop and last not in self._keep
         for token in ids[:-1] if silent else ids:
             texts.append(self.push(token))
             if self.stop_reason is not None:

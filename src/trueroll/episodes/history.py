@@ -34,6 +34,8 @@ class History:
         except (TypeError, ValueError, RecursionError):
             raise RequestError("tools and chat_template_kwargs must be plain JSON.", "tools") from None
         self.settings = Settings(conversation.tools, conversation.variables, hash(printed))
+        instructed = self.messages[0].role in ("system", "developer")
+        self.opening = hash((self.keys[instructed], self.settings.digest))
 
     def extend(self, key: int, message: Message) -> tuple[int, str]:
         """The key with one more message, and that message's reasoning."""

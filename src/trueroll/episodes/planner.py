@@ -47,13 +47,14 @@ class Planner:
     ) -> Prompt:
         if required is not None and not isinstance(required, list | tuple):
             required = token_id_tuple(_FIELD, required)
-        with self._lock:
-            start = self._recall(history, episode, tuple(required or ()))
-            if start.node is not None and not peek:
-                start.node.claims += 1
+        required = tuple(required or ())
+        start = self._claim(history, episode, required, peek, unknown_ids=True)
+        if start.node is None and start.ids:
+            checked = self._check(history, start, stop, bool(required))
+            # The messages were edited. Turns before the edit may still be remembered.
+            start = checked or self._claim(history, episode, required, peek, unknown_ids=False)
+            start = start if checked else start._replace(fork="edited" if history.replies else None)
         try:
-            if start.node is None and start.ids:
-                start = self._check(history, start, stop, bool(required))
             spliced = self._build(history, start, required)
         except BaseException:
             with self._lock:
@@ -71,8 +72,19 @@ class Planner:
             _claimed=not peek,
         )
 
-    def _recall(self, history: History, episode: str | None, required: tuple[Any, ...]) -> _Start:
-        """The latest turn that is remembered; or else ids from the client, which are yet to be checked."""
+    def _claim(
+        self, history: History, episode: str | None, required: tuple[Any, ...], peek: bool, unknown_ids: bool
+    ) -> _Start:
+        with self._lock:
+            start = self._recall(history, episode, required, unknown_ids)
+            if start.node is not None and not peek:
+                start.node.claims += 1
+            return start
+
+    def _recall(
+        self, history: History, episode: str | None, required: tuple[Any, ...], unknown_ids: bool
+    ) -> _Start:
+        """The latest turn that is remembered; or, with `unknown_ids`, the client's ids, yet to be checked."""
         fork = None
         for index in reversed(history.replies):
             ids = required or history.bundle(index)
@@ -83,15 +95,16 @@ class Planner:
                 unexplained = index < history.replies[-1] and "unknown_history"
                 return _Start(index, kept, match.node, fork or unexplained or None, match.twin)
             fork = fork or match.miss
-            if ids and not required:
+            if ids and unknown_ids and not required:
                 return _Start(index, ids, None, fork or "unknown_history")
-        return _Start(ids=required, fork=fork or ("unknown_history" if history.replies else None))
+        fork = fork or ("unknown_history" if history.replies else None)
+        return _Start(ids=required if unknown_ids else (), fork=fork)
 
-    def _check(self, history: History, start: _Start, stop: Sequence[str], required: bool) -> _Start:
+    def _check(self, history: History, start: _Start, stop: Sequence[str], required: bool) -> _Start | None:
         ids = token_id_tuple(_FIELD if required else "prompt_token_ids", start.ids)
         index = PrefixCheck(self._tokenizer, history.conversation, ids, stop).last_reply()
         if index is None:
-            return _Start(fork="edited" if history.replies else None)
+            return None
         return _Start(index, ids, None, "evicted" if start.fork == "evicted" else "unknown_history")
 
     def _build(self, history: History, start: _Start, required: Sequence[int] | None) -> Spliced:

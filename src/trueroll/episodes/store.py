@@ -187,7 +187,7 @@ class Episodes:
             return replace(episode, nodes=[]), None, "closed"
         if parent is not None and parent.episode is not episode:
             return episode, None, "evicted"
-        branch = episode.branch_reason(history.keys[-1], history.keys[1], len(history.messages), parent)
+        branch = episode.branch_reason(history.keys[-1], history.opening, len(history.messages), parent)
         unknown = prompt.fork == "unknown_history"
         return episode, parent, (branch or prompt.fork) if unknown else (prompt.fork or branch)
 
@@ -205,7 +205,7 @@ class Episodes:
         extends = parent and prompt.prefix_length and (seen is prompt.token_ids or seen == prompt.token_ids)
         base = parent if extends else None
         added = (*seen[prompt.prefix_length if base else 0 :], *turn.token_ids)
-        self._numbers += range(len(self._numbers), max(added) + 1)
+        self._numbers += range(len(self._numbers), max(added, default=0) + 1)
         settings = parent.settings if parent and parent.settings.digest == history.settings.digest else None
         since = base.index if base else -1
         return Node(
@@ -218,7 +218,7 @@ class Episodes:
             index=index,
             asked=history.keys[-1],
             key=key,
-            opening=history.keys[1],
+            opening=history.opening,
             settings=settings or history.settings,
             reasoning={place: text for place, text in history.reasoning.items() if place > since}
             | {index: reasoning},

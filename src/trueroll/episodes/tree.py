@@ -27,7 +27,7 @@ class Node:
     index: int  # The reply's place among the messages.
     asked: int  # The key of the messages that it answers,
     key: int  # and of those with the reply.
-    opening: int  # The key of the first message.
+    opening: int  # The key of the system prompt and the tools.
     settings: Settings
     reasoning: dict[int, str]  # By place, for the assistant messages since the base.
     call_ids: tuple[str, ...]

@@ -82,6 +82,11 @@ def test_a_stop_string_may_begin_before_a_resume(smol):
     assert add_text(sample_of([369], "length"), smol, request).text == "ab"
 
 
+def test_a_stop_string_is_found_when_the_backend_does_not_say_why_it_stopped(smol):
+    sample = add_text(sample_of(ANSWER[:4], "stop"), smol, Request([1], SamplingParams(stop="</ans>")))
+    assert (sample.text, sample.stop_reason) == ("ab", "</ans>")
+
+
 def test_the_backend_is_closed_once_every_sample_has_met_a_stop_string(smol):
     produced = []
 

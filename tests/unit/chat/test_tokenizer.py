@@ -69,7 +69,9 @@ def test_sentencepiece_ids_equal_those_of_transformers_and_splice_alike(sentence
     assert list(next_prompt(ours, messages, previous=previous[:-1]).token_ids) == full
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "glm4moe", "gptoss", "qwen3_5_think"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3_training", "llama3_1", "glm4moe", "gptoss", "qwen3_5_think"]
+)
 def test_tool_conversations_equal_those_of_transformers(tmp_path, name):
     folder = write_tokenizer(tmp_path, name, adds_bos=True)
     reply = assistant(None, reasoning="hm", tool_calls=[call('{"level":0.50, "room":"é<b>"}')])
@@ -176,6 +178,7 @@ def test_bad_messages_are_refused_by_name(smol, messages, words):
         "{{ messages.append(1) }}",
         "{{ raise_exception.__globals__.json }}",
         "{% set n = namespace(__class__=1) %}{{ n }}",
+        "{{ dict.clear(messages[0]) }}",
         "{{ 1 / 0 }}",
     ],
 )

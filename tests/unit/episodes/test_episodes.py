@@ -1,8 +1,10 @@
+import gc
 import json
 import random
 import signal
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
@@ -102,11 +104,12 @@ def test_reserialised_arguments_are_the_same_turn_and_changed_ones_an_edit(templ
     assert trained(agent) == [CALL.removesuffix("<|im_end|>") + "A", "B"]
 
 
-def test_an_edit_keeps_the_sampled_ids_before_it(smol):
+@pytest.mark.parametrize("bundled", [False, True])
+def test_an_edit_keeps_the_sampled_ids_before_it(smol, bundled):
     agent = agent_for(smol)
     messages, first = [*Q, agent.ask(Q, UN_DER), user("R")], agent.ids
     agent.ask(messages, "A<|im_end|>")
-    agent.ask([*messages, assistant("changed"), user("S")], "B<|im_end|>")
+    agent.ask([*messages, assistant("changed", **agent.bundle if bundled else {}), user("S")], "B<|im_end|>")
     assert extends(agent, first) and agent.ref.fork == "edited"
     assert smol.decode(agent.ids).count("changed") == 1
     assert sorted("".join(trained(agent))) == sorted("underAB")
@@ -278,6 +281,21 @@ def test_an_evicted_history_forks_and_does_not_attach_to_a_lookalike(smol):
     assert agent.episodes.begin(messages).fork == "evicted"
     agent.ask(Q, UNDER)
     assert agent.episodes.begin(messages).fork == "ambiguous"
+
+
+def test_the_memory_really_held_stays_within_the_budget(smol):
+    agent = agent_for(smol, None, memory_mb=1)
+    agent.ask([*Q, agent.ask(Q, UNDER), user("R")], UNDER)
+    tracemalloc.start()
+    try:
+        for number in range(150):
+            messages = [user(f"{number}" + " word" * 300)]
+            agent.ask([*messages, agent.ask(messages, " under" * 50), user("R")], UNDER)
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert agent.episodes.stats()["evicted"] > 75 and 2**18 < held < 1.1 * 2**20
 
 
 @pytest.mark.parametrize("seed", range(6))
