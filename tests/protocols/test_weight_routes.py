@@ -1,15 +1,18 @@
 """Aborts, pauses and weight updates over HTTP, with requests in flight."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.protocols.faults import Faults
 from tests.protocols.routes import GENERATE, MESSAGES, ROUTES, outcome_of, request_for
+from tests.scripted import ScriptedBackend
 from tests.served import serving, wait_until
 from tests.tiny import write_tiny_model
 from trueroll import Engine, Request, SamplingParams
+from trueroll.core import UpdateResult
 
 LENGTH = 200
 SETTINGS = {"max_tokens": LENGTH, "seed": 5, "top_k": 20, "ignore_eos": True, "frequency_penalty": -1.0}
@@ -212,3 +215,39 @@ def test_a_flushed_cache_serves_no_prefix(scene, route):
     assert (cached(), cached()) == (0, 96)
     assert scene.server.http.post(route).text.startswith(("Cache flushed.", '{"success":true}'))
     assert cached() == 0
+
+
+@pytest.mark.parametrize("path", ["/pause?mode=wait", "/update_weights_from_disk"])
+def test_a_waiting_pause_returns_once_running_requests_have_ended(scene, newer, path):
+    future = scene.start(GENERATE, max_tokens=30)
+    scene.server.post(path, {"model_path": newer[0], "keep_pause": True})
+    assert (scene.engine.stats().running, scene.engine.stats().paused) == (0, True)
+    assert future.result()["choices"][0]["finish_reason"] == "length"
+
+
+class Aborting(ScriptedBackend):
+    def _piece(self, *args):
+        return replace(super()._piece(*args), finish_reason="abort")
+
+    async def load_weights(self, path, version=None, running="recompute"):
+        return [UpdateResult("one", True, "Loaded."), UpdateResult("two", False, "No such folder.")]
+
+
+@pytest.mark.parametrize(("reply", "penalty", "tries"), [([], 0, 17), ([7], 1, 1)])
+def test_chat_is_not_resumed_for_ever_nor_where_an_upstream_would_lose_its_state(
+    smol_tokenizer, reply, penalty, tries
+):
+    backend = Aborting(lambda request, index: reply, kind="vllm")
+    with serving(backend, smol_tokenizer) as server:
+        [choice] = server.post(CHAT, {"messages": MESSAGES, "presence_penalty": penalty})["choices"]
+    assert (choice["stop_reason"], len(backend.requests)) == ("abort", tries)
+
+
+def test_an_update_that_fails_on_one_upstream_reports_each():
+    with serving(Aborting([])) as server:
+        response = server.http.post("/update_weights", json={"weight_dir": "/step"})
+    assert (response.status_code, response.json()["error"]["message"]) == (400, "two: No such folder.")
+    assert [(one["target"], one["success"]) for one in response.json()["results"]] == [
+        ("one", True),
+        ("two", False),
+    ]

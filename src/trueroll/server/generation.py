@@ -107,7 +107,8 @@ class Job:
                     yield piece
         async with aclosing(merged(rests)) as continued:
             async for _, piece in continued:
-                yield replace(piece, prompt_token_ids=request.prompt_ids)
+                cached = min(piece.cached_tokens, len(request.prompt_ids))
+                yield replace(piece, prompt_token_ids=request.prompt_ids, cached_tokens=cached)
 
     def _can_continue(self) -> bool:
         """Only our engine can be told which part of a prompt is output already sampled."""
