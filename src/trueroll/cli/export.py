@@ -23,6 +23,8 @@ def export(
         if not overwrite:
             raise DataError(f"{out} already exists. Add --overwrite to replace it, or give another --out.")
     written, skipped = write_parquet(read_rollouts(file), out)
+    if not written and not skipped:
+        raise DataError(f"{file} holds no rollouts. Check the path.")
     if not written:
         raise DataError(
             f"None of the {skipped:,} rollouts in {file} has token ids, so there is nothing to train on. "

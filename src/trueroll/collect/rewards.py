@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
@@ -33,17 +34,22 @@ def as_number(answer: str) -> Fraction | None:
     return _value(text) if _NUMBER.fullmatch(text) or _SCIENTIFIC.fullmatch(text) else None
 
 
+def _composed(text: str) -> str:
+    """An accent is one character or two, depending on where the text was typed."""
+    return unicodedata.normalize("NFC", text)
+
+
 def exact(reply: str, answer: str) -> bool:
-    return reply.strip() == answer.strip()
+    return _composed(reply).strip() == _composed(answer).strip()
 
 
 def contains(reply: str, answer: str) -> bool:
     """As whole words, in any letter case: "Paris" is not in "comparison"."""
-    words = answer.casefold().split()
+    words = _composed(answer.casefold()).split()
     # Scripts from Thai on are mostly written without spaces, so their words have no edges.
     edges = [char.isalnum() and char < "\u0e00" for char in (words[0][0], words[-1][-1])]
     pattern = r"(?<!\w)" * edges[0] + r"\s+".join(map(re.escape, words)) + r"(?!\w)" * edges[1]
-    return re.search(pattern, reply.casefold()) is not None
+    return re.search(pattern, _composed(reply.casefold())) is not None
 
 
 def last_number(reply: str, answer: str) -> bool:

@@ -59,9 +59,16 @@ def _parquet_rows(path: Path) -> Iterator[tuple[str, Any]]:
     try:
         with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(256))
-            yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+            yield from ((f"row {number}", _without_nulls(row)) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, ValueError) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error} Write or download it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet pads each object with its column's other keys, which a tool's schema would show the model."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _csv_rows(path: Path, file: TextIO, prompts: set[str], answer: str) -> Iterator[tuple[int, Any]]:

@@ -154,8 +154,9 @@ class TaskFile:
             raise DataError(f"it has {media!r}, and multimodal tasks are not supported")
         key, prompt = next(filter(None, (_lookup(row, name) for name in self._prompt_columns)), (None, None))
         if key is None:
+            filled = ", ".join(key for key in row if row[key] is not None)[:200] or "nothing"
             raise DataError(
-                f"it has no {' or '.join(self._prompt_columns)}, only {', '.join(row)[:200] or 'nothing'} "
+                f"it has no value for {' or '.join(reversed(self._prompt_columns))}, only for {filled} "
                 "(--prompt-column names the prompt's column)"
             )
         answer = _lookup(row, self._answer_column)

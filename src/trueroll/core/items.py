@@ -146,8 +146,10 @@ def _functions(tools: object) -> list[Json]:
             raise refusal(f"{name}.type", tool["type"], "function: no other kind of tool is supported")
         function = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
         _string(name, function, "name")
-        kept = (key for key, value in function.items() if value is not None)
-        functions.append({key: function[key] for key in kept if key not in ("type", "strict")})
+        # Templates print the keys in their order, and NeMo Gym and vLLM both put these first.
+        ordered = dict.fromkeys(("name", "description", "parameters")) | dict(function)
+        kept = (key for key, value in ordered.items() if value is not None)
+        functions.append({key: ordered[key] for key in kept if key not in ("type", "strict")})
     return functions
 
 

@@ -7,9 +7,11 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.core import Mask, WeightSpan
+from trueroll.core import DataError, Mask, WeightSpan
 from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.turn import Turn
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -27,6 +29,11 @@ class FlatRow:
 
 def flatten(rollout: Rollout) -> list[FlatRow]:
     """One sequence per run of contiguous turns: one for a row of ours, none for a row without token ids."""
+    for turn in rollout.turns:
+        if not all(abs(logprob) <= _FLOAT32_MAX for logprob in turn.logprobs):
+            raise DataError(
+                f"The rollout on line {rollout.line} has a logprob that is not finite. Remove it."
+            )
     cuts = [0, *rollout.breaks, len(rollout.turns)]
     return [_flat(rollout.turns[a:b], rollout.reward) for a, b in pairwise(cuts) if a < b]
 

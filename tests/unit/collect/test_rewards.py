@@ -10,6 +10,8 @@ from trueroll.collect import rewards
         ("exact", " Paris\n", "Paris", True),
         ("exact", "Paris.", "Paris", False),
         ("contains", "It is PARIS.", "Paris", True),
+        ("exact", "Perú", "Peru\u0301", True),
+        ("contains", "In Perú.", "Peru\u0301", True),
         ("contains", "a comparison", "Paris", False),
         ("contains", "New\nYork", "new york", True),
         ("contains", "Use C++!", "c++", True),

@@ -86,6 +86,13 @@ def test_parquet_with_named_and_nested_columns(tmp_path):
     assert (task.messages, task.row["answer"]) == (question, "4")
 
 
+def test_parquet_does_not_add_other_tools_keys_to_a_schema(tmp_path):
+    tools = [{"name": name, "parameters": {"properties": {name: {"type": "string"}}}} for name in "ab"]
+    pq.write_table(pa.Table.from_pylist([{"prompt": "Hi", "tools": tools}]), tmp_path / "t.parquet")
+    [task] = read(tmp_path / "t.parquet")
+    assert [tool["parameters"] for tool in task.request["tools"]] == [tool["parameters"] for tool in tools]
+
+
 def test_another_encoding_is_named_and_never_guessed(tmp_path):
     data = "prompt\ncafé\n".encode("cp1252")
     with pytest.raises(DataError, match=r"line 2: the byte 0xE9 is not UTF-8.*--encoding"):
@@ -104,7 +111,7 @@ def gym(**request):
         ('{"prompt": "a"}\n\n{"prompt": "b"', "line 3: this is not valid JSON"),
         ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: the file ends before its closing bracket"),
         ('{"prompt": "a"}\n7\n', "line 2: the row is 7"),
-        ('{"question": "a"}', "only question .--prompt-column"),
+        ('{"question": "a"}', "only for question .--prompt-column"),
         ('{"prompt": 3}', "prompt is 3, not text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"prompt": "a", "x": ' + "[" * 100_000, "nested too deeply"),

@@ -90,6 +90,38 @@ def test_the_flat_view_aligns_everything_with_the_ids():
     assert [span[1:3] for span in flat.weight_versions] == [(1, 4), (5, 8)]
 
 
+def test_a_logprob_that_is_not_finite_never_reaches_a_trainer():
+    row = two_turn_row()
+    row["response"]["output"][0]["generation_log_probs"] = [0.0, float("nan"), 0.0]
+    with pytest.raises(DataError, match="line 4 has a logprob that is not finite"):
+        flatten(Rollout.from_row(row, 4))
+
+
+def test_the_stored_file_of_format_1_opens():
+    """Written by `trueroll collect`. Never write it again: it stands for the files that users keep."""
+    rollouts = list(read_rollouts(FIXTURE))
+    assert [(r.reward, r.text, r.truncated) for r in rollouts] == [
+        (1, "7 + 5 is 12.", False),
+        (0, "To add 7 and 5, I will first calculate", True),
+        (1, "2.", False),
+        (None, "Hello!", True),
+    ]
+    [first], [wide] = rollouts[0].turns, rollouts[3].turns
+    settings = {"max_tokens": 12, "top_k": 5, "top_p": 0.95, "logprobs_mode": "processed_logprobs"}
+    assert first.params == SamplingParams(seed=3051931488724851722, **settings)
+    assert (first.token_ids[0], first.logprobs[0]) == (39, -1.0406060218811035)
+    assert (first.mask.row(0).tolist(), first.dtype, first.bit_exact) == (
+        [39, 49, 57, 2068],
+        "bfloat16",
+        True,
+    )
+    assert [
+        (len(ids), token in ids) for token, ids in zip(wide.token_ids, wide.mask.tolist(), strict=True)
+    ] == [(1100, True)] * 2
+    [flat] = flatten(rollouts[2])
+    assert (len(flat.turns), len(flat.token_ids), flat.loss_mask.sum(), len(flat.mask.ids)) == (4, 139, 23, 0)
+
+
 def test_a_foreign_row_with_a_break_is_two_sequences():
     row = two_turn_row()
     del row["trueroll"]
@@ -177,12 +209,12 @@ def test_a_wrong_value_anywhere_in_a_row_is_read_or_refused_but_never_a_crash():
                 target = target[step]
             target[key] = value
             try:
-                rollout = Rollout.from_row(changed)
+                flats = flatten(rollout := Rollout.from_row(changed))
             except DataError:
                 refused += 1
             else:
                 assert isinstance(rollout.text, str)
-                assert all(len(flat.mask) == len(flat.token_ids) for flat in flatten(rollout))
+                assert all(len(flat.mask) == len(flat.token_ids) for flat in flats)
     assert refused > 500
 
 

@@ -35,4 +35,6 @@ def test_a_gym_rollout_converts_to_the_chat_request_that_gym_sent(shared_data):
     assert to_messages(request["input"] + row["response"]["output"][:-1]) == [
         {key: message[key] for key in keys if key in message} for message in sent["messages"]
     ]
-    assert to_chat_tools(request["tools"]) == sent["tools"]
+    assert json.dumps(to_chat_tools(request["tools"])[0]["function"]) == json.dumps(
+        sent["tools"][0]["function"]
+    )
