@@ -86,6 +86,7 @@ class UpstreamFlags:
 
 # What the gateway can act on. The other engine flags are the upstreams' business.
 _GATEWAY_FLAGS = {
+    "threads",  # It uses one.
     "max_model_len",
     "max_num_seqs",
     "logprobs_mode",

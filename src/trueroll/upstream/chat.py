@@ -26,13 +26,15 @@ class ChatClient(CompletionsClient):
 
     def body(self, reply: Reply) -> dict[str, Any]:
         request, params = reply.request, reply.request.params
+        count = params.logprobs or 0
+        count += count > 0  # The sampled token takes one of the places, even if it is not among the best.
         return (
             self.envelope(request)
             | _conversation(request)
             | self.settings(reply)
             | vllm_extras(params, "vllm_xargs")
             # Not streamed: the chunks that a tool parser holds back take their ids with them.
-            | {"stream": False, "logprobs": True, "top_logprobs": params.logprobs or 0}
+            | {"stream": False, "logprobs": True, "top_logprobs": count}
         )
 
     async def fill(

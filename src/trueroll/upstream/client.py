@@ -211,7 +211,8 @@ class Client(ABC):
                     await step()
 
     async def control(self, route: str, **body: Any) -> None:
-        answer = await self.connection.call(route, body, timeout=_UPDATE_SECONDS)
+        timeout = _UPDATE_SECONDS if route.startswith("/update_weights") else None
+        answer = await self.connection.call(route, body, timeout=timeout)
         if isinstance(answer, dict) and (answer.get("success") is False or answer.get("status") == "error"):
             raise BackendError(f"The upstream {self.url}{route} failed: {self.connection.quote(answer)}")
 

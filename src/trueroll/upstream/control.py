@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Collection
 
-from trueroll.core import BackendError, PauseMode, RequestError, TruerollError, UpdateResult
+from trueroll.core import PauseMode, RequestError, TruerollError, UpdateResult
 from trueroll.upstream.connection import NoRouteError
 from trueroll.upstream.relay import Relay
 from trueroll.upstream.routing import Member, Router
@@ -13,6 +13,7 @@ from trueroll.upstream.routing import Member, Router
 log = logging.getLogger("trueroll.upstream")
 
 _NO_ROUTE = "It has no route for this."
+_BY_US = "It has no route for this, or is down; the gateway does it for the requests that pass through."
 
 
 class Control:
@@ -36,18 +37,18 @@ class Control:
     async def set_weight_version(self, version: str) -> list[UpdateResult]:
         """Also how a trainer that loads weights into the upstreams by itself tells us their version."""
 
-        async def relabel(member: Member) -> None:
+        async def relabel(member: Member) -> str | None:
+            note = None
             try:
                 await member.client.set_weight_version(version)
             except NoRouteError:
                 if member.client.profile.weight_version is not None:
                     raise  # Its replies would go on naming the old one.
+                note = _BY_US
             member.version, member.relabelled, member.stale = version, time.monotonic(), False
+            return note
 
-        results = await self._alone(lambda: self._each("Setting the weight version", relabel))
-        if failed := [f"{result.target}: {result.message}" for result in results if not result.success]:
-            raise BackendError(f"The weight version was not set on every upstream. {' '.join(failed)}")
-        return results
+        return await self._alone(lambda: self._each("Setting the weight version", relabel))
 
     async def load_weights(
         self, path: str, version: str | None = None, running: PauseMode = "recompute"
@@ -85,7 +86,7 @@ class Control:
         if was_paused:
             return [UpdateResult(member.client.url, True, "Already paused.") for member in router.members]
 
-        async def hold(member: Member) -> None:
+        async def hold(member: Member) -> str | None:
             if mode in ("abort", "wait"):
                 await _idle(member)
             try:
@@ -97,18 +98,24 @@ class Control:
                     if relay.member is member and relay.movable:
                         relay.interrupt("pause")
                 await _idle(member)
-                raise
+                if not (isinstance(error, NoRouteError) or member.problem):
+                    raise
+                return _BY_US
+            return None
 
         return await self._each("Pausing", hold)
 
     async def _resume(self) -> list[UpdateResult]:
-        async def release(member: Member) -> None:
+        async def release(member: Member) -> str | None:
             try:
                 await member.client.resume()
-            except RequestError:
-                member.paused = False
-                raise
+            except TruerollError as error:
+                member.paused &= not isinstance(error, RequestError)
+                if not (isinstance(error, NoRouteError) or member.problem):
+                    raise
+                return _BY_US
             member.paused = False
+            return None
 
         results = await self._each("Resuming", release)
         for member in self._router.members:
@@ -125,11 +132,10 @@ class Control:
 
         return await asyncio.shield(locked())
 
-    async def _each(self, what: str, step: Callable[[Member], Awaitable[None]]) -> list[UpdateResult]:
+    async def _each(self, what: str, step: Callable[[Member], Awaitable[str | None]]) -> list[UpdateResult]:
         async def one(member: Member) -> UpdateResult:
             try:
-                await step(member)
-                result = UpdateResult(member.client.url, True, "Done.")
+                result = UpdateResult(member.client.url, True, await step(member) or "Done.")
             except TruerollError as error:
                 message = _NO_ROUTE if isinstance(error, NoRouteError) else str(error)
                 result = UpdateResult(member.client.url, False, message)

@@ -259,6 +259,7 @@ def _describe(
         max_model_len=limit,
         eos_token_ids=model.eos_token_ids,
         logprobs_mode=mode,
+        convention=first.profile.convention,
         returns_masks=first.profile.returns_masks,
         max_num_seqs=limits.max_running * len(clients),
     )

@@ -15,12 +15,14 @@ MODEL = ServedModel(name="m", vocab_size=49152, eos_token_ids=(2,))
 PROMPT = [5, 6, 7]
 
 
-def run(test):
+def run(test=None, *, seconds=60):
     """Runs an async test."""
+    if test is None:
+        return functools.partial(run, seconds=seconds)
 
     @functools.wraps(test)
     def wrapper(*args, **kwargs):
-        asyncio.run(asyncio.wait_for(test(*args, **kwargs), 120))
+        asyncio.run(asyncio.wait_for(test(*args, **kwargs), seconds))
 
     return wrapper
 
@@ -36,7 +38,7 @@ def request(prompt=PROMPT, /, **fields):
     return Request(prompt, SamplingParams(**settings), **fields)
 
 
-def expected(count=8, start=len(PROMPT)):
+def expected(count=8, start=3):
     """The fake's ids and logprobs depend on the position alone, so a lost or doubled token shows."""
     positions = range(start, start + count)
     return [100 + position for position in positions], [-position / 64 for position in positions]

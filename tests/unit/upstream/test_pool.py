@@ -152,8 +152,7 @@ async def test_an_update_that_fails_everywhere_changes_nothing():
         assert [result.success for result in await pool.load_weights("/ckpt", "7")] == [False]
         (sample,) = await pool.complete(request())
         assert sample.weight_versions[0].version == pool.info.weight_version == "default"
-        with pytest.raises(BackendError, match="not set on every upstream"):
-            await pool.set_weight_version("7")
+        assert [result.success for result in await pool.set_weight_version("7")] == [False]
 
 
 @pytest.mark.parametrize("updated_by_us", [True, False])
@@ -187,7 +186,7 @@ async def test_the_gateway_pauses_an_upstream_that_has_no_route_for_it(mode):
             await asyncio.sleep(0.02)
             assert not pausing.done()
             gate.set()
-        assert [result.success for result in await pausing] == [False]
+        assert [(one.success, "no route" in one.message) for one in await pausing] == [(True, True)]
         await pool.set_weight_version("7")
         await until(lambda: not fake.open)
         assert len(fake.bodies) == 1 and not held.done()
