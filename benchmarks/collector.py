@@ -86,9 +86,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.one:
         return measure(*arguments.one)
-    print(
-        f"{'tasks':>7} {'rollouts':>9} {'s':>7} {'ms/task':>8} {'peak MB':>8} {'file MB':>8} {'resume s':>9} {'MB':>5}"
-    )
+    print("  tasks  rollouts       s  ms/task  peak MB  file MB  resume s    MB")
     with tempfile.TemporaryDirectory() as folder:
         for count in (100, 300) if arguments.quick else (1000, 3000, 10_000):
             tasks, out = Path(folder, "tasks.jsonl"), Path(folder, f"{count}.jsonl")
@@ -100,8 +98,8 @@ def main():
             command = [sys.executable, __file__, "--one", tasks, out]
             (seconds, peak), resumed = (json.loads(subprocess.check_output(command)) for _ in range(2))
             print(
-                f"{count:>7} {count * SAMPLES:>9} {seconds:>7.1f} {1000 * seconds / count:>8.2f} {peak:>8.0f} "
-                f"{out.stat().st_size / 2**20:>8.0f} {resumed[0]:>9.1f} {resumed[1]:>5.0f}"
+                f"{count:>7} {count * SAMPLES:>9} {seconds:>7.1f} {1000 * seconds / count:>8.2f} "
+                f"{peak:>8.0f} {out.stat().st_size / 2**20:>8.0f} {resumed[0]:>9.1f} {resumed[1]:>5.0f}"
             )
         if arguments.keep:
             shutil.move(out, arguments.keep)

@@ -1,6 +1,7 @@
 """`trueroll collect`"""
 
 import asyncio
+import logging
 import signal
 import sys
 import threading
@@ -84,6 +85,9 @@ def collect(
         )
     if out.exists() and tasks.exists() and out.samefile(tasks):
         raise DataError(f"--out is the task file, {tasks}. Give another --out.")
+    logging.getLogger("trueroll").setLevel(logging.INFO)
+    if logging.lastResort:  # It follows sys.stderr, which the progress bar redirects.
+        logging.lastResort.setLevel(logging.INFO)
     world = World(env, reward)
     columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
     with (
