@@ -30,7 +30,7 @@ _FIXES = {
     "unrecorded_penalty": "Record each penalty, and apply it on both sides. See also `trueroll audit`.",
     "shifted_by_one": "Entry t of generation_log_probs must belong to entry t of generation_token_ids.",
     "retokenised": "Keep the ids that the server sampled, and build each later prompt from them.",
-    "other_weights": "Give the checkpoint that sampled these rows: --model VERSION=PATH for each version.",
+    "other_weights": "Give each version's checkpoint as --model VERSION=PATH. A quantised copy differs too.",
     "processors_not_loaded": "If you trust them, give each as --logits-processors.",
     "unexplained": "Look at the tokens: trueroll view FILE --model MODEL colours them by gap.",
 }
@@ -40,10 +40,16 @@ def _cause(name: str, evidence: str) -> Cause:
     return Cause(name, evidence, _FIXES[name])
 
 
-def _rounding(params: SamplingParams, tokens: float = math.inf) -> float:
-    """Dividing by a temperature scales the logits' rounding, and a mean over few tokens scatters more."""
+def _rounding(span: Span, tokens: float = math.inf) -> float:
+    """The mean gap that rounding may explain, over this many tokens like the span's.
+
+    Unlikely tokens feel all of the logits' rounding, a temperature scales it, and a short mean scatters more.
+    """
+    params = span.params
     tempered = params.logprobs_mode not in ("raw_logprobs", "raw_logits") and not params.greedy
-    return ROUNDING / (min(params.temperature, 1) ** 0.5 if tempered else 1) * (1 + 8 / math.sqrt(tokens))
+    doubt = float(np.nan_to_num(-np.expm1(span.recorded.clip(max=0))).mean())
+    scale = max(1, 2 * doubt) / (math.sqrt(min(params.temperature, 1)) if tempered else 1)
+    return ROUNDING * scale * (1 + 8 / math.sqrt(tokens))
 
 
 class _Witness(NamedTuple):
@@ -82,7 +88,7 @@ class Diagnosis:
             return
         if not trimmed:
             self._spent += error(gaps) * len(gaps)
-            self._allowed += _rounding(span.params) * len(gaps)
+            self._allowed += _rounding(span) * len(gaps)
         if not gaps.any():
             return
         if missing := sorted({*span.turn.logits_processors} - {*scorer.logits_processors}):
@@ -90,10 +96,10 @@ class Diagnosis:
                 _cause("processors_not_loaded", f"Line {span.line} was sampled with {', '.join(missing)}.")
             )
             return
-        exact, noise = span.exact and ours is not None, _rounding(span.params, 1)
+        exact, noise = span.exact and ours is not None, _rounding(span, 1)
         # One token far out, or a filter that rules out many, counts too: a long span's mean would hide it.
         finite = np.abs(gaps[np.isfinite(gaps)])
-        excess = max(error(gaps) / _rounding(span.params, len(gaps)), finite.max(initial=0) / (6 * noise))
+        excess = max(error(gaps) / _rounding(span, len(gaps)), finite.max(initial=0) / (6 * noise))
         first = int(np.argmax(gaps != 0 if exact else ~(np.abs(gaps) <= noise)))
         kind = "trimmed" if trimmed else "exact" if exact else "beyond" if excess > 1 else "typical"
         start = 0 if kind == "typical" else max(min(first - _WINDOW // 4, len(gaps) - _WINDOW), 0)
@@ -131,20 +137,19 @@ class Diagnosis:
             self._known.setdefault(cause.name, cause)
 
     def _explain(self, bench: Bench, kind: str) -> list[Cause]:
-        params, before = bench.spans[0].params, bench.error({})
+        span, before = bench.spans[0], bench.error({})
+        params = span.params
         if not 0 < before < math.inf:
             return []
-        tokens = sum(len(span.token_ids) for span in bench.spans)
+        tokens = sum(map(len, bench.logits))
         # The fewer the tokens, the more easily a wrong guess fits their noise.
         share = 0.1 if kind == "exact" or tokens < 16 else 0.4 if tokens < 96 else 0.7
-        tested = (
-            f"On {tokens} tokens (line {bench.spans[0].line} among them) the mean gap falls from {before:.3g}"
-        )
-        if cause := _shift(bench, min(share * before, _rounding(params, 16 * tokens)), tested):
+        tested = f"On {tokens} tokens (line {span.line} among them) the mean gap falls from {before:.3g}"
+        if cause := _shift(bench, min(share * before, _rounding(span, 16 * tokens)), tested):
             return [cause]
         changes = bench.fit()
         fitted, after = replace(params, **changes), bench.error(changes)
-        if after <= min(share * before, _rounding(fitted, 16 * tokens)):
+        if after <= min(share * before, _rounding(replace(span, params=fitted), 16 * tokens)):
             flags = " ".join(f"--assume {name}={value}" for name, value in changes.items())
             settings = flags if kind != "exact" else flags.replace("--assume ", "")
             evidence = f"{tested} to {after:.3g} with {settings}."
@@ -160,7 +165,7 @@ class Diagnosis:
         def evidence(span: Span, logits: Logits, replayed: NDArray[np.float64]) -> Iterator[str]:
             gaps, noise, ids = (
                 np.abs(replayed - span.recorded),
-                _rounding(span.params, 4),
+                _rounding(span, 4),
                 span.turn.token_ids,
             )
             first = int(np.argmax(gaps > noise))
@@ -191,7 +196,7 @@ class Diagnosis:
             same = "The weights are the recorded ones, and no other setting fits"
             return [_cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")]
         gaps = np.abs(bench.replayed({})[0] - span.recorded) if bench.error({}) < math.inf else np.zeros(1)
-        if (gaps > _rounding(span.params, 16)).mean() > 0.25:
+        if (gaps > _rounding(span, 16)).mean() > 0.25:
             spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
             return [_cause("other_weights", f"{spread}: the weights or the prompt were other ones.")]
         return [

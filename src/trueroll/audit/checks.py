@@ -5,10 +5,12 @@ import math
 import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trueroll.audit.routes import NEUTRAL, Reply, Route
 from trueroll.audit.structure import around, first_difference
+from trueroll.core import LogprobsMode
+from trueroll.upstream.probe import logprobs_mode
 
 # fail: rollouts come out wrong. warn: they are right only if the trainer allows for it. skip: no verdict.
 Status = Literal["pass", "warn", "fail", "skip"]
@@ -28,10 +30,11 @@ class Routes:
 
     @property
     def both(self) -> list[Route]:
-        return [self.main] if self.chat in (None, self.main) else [self.main, self.chat]  # type: ignore[list-item]
+        return [self.main, self.chat] if self.chat and self.chat is not self.main else [self.main]
 
 
 _NO_CHAT = Outcome("skip", "The server does not answer on /v1/chat/completions.")
+_NO_LOGPROBS = Outcome("skip", "The server returns no logprobs to compare.")
 
 
 async def check_ids(routes: Routes) -> Outcome:
@@ -72,6 +75,29 @@ async def check_eos(routes: Routes) -> Outcome:
     return Outcome("skip", "No reply that has token ids stopped before its length limit.")
 
 
+async def _logprobs_without_alternatives(route: Route) -> Outcome:
+    hot, cold = [
+        (await route.one(route.prompt(3), max_tokens=1, top_p=1e-4, temperature=temperature)).logprobs
+        for temperature in (2.0, 0.25)
+    ]
+    if not (hot and cold):
+        return _NO_LOGPROBS
+    evidence = (
+        f"Where top-p leaves one token, it scores {hot[0]:.3f} at temperature 2, {cold[0]:.3f} at 0.25."
+    )
+    return _distribution(logprobs_mode(hot, cold, 10**6), evidence)
+
+
+def _distribution(mode: LogprobsMode, evidence: str) -> Outcome:
+    if mode == "processed_logprobs":
+        return Outcome("pass", f"Of the distribution drawn from. {evidence}")
+    if mode == "unfiltered_logprobs":
+        return Outcome("warn", f"After temperature, before top-k and top-p. {evidence}", mode)
+    if mode == "raw_logprobs":
+        return Outcome("warn", f"Raw: before temperature, top-k and top-p. {evidence}", mode)
+    return Outcome("fail", f"Logits, not logprobs. {evidence}", "logits")
+
+
 async def check_logprobs(routes: Routes) -> Outcome:
     route = routes.main
     plain, cool, narrow = [
@@ -81,12 +107,12 @@ async def check_logprobs(routes: Routes) -> Outcome:
     if not (plain.logprobs and narrow.logprobs):
         return Outcome("fail", f"{route.path} returned no logprobs when asked.", "no_logprobs")
     if not (plain.top and cool.top and len(plain.top[0]) > 1 and len(cool.top[0]) > 1):
-        return Outcome("skip", "The server returns no top logprobs to compare.")
+        return await _logprobs_without_alternatives(route)
     base, cooled = plain.top[0], cool.top[0]
     # No distribution over a real vocabulary has a best token below 1e-6.
     if sum(math.exp(min(value, 1)) for value in base) > 1.02 or base[0] < math.log(1e-6):
         shown = ", ".join(f"{value:.3f}" for value in base)
-        return Outcome("fail", f"The best tokens score {shown}: logits, not logprobs.", "logits")
+        return _distribution("raw_logits", f"The best tokens score {shown}.")
     last = min(len(base), len(cooled)) - 1
     lead, cooled_lead = base[0] - base[last], cooled[0] - cooled[last]
     if lead < 0.01:
@@ -97,20 +123,16 @@ async def check_logprobs(routes: Routes) -> Outcome:
     )
     tempered = cooled_lead > 1.5 * lead
     if tempered and abs(narrow.logprobs[0]) < 0.01 and all(len(row) < 2 for row in narrow.top):
-        return Outcome("pass", f"Of the distribution drawn from. {evidence}")
+        return _distribution("processed_logprobs", evidence)
     if narrow.drawn_logprobs and abs(narrow.drawn_logprobs[0]) < 1e-6:
         return Outcome(
             "pass", f"Of the distribution drawn from in output_token_sampling_logprobs only. {evidence}"
         )
-    if tempered:
-        return Outcome(
-            "warn", f"After temperature, before top-k and top-p. {evidence}", "unfiltered_logprobs"
-        )
-    return Outcome("warn", f"Raw: before temperature, top-k and top-p. {evidence}", "raw_logprobs")
+    return _distribution("unfiltered_logprobs" if tempered else "raw_logprobs", evidence)
 
 
 # A filter shows at a high temperature, where most draws come from the tail that it would cut.
-_DEFAULT_TRIALS = (
+_DEFAULT_TRIALS: tuple[tuple[dict[str, float], tuple[str, ...]], ...] = (
     ({}, ("temperature", "repetition_penalty", "frequency_penalty", "presence_penalty")),
     ({"temperature": 2.0}, ("top_k", "top_p", "min_p")),
 )
@@ -177,9 +199,6 @@ def _difference(one: Reply, other: Reply) -> float:
     return max((abs(a - b) for row in rows for a, b in zip(*row, strict=False)), default=0.0)
 
 
-_NO_LOGPROBS = Outcome("skip", "The server returns no logprobs to compare.")
-
-
 async def check_batch(routes: Routes) -> Outcome:
     route = routes.main
     _, alone, again = [
@@ -215,7 +234,7 @@ async def check_cache(routes: Routes) -> Outcome:
 async def check_seeds(routes: Routes) -> Outcome:
     route = routes.main
 
-    async def outputs(**settings: int) -> list[object]:
+    async def outputs(**settings: Any) -> list[object]:
         replies = await route.sample(route.prompt(7), temperature=1.5, **settings)
         return [reply.output for reply in replies]
 

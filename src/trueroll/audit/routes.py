@@ -159,12 +159,11 @@ class _ChoiceRoute(Route):
     def _reply(self, body: Any, choice: Any) -> Reply:
         message, nvext = choice.get("message") or {}, body.get("nvext") or {}
         scores = choice.get("logprobs") or {}
+        names, logprobs = scores.get("tokens"), scores.get("token_logprobs") or None
+        top = [_best((others or {}).values()) for others in scores.get("top_logprobs") or ()]
         if entries := scores.get("content"):
             names, logprobs = [x.get("token") for x in entries], [x["logprob"] for x in entries]
             top = [_best(other["logprob"] for other in x.get("top_logprobs") or ()) for x in entries]
-        else:
-            names, logprobs = scores.get("tokens"), scores.get("token_logprobs") or None
-            top = [_best((others or {}).values()) for others in scores.get("top_logprobs") or ()]
         ids = _first(
             message.get("generation_token_ids"), choice.get("token_ids"), nvext.get("completion_token_ids")
         )

@@ -103,7 +103,7 @@ class Scorer(ABC):
         """The span's scores under its settings, from these logits."""
         if (mask := span.given_mask) is not None:
             chunks = _within(mask, span.weights.start, chunks)
-            span = replace(span, params=replace(span.params, grammar=None, **FILTERS_OFF))  # type: ignore[arg-type]
+            span = replace(span, params=replace(span.params, grammar=None, **FILTERS_OFF))
         elif span.params.grammar is not None:
             raise RequestError("Only the engine can replay a grammar whose masks were not recorded.")
         span = replace(span, params=replace(span.params, seed=None, return_sampling_mask=False))

@@ -9,7 +9,7 @@ from trueroll.core import RequestError, SamplingParams
 from trueroll.core.params import refusal
 from trueroll.rollouts import Rollout, Turn
 
-FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+FILTERS_OFF: dict[str, Any] = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 PENALTIES_OFF = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 _REQUESTED = ("temperature", *FILTERS_OFF, *PENALTIES_OFF, "logit_bias", "allowed_token_ids", "min_tokens")
 
@@ -41,7 +41,7 @@ def replay_settings(rollout: Rollout, turn: Turn, assumed: dict[str, Any]) -> Sa
         return replace(params, logprobs_mode="raw_logprobs" if params.greedy else "processed_logprobs")
     if params.greedy and params.logprobs_mode == "processed_logprobs" and any(turn.logprobs):
         # vLLM and SGLang score a greedy token at temperature 1, where our engine reports 0.
-        return params if turn.bit_exact else replace(params, temperature=1.0, **FILTERS_OFF)  # type: ignore[arg-type]
+        return params if turn.bit_exact else replace(params, temperature=1.0, **FILTERS_OFF)
     return params
 
 

@@ -47,7 +47,8 @@ class Verifier:
         return self._checkpoints.tokenizer
 
     def verify(self, path: Path, on_progress: Callable[[int], None] = lambda rows: None) -> Report:
-        report, broken = self.report, set()
+        report = self.report
+        broken: set[int] = set()
 
         def on_error(line: int, reason: str) -> None:
             report.rows += 1
@@ -75,7 +76,7 @@ class Verifier:
     def check(self, rollouts: Iterable[Rollout]) -> Iterator[tuple[Rollout, list[list[float] | None]]]:
         """Adds to the report. Yields each rollout with each turn's gaps, None unless it was scored whole."""
         for batch in _batches(rollouts):
-            spans = []
+            spans: list[Span] = []
             for rollout in batch:
                 self.report.rows += 1
                 self.report.turns += len(rollout.turns)

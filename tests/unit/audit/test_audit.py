@@ -132,6 +132,11 @@ PLANTED = {
     "logits": ("logprobs", "fail", fault(choice=lambda _, choice, b: rescore(choice, lambda x: x + 20))),
     "raw_logprobs": ("logprobs", "warn", editing(lambda s: s.update(temperature=1, top_p=1, top_k=-1))),
     "unfiltered_logprobs": ("logprobs", "warn", editing(lambda s: s.update(top_p=1, top_k=-1))),
+    "raw_logprobs, no alternatives": (
+        "logprobs",
+        "warn",
+        editing(lambda s: s.update(temperature=1, top_p=1, top_k=-1, seed=0, logprobs=0)),
+    ),
     "no_masks": ("masks", "warn", fault(choice=lambda _, choice, b: choice.pop("sampling_mask", None))),
     "wrong_masks": ("masks", "fail", fault(choice=wrong_mask)),
     "batch_dependent": (

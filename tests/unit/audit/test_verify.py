@@ -231,7 +231,7 @@ def test_only_the_command_line_loads_a_processor(tiny_model, verify, tmp_path, m
 
 @pytest.fixture(scope="module")
 def straddling(tiny_model, tmp_path_factory):
-    """A row whose first five tokens come from version 0 and the rest from version 1, and version 1's folder."""
+    """A row with five tokens from version 0 and five from version 1, and version 1's folder."""
     newer = write_tiny_model(tmp_path_factory.mktemp("step=1"), seed=1)
     params, prompt = replace(PARAMS, n=1, max_tokens=5, frequency_penalty=0.5), PROMPTS[0]
     with Engine(tiny_model, threads=1, skip_tokenizer_init=True, weight_version="0") as engine:
