@@ -318,7 +318,9 @@ class Engine(Backend):
         try:
             self._loop.submit(jobs)
             for job in jobs:
-                job.event.wait()
+                assert isinstance(job.event, threading.Event)
+                while not job.event.wait(0.1):  # A signal that lands just before a wait does not end it.
+                    pass
                 results.append(job.samples())
         finally:  # After Ctrl-C, or the failure of one.
             self._loop.cancel(jobs)
