@@ -51,6 +51,9 @@ class EngineFlags:
     max_num_seqs: Annotated[int | None, Option(help="Most samples that run at once.")] = None
     max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in one step.")] = None
     kv_cache_tokens: Annotated[int | None, Option(help="Size of the KV pool, in tokens.")] = None
+    speculative_tokens: Annotated[
+        int | None, Option(help="Most tokens guessed per sample and step; 0 is off. Never changes a bit.")
+    ] = None
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV of prefixes seen before.")] = True
     logprobs_mode: Annotated[str | None, Option(help="The distribution that logprobs belong to.")] = None
     skip_tokenizer_init: Annotated[

@@ -33,6 +33,7 @@ class Profile:
     convention: Convention = "vllm"
     returns_masks: bool = False
     masks_need_top_k: bool = False
+    returns_routed_experts: bool = False  # Unasked, as a vLLM with that flag does.
     has_tokenizer: bool = False  # It has one, and it was compared with ours.
     seed_by_position: bool = False  # A draw depends on seed and position alone, so a sample can move.
     weight_version: str | None = None  # None: its replies name none.

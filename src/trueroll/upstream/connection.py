@@ -63,7 +63,7 @@ class Connection:
     async def find(self, path: str) -> dict[str, Any]:
         """The JSON object at a route that not every server has; empty without it."""
         try:
-            reply = await self.call(path)
+            reply = await self.call(path, timeout=min(self.timeout, 15.0))
         except RequestError:
             return {}
         return reply if isinstance(reply, dict) else {}

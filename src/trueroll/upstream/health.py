@@ -29,21 +29,19 @@ def behaviour(client: Client) -> str:
 
 async def watch_silence(router: Router, relays: Collection[Relay]) -> None:
     """End attempts that hang. Time under a pause does not count."""
-    limits, resumed = router.limits, 0.0
+    limits = router.limits
     while True:
         await asyncio.sleep(min(limits.timeout, limits.health_interval) / 4)
         now = time.monotonic()
-        if router.paused:
-            resumed = now
         for relay in relays:
-            if member := relay.member:
-                patience = min(limits.timeout, _CHECK_SECONDS) if member.problem else limits.timeout
-                if (
-                    now - max(relay.last_heard, resumed if member.paused or not router.paused else 0)
-                    > patience
-                ):
-                    silence = f"The upstream {member.client.url} was silent for {patience:g} s"
-                    relay.interrupt(UnavailableError(f"{silence} (see --upstream-timeout)."))
+            if (member := relay.member) is None:
+                continue
+            patience = min(limits.timeout, _CHECK_SECONDS) if member.problem else limits.timeout
+            if member.paused and router.paused:
+                relay.last_heard = now
+            elif now - relay.last_heard > patience:
+                silence = f"The upstream {member.client.url} was silent for {patience:g} s"
+                relay.interrupt(UnavailableError(f"{silence} (see --upstream-timeout)."))
 
 
 async def watch_health(router: Router, member: Member, tokenizer: Encoder | None) -> None:
@@ -84,6 +82,8 @@ async def _readmit(router: Router, member: Member, expected: str, tokenizer: Enc
         member.version = profile.weight_version
         behind = bool(others) and all(one.version != member.version for one in others)
         member.stale = behind or (member.stale and same_label)
+    elif member.problem and member.relabelled:  # It cannot say whether it still has what we gave it.
+        member.version, member.stale = "unknown", True
     if member.problem:
         log.info("The upstream %s is back, with the weights %r.", client.url, member.version)
     member.problem = None

@@ -168,7 +168,9 @@ class UpstreamPool(Backend):
         if not (params.logprobs_mode or self._strict or clients[0].gives(mode, params)):
             mode = clients[0].profile.logprobs_mode
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        request = amended(request, params=replace(params, seed=seed, logprobs_mode=mode))
+        experts = request.return_routed_experts or clients[0].profile.returns_routed_experts
+        params = replace(params, seed=seed, logprobs_mode=mode)
+        request = amended(request, params=params, return_routed_experts=experts)
         for client in {(type(one), one.profile.masks_need_top_k): one for one in clients}.values():
             client.check(request)
         if self._relays and len(self._relays) + params.n > info.max_num_seqs + limits.max_waiting:

@@ -59,7 +59,7 @@ async def detect(
     for route in routes:
         client = route(connection, profile)
         try:
-            await _first_token(client)
+            profile = replace(profile, returns_routed_experts=_has_experts(await _first_token(client)))
         except NoRouteError as error:
             refusals.append(str(error))
             continue
@@ -145,10 +145,17 @@ def _request(**settings: Any) -> Request:
     return Request(_PROMPT, replace(params, **settings), conversation=_CONVERSATION)
 
 
-async def _first_token(client: Client) -> None:
+async def _first_token(client: Client) -> Any:
     body = client.body(client.expect(_request())) | {"stream": False}
     body.pop("stream_options", None)
-    await _patiently(lambda: client.connection.call(client.path, body))
+    return await _patiently(lambda: client.connection.call(client.path, body))
+
+
+def _has_experts(answer: Any) -> bool:
+    match answer:
+        case {"choices": [{"routed_experts": experts}]}:
+            return experts is not None
+    return False
 
 
 async def _best_tokens(client: Client, temperature: float) -> Sample:

@@ -17,6 +17,7 @@ from trueroll.core import (
     FinishReason,
     OverloadedError,
     Request,
+    RequestError,
     Sample,
     WeightSpan,
 )
@@ -127,6 +128,7 @@ class Relay:
                 self.last_heard, self._tracked, self._labelled = time.monotonic(), [], 0
                 self._reply = self.member.client.expect(self._rest(self.member), self._info.max_model_len)
                 await self.member.client.fill(self._reply, self._heard)
+                _check_experts(self._reply)
         except TimeoutError:
             why = self._interruption
         except UnavailableError as error:
@@ -243,6 +245,19 @@ def _upstream_seed(seed: int, index: int, position: int) -> int:
     if index == position == 0 and 0 <= seed < 2**63:
         return seed
     return int.from_bytes(hashlib.blake2b(f"{seed} {index} {position}".encode(), digest_size=8).digest()) >> 1
+
+
+def _check_experts(reply: Reply) -> None:
+    if (
+        reply.request.return_routed_experts
+        and reply.routed_experts is None
+        and reply.finish_reason != "abort"
+    ):
+        raise RequestError(
+            "The upstream returned no routed experts. It needs a mixture-of-experts model and "
+            "--enable-return-routed-experts.",
+            "return_routed_experts",
+        )
 
 
 def _certain(piece: Sample) -> Sample:

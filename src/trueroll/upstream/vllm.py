@@ -87,7 +87,7 @@ class CompletionsClient(VllmClient):
         request, params = reply.request, reply.request.params
         return (
             self.envelope(request)
-            | streamed(params)
+            | streamed(params, whole=request.return_routed_experts)  # This route's streams lack them.
             | self.settings(reply)
             | vllm_extras(params, "vllm_xargs")
             | {"prompt": request.prompt_ids, "logprobs": params.logprobs or 0}
@@ -105,9 +105,9 @@ class CompletionsClient(VllmClient):
         reply.check_usage(event.get("usage"))
 
 
-def streamed(params: SamplingParams) -> dict[str, Any]:
+def streamed(params: SamplingParams, *, whole: bool = False) -> dict[str, Any]:
     """Streams save the ids so far when an upstream dies, but carry no prompt logprobs."""
-    if params.prompt_logprobs is not None:
+    if whole or params.prompt_logprobs is not None:
         return {"stream": False}
     return {"stream": True, "stream_options": {"include_usage": True}}
 

@@ -235,3 +235,27 @@ async def test_the_key_is_sent_and_is_in_no_message(caplog):
             with pytest.raises((RequestError, BackendError), match=r"Bad key: \*\*\*"):
                 await pool.complete(request())
     assert "Bad key" in caplog.text and "sesame" not in caplog.text
+
+
+@run
+async def test_routed_experts_are_passed_on_or_their_absence_is_an_error():
+    def completion(body):
+        choice = {"token_ids": [9], "logprobs": {"token_logprobs": [-1.5]}, "finish_reason": "length"}
+        return {"choices": [choice | ({} if body["stream"] else {"routed_experts": "AAEC"})]}
+
+    async with pool_of(Fake({"/inference/v1/generate": None, "/v1/completions": completion})) as pool:
+        assert (await pool.complete(request()))[0].routed_experts == "AAEC"
+    async with pool_of(Fake()) as pool:
+        with pytest.raises(RequestError, match="no routed experts"):
+            await pool.complete(request(return_routed_experts=True))
+
+
+@run
+async def test_an_upstream_that_names_no_versions_is_not_trusted_after_an_outage():
+    async with pool_of(fake := Fake(version=None), health_interval=0.02) as pool:
+        await pool.set_weight_version("7")
+        fake.routes["/health"] = lambda _: web.Response(status=503)
+        await until(pool.failure)
+        fake.routes["/health"] = {}
+        await until(lambda: pool.failure() is None)
+        assert (await pool.complete(request()))[0].weight_versions == [WeightSpan("unknown", 0, 8)]
