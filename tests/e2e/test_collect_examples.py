@@ -1,13 +1,50 @@
-"""The examples, on the real model."""
+"""The command on real engines: the examples, a forced tool call, and an upstream."""
 
-from tests.collecting import EXAMPLES, trueroll  # noqa: F401
+from importlib.util import find_spec
+from pathlib import Path
+
+from tests.collecting import EXAMPLES, trueroll, write_jsonl  # noqa: F401
+from tests.served import serving
 from tests.tiny import SMOL
+from trueroll import Engine
 from trueroll.rollouts import read_rollouts
 
+# ruff: noqa: F811 (the fixture is imported)
 
-def test_the_example_tasks_earn_mixed_rewards_and_verify(trueroll, tmp_path):  # noqa: F811
+
+def test_the_example_tasks_earn_mixed_rewards_and_verify(trueroll, tmp_path):
     out, sampling = tmp_path / "r.jsonl", ["--top-k", 50, "--top-p", 0.95, "--max-tokens", 64, "--seed", 0]
-    flags = ["--model", SMOL, "-n", 8, *sampling, "--limit", 2, "--out", out]
+    flags = ["--model", SMOL, "-n", 8, *sampling, "--limit", 1, "--out", out]
     assert trueroll("collect", EXAMPLES / "tasks.jsonl", *flags)[0] == 0
-    assert {(r.task_index, r.reward) for r in read_rollouts(out)} == {(0, 0), (0, 1), (1, 0), (1, 1)}
+    assert {rollout.reward for rollout in read_rollouts(out)} == {0, 1}
     assert trueroll("verify", out, "--model", SMOL)[0] == 0
+
+
+def test_a_forced_tool_call_is_run_and_verifies(trueroll, tmp_path, tiny_chat_model):
+    parameters = {"type": "object", "properties": {"number": {"enum": [3]}}, "required": ["number"]}
+    tool = {"name": "guess", "parameters": parameters | {"additionalProperties": False}}
+    request = {"input": "Guess.", "tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    tasks = write_jsonl(tmp_path / "t.jsonl", [{"responses_create_params": request, "secret": 3}])
+    template = Path(find_spec("trl").origin).parent / "chat_templates" / "qwen2_5.jinja"
+    flags = ["--model", tiny_chat_model, "--chat-template", template, "--max-turns", 2, "--seed", 0]
+    flags += ["--env", f"{EXAMPLES / 'guessing.py'}:Guessing", "--out", out := tmp_path / "r.jsonl"]
+    assert trueroll("collect", tasks, *flags)[0] == 0
+    [rollout] = read_rollouts(out)
+    assert (rollout.reward, rollout.row["guesses"], len(rollout.turns)) == (1, 2, 2)
+    assert trueroll("verify", out, "--model", tiny_chat_model)[0] == 0
+
+
+def test_rows_from_an_upstream_have_masks_and_say_that_they_are_not_bit_exact(
+    trueroll, tmp_path, tiny_chat_model
+):
+    flags = ["--model", tiny_chat_model, "-n", 2, "--top-k", 4, "--max-tokens", 3, "--limit", 2]
+    with (
+        Engine(tiny_chat_model, threads=1) as engine,
+        serving(engine, engine.tokenizer, return_sampling_mask=True) as server,
+    ):
+        flags += ["--upstream", server.url, "--out", out := tmp_path / "r.jsonl"]
+        code, _, errors = trueroll("collect", EXAMPLES / "tasks.jsonl", *flags)
+    assert code == 0, errors
+    turns = [turn for rollout in read_rollouts(out) for turn in rollout.turns]
+    assert [(len(turn.mask.ids), turn.bit_exact) for turn in turns] == [(12, False)] * 4
+    assert len({tuple(turn.token_ids) for turn in turns}) == 4

@@ -272,9 +272,9 @@ async def check_null_top_logprobs(routes: Routes) -> Outcome:
 async def check_contiguity(routes: Routes) -> Outcome:
     if not (chat := routes.chat):
         return _NO_CHAT
-    for seed in range(3):
+    for seed in range(4):
         # A hot sample soon holds tokens that its text would not be encoded as.
-        first = await chat.one(chat.prompt(9), seed=seed, temperature=2.0, max_tokens=24)
+        first = await chat.one(chat.prompt(9), seed=seed, temperature=2.0, max_tokens=48)
         if first.ids is None or first.prompt_ids is None:
             return Outcome("skip", f"{chat.path} returns no token ids to compare.")
         answer = {
@@ -299,7 +299,7 @@ async def check_contiguity(routes: Routes) -> Outcome:
                 f"{around(before, position)} became {around(after, position)}."
             )
             return Outcome("fail", evidence, "not_contiguous")
-    return Outcome("pass", "In 3 conversations, turn 2's prompt began with turn 1's prompt and output.")
+    return Outcome("pass", "In 4 conversations, turn 2's prompt began with turn 1's prompt and output.")
 
 
 CHECKS: dict[str, Callable[[Routes], Awaitable[Outcome]]] = {

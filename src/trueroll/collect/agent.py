@@ -19,6 +19,7 @@ from trueroll.collect.world import World
 from trueroll.core import ContextLengthError, DataError
 from trueroll.core.items import Json, text_of, to_flat_tools, to_items
 from trueroll.rollouts import Turn, episode_rows
+from trueroll.rollouts.jsonfile import dumps
 from trueroll.rollouts.rows import gym_row
 
 _UNKNOWN_TOOL = '{"detail":"Not Found"}'  # What a resources server says, so the model sees the same tokens.
@@ -154,7 +155,7 @@ def _verdict(result: Any) -> tuple[float | None, Json]:
     """The reward, and further keys for the row."""
     extra: Json = {}
     if isinstance(result, Mapping) and "reward" in result:
-        extra = dict(result)
+        extra = json.loads(dumps(dict(result)))  # So what no row can hold fails this rollout alone.
         result = None if result.get("mask_sample") is True else result["reward"]
     if result is not None and not (isinstance(result, Real | np.bool_) and math.isfinite(result)):
         raise DataError(

@@ -18,6 +18,7 @@ from trueroll.rollouts.jsonfile import Broken
 from trueroll.rollouts.rows import NewerFormatError, check_format
 
 REQUEST = "responses_create_params"
+_MAX_DEPTH = 100
 _PROMPT_COLUMNS = (REQUEST, "messages", "prompt")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 # What a collector or a verifier adds to a task.
@@ -109,6 +110,7 @@ class TaskFile:
                 raise DataError(raw.reason)
             if not isinstance(raw, dict):
                 raise DataError(f"the row is {raw!r:.40}, not an object with a prompt")
+            _check_depth(raw)
             row = self._gym_row(raw)
             if (index := self._index(raw, digest := _digest(row[REQUEST]).digest())) is None:
                 return False
@@ -175,6 +177,17 @@ class TaskFile:
 
 
 _SURROGATE = "its text holds half of a surrogate pair, which is no character"
+
+
+def _check_depth(row: Json) -> None:
+    level: list[Any] = [row]
+    for _ in range(_MAX_DEPTH):
+        inside = (
+            value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer)
+        )
+        if not (level := [value for value in inside if isinstance(value, dict | list)]):
+            return
+    raise DataError(f"the row is nested too deeply: more than {_MAX_DEPTH} levels")
 
 
 def _is_rollout(raw: Json) -> bool:

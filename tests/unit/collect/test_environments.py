@@ -153,6 +153,7 @@ def test_a_failed_rollout_is_retried_afresh_and_never_scored(collect, env):
     [
         ("return float('nan')", "the reward is nan"),
         ("return '1'", "the reward is '1'"),
+        ("return {'reward': 1, 'pairs': {(1, 2): 3}}", "keys must be"),
         ("raise SystemExit", "SystemExit"),
         ("import time; time.sleep(5)", "took over 0.5 s"),
     ],

@@ -115,6 +115,7 @@ def gym(**request):
         ('{"prompt": 3}', "prompt is 3, not text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
         ('{"prompt": "a", "x": ' + "[" * 100_000, "nested too deeply"),
+        ('{"prompt": "a", "y": ' + "[" * 500 + "]" * 500 + "}", "more than 100 levels"),
         ('{"messages": []}', "the prompt is empty"),
         ('{"messages": [{"role": "bot", "content": "a"}]}', r"messages\[0\].role is 'bot'"),
         ('{"prompt": "a", "images": ["a.png"]}', "'images', and multimodal"),
