@@ -14,8 +14,9 @@ TEXTS = ["", "x", "\0", "<|im_end|>", "(", "[" * 300, "\uffff\ufdd0"]
 LISTS = [[], [[]], [None], [0], [[0]], [-1], [2**63], [""], ["x"], [{}], [True], [0, 0], [[0], None]]
 OBJECTS = [{}, {"0": 3e38}, {"0": -1e308}, {"type": "x"}, {"json": "{"}, {"regex": "("}, {"choice": []}]
 VALUES = [True, False, *NUMBERS, *TEXTS, *LISTS, *OBJECTS]
-# TRUEROLL_THOROUGH=1 tries every pair of field and value, in about two minutes.
+# TRUEROLL_THOROUGH=1 tries every pair of field and value, which takes minutes.
 TRIES = None if os.environ.get("TRUEROLL_THOROUGH") else 150
+pytestmark = pytest.mark.timeout(300 if TRIES else 3600)
 
 
 @pytest.fixture(scope="module")

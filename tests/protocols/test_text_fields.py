@@ -108,6 +108,7 @@ def test_only_completions_has_a_default_output_limit(server):
         (COMPLETIONS, {"prompt": [999999]}, "out of vocabulary"),
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (COMPLETIONS, {"prompt": [[5], [6]], "nvext": {"extra_fields": ["engine_data"]}}, "exactly one"),
+        (CHAT, {"custom_logit_processor": "gASV"}, "custom_logit_processor"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"max_tokens": 0}, "at least 1"),
         (CHAT, {"max_tokens": "many"}, "valid integer"),
@@ -280,6 +281,22 @@ def test_a_coding_agents_request_goes_on_from_its_last_turn(server):
 def test_a_last_assistant_message_is_continued_on_anthropics_route(server):
     sent(server, MESSAGES, {"messages": [*HI, {"role": "assistant", "content": "The answer is"}]})
     assert prompt_text(server).endswith("The answer is")
+
+
+def test_neighbouring_messages_of_one_role_are_one_turn_on_anthropics_route(server):
+    halves = [{"role": "assistant", "content": text} for text in ("It is ", "seven.")]
+    sent(server, MESSAGES, {"messages": [*HI, *halves, *HI]})
+    assert "assistant\nIt is seven.<|im_end|>" in prompt_text(server)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_backend_that_returns_no_logprobs_is_an_error_and_no_empty_row(server, monkeypatch, path):
+    piece = server.backend._piece
+    monkeypatch.setattr(server.backend, "_piece", lambda *given: replace(piece(*given), logprobs=[]))
+    server.backend.play([65, 66])
+    response = server.http.post(path, json=BODIES[path], headers={"X-Session-ID": "bare"})
+    assert (response.status_code, server.http.get("/episodes/bare").status_code) == (500, 404)
+    assert "0 entries in logprobs" in response.json()["error"]["message"]
 
 
 def test_anthropics_stop_reasons(server):

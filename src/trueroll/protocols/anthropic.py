@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
@@ -74,10 +75,12 @@ class _Message(Wire):
     generation_token_ids: Any = None
     generation_log_probs: Any = None
 
+    @property
+    def blocks(self) -> list[Any]:
+        return [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
+
     def to_chat(self) -> list[Json]:
-        blocks: Any = (
-            [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        )
+        blocks = self.blocks
         allowed = (_Text, _Thinking, _ToolUse) if self.role == "assistant" else (_Text, _ToolResult)
         if misplaced := [block.type for block in blocks if not isinstance(block, allowed)]:
             raise RequestError(f"A {self.role} message cannot hold a {misplaced[0]} block.", "messages")
@@ -102,6 +105,13 @@ class _Message(Wire):
             "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, _Thinking)),
             "tool_calls": [block.to_chat() for block in blocks if isinstance(block, _ToolUse)],
         } | {name: value for name in TOKEN_FIELDS if (value := getattr(self, name)) is not None}
+
+
+def _turns(messages: Sequence[_Message]) -> Iterator[_Message]:
+    """As in Anthropic's API, neighbouring messages of one role are one turn."""
+    for _, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        yield run[-1].model_copy(update={"content": [block for message in run for block in message.blocks]})
 
 
 class _Tool(Wire):
@@ -161,7 +171,9 @@ class MessagesRequest(ConversationRequest):
     named_events: ClassVar = True
     refused: ClassVar = {
         **dict.fromkeys(("container", "mcp_servers"), "run the tools yourself and declare them in tools"),
-        **dict.fromkeys(("nvext", "logprobs", "logprob_token_ids"), "use /v1/chat/completions"),
+        **dict.fromkeys(
+            ("nvext", "response_format", "logprobs", "logprob_token_ids"), "use /v1/chat/completions"
+        ),
     }
 
     def to_call(self) -> ModelCall:
@@ -175,7 +187,7 @@ class MessagesRequest(ConversationRequest):
         budget = thinking.budget_tokens if thinking else None
         answer_format = self.output_config.format or self.output_format
         return ModelCall(
-            messages=[*self._system(), *(one for message in self.messages for one in message.to_chat())],
+            messages=[*self._system(), *(one for turn in _turns(self.messages) for one in turn.to_chat())],
             tools=[tool.to_chat() for tool in self.tools],
             strict_tools=any(tool.strict for tool in self.tools),
             tool_mode=_TOOL_MODES[choice.type],
@@ -194,7 +206,7 @@ class MessagesRequest(ConversationRequest):
             thinking_budget=budget,
             overrides={
                 "max_tokens": self.output_limit("max_tokens", self.max_tokens),
-                "stop": self.stop_sequences or self.stop,
+                "stop": self.stop_sequences + ([self.stop] if isinstance(self.stop, str) else self.stop),
             },
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from trueroll.core import Alternatives, RequestError, Sample, SamplingParams
+from trueroll.core import Alternatives, BackendError, RequestError, Sample, SamplingParams
 from trueroll.protocols import vllm
 from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, Context, Step
 from trueroll.protocols.wire import Json, wire_logprob
@@ -20,6 +20,7 @@ class CompletionRequest(ChoicesRequest):
 
     refused: ClassVar = {
         "suffix": "write the model's fill-in-the-middle tokens into the prompt",
+        "required_prefix_token_ids": "send the whole prompt as token ids",
         "prompt_embeds": "send text or token ids",
     }
 
@@ -77,6 +78,8 @@ class CompletionWriter(ChoicesWriter):
         return self._columns(ids, piece.prompt_logprobs or (), len(text) - sum(map(self._width, ids)))
 
     def _columns(self, ids: Sequence[int], scores: Sequence[Alternatives | None], offset: int) -> Json:
+        if len(scores) != len(ids):
+            raise BackendError(f"The backend scored {len(scores)} of {len(ids)} tokens; it must score all.")
         offsets = []
         for token in ids:
             offsets.append(max(offset, 0))

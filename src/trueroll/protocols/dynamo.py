@@ -31,6 +31,7 @@ class Nvext(Wire):
     routing_constraints: Any = None
     router: Any = None
 
+    # Refused below, but declared, so that the refusal gives its reason.
     use_raw_prompt: bool = False
     max_thinking_tokens: int | None = None
     metadata_upload: Any = None

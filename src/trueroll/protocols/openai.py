@@ -45,6 +45,13 @@ class TextRequest(SamplingFields):
     return_routed_experts: bool = False
 
     named_events: ClassVar[bool] = False  # Whether a stream names each event, and so needs no [DONE].
+    # SGLang's additions to these routes.
+    refused: ClassVar = {
+        **dict.fromkeys(("regex", "ebnf", "json_schema"), "use structured_outputs"),
+        **dict.fromkeys(("input_ids", "stop_regex", "no_stop_trim", "lora_path"), "use /generate"),
+        "custom_params": "use vllm_xargs",
+        "custom_logit_processor": "a request cannot name code: start the server with --logits-processors",
+    }
 
     @property
     def wants_ids(self) -> bool:

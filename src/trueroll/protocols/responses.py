@@ -41,6 +41,7 @@ class ResponsesRequest(ConversationRequest, ToolFields):
         "background": "wait for the reply, or stream it",
         "context_management": "shorten the input before sending it",
         "nvext": "use /v1/chat/completions",
+        "response_format": "use text.format",
     }
 
     def to_call(self) -> ModelCall:

@@ -79,7 +79,7 @@ class ChatTurn:
         params = self._body.to_params(grammar=self._grammar(), return_sampling_mask=masks, **call.overrides)
         if call.strict_tools and call.tool_mode == "auto" and params.grammar is None:
             self._warnings.append("strict_not_enforced")
-        if call.thinking_budget is None:
+        if call.thinking_budget is None or params.grammar is not None:  # A grammar leaves no room to think.
             return params
         if any(name.endswith(":ThinkingBudget") for name in info.logits_processors):
             return replace(
