@@ -2,7 +2,6 @@
 
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
@@ -21,8 +20,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(lambda: None)
     for name in COMMANDS:
-        if find_spec(f"trueroll.cli.{name}"):
-            app.command(name)(getattr(import_module(f"trueroll.cli.{name}"), name))
+        app.command(name)(getattr(import_module(f"trueroll.cli.{name}"), name))
     return app
 
 

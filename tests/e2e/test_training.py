@@ -1,0 +1,50 @@
+"""Real optimiser steps on the real model, with top-k 50, top-p 0.9 and temperature 0.8."""
+
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.tiny import SMOL
+from tests.training import NUCLEUS, converse, load, same_bits, stock_scores
+from trueroll import Engine
+from trueroll.train import ExactPolicy, RolloutBatch, mismatch
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "grpo.py"
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_the_trainer_equals_the_sampler_at_every_step(lora):
+    torch.manual_seed(0)
+    model = get_peft_model(load(SMOL), LoraConfig(target_modules="all-linear")) if lora else load(SMOL)
+    policy = ExactPolicy(model)
+    optimiser = torch.optim.AdamW(policy.parameters(), 1e-3 if lora else 1e-4, fused=True)
+    with Engine(SMOL) as engine:
+        fingerprints = {engine.info.fingerprint}
+        for step in range(3):
+            params = replace(NUCLEUS, seed=step, max_tokens=6)
+            entries = [*engine.generate("My cat", params), *converse(engine, "A poem about", params)]
+            batch = RolloutBatch.from_samples(entries, params, packed=bool(step % 2))
+            logprobs = policy(batch).logprobs
+            assert same_bits(logprobs, batch.logprobs)
+            optimiser.zero_grad()
+            (logprobs * torch.tensor([1, -1])[batch.sequence_ids]).sum().backward()
+            if step == 2:
+                with torch.no_grad():
+                    assert mismatch(stock_scores(model, batch).logprobs, batch).mean_gap > 1e-4
+            optimiser.step()
+            policy.sync(engine)
+            fingerprints.add(engine.info.fingerprint)
+    assert len(fingerprints) == 4
+
+
+def test_the_example_runs_and_saves_a_model_that_the_engine_loads(tiny_chat_model, tmp_path):
+    flags = ["--model", tiny_chat_model, "--steps", "1", "--tasks", "1", "--held-out", "1", "--out", tmp_path]
+    run = subprocess.run([sys.executable, EXAMPLE, *flags], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    with Engine(tmp_path, skip_tokenizer_init=True) as engine:
+        assert engine.info.fingerprint in run.stdout
