@@ -47,6 +47,7 @@ def api():
         {"top_k": 5, "return_mask_logprobs": True, "ignore_eos": True},
         {"logprobs": 3, "prompt_logprobs": 0, "prompt_logprobs_start": 1, "logprob_token_ids": [7]},
         {"lora_name": "adapter", "cache_salt": "v3", "return_routed_experts": True},
+        {"grammar": Grammar("lark", 'root ::= "a"')},
         *({"grammar": Grammar(*one)} for one in [("regex", "a"), ("json_schema", "{}"), ("choice", '["a"]')]),
     ],
     ids=str,

@@ -58,6 +58,8 @@ class ChatClient(CompletionsClient):
         choice, nvext = event["choices"][0], event.get("nvext") or {}
         message = choice.get("message") or {}
         reply.prompt_ids = _agreed("prompt ids", _prompts(event, reply), reply)
+        if not reply.prompt_ids:
+            raise MalformedError("has an empty list of prompt ids")
         prefix = list((reply.request.conversation or {}).get("required_prefix_token_ids") or ())
         if reply.prompt_ids[: len(prefix)] != prefix:
             raise MalformedError(

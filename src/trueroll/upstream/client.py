@@ -206,7 +206,12 @@ class Client(ABC):
         try:
             await self.control("/update_weights_from_disk", model_path=path, weight_version=version)
         except NoRouteError:
-            await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
+            try:
+                await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
+            except RequestError as error:
+                if "update_info" in str(error):  # Stock vLLM's route of this name is for NCCL transfers.
+                    raise NoRouteError(str(error)) from None
+                raise
             for step in (lambda: self.set_weight_version(version), self.reset_prefix_cache):
                 with suppress(NoRouteError):
                     await step()

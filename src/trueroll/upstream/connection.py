@@ -12,7 +12,8 @@ from yarl import URL
 from trueroll.core import BackendError, ContextLengthError, RequestError
 
 MAX_REPLY_BYTES = 1 << 30  # Of a JSON reply or of one event.
-_RETRY_STATUSES = {408, 429, 500, 502, 503, 504}
+_BUSY_STATUSES = {429, 503, 529}  # The last is Dynamo's.
+_RETRY_STATUSES = {408, 500, 502, 504, *_BUSY_STATUSES}
 _CONTEXT_LIMIT = re.compile(r'(?:maximum (?:context|model) length (?:is|of|\()|"limit":)\s*(\d+)')
 
 
@@ -113,7 +114,7 @@ class Connection:
         message = f"The upstream {self.url}{path} answered {status}: {text}"
         if status in _RETRY_STATUSES:
             wait = float(retry_after) if retry_after.isdecimal() else 0.0
-            return UnavailableError(message, busy=status in (429, 503), retry_after=wait)
+            return UnavailableError(message, busy=status in _BUSY_STATUSES, retry_after=wait)
         if status == 401:
             return BackendError(f"{message} Give its key in TRUEROLL_UPSTREAM_API_KEY or --upstream-api-key.")
         if status in (403, 404, 405, 501):  # vLLM answers 403 on a route that is switched off.

@@ -9,6 +9,7 @@ from trueroll.core import Request
 from trueroll.upstream.client import given
 from trueroll.upstream.connection import UnavailableError
 from trueroll.upstream.reply import MalformedError, Reply, candidate, ranked, token_ids
+from trueroll.upstream.sglang import is_lark
 from trueroll.upstream.vllm import VllmClient, add_completion, streamed, structured_output
 
 _EXTRA_FIELDS = ("completion_token_ids", "prompt_token_ids", "engine_data", "stop_reason")
@@ -32,7 +33,8 @@ class DynamoClient(VllmClient):
         yield "prompt_logprobs", params.prompt_logprobs is not None
         if self.profile.convention == "sglang":
             yield "allowed_token_ids", params.allowed_token_ids
-            yield "grammar", params.grammar and params.grammar.kind == "lark"
+            yield "grammar", is_lark(params.grammar)
+            yield "min_tokens", params.min_tokens  # A worker with no tokenizer leaves EOS in, and samples on.
             yield "stop_token_ids", params.ignore_eos and params.stop_token_ids
 
     def body(self, reply: Reply) -> dict[str, Any]:
@@ -98,7 +100,8 @@ def engine_data(nvext: dict[str, Any], reply: Reply) -> EngineData | None:
     if type(prompt := data.get("prompt_token_ids")) is not list or set(map(type, prompt)) != {int}:
         raise MalformedError("has no list of whole numbers in engine_data.prompt_token_ids")
     ids = token_ids("engine_data.completion_token_ids", data.get("completion_token_ids"), reply.vocab_size)
-    if type(logprobs := data.get("completion_logprobs")) is not list:
+    # A worker leaves the logprobs out of a sample that was cancelled before its first token.
+    if type(logprobs := data.get("completion_logprobs", None if ids else [])) is not list:
         raise MalformedError("has no list of engine_data.completion_logprobs")
     if len(ids) != len(logprobs):
         raise MalformedError(f"has {len(ids)} token ids but {len(logprobs)} logprobs in nvext.engine_data")

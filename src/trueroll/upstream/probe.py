@@ -68,12 +68,12 @@ async def detect(
         limits = [card.get("max_model_len"), card.get("context_window")]
         if route is SglangClient:
             stated = await connection.find("/server_info") or await connection.find("/get_server_info")
-            limits += [
-                stated.get("context_length"),
-                stated.get("max_req_len", stated.get("max_req_input_len")),
-            ]
+            limits += [stated.get("context_length"), stated.get("max_req_len")]
+            if is_integer(longest := stated.get("max_req_input_len")):
+                # Only this one, less a fixed margin, shows the room that speculative decoding reserves.
+                limits.append(longest + (6 if "max_req_len" in stated else 5))
             profile = replace(profile, convention="sglang", seed_by_position=True)
-        known = [limit for limit in limits if is_integer(limit) and limit]
+        known = [limit for limit in limits if is_integer(limit) and limit > 0]
         client.profile = replace(profile, max_model_len=min(known, default=None))
         return client
     raise BackendError(
@@ -160,10 +160,12 @@ def _has_experts(answer: Any) -> bool:
 
 async def _best_tokens(client: Client, temperature: float) -> Sample:
     # Not top_k=1, which keeps ties in vLLM and is greedy, without a temperature, in SGLang.
-    request = _request(max_tokens=3, temperature=temperature, top_p=1e-6)
+    # A reasoning model is sure of a chat reply's first tokens, so that their raw logprobs are 0 as well.
+    count = 32 if client.kind == "chat" else 3
+    request = _request(max_tokens=count, temperature=temperature, top_p=1e-6)
     sample = await _patiently(lambda: client.sample(request))
     if not sample.token_ids:
-        raise BackendError(f"The upstream {client.url} returned no token ids for a request of three tokens.")
+        raise BackendError(f"The upstream {client.url} returned no token ids when asked for {count}.")
     return sample
 
 

@@ -22,7 +22,7 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.upstream.client import depends_on_output
-from trueroll.upstream.connection import UnavailableError
+from trueroll.upstream.connection import NoRouteError, UnavailableError
 from trueroll.upstream.reply import Reply
 from trueroll.upstream.routing import Member, Router
 
@@ -133,6 +133,10 @@ class Relay:
             why = self._interruption
         except UnavailableError as error:
             why = error
+        except NoRouteError as error:
+            if self.request.lora_name:  # The adapter is what it lacks.
+                raise
+            why = UnavailableError(str(error))  # Dynamo forgets a model when its last worker dies.
         finally:
             member, reply = self.member, self._reply
             self._scope = self.member = self._reply = None

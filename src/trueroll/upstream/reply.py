@@ -17,6 +17,7 @@ from trueroll.core import (
 )
 from trueroll.protocols.wire import EXCLUDED_LOGPROB  # Dynamo's stand-in for -inf, -1e30, lies below it.
 
+_FLOAT32_MAX = 3.4e38
 _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "tool_calls", "function_call", "repetition"), "stop"),
     **dict.fromkeys(("abort", "cancelled"), "abort"),
@@ -44,8 +45,19 @@ def named_id(token: str) -> int:
     return int(token[9:])
 
 
-def candidate(token_id: int, logprob: float | None, rank: int | None = None) -> Candidate:
-    return Candidate(token_id, -inf if logprob is None or logprob <= EXCLUDED_LOGPROB else logprob, rank)
+def candidate(token_id: Any, logprob: Any, rank: Any = None) -> Candidate:
+    if not (
+        _is_count(token_id)
+        and (logprob is None or (type(logprob) in (float, int) and logprob <= _FLOAT32_MAX))
+        and (rank is None or _is_count(rank))
+    ):
+        raise MalformedError("has an alternative whose id, logprob or rank is not a number of that kind")
+    excluded = logprob is None or logprob <= EXCLUDED_LOGPROB
+    return Candidate(token_id, -inf if excluded else float(logprob), rank)
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**31
 
 
 def ranked(chosen: Candidate, others: Iterable[Candidate], count: int) -> Alternatives:
@@ -100,12 +112,14 @@ class Reply:
             for token, row in zip(ids, rows, strict=True):
                 if token not in token_ids("mask ids", row, self.vocab_size):
                     raise MalformedError(f"has a sampling mask that lacks the sampled id, {token}")
+                if len(set(row)) < len(row):
+                    raise MalformedError("has a sampling mask that holds an id twice")
             self.rows += map(sorted, rows)
         self.ids += ids
         self.logprobs += map(float, logprobs)
 
     def check_logprobs(self, values: Iterable[Any]) -> None:
-        highest = inf if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
+        highest = _FLOAT32_MAX if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
         for value in values:
             if type(value) not in (float, int) or not EXCLUDED_LOGPROB < value <= highest:
                 raise MalformedError(f"gives a sampled token the logprob {value!r:.40}, which it cannot have")
@@ -123,15 +137,24 @@ class Reply:
         for name, count in (("completion_tokens", len(self.ids)), ("prompt_tokens", len(prompt))):
             if usage.get(name, count) != count:
                 raise MalformedError(f"counts {usage[name]!r:.40} {name} where there are {count} ids")
-        self.cached_tokens = int((usage.get("prompt_tokens_details") or usage).get("cached_tokens") or 0)
+        cached = (usage.get("prompt_tokens_details") or usage).get("cached_tokens") or 0
+        if not _is_count(cached):
+            raise MalformedError("has a count of cached tokens that is not a whole number")
+        self.cached_tokens = cached
 
     def set_spans(self, spans: Iterable[Mapping[str, Any]] | None) -> None:
         if not spans:
             return
-        found = [WeightSpan(str(span["version"]), int(span["start"]), int(span["end"])) for span in spans]
-        if [0, *(span.end for span in found)] != [*(span.start for span in found), len(self.ids)]:
+        found = [WeightSpan(span["version"], span["start"], span["end"]) for span in spans]
+        starts, ends = [span.start for span in found], [span.end for span in found]
+        if not (
+            all(map(_is_count, starts + ends))
+            and [0, *ends] == [*starts, len(self.ids)] == sorted([0, *ends])
+        ):
             raise MalformedError("has weight versions that do not cover its tokens")
-        self.spans = found
+        if not all(type(span.version) in (str, int) for span in found):
+            raise MalformedError("has a weight version that is not a name")
+        self.spans = [span._replace(version=str(span.version)) for span in found]
 
     def finish(self, reason: Any, stop_reason: Any = None) -> None:
         if reason not in _FINISH_REASONS:

@@ -18,6 +18,7 @@ from trueroll.upstream.reply import MalformedError, Reply, candidate, ranked
 from trueroll.upstream.vllm import structured_output
 
 _LARGEST_MASKED_TOP_K = 4096  # The default of --sampling-mask-max-tokens.
+_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
 class SglangClient(Client):
@@ -29,7 +30,7 @@ class SglangClient(Client):
         params = request.params
         yield "allowed_token_ids", params.allowed_token_ids
         yield "extra_args", params.extra_args  # Only a pickled processor would read them.
-        yield "grammar", params.grammar and params.grammar.kind == "lark"
+        yield "grammar", is_lark(params.grammar)
         yield "stop_token_ids", params.ignore_eos and params.stop_token_ids  # Its ignore_eos turns them off.
         yield "return_mask_logprobs", params.return_mask_logprobs and not self._can_mask(params)
         # Only the drawn token's processed logprob comes with the mask.
@@ -141,7 +142,9 @@ class SglangClient(Client):
             rows, drawn = new("output_token_sampling_mask"), new("output_token_sampling_logprobs")
             if params.return_mask_logprobs:
                 by_id = [dict(zip(row, one, strict=True)) for row, one in zip(rows, drawn, strict=True)]
-                reply.row_logprobs += ([row[token] for token in sorted(row)] for row in by_id)
+                reply.row_logprobs += (
+                    [candidate(token, row[token]).logprob for token in sorted(row)] for row in by_id
+                )
                 drawn = [row[token] for row, token in zip(by_id, ids[start:], strict=True)]
             reply.check_logprobs(drawn)
             reply.drawn += drawn
@@ -164,11 +167,16 @@ class SglangClient(Client):
         await self.control("/flush_cache")
 
 
+def is_lark(grammar: Grammar | None) -> bool:
+    """A grammar of the kind "lark" may also be written in GBNF, the only notation that SGLang reads."""
+    return grammar is not None and grammar.kind == "lark" and not _GBNF_ROOT.search(grammar.spec)
+
+
 def _grammar(grammar: Grammar | None) -> dict[str, str]:
     if grammar is None:
         return {}
     if grammar.kind != "choice":
-        return {grammar.kind: grammar.spec}
+        return {"ebnf" if grammar.kind == "lark" else grammar.kind: grammar.spec}
     choices = structured_output(grammar)["choice"]
     if not isinstance(choices, list) or not choices or not all(isinstance(one, str) for one in choices):
         raise RequestError("A choice grammar must be a list of strings.", "grammar")

@@ -134,6 +134,14 @@ async def test_dynamo_with_either_source_alone(dynamo):
         await sample(DynamoClient, dynamo("sampling"), request(HI))
 
 
+@run
+async def test_a_dynamo_sample_cancelled_before_its_first_token_is_an_abort():
+    data = {"prompt_token_ids": HI, "completion_token_ids": [], "finished": True}
+    reply = {"choices": [{"finish_reason": "cancelled"}], "nvext": {"engine_data": data}}
+    got = await sample(DynamoClient, reply, request(HI))
+    assert (got.token_ids, got.finish_reason) == ([], "abort")
+
+
 IDS, LOGPROBS = [504, 985, 314, 216, 38, 30, 2], [-0.1, -0.2, -0.3, -0.4, -0.5, -0.6, -0.7]
 
 
@@ -273,6 +281,7 @@ def test_every_setting_is_spelt_out_and_nothing_is_null(kind):
         (SglangClient, {"min_p": 0.1, "top_p": 0.5}, "top_p"),
         (SglangClient, {"repetition_penalty": 1.1}, "repetition_penalty"),
         (SglangClient, {"allowed_token_ids": [5]}, "allowed_token_ids"),
+        (SglangClient, {"grammar": Grammar("lark", 'start: "a"')}, "grammar"),
         (SglangClient, {"ignore_eos": True, "stop_token_ids": [5]}, "stop_token_ids"),
         (SglangClient, {"logprobs_mode": "processed_logprobs", "top_p": 0.5}, "logprobs_mode"),
     ],
@@ -290,6 +299,17 @@ def test_settings_that_mean_the_same_either_way_are_taken():
         == 2
     )
     assert body_of(VllmClient, request(convention="sglang", top_p=0.5, logprobs_mode="unfiltered_logprobs"))
+
+
+def test_sglang_takes_a_grammar_in_gbnf():
+    asked = request(grammar=Grammar("lark", 'root ::= "a"'))
+    assert body_of(SglangClient, asked)["sampling_params"]["ebnf"] == 'root ::= "a"'
+
+
+def test_dynamos_sglang_workers_are_not_sent_min_tokens():
+    assert body_of(DynamoClient, request(min_tokens=2))["min_tokens"] == 2
+    with pytest.raises(RequestError, match="min_tokens"):
+        body_of(DynamoClient, request(min_tokens=2), convention="sglang")
 
 
 def test_a_vllm_that_returns_masks_is_sent_what_it_accepts():

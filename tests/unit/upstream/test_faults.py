@@ -32,7 +32,7 @@ async def whole(pool, request):
 @pytest.mark.parametrize("read", [streamed, whole])
 @pytest.mark.parametrize("upstreams", [1, 2])
 @pytest.mark.parametrize(
-    "fault", [429, 503, 500, (0, "hang"), (3, "hang"), (3, "cut"), (3, "close"), (3, "error")]
+    "fault", [429, 503, 529, 500, 404, (0, "hang"), (3, "hang"), (3, "cut"), (3, "close"), (3, "error")]
 )
 @run
 async def test_a_sample_survives_a_fault(fault, upstreams, read):
@@ -170,6 +170,14 @@ async def test_a_malformed_reply_is_an_error_and_is_not_retried(spoil, words):
         assert seen == expected(len(seen))[0] and len(seen) <= 3
         assert len(fake.bodies) == 1
         assert pool.stats().running == 0
+
+
+@run
+async def test_an_unknown_adapter_is_the_requests_fault():
+    async with pool_of(fake := Fake()) as pool:
+        fake.faults.append(404)
+        with pytest.raises(RequestError, match="404"):
+            await pool.complete(request(lora_name="absent"))
 
 
 @run

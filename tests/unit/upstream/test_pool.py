@@ -128,6 +128,8 @@ def updatable(fake):
 async def test_an_update_reaches_each_upstream_and_each_result_is_reported():
     fakes = good, prime, broken, plain = updatable(Fake()), Fake(version=None), updatable(Fake()), Fake()
     prime.routes["/update_weights"] = {"status": "ok"}
+    missing = {"error": {"message": "1 validation error: ('body', 'update_info'): Field required"}}
+    plain.routes["/update_weights"] = web.json_response(missing, status=400)  # As stock vLLM answers.
     broken.routes["/update_weights_from_disk"] = {"success": False, "message": "A tensor is missing."}
     async with pool_of(*fakes) as pool:
         results = await pool.load_weights("/ckpt", "7")

@@ -73,6 +73,35 @@ async def test_an_unfit_upstream_is_refused_at_start(routes, options, words):
             pass
 
 
+@pytest.mark.parametrize(
+    ("stated", "limit"),
+    [
+        ({"max_req_len": 400, "max_req_input_len": 394}, 400),
+        ({"max_req_len": 400, "max_req_input_len": 386}, 392),  # EAGLE reserves 8 tokens.
+        ({"context_length": 400, "max_req_input_len": 394}, 399),  # An older server.
+    ],
+)
+@run
+async def test_sglang_is_not_asked_for_more_than_it_has_room_for(stated, limit):
+    async with Fake({"/generate": {}, "/server_info": stated}) as fake:
+        connection = Connection(fake.url)
+        client = await detect(connection, "sglang")
+        await connection.aclose()
+    assert client.profile.max_model_len == limit
+
+
+@run
+async def test_raw_logprobs_of_a_model_that_is_sure_how_to_begin_are_not_taken_for_processed_ones():
+    def chat(body):
+        ids = list(range(10, 10 + body["max_tokens"]))
+        entries = [{"token_id": token, "logprob": 0.0 if token < 16 else -0.7} for token in ids]
+        choice = {"token_ids": ids, "logprobs": {"content": entries}, "finish_reason": "length"}
+        return {"choices": [choice], "prompt_token_ids": [5]}
+
+    async with pool_of(Fake({"/v1/chat/completions": chat}), options={"kind": "chat"}) as pool:
+        assert pool.info.logprobs_mode == "raw_logprobs"
+
+
 @run
 async def test_upstreams_that_differ_are_refused():
     def processed(body):
