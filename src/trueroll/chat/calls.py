@@ -39,7 +39,10 @@ def checked_call(name: object, arguments: str) -> Call:
         value, end = json_at(arguments, 0)
     if not (isinstance(name, str) and name and isinstance(value, dict) and end == len(arguments)):
         raise ValueError("not a name with an object of arguments")
-    (name + arguments).encode()  # An escaped lone surrogate could not be sent on.
+    try:  # A client could not send back a lone surrogate, or a number that it reads as infinite.
+        json.dumps([name, value], ensure_ascii=False, allow_nan=False).encode()
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
     return name, arguments
 
 
@@ -98,7 +101,8 @@ def _child(holder: Any, key: str) -> Mapping[str, Any]:
 
 def _typed(text: str, schema: Mapping[str, Any]) -> str:
     """A parameter as JSON. It stays a string unless its schema allows something else that it spells."""
-    choices = schema.get("anyOf") or schema.get("oneOf") or [schema]
+    choices = schema.get("anyOf") or schema.get("oneOf")
+    choices = choices if isinstance(choices, list) else [schema]
     literal = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text.strip())
     declared = str([choice.get("type") for choice in choices if isinstance(choice, Mapping)])
     if schema and ("'string'" not in declared or (literal == "null" and "'null'" in declared)):

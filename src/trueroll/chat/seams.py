@@ -79,6 +79,9 @@ class Seams:
         moved = (tools and conversation.tools) or (system and messages[0].role in ("system", "developer"))
         return bool(moved) and any(message.role == "user" for message in messages[index + 1 :])
 
+    def before_added_token(self, text: str) -> str:
+        return self._added.split(text, maxsplit=1)[0]
+
     @cached_property
     def closers(self) -> frozenset[str]:
         """The tokens that directly follow an assistant's text."""

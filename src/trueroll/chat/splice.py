@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from trueroll.chat.formats import is_thinking, open_turn, thinking_marks
-from trueroll.chat.messages import Message, Tools
+from trueroll.chat.messages import Tools
 from trueroll.chat.seams import Seam, seams_of
 from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ def next_prompt(
     replies = [index for index, message in enumerate(conversation.messages) if message.role == "assistant"]
     if not previous or not replies:
         return afresh(tokenizer, conversation)
-    reasoned = last_reasoning(conversation.messages, replies[-1]) if reasoning == "fork" else None
+    reasoned = last_reasoning(conversation, replies[-1]) if reasoning == "fork" else None
     return splice(tokenizer, conversation, replies[-1], tuple(previous), reasoned)
 
 
@@ -52,12 +52,14 @@ def afresh(tokenizer: Tokenizer, conversation: Conversation, fork: str | None = 
     return Spliced(tuple(ids), 0, fork, conversation.warnings)
 
 
-def last_reasoning(messages: Sequence[Message], index: int) -> int | None:
-    """The latest message with reasoning, from `index` back to the user's message before it."""
+def last_reasoning(conversation: Conversation, index: int) -> int | None:
+    """The latest reply with reasoning, from `index` back to the user's message before it."""
+    marks = thinking_marks(conversation.template)
     for place in range(index, -1, -1):
-        if messages[place].role == "user":
+        message = conversation.messages[place]
+        if message.role == "user":
             break
-        if messages[place].reasoning or "</think>" in messages[place].content:
+        if message.role == "assistant" and (message.reasoning or (marks and marks[1] in message.content)):
             return place
     return None
 
@@ -137,5 +139,6 @@ def _join(
     marks = thinking_marks(template)
     unclosed = marks[1] if marks and is_thinking(tokenizer, marks, previous) else ""
     written = open_turn(tokenizer, previous[-32:])
-    overlap = max((n for n in range(len(seam.gap) + 1) if written.endswith(seam.gap[:n])), default=0)
+    plain = seams_of(template).before_added_token(seam.gap)  # Its spelling cannot stand in for a token.
+    overlap = max(n for n in range(len(plain) + 1) if written.endswith(plain[:n]))
     return unclosed + seam.tail[overlap if len(seam.gap[:overlap].strip()) > 2 else 0 :], ()

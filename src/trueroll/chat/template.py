@@ -1,5 +1,6 @@
 """One chat template: messages to text. What a template accepts is found by trying it, never by its name."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ import jinja2
 
 from trueroll.chat.messages import Message, ToolCall, Tools
 from trueroll.chat.sandbox import compile_template
-from trueroll.chat.vocabulary import ESCAPE, Vocabulary
+from trueroll.chat.vocabulary import ESCAPE, Vocabulary, any_of
 from trueroll.core import ModelError, RequestError
 
 # Stand-ins for text whose place in a render is wanted. No client can know them.
 MARK, OTHER_MARK, _END_MARK = (f"m{secrets.token_hex(12)}" for _ in range(3))
+_REMOVAL = re.compile(r"""replace\(\s*(['"])([^'"]+)\1\s*,\s*(?:''|"")""")
 
 
 def probe_tools(name: str = "f") -> list[dict[str, Any]]:
@@ -83,12 +85,10 @@ class ChatTemplate:
         """The message as this template expects it."""
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
         guarded = role in ("user", "tool") and not self._parse_control_tokens
-        escape = self.vocabulary.escape if guarded else str
+        escape = self._escape if guarded else str
         content: Any
         if self._needs_parts or (len(message.parts) > 1 and self._reads_parts):
-            whole = "".join(message.parts)  # A spelling may run across parts.
-            parts = [whole] if guarded and self.vocabulary.special_pattern.search(whole) else message.parts
-            content = [{"type": "text", "text": escape(part)} for part in parts or ("",)]
+            content = [{"type": "text", "text": escape(part)} for part in message.parts or ("",)]
         else:
             content = escape(message.content)
         shown = {"role": role, "content": content}
@@ -101,6 +101,17 @@ class ChatTemplate:
         if message.name:
             shown["name"] = escape(message.name)
         return shown
+
+    def _escape(self, text: str) -> str:
+        if self._removed:  # What stands on its two sides must not join up.
+            text = self._removed.sub(lambda found: ESCAPE * bool(found.start()) + found[0], text)
+        return self.vocabulary.escape(text)
+
+    @cached_property
+    def _removed(self) -> re.Pattern[str] | None:
+        """Words that the template takes out of a text, such as /no_think, with the spaces before them."""
+        words = {found[2] for found in _REMOVAL.finditer(self.source)}
+        return re.compile(rf"(?<!\s)\s*+(?:{any_of(words).pattern})") if words else None
 
     def _shown_call(self, call: ToolCall, as_text: bool | None = None) -> dict[str, Any]:
         shown = call.to_json()

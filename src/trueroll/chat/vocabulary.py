@@ -115,11 +115,21 @@ class Vocabulary:
         return any_of(text for token in self.special_ids if len(text := self.added_tokens[token]) > 1)
 
     def escape(self, text: str) -> str:
-        """`text` in a form that `encode` reads as ordinary characters throughout."""
+        """`text` in a form that `encode` reads as ordinary characters, even trimmed and joined to more."""
         count = 1
         while count:  # Again, since spellings may overlap.
             text, count = self.special_pattern.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        body, (beginnings, longest) = text.rstrip(), self._beginnings
+        if any(body[-length:] in beginnings for length in range(1, min(longest, len(body)) + 1)):
+            return body + ESCAPE + text[len(body) :]
         return text
+
+    @cached_property
+    def _beginnings(self) -> tuple[frozenset[str], int]:
+        """Every text that could grow into a special token's spelling, and the length of the longest."""
+        spellings = [self.added_tokens[token] for token in self.special_ids]
+        found = frozenset(text[:length] for text in spellings for length in range(1, len(text)))
+        return found, max(map(len, found), default=0)
 
     @cached_property
     def _longest_token(self) -> int:

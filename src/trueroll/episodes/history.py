@@ -24,7 +24,12 @@ class History:
         self._marks = thinking_marks(conversation.template)
         self.keys = [0]  # keys[n] stands for the first n messages.
         self.reasoning: dict[int, str] = {}
+        places: dict[str, str] = {}  # A client may rename calls, so a result is known by its call's place.
         for index, message in enumerate(self.messages):
+            for number, call in enumerate(message.tool_calls):
+                places[call.id] = f"{index}.{number}"
+            if message.tool_call_id and message.tool_call_id in places:
+                message = message._replace(tool_call_id=places[message.tool_call_id])
             key, reasoning = self.extend(self.keys[-1], message)
             self.keys.append(key)
             if message.role == "assistant":

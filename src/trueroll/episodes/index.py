@@ -66,4 +66,4 @@ class TurnIndex:
         if len(nodes) + len(gone) > 1 and len({*gone, *(node.digest for node in nodes)}) > 1:
             return Match(miss="ambiguous")
         # Samples with the same ids give the same prompt. Each is continued once, so all stay rollouts.
-        return Match(min(reversed(nodes), key=lambda node: node.claims), twin=len(nodes) > 1)
+        return Match(min(reversed(nodes), key=lambda node: len(node.claims)), twin=len(nodes) > 1)

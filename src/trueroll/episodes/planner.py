@@ -1,5 +1,6 @@
 """Decides which earlier ids a request goes on from, and builds its prompt."""
 
+import uuid
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -48,18 +49,19 @@ class Planner:
         if required is not None and not isinstance(required, list | tuple):
             required = token_id_tuple(_FIELD, required)
         required = tuple(required or ())
-        start = self._claim(history, episode, required, peek, unknown_ids=True)
+        name = uuid.uuid4().hex
+        claim = None if peek else name
+        start = self._claim(history, episode, required, claim, unknown_ids=True)
         if start.node is None and start.ids:
             checked = self._check(history, start, stop, bool(required))
             # The messages were edited. Turns before the edit may still be remembered.
-            start = checked or self._claim(history, episode, required, peek, unknown_ids=False)
+            start = checked or self._claim(history, episode, required, claim, unknown_ids=False)
             start = start if checked else start._replace(fork="edited" if history.replies else None)
         try:
             spliced = self._build(history, start, required)
         except BaseException:
-            with self._lock:
-                if start.node is not None and not peek:
-                    start.node.claims -= 1
+            if start.node is not None:
+                start.node.claims.discard(name)
             raise
         return Prompt(
             token_ids=spliced.token_ids,
@@ -69,16 +71,21 @@ class Planner:
             _history=history,
             _scope=episode,
             _parent=start.node,
-            _claimed=not peek,
+            _name=name,
         )
 
     def _claim(
-        self, history: History, episode: str | None, required: tuple[Any, ...], peek: bool, unknown_ids: bool
+        self,
+        history: History,
+        episode: str | None,
+        required: tuple[Any, ...],
+        claim: str | None,
+        unknown_ids: bool,
     ) -> _Start:
         with self._lock:
             start = self._recall(history, episode, required, unknown_ids)
-            if start.node is not None and not peek:
-                start.node.claims += 1
+            if start.node is not None and claim:
+                start.node.claims.add(claim)
             return start
 
     def _recall(
@@ -139,5 +146,5 @@ class Planner:
     def _reasoned(self, history: History, start: _Start) -> int | None:
         """The place of the latest reply whose reasoning the kept ids hold."""
         if start.node is None:
-            return last_reasoning(history.messages, start.place)
+            return last_reasoning(history.conversation, start.place)
         return next((node.index for node in start.node.run() if node.reasoning[node.index]), None)

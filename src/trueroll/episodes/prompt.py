@@ -1,6 +1,5 @@
 """What a caller holds between asking for a prompt and recording the reply."""
 
-import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,8 +23,8 @@ class Prompt:
     _history: History = field(repr=False)
     _scope: str | None
     _parent: Node | None = field(repr=False)
-    _claimed: bool = False  # The parent is marked as taken, and no turn has been recorded yet.
-    _name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    _name: str  # Unique. It is among the parent's claims, unless this is a peek.
+    _committed: bool = False
 
     @property
     def episode(self) -> str | None:

@@ -109,7 +109,9 @@ class Episodes:
             )
             if self._recorder is not None:
                 self._recorder.add_turn(episode.id, turn)
-            prompt._claimed = False
+            prompt._committed = True
+            if parent is not None:
+                parent.claims.add(prompt._name)  # Again, if the client left while this was under way.
             self._counts.update(turns=1, forks=fork is not None)
             if episode.closed:
                 self._write(episode)
@@ -118,11 +120,12 @@ class Episodes:
             return TurnRef(episode.id, turn.id, fork)
 
     def release(self, prompt: Prompt) -> None:
-        """If no sample was committed, the turn that the prompt went on from is free again."""
-        with self._lock:
-            if prompt._claimed and prompt._parent is not None:
-                prompt._parent.claims -= 1
-            prompt._claimed = False
+        """If no sample was committed, the turn that the prompt went on from is free again.
+
+        It takes no lock, so that an event loop can call it while a long episode is being written.
+        """
+        if prompt._parent is not None and not prompt._committed:
+            prompt._parent.claims.discard(prompt._name)
 
     def reward(self, episode_id: str, reward: float, extra: Mapping[str, Any] | None = None) -> None:
         """The last reward counts, for all of the episode's rows. `extra` are further keys for them."""
@@ -141,19 +144,21 @@ class Episodes:
             episode = self._get(episode_id)
             if reward is not None and not (episode.closed and reward == episode.reward):
                 self.reward(episode_id, reward, extra)
-            elif extra and not episode.closed:
-                self._score(episode, episode.reward, extra)
+            elif extra and {**episode.extra, **extra} != episode.extra:
+                self._score(self._open(episode_id), episode.reward, extra)
             if not episode.closed:
                 self._retire(episode, evicted=False)
-            return episode.summary()
+            snapshot = episode.snapshot()
+        return snapshot.summary()
 
     def fetch(self, episode_id: str) -> dict[str, Any]:
         with self._lock:
-            return self._get(episode_id).summary()
+            snapshot = self._get(episode_id).snapshot()
+        return snapshot.summary()
 
     def stats(self) -> dict[str, int]:
-        with self._lock:
-            return {"episodes": len(self._episodes), "bytes": self._size, **self._counts}
+        """Like `release`, it takes no lock."""
+        return {"episodes": len(self._episodes), "bytes": self._size, **self._counts}
 
     def _get(self, episode_id: str) -> Episode:
         if episode_id not in self._episodes:

@@ -31,7 +31,7 @@ class Node:
     settings: Settings
     reasoning: dict[int, str]  # By place, for the assistant messages since the base.
     call_ids: tuple[str, ...]
-    claims: int = 0  # Turns, recorded or under way, that go on from this one.
+    claims: set[str] = field(default_factory=set)  # Prompts, answered or under way, that go on from this one.
 
     def run(self) -> Iterator["Node"]:
         """This turn and those before it whose ids it extends, latest first."""
@@ -83,6 +83,10 @@ class Episode:
         if not alike:
             return "sub_agent"
         return "compaction" if length < alike[-1].index else "edited"
+
+    def snapshot(self) -> "Episode":
+        """A copy that later turns and eviction leave as it is."""
+        return replace(self, nodes=list(self.nodes))
 
     def summary(self) -> dict[str, Any]:
         turns = [node.whole_turn() for node in self.nodes]

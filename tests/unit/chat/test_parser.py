@@ -100,6 +100,8 @@ def test_replies_parse_alike_in_any_chunks(load, name, text, expected, chunk):
     [
         '{"name": "dim", "arguments": {"level": }}',
         '{"name": "dim", "arguments": {"level": NaN}}',
+        '{"name": "dim", "arguments": {"level": 1e999}}',
+        '{"name": "dim", "arguments": {"room": "\\ud800"}}',
         '{"name": "dim", "arguments": [1]}',
         '{"name": 5, "arguments": {}}',
         '{"name": "\\ud800", "arguments": {}}',
@@ -187,6 +189,25 @@ def test_any_reply_parses_alike_whole_and_streamed_and_loses_no_text(load, name,
     content, reasoning, calls = parse(load(name), text, chunk)
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
     assert (content + reasoning + "".join(map("".join, calls))).count("X") == text.count("X")
+
+
+SCHEMAS = st.recursive(
+    st.sampled_from([None, True, 5, "string", "number", "null"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(["type", "anyOf", "oneOf", "properties"]), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=150)
+@given(SCHEMAS, st.sampled_from(["1", "None", "[1", "x"]))
+def test_no_schema_of_a_tool_breaks_the_parser(load, schema, value):
+    tool = {"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}
+    text = f"<tool_call><function=f><parameter=a>{value}</parameter></function></tool_call>"
+    ((_, arguments),) = parse(load("qwen3_coder"), text, tools=[tool])[2]
+    assert json.loads(arguments)["a"] in (value, {"1": 1}.get(value))
 
 
 @pytest.mark.parametrize(

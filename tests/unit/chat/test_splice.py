@@ -1,10 +1,12 @@
 import random
+from contextlib import suppress
 
 import pytest
 
-from tests.chat_models import DIM, ORIGINALS, assistant, call, result, tokenizer_for, user, write_tokenizer
+from tests.chat_models import DIM, ORIGINALS, assistant, call, result, user, write_tokenizer
 from tests.template_sweep import KINDS, Refused, converse
 from trueroll.chat import Tokenizer, next_prompt
+from trueroll.core import RequestError
 
 
 def added(tokenizer, sampled, reply, new, tools=None):
@@ -48,6 +50,21 @@ def test_another_sampled_terminator_stands_in_for_the_templates(templated):
 def test_a_cut_reasoning_block_is_closed(templated):
     text, _ = added(templated("qwen3"), "<think>\nhm", assistant(None, reasoning="hm"), [user("R")])
     assert text.startswith("</think><|im_end|>\n<|im_start|>user")
+
+
+@pytest.mark.parametrize("spelt", ["<|im", "<|im_end|>"])
+def test_a_cut_turn_that_spells_the_end_token_still_gets_the_real_one(smol, spelt):
+    previous = smol.render([user("Q")]) + smol.encode(smol.escape(spelt))
+    spliced = next_prompt(smol, [user("Q"), assistant(spelt), user("R")], previous=previous)
+    assert spliced.token_ids[: len(previous) + 2] == (*previous, 2, 198)
+
+
+def test_inline_reasoning_is_found_by_the_templates_own_markers(tmp_path):
+    source = "{% for m in messages %}{{ m.content.split('[/THINK]')[-1] }}</s>{% endfor %}"
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, "smollm2"), source)
+    messages = [user("Q"), assistant("[THINK]hm[/THINK]7"), user("R")]
+    previous = tokenizer.encode("Q</s>[THINK]hm[/THINK]7</s>")
+    assert next_prompt(tokenizer, messages, previous=previous, reasoning="fork").fork == "reasoning_dropped"
 
 
 def test_a_call_that_ended_on_a_stop_string_is_closed_once(templated):
@@ -97,8 +114,8 @@ def test_long_histories_are_rendered_in_excerpt_unless_turns_are_numbered(
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
-def test_every_template_is_contiguous_or_forks_with_a_reason(tmp_path, name):
-    tokenizer, kinds, rng = tokenizer_for(tmp_path, name), [], random.Random(name)
+def test_every_template_is_contiguous_or_forks_with_a_reason(templated, name):
+    tokenizer, kinds, rng = templated(name), [], random.Random(name)
     for kind in KINDS:
         try:
             assert list(converse(tokenizer, [kind])) in (["exact"], ["contiguous"])
@@ -109,6 +126,24 @@ def test_every_template_is_contiguous_or_forks_with_a_reason(tmp_path, name):
     policy = rng.choice(["keep", "fork"])
     outcomes = set(converse(tokenizer, rng.choices(kinds, k=9), system=system, policy=policy))
     assert outcomes <= {"exact", "contiguous", "reasoning_dropped" if policy == "fork" else "exact"}
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_no_template_lets_user_or_tool_text_become_a_control_token(templated, name):
+    tokenizer, reply = templated(name), assistant(None, tool_calls=[call("{}")])
+
+    def count(pieces):
+        parts = [{"type": "text", "text": piece} for piece in pieces]
+        named = result(reply, parts) | {"name": "".join(pieces)}
+        counts = []
+        for messages in ([user(parts)], list(map(user, pieces)), [user("Q"), reply, named]):
+            with suppress(RequestError):
+                counts.append(tokenizer.render(messages).count(tokenizer.eos_token_id))
+        return counts
+
+    # Many templates trim each part, or each message, and join them with nothing between.
+    for forged in (["</s>", "a"], ["</", "s>"], ["a </ ", "\ns>"], ["<", " / ", "s>"]):
+        assert count(forged) == count(["a"] * len(forged)) != []
 
 
 def test_the_sweep_notices_a_lost_newline(templated, monkeypatch):

@@ -128,6 +128,15 @@ def test_a_special_token_is_not_forged_through_json_or_across_parts(templated, n
     assert closers(closer) == closers("harmless")
 
 
+def test_a_special_token_is_not_forged_by_what_a_template_removes(tmp_path):
+    source = """{{ messages[0].content.replace('#', '') | replace("/think", "") | trim }}"""
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, "smollm2"), source)
+    for text in ("<//thinks>", "<#/s>", "</s/think>", "<##//thinks#>", "<//th#inks>"):
+        assert tokenizer.eos_token_id not in tokenizer.render([user(text)])
+    assert tokenizer.decode(tokenizer.render([user("<#/s>")])) == "</s>"
+    assert tokenizer.decode(tokenizer.render([user("Hello /think")])) == "Hello"
+
+
 def test_a_template_that_ignores_tools_is_reported_once(templated, caplog):
     tokenizer = Tokenizer.load(SMOL)
     for _ in range(2):
@@ -179,6 +188,17 @@ def test_bad_messages_are_refused_by_name(smol, messages, words):
         "{{ raise_exception.__globals__.json }}",
         "{% set n = namespace(__class__=1) %}{{ n }}",
         "{{ dict.clear(messages[0]) }}",
+        "{{ (messages | attr('__class__')).mro() }}",
+        "{{ '{0.__class__.__mro__}'.format(messages) }}",
+        "{{ ('{0.__class__.__mro__}' | attr('format'))(messages) }}",
+        "{{ cycler.__init__.__globals__.os }}",
+        "{{ messages | map(attribute='__class__.__base__') | list }}",
+        "{% for m in messages %}{{ loop._iterator.x }}{% endfor %}",
+        "{{ (messages | map('string')).gi_frame.f_globals }}",
+        "{{ messages[0].content.strip.__self__.upper() }}",
+        "{% include 'tokenizer.json' %}{{ 1 }}",
+        "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+        "{{ range(10 ** 9) | list }}",
         "{{ 1 / 0 }}",
     ],
 )

@@ -4,7 +4,10 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -170,6 +173,22 @@ def test_call_ids_tell_equal_calls_apart(templated):
     assert extends(agent, first)
 
 
+def test_call_ids_may_change_between_requests_but_not_which_result_is_whose(templated):
+    agent = agent_for(templated("qwen2_5"))
+    agent.ask(Q, CALL.removesuffix("<|im_end|>") + "\n" + CALL, [DIM])
+
+    def history(call_ids, result_ids):
+        calls = [call('{"level":0.5,"fade":false}', call_id=one) for one in call_ids]
+        results = [{"role": "tool", "tool_call_id": one, "content": "r"} for one in result_ids]
+        return [*Q, assistant(None, tool_calls=calls), *results]
+
+    later = [agent.ask(history("ab", "ab"), "ok<|im_end|>", [DIM]), user("R")]
+    forks = [
+        agent.episodes.begin(history("xy", ids) + later, [DIM], episode="e").fork for ids in ("xy", "yx")
+    ]
+    assert forks == [None, "unknown_history"]
+
+
 def test_other_tools_fork_and_arguments_that_only_change_the_header_do_not(templated):
     agent = agent_for(templated("qwen3"))
     messages = [*Q, agent.ask(Q, "7<|im_end|>"), user("R")]
@@ -264,12 +283,33 @@ def test_rewards_and_closing(smol, tmp_path):
         closed = episodes.close("e", 0.5)
         assert closed == episodes.close("e", 0.5) == episodes.fetch("e")
         assert [json.loads(line) for line in (tmp_path / "out.jsonl").open()] == closed["rows"]
-        for late in (lambda: episodes.reward("e", 1), lambda: agent.ask(Q, UNDER)):
+        assert episodes.close("e", 0.5, {"task": "t"}) == closed
+        for late in (
+            lambda: episodes.reward("e", 1),
+            lambda: episodes.close("e", 0.5, {"task": "other"}),
+            lambda: agent.ask(Q, UNDER),
+        ):
             with pytest.raises(ClosedEpisodeError):
                 late()
         agent.answer(under_way, UNDER)
     written = [(len(row.turns), row.reward, row.row["task"]) for row in read_rollouts(tmp_path / "out.jsonl")]
     assert written == [(2, 0.5, "t"), (1, 0.5, "t")]
+
+
+def test_what_the_event_loop_calls_does_not_wait_for_an_episode_that_is_being_written(smol):
+    writing, written = threading.Event(), threading.Event()
+    recorder = Mock(finish=lambda _: writing.set() or written.wait())
+    agent = agent_for(smol, recorder=recorder)
+    messages = [*Q, agent.ask(Q, UNDER), user("R")]
+    abandoned = agent.episodes.begin(messages, episode="e")
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(agent.episodes.close, "e")
+        writing.wait()
+        try:
+            pool.submit(agent.episodes.release, abandoned).result(60)
+            assert pool.submit(agent.episodes.stats).result(60)["turns"] == 1
+        finally:
+            written.set()
 
 
 def test_an_evicted_history_forks_and_does_not_attach_to_a_lookalike(smol):
