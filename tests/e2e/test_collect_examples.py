@@ -1,11 +1,15 @@
-"""The command on real engines: the examples, a forced tool call, and an upstream."""
+"""The command on real engines: the examples, a forced tool call, an upstream, and missing extras."""
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 from tests.collecting import EXAMPLES, trueroll, write_jsonl  # noqa: F401
 from tests.served import serving
 from tests.tiny import SMOL
+from tests.unit.audit.rows import gym_row
 from trueroll import Engine
 from trueroll.rollouts import read_rollouts
 
@@ -35,16 +39,48 @@ def test_a_forced_tool_call_is_run_and_verifies(trueroll, tmp_path, tiny_chat_mo
 
 
 def test_rows_from_an_upstream_have_masks_and_say_that_they_are_not_bit_exact(
-    trueroll, tmp_path, tiny_chat_model
+    trueroll, tmp_path, tiny_chat_model, caplog
 ):
     flags = ["--model", tiny_chat_model, "-n", 2, "--top-k", 4, "--max-tokens", 3, "--limit", 2]
     with (
         Engine(tiny_chat_model, threads=1) as engine,
-        serving(engine, engine.tokenizer, return_sampling_mask=True) as server,
+        serving(engine, engine.tokenizer, return_sampling_mask=True, api_key="hunter2") as server,
     ):
-        flags += ["--upstream", server.url, "--out", out := tmp_path / "r.jsonl"]
+        flags += [
+            "--upstream",
+            server.url,
+            "--upstream-api-key",
+            "hunter2",
+            "--out",
+            out := tmp_path / "r.jsonl",
+        ]
         code, _, errors = trueroll("collect", EXAMPLES / "tasks.jsonl", *flags)
     assert code == 0, errors
     turns = [turn for rollout in read_rollouts(out) for turn in rollout.turns]
     assert [(len(turn.mask.ids), turn.bit_exact) for turn in turns] == [(12, False)] * 4
     assert len({tuple(turn.token_ids) for turn in turns}) == 4
+    assert "hunter2" not in out.read_text() + errors + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("module", "extra", "command"),
+    [
+        ("pyarrow", "parquet", ["collect", "t.parquet", "--model", "m", "--out", "r.jsonl"]),
+        ("pyarrow", "parquet", ["export", "t.jsonl", "--out", "r.parquet"]),
+        (
+            "math_verify",
+            "math",
+            ["collect", "t.jsonl", "--model", "m", "--out", "r", "--reward", "math-verify"],
+        ),
+        ("torch", "train", ["verify", "t.jsonl", "--model", ".", "--scorer", "transformers"]),
+    ],
+)
+def test_a_missing_extra_is_named(trueroll, tmp_path, monkeypatch, module, extra, command):
+    monkeypatch.chdir(tmp_path)
+    Path("t.parquet").write_bytes(b"PAR1")
+    Path("config.json").write_text("{}")
+    write_jsonl(Path("t.jsonl"), [gym_row(([1], [2], [-1.0]))])
+    monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.delitem(sys.modules, "trueroll.rollouts.parquet", raising=False)
+    code, _, errors = trueroll(*command)
+    assert (code, f"pip install '.[{extra}]'" in errors) == (2, True)

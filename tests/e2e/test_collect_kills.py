@@ -1,5 +1,6 @@
 """The real command on a real engine, stopped at random moments. TRUEROLL_KILLS sets how many kills."""
 
+import functools
 import os
 import random
 import signal
@@ -40,7 +41,10 @@ def read(path):
 
 def stop(command, path, size, delay, how):
     """Sends the signal `delay` seconds after the file has `size` bytes. Returns the exit code and errors."""
-    with subprocess.Popen([*command, path], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+    # A shell's background job inherits an ignored SIGINT.
+    heeding = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*command, path], preexec_fn=heeding, **pipes) as process:
         while process.poll() is None and len(read(path)) < size:
             time.sleep(0.002)
         time.sleep(delay)
@@ -51,7 +55,7 @@ def stop(command, path, size, delay, how):
 @pytest.mark.timeout(300 + 30 * KILLS)
 def test_kills_lose_no_row_and_double_none(run, tmp_path):
     (command, whole), path = run, tmp_path / "out.jsonl"
-    chance, kills = random.Random(0), 0
+    chance, rows_at_kills = random.Random(0), []
     for _ in range(3 * KILLS + 3):
         before = read(path)
         starting = chance.random() < 0.2  # While it loads, or reads the file of the run before.
@@ -62,17 +66,21 @@ def test_kills_lose_no_row_and_double_none(run, tmp_path):
         assert read(path).count(b"\n") >= before.count(b"\n")
         if read(path) == whole:
             path.unlink()
-        elif (kills := kills + (code != 0)) == KILLS:
+        elif code:
+            rows_at_kills.append(read(path).count(b"\n"))
+        if len(rows_at_kills) == KILLS:
             break
-    assert kills == KILLS
+    print(f"Rows in the file at each of {len(rows_at_kills)} kills: {rows_at_kills}")
+    assert len(rows_at_kills) == KILLS
     subprocess.run([*command, path], check=True, capture_output=True)
     assert path.read_bytes() == whole
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_ends_cleanly_and_says_how_to_go_on(run, tmp_path, how):
-    (command, whole), path = run, tmp_path / "out.jsonl"
-    code, errors = stop(command, path, 1, 0, how)
+    (command, _), path = run, tmp_path / "out.jsonl"
+    # With so many repeats, it is still running however late the signal comes.
+    code, errors = stop([*command[:-1], "-n", "100", "--out"], path, 1, 0, how)
     assert (code, "--resume" in errors, "Traceback" in errors) == (130, True, False)
-    assert whole.startswith(read(path))
     assert read(path).endswith(b"\n")
+    assert read(path).count(b"\n") % 100 == 0

@@ -58,7 +58,7 @@ def collect(
     """Sample and score rollouts for a file of tasks."""
     from trueroll.collect.collector import Collector
     from trueroll.collect.options import RunOptions
-    from trueroll.collect.output import Output
+    from trueroll.collect.output import Output, failures_path
     from trueroll.collect.tasks import TaskFile
     from trueroll.collect.world import World
 
@@ -83,8 +83,9 @@ def collect(
         raise RequestError(
             "collect reads tasks as text, so it needs a tokenizer. Drop --skip-tokenizer-init."
         )
-    if out.exists() and tasks.exists() and out.samefile(tasks):
-        raise DataError(f"--out is the task file, {tasks}. Give another --out.")
+    for name, path in (("--out", out), ("The failures file of --out", failures_path(out))):
+        if path.exists() and tasks.exists() and path.samefile(tasks):
+            raise DataError(f"{name} is the task file, {tasks}. Give another --out.")
     logging.getLogger("trueroll").setLevel(logging.INFO)
     if logging.lastResort:  # It follows sys.stderr, which the progress bar redirects.
         logging.lastResort.setLevel(logging.INFO)
@@ -103,13 +104,9 @@ def collect(
             print("Stopped. Run the same command with --resume to go on.", file=sys.stderr)
             raise Exit(130) from None
     summary = collector.summary
-    for name, value in [
-        *summary.lines(),
-        ("seed", collector.options.seed),
-        ("file", summary.rollouts and out),
-    ]:
-        if name == "seed" or value:
-            print(f"{name:<12} {value}")
+    written = [("file", out)] if summary.rollouts else []
+    for name, value in [*summary.lines(), ("seed", collector.options.seed), *written]:
+        print(f"{name:<12} {value}")
     if summary.failed:
         print(
             f"error: {summary.failed:,} of {collector.total:,} rollouts failed; {output.failures_path} "

@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from importlib import import_module
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from queue import SimpleQueue
+from types import ModuleType
 from typing import Any
 
 from trueroll.core import RequestError
@@ -20,16 +22,13 @@ def load_object(name: str, flag: str) -> Any:
     module, _, attribute = name.rpartition(":")
     if not (module and attribute):
         raise RequestError(f"{flag} is {name!r}; write it as module:name or file.py:name.")
-    if module.endswith(".py"):
-        path = Path(module).resolve()
-        if not path.is_file():
-            raise RequestError(f"{flag} is {name!r}, but there is no file {module}. Check the path.")
-        sys.path.insert(0, str(path.parent))
-        module = path.stem
-    elif os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    path = Path(os.path.expanduser(module)).resolve() if module.endswith(".py") else None
+    if path is not None and not path.is_file():
+        raise RequestError(f"{flag} is {name!r}, but there is no file {module}. Check the path.")
+    if (folder := os.getcwd() if path is None else str(path.parent)) not in sys.path:
+        sys.path.append(folder)  # Last, so that a neighbour named random.py breaks no library.
     try:
-        found = getattr(import_module(module), attribute)
+        found = getattr(import_module(module) if path is None else _import_file(path), attribute)
     except Exception as error:
         raise RequestError(
             f"Cannot load {flag} {name}: {describe(error)}. Check the name and the code."
@@ -37,6 +36,20 @@ def load_object(name: str, flag: str) -> Any:
     if not callable(found):
         raise RequestError(f"{flag} {name} is {found!r:.40}; name a function or a class.")
     return found
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name, unless that is another module's, as math.py's is."""
+    known = find_spec(path.stem) if path.stem.isidentifier() else None
+    if known and known.origin and Path(known.origin).resolve() == path:
+        return import_module(path.stem)
+    name = f"{path.stem}_py"
+    if getattr(sys.modules.get(name), "__file__", None) != str(path):
+        spec = spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+    return sys.modules[name]
 
 
 def describe(error: BaseException) -> str:

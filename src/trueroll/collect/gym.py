@@ -13,7 +13,7 @@ from trueroll.rollouts.jsonfile import dumps
 
 # A tool's name becomes a path on the server, so it must be one plain segment and none of the server's own.
 _TOOL_NAME = re.compile(r"[\w-][\w.-]*")
-_OWN_ROUTES = ("seed_session", "close_session", "verify", "aggregate_metrics")
+_OWN_ROUTES = ("seed_session", "close_session", "verify", "aggregate_metrics", "mcp")
 _MAX_REPLY_BYTES = 2**28
 
 
@@ -101,9 +101,7 @@ class GymSession:
         verdict = await self._ask("verify", self._task | row)
         if not isinstance(verdict, dict) or verdict.get("reward") is None:
             raise BackendError(f"{self._server.name}/verify gave no reward: {verdict!r:.200}")
-        if failure := verdict.get(
-            "_ng_failure_class"
-        ):  # It comes with a reward of 0, which measures nothing.
+        if failure := verdict.get("_ng_failure_class"):  # Its reward of 0 measures nothing.
             raise BackendError(f"{self._server.name}/verify failed: {failure}")
         return verdict
 

@@ -64,14 +64,15 @@ class TaskOptions:
     def of(cls, request: Json) -> Self:
         if name := next((name for name in _NEEDS_STORED_STATE if name in request), None):
             raise RequestError(f"{name} is not supported; put the whole conversation in `input`.", name)
-        metadata = _object("metadata", request.get("metadata"))
-        body = _object("metadata.extra_body", metadata.get("extra_body"))
-        kwargs = _object("metadata.chat_template_kwargs", metadata.get("chat_template_kwargs"))
-        kwargs = _object("chat_template_kwargs", body.pop("chat_template_kwargs", None)) | kwargs
-        if effort := _object("reasoning", request.get("reasoning")).get("effort"):
+        metadata = json_object("metadata", request.get("metadata"))
+        body = json_object("metadata.extra_body", metadata.get("extra_body"))
+        kwargs = json_object("metadata.chat_template_kwargs", metadata.get("chat_template_kwargs"))
+        kwargs = json_object("chat_template_kwargs", body.pop("chat_template_kwargs", None)) | kwargs
+        if effort := json_object("reasoning", request.get("reasoning")).get("effort"):
             kwargs.setdefault("reasoning_effort", effort)
         named = {ours: request[theirs] for theirs, ours in REQUEST_SETTINGS.items() if theirs in request}
-        if grammar := _grammar(_object("text.format", _object("text", request.get("text")).get("format"))):
+        text = json_object("text", request.get("text"))
+        if grammar := _grammar(json_object("text.format", text.get("format"))):
             named["grammar"] = grammar
         params = replace(_extra_body(body), **named) if named or body else _NEUTRAL
         choice: Any = request.get("tool_choice", "auto")
@@ -90,7 +91,7 @@ def _names(request: Json) -> list[str]:
     return [tool["function"]["name"] for tool in to_chat_tools(request.get("tools"))]
 
 
-def _object(name: str, value: object) -> Json:
+def json_object(name: str, value: object) -> Json:
     """Gym's metadata holds objects as JSON text."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else {} if value is None else value
@@ -105,7 +106,7 @@ def _grammar(wanted: Json) -> Grammar | None:
     kind = wanted.get("type", "text")
     if kind not in ("text", "json_object", "json_schema"):
         raise refusal("text.format.type", kind, "text, json_object or json_schema")
-    schema = _object("text.format.schema", wanted.get("schema")) or {"type": "object"}
+    schema = json_object("text.format.schema", wanted.get("schema")) or {"type": "object"}
     return None if kind == "text" else Grammar("json_schema", json.dumps(schema))
 
 

@@ -20,6 +20,10 @@ _HOLD_SECONDS = 300
 _BLOCK = 4096
 
 
+def failures_path(path: Path) -> Path:
+    return path.parent / f"{path.stem}_failures.jsonl"
+
+
 class Output:
     """Takes the lock at once, but changes no existing file until `begin`."""
 
@@ -27,7 +31,7 @@ class Output:
         if resume and overwrite:
             raise DataError("--resume keeps the file and --overwrite drops it; give one of them.")
         self.path = Path(path)
-        self.failures_path = self.path.with_name(f"{self.path.stem}_failures.jsonl")
+        self.failures_path = failures_path(self.path)
         self.earlier_run: Json | None = None
         self.resuming = resume
         self._overwrite = overwrite

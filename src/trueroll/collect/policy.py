@@ -28,10 +28,10 @@ class Policy:
     def __init__(
         self, backend: Backend, tokenizer: Tokenizer, run: RunOptions, task: Task, tools: Sequence[Json]
     ) -> None:
-        """`tools` are the environment's, which join the task's own."""
+        """`tools` are the environment's. They join the task's own, which win where names are equal."""
         self._backend, self._tokenizer, self._run, self._task = backend, tokenizer, run, task
         self._options = options = TaskOptions.of(task.request)
-        declared = to_chat_tools([*task.request.get("tools", ()), *tools])
+        declared = to_chat_tools([*tools, *task.request.get("tools", ())])
         self.tools = {tool["function"]["name"]: tool for tool in declared}
         self._params = replace(options.params, convention=backend.info.convention, **run.sampling)
         if options.tool_choice == "required":
@@ -71,9 +71,8 @@ class Policy:
             conversation={key: value for key, value in conversation.items() if value},
         )
         samples = await self._backend.complete(request)
-        if [sample.index for sample in samples if sample.finish_reason in ("stop", "length")] != list(
-            repeats
-        ):
+        finished = [sample.index for sample in samples if sample.finish_reason in ("stop", "length")]
+        if finished != list(repeats):
             raise BackendError("The backend aborted the request.")
         info = self._backend.info
         named = replace(request, request_id=str(seed))  # Tool-call ids derive from this name.

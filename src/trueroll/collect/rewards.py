@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import sys
 import unicodedata
@@ -21,6 +22,14 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _SCIENTIFIC = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,3}", re.ASCII)
+# What stands for a number in some locale or spreadsheet. As text, it would match no reply.
+_ALMOST_NUMBER = re.compile(
+    r"""[-+–]?\d{1,3}(?:[.\s'’]\d{3})+(?:[.,]\d+)?  # 1.000.000, 1 234,5
+    | [-+–]?\d+,\d+ | \(\d+(?:\.\d+)?\) | \d[\d.,]*- | –\d[\d.,]*  # 3,5, (7), 7-
+    | \#(?:N/A|[A-Z/0]+[!?]) | NaN | nan""",
+    re.VERBOSE,
+)
+_PLAIN = str.maketrans("−－．’‘“”０１２３４５６７８９", "--.''\"\"0123456789")
 
 
 def _value(number: str) -> Fraction:
@@ -30,7 +39,7 @@ def _value(number: str) -> Fraction:
 
 def as_number(answer: str) -> Fraction | None:
     """An answer that is one number, or that ends in GSM8K's "#### number"."""
-    text = answer.rpartition("####")[2].strip().replace("−", "-").removeprefix("+")
+    text = answer.rpartition("####")[2].strip().translate(_PLAIN).removeprefix("+")
     return _value(text) if _NUMBER.fullmatch(text) or _SCIENTIFIC.fullmatch(text) else None
 
 
@@ -45,15 +54,15 @@ def exact(reply: str, answer: str) -> bool:
 
 def contains(reply: str, answer: str) -> bool:
     """As whole words, in any letter case: "Paris" is not in "comparison"."""
-    words = _composed(answer.casefold()).split()
+    words = _composed(answer.casefold()).translate(_PLAIN).split()
     # Scripts from Thai on are mostly written without spaces, so their words have no edges.
     edges = [char.isalnum() and char < "\u0e00" for char in (words[0][0], words[-1][-1])]
     pattern = r"(?<!\w)" * edges[0] + r"\s+".join(map(re.escape, words)) + r"(?!\w)" * edges[1]
-    return re.search(pattern, _composed(reply.casefold())) is not None
+    return re.search(pattern, _composed(reply.casefold()).translate(_PLAIN)) is not None
 
 
 def last_number(reply: str, answer: str) -> bool:
-    numbers = _NUMBER.findall(reply.replace("−", "-"))
+    numbers = _NUMBER.findall(reply.translate(_PLAIN))
     return bool(numbers) and _value(numbers[-1]) == as_number(answer)
 
 
@@ -69,11 +78,17 @@ _RULES: dict[str, Callable[[str, str], bool]] = {
 }
 
 
+def _is_answer(value: object) -> bool:
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return isinstance(value, str | int) and bool(str(value).strip())
+
+
 def _answers(task: Json) -> list[str]:
     """A list of answers means that any of them is right."""
     given = task.get("answer")
     values = [] if given is None else given if isinstance(given, list) else [given]
-    if not all(isinstance(value, str | int | float) and str(value).strip() for value in values):
+    if not all(map(_is_answer, values)):
         raise DataError(
             f"the answer is {given!r:.60}, but a built-in reward needs text, a number or a list of those "
             "(--reward module:function takes anything)"
@@ -97,8 +112,15 @@ class Reward:
     def check(self, task: Json) -> None:
         """Refuse an answer that no reply could match."""
         for answer in _answers(task) if self.needs_answer else ():
-            if self.name == "last-number" and as_number(answer) is None:
+            if as_number(answer) is not None:
+                continue
+            if self.name == "last-number":
                 raise DataError(f"the answer is {answer!r:.40}, and last-number needs a number like 1234.5")
+            if self.name == "auto" and _ALMOST_NUMBER.fullmatch(answer.strip()):
+                raise DataError(
+                    f"the answer {answer!r:.40} may stand for a number; write numbers as in -1234.5, or give "
+                    "--reward contains if it is text"
+                )
 
     async def __call__(self, reply: str, task: Json, worker: Worker) -> Any:
         if self._function is not None:

@@ -4,7 +4,8 @@ import codecs
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Generator, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -15,7 +16,7 @@ from trueroll.rollouts.jsonfile import MAX_ROW_CHARS, Broken, json_rows, open_te
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # Lines.
 _JSON_COLUMNS = ("messages", "tools", "responses_create_params")
-_DECIMAL_COMMA = re.compile(r"[-+]?\d[\d. ]*,\d+")
+_LOCAL_NUMBER = re.compile(r"[-+]?(?:\d[\d. ]*,\d+|[1-9]\d{0,2}\.\d{3})")  # 3,5 and 1.234
 
 
 def column_key(name: str) -> str:
@@ -25,7 +26,7 @@ def column_key(name: str) -> str:
 
 def table_rows(
     path: Path, prompt_columns: Collection[str], answer_column: str, encoding: str | None = None
-) -> Iterator[tuple[str, Any]]:
+) -> Generator[tuple[str, Any], None, None]:
     """Each row with its place, such as "line 3". A row that cannot be read comes as `Broken`."""
     if encoding is not None:
         try:
@@ -79,10 +80,8 @@ def _csv_rows(path: Path, file: TextIO, prompts: set[str], answer: str) -> Itera
         return
     above, delimiter, header = _find_header(path, head, prompts)
     keys = list(map(column_key, header))
-    if twice := next(
-        (name for name, key in zip(header, keys, strict=True) if key and keys.count(key) > 1), 0
-    ):
-        raise DataError(f"{path}, line {above + 1}: two columns are named {twice!r}. Rename one.")
+    if twice := [key for key, count in Counter(keys).items() if key and count > 1]:
+        raise DataError(f"{path}, line {above + 1}: two columns are named {twice[0]!r}. Rename one.")
     body = chain(head[above + 1 :], lines)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
@@ -120,10 +119,10 @@ def _csv_row(header: list[str], cells: list[str], delimiter: str, answer: str) -
                 row[name] = json.loads(cell)
             except (ValueError, RecursionError):
                 raise DataError(f"the column {name!r} does not hold JSON") from None
-        elif column_key(name) == answer and delimiter == ";" and _DECIMAL_COMMA.fullmatch(cell):
+        elif column_key(name) == answer and delimiter == ";" and _LOCAL_NUMBER.fullmatch(cell):
             raise DataError(
-                f"in a file with semicolons, the comma of the answer {cell!r} may be a decimal mark or may "
-                "not; write numbers as in 1234.5, or save the file with commas"
+                f"in a file with semicolons, the mark in the answer {cell!r} may be a decimal mark or part "
+                "thousands; write numbers as in 1234.5, or save the file with commas"
             )
     return row
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -10,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from trueroll.collect.options import TaskOptions
+from trueroll.collect.options import TaskOptions, json_object
 from trueroll.collect.tables import column_key, table_rows
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import TOKEN_FIELDS, Json, to_flat_tools, to_items, to_messages, with_ids
@@ -19,6 +20,7 @@ from trueroll.rollouts.rows import NewerFormatError, check_format
 
 REQUEST = "responses_create_params"
 _MAX_DEPTH = 100
+_SURROGATE = "its text holds half of a surrogate pair, which is no character"
 _PROMPT_COLUMNS = (REQUEST, "messages", "prompt")
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 # What a collector or a verifier adds to a task.
@@ -71,7 +73,7 @@ class TaskFile:
         try:
             self._db.execute("CREATE TABLE tasks (number INTEGER UNIQUE, digest, place, row)")
             self._db.execute("CREATE INDEX by_digest ON tasks (digest)")
-            with closing(table_rows(self.path, self._prompt_columns, self._answer_column, encoding)) as rows:  # type: ignore[type-var]
+            with closing(table_rows(self.path, self._prompt_columns, self._answer_column, encoding)) as rows:
                 for _ in islice(filter(None, (self._add(*entry, check) for entry in rows)), limit):
                     self.count += 1
             if not self.count:
@@ -112,7 +114,7 @@ class TaskFile:
                 raise DataError(f"the row is {raw!r:.40}, not an object with a prompt")
             _check_depth(raw)
             row = self._gym_row(raw)
-            if (index := self._index(raw, digest := _digest(row[REQUEST]).digest())) is None:
+            if (index := self._index(raw, digest := _identity(row, raw))) is None:
                 return False
             task = Task(index, place, row)
             if not task.messages:
@@ -127,7 +129,7 @@ class TaskFile:
             reason = reasons.get(type(error)) or str(error).rstrip(".")
             raise DataError(f"{self.path}, {place}: {reason}. Repair or remove that row.") from None
         self._db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?)", (index, digest, place, text))
-        self._digest.update(_digest([index, row]).digest())
+        self._digest.update(_digest([index, row]))
         self.answered += "answer" in row
         return True
 
@@ -170,13 +172,10 @@ class TaskFile:
             request = _clean_request({"input": _input(key, prompt), "tools": tools and row.pop(tools[0])})
         for name in [name for name in row if column_key(name) == "answer"]:
             del row[name]
-        if answer is not None and answer[1] != "":
+        if answer is not None and not _is_missing(answer[1]):
             row["answer"] = answer[1]
         row.pop(REQUEST, None)
         return {REQUEST: request, **row}
-
-
-_SURROGATE = "its text holds half of a surrogate pair, which is no character"
 
 
 def _check_depth(row: Json) -> None:
@@ -188,6 +187,11 @@ def _check_depth(row: Json) -> None:
         if not (level := [value for value in inside if isinstance(value, dict | list)]):
             return
     raise DataError(f"the row is nested too deeply: more than {_MAX_DEPTH} levels")
+
+
+def _is_missing(value: object) -> bool:
+    """An empty cell, or what pandas makes of one."""
+    return value == "" or (isinstance(value, float) and math.isnan(value))
 
 
 def _is_rollout(raw: Json) -> bool:
@@ -239,5 +243,14 @@ def _as_json(value: object) -> str:
     return str(value)
 
 
-def _digest(value: object) -> "hashlib._Hash":
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_as_json).encode())
+def _identity(row: Json, raw: Json) -> bytes:
+    """What the rows of one task have in common. A verifier's keys differ, and so may Gym's seeds."""
+    request = dict(row[REQUEST])
+    metadata = json_object("metadata", request.get("metadata"))
+    body = json_object("metadata.extra_body", metadata.get("extra_body"))
+    request["metadata"] = metadata | {"extra_body": body | {"seed": None}}
+    return _digest(request if _is_rollout(raw) else row | {REQUEST: request})
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_as_json).encode()).digest()

@@ -25,10 +25,8 @@ class World:
         if isinstance(env, str) and env.lower().startswith(("http://", "https://")):
             from trueroll.collect import gym  # Its HTTP client is slow to import.
 
-            self.server, self.name = (
-                gym.ResourcesServer(env),
-                "nemo-gym",
-            )  # Gym picks new ports at each launch.
+            self.server = gym.ResourcesServer(env)
+            self.name = "nemo-gym"  # Not its URL: Gym picks new ports at each launch.
         elif env is not None:
             found = load_object(env, "--env") if isinstance(env, str) else env
             if not (isinstance(found, type) and issubclass(found, Environment)):
@@ -54,6 +52,8 @@ class World:
         if not self.scored_by_environment:
             self.reward.check(task.row)
         for name in (tool["name"] for tool in task.request.get("tools", ())):
+            if not name.strip():
+                raise DataError("one of its tools has no name")
             if self.server is not None:
                 self.server.check_tool(name)
             elif self._by_method and name not in (tool["name"] for tool in self.tools):

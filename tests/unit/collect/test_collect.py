@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from tests.collecting import speaking, tokenizer
+from tests.collecting import speaking, tokenizer, write_jsonl
 from trueroll.collect import output
 from trueroll.rollouts import RolloutWriter, read_rollouts
 
@@ -111,6 +111,12 @@ def test_an_existing_file_is_never_changed_unasked(collect, tmp_path, content, f
     ran = collect(TASKS, says_index(), *flags)
     assert (ran.code, ran.path.read_bytes()) == (2, content)
     assert len(collect(TASKS, says_index(), "--overwrite").rows) == 5
+
+
+def test_the_failures_file_of_a_run_is_not_replaced_while_it_gives_the_tasks(collect, tmp_path):
+    tasks = write_jsonl(tmp_path / "out_failures.jsonl", TASKS)
+    ran = collect(tasks, says_index(), "--overwrite")
+    assert (ran.code, "is the task file" in ran.err, tasks.exists()) == (2, True, True)
 
 
 def test_a_second_writer_is_refused(collect, tmp_path):

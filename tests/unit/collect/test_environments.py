@@ -171,6 +171,14 @@ def test_a_reward_function_gets_the_reply_and_the_task(collect, tmp_path, monkey
     assert collect([TASK], in_turn("Oh yes"), "--reward", "my_rewards:score").rows[0]["reward"] == 2
 
 
+def test_a_file_is_loaded_whatever_other_module_has_its_name(collect, tmp_path):
+    for value, name in enumerate(["a/math.py", "b/math.py", "a/same.py", "b/same.py", "a/v1.2.py"]):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_text(f"import math\ndef score(reply, task): return math.floor({value}.5)")
+        ran = collect([TASK], in_turn("Yes."), "--reward", f"{path}:score", "--overwrite")
+        assert [row["reward"] for row in ran.rows] == [value]
+
+
 def test_a_dead_backend_ends_the_run_and_stops_the_other_tasks(collect):
     backend = in_turn("Yes.")
 

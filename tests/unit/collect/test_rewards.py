@@ -2,6 +2,7 @@ import pytest
 
 from tests.collecting import speaking
 from trueroll.collect import rewards
+from trueroll.core import DataError
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,8 @@ from trueroll.collect import rewards
         ("last_number", "9007199254740993", "9007199254740992", False),
         ("last_number", "9" * 5000, "9", False),
         ("last_number", "none", "0", False),
+        ("auto", "It is 12.", "１２", True),
+        ("auto", "O'Brien", "O’Brien", True),
         ("auto", "7 is not it: 17", "7", False),
         ("auto", "Blue, I think. 3", "blue", True),
     ],
@@ -45,3 +48,19 @@ def test_math_verify_compares_meaning(collect):
     tasks = [{"prompt": "Half?", "answer": r"\frac{1}{2}"}]
     ran = collect(tasks, speaking(lambda _, index: replies[index]), "-n", 3, "--reward", "math-verify")
     assert [row["reward"] for row in ran.rows] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["1.000.250", "1 234,5", "1\u202f000", "1'000", "3,5", "(7)", "7-", "–7", "NaN", "#DIV/0!", "#N/A"],
+)
+def test_a_number_in_another_spelling_is_not_taken_for_text(answer):
+    with pytest.raises(DataError, match=r"may stand for a number.*--reward contains"):
+        rewards.Reward("auto").check({"answer": answer})
+    rewards.Reward("contains").check({"answer": answer})
+
+
+def test_text_with_digits_is_text_and_a_missing_answer_is_unscored(collect):
+    answers = ["1,250", "1.234", "(3, 4)", "3-4", "1.2.3", "Nan", "2024-01-05", float("nan")]
+    ran = collect([{"prompt": "a", "answer": answer} for answer in answers], speaking(lambda *_: "1250"))
+    assert [row["reward"] for row in ran.rows] == [1, 0, 0, 0, 0, 0, 0, None]

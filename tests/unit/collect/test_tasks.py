@@ -136,6 +136,11 @@ def gym(**request):
         ('prompt,answer\n"a,b\n', "line 2: the quotes do not pair up"),
         ("prompt,Prompt\na,b\n", "two columns are named"),
         ("prompt;answer\nHalf of 7?;3,5\n", "may be a decimal mark"),
+        ("prompt;answer\nTwice 617?;1.234\n", "may be a decimal mark"),
+        (
+            "".join(f'{{"prompt": "a", "secret": {secret}, "_ng_task_index": 0}}\n' for secret in (1, 2)),
+            "both have the index 0",
+        ),
         ("PK\x03\x04", "spreadsheet"),
         ("PAR1 cut", "as Parquet"),
     ],
@@ -157,6 +162,13 @@ def test_the_limit_counts_tasks_and_not_their_rollouts(tmp_path):
     rows = [json.loads(gym(input=f"q{i // 3}")) | {"response": {}, "reward": i} for i in range(12)]
     tasks = read(write_jsonl(tmp_path / "old.jsonl", rows), limit=2)
     assert [task.row for task in tasks] == [{"responses_create_params": {"input": f"q{i}"}} for i in (0, 1)]
+
+
+@pytest.mark.parametrize("result", [{}, {"response": {}}])
+def test_repeats_to_which_gym_added_seeds_are_one_task(tmp_path, result):
+    seeded = (gym(metadata={"extra_body": json.dumps({"top_k": 5, "seed": seed})}) for seed in range(3))
+    rows = [json.loads(row) | result | {"_ng_task_index": 4} for row in seeded]
+    assert [task.index for task in read(write_jsonl(tmp_path / "gym.jsonl", rows))] == [4]
 
 
 def test_every_gym_file_of_tasks_or_rollouts_is_valid_input(shared_data):
