@@ -34,3 +34,13 @@ def turn_after(parent, number):
     return Turn.of(
         sample, SamplingParams(top_k=2), INFO, context=context, id=number, parent=parent and parent.id
     )
+
+
+def places(value, path=()):
+    """The path of every value inside a JSON value."""
+    children = (
+        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    )
+    for key, child in children:
+        yield (*path, key)
+        yield from places(child, (*path, key))

@@ -84,7 +84,7 @@ def test_gyms_own_types_validate_our_rows_and_keep_their_tokens(folder):
         turn_after(root, 1), mask=Mask.from_rows([range(5000)] * 3), tools=to_flat_tools([{"name": "f"}])
     )
     rows = episode_rows([root, wide, turn_after(root, 2)], episode="unscored")
-    for path in (*folder.glob("*.ours.jsonl"), ROOT / "tests/unit/rollouts/format-1.jsonl"):
+    for path in (*folder.glob("*.ours.jsonl"), *ROOT.glob("tests/unit/rollouts/format-*.jsonl")):
         rows += read_jsonl(path)
     control = rows[-1] | {"response": rows[-1]["response"] | {"created_at": None}}
     path = write_jsonl(folder / "all.jsonl", [*rows, control])

@@ -24,6 +24,10 @@ def pack(ids: NDArray[np.int32]) -> bytes:
 
 
 def unpack(data: bytes) -> NDArray[np.int32]:
+    return np.flatnonzero(np.unpackbits(_inflate(data), bitorder="little")).astype(np.int32)
+
+
+def _inflate(data: bytes) -> NDArray[np.uint8]:
     inflater = zlib.decompressobj()
     try:
         bitmap = inflater.decompress(data, _MAX_BITMAP_BYTES)
@@ -31,7 +35,7 @@ def unpack(data: bytes) -> NDArray[np.int32]:
         raise DataError(f"a sampling mask's bitmap is damaged ({error})") from None
     if not inflater.eof:
         raise DataError(f"a sampling mask's bitmap is cut, or longer than {_MAX_BITMAP_BYTES} bytes")
-    return np.flatnonzero(np.unpackbits(np.frombuffer(bitmap, np.uint8), bitorder="little")).astype(np.int32)
+    return np.frombuffer(bitmap, np.uint8)
 
 
 def mask_to_json(mask: Mask | None) -> list[list[int]] | dict[str, Any] | None:
@@ -59,22 +63,23 @@ def mask_from_json(value: object) -> Mask | None:
         raise DataError("sampling_mask is an object without the lists `sets` and `rows`")
     if not all(type(place) is int and 0 <= place < len(sets) for place in rows):
         raise DataError("sampling_mask.rows names a set that sampling_mask.sets lacks")
-    decoded, total = {}, 0
-    for place, uses in Counter(rows).items():
-        decoded[place] = _set_from_json(sets[place])
-        if (total := total + uses * len(decoded[place])) > _MAX_IDS:
+    stored, total = {}, 0
+    for place, uses in Counter(rows).items():  # Counted first: a few bytes can stand for gigabytes of ids.
+        found = stored[place] = _set_from_json(sets[place])
+        size = int(np.bitwise_count(_inflate(found)).sum()) if isinstance(found, bytes) else len(found)
+        if (total := total + uses * size) > _MAX_IDS:
             raise DataError(f"one turn's sampling masks hold more than {_MAX_IDS} ids")
+    decoded = {place: unpack(ids) if isinstance(ids, bytes) else ids for place, ids in stored.items()}
     return Mask.from_rows([decoded[place] for place in rows])
 
 
-def _set_from_json(value: object) -> NDArray[np.int32]:
+def _set_from_json(value: object) -> NDArray[np.int32] | bytes:
     if not isinstance(value, str):
         return _from_lists([value]).ids
     try:
-        data = base64.b64decode(value, validate=True)
+        return base64.b64decode(value, validate=True)
     except ValueError:
         raise DataError("a sampling mask's bitmap is not base64") from None
-    return unpack(data)
 
 
 def _from_lists(rows: Any) -> Mask:

@@ -28,6 +28,7 @@ _SPAN = {"version": pa.string(), "start": pa.int32(), "end": pa.int32(), "finger
 _TURN = {
     "start": pa.int32(),
     "end": pa.int32(),
+    "output_start": pa.int32(),
     "settings": pa.string(),
     "logprobs_mode": pa.string(),
     "finish_reason": pa.string(),
@@ -47,6 +48,7 @@ _SCHEMA = pa.schema(
         "episode": pa.string(),
         "branch": pa.int32(),
         "unused": pa.bool_(),
+        "interrupted": pa.bool_(),
         "truncated": pa.bool_(),
         "bit_exact": pa.bool_(),
     },
@@ -111,6 +113,7 @@ def _record(rollout: Rollout, flat: FlatRow) -> Json:
         "episode": rollout.episode,
         "branch": rollout.branch,
         "unused": rollout.unused,
+        "interrupted": rollout.interrupted,
         "truncated": rollout.truncated,
         "bit_exact": all(turn.bit_exact for turn in flat.turns),
     }
@@ -121,6 +124,7 @@ def _turn(turn: Turn) -> Json:
     return {
         "start": start,
         "end": start + len(turn.token_ids),
+        "output_start": start if turn.output_start is None else turn.output_start,
         "settings": None if settings is None else dumps(settings).decode().rstrip(),
         "logprobs_mode": turn.logprobs_mode,
         "finish_reason": turn.finish_reason,

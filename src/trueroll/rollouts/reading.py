@@ -32,6 +32,7 @@ class Rollout:
     branch: int = 0  # An episode that forks has one row per branch, each with the episode's reward.
     branches: int = 1
     unused: bool = False  # The agent went on from another reply to the same prompt.
+    interrupted: bool = False  # The episode had not ended: its server was killed, or is still running.
     truncated: bool = False
     failure: str | None = None  # For a row of a failures file.
 
@@ -71,6 +72,7 @@ class Rollout:
             branch=typed(header, "branch", int) or 0,
             branches=typed(header, "branches", int) or 1,
             unused=typed(header, "unused", bool) or False,
+            interrupted=typed(header, "interrupted", bool) or False,
             truncated=details.get("reason") == "max_output_tokens",
             failure=None if failure is None else str(row.get("_ng_failure_message") or failure),
         )

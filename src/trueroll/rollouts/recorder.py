@@ -19,7 +19,7 @@ from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps, loads
 from trueroll.rollouts.rows import FORMAT, check_format, episode_rows, is_torn_row
-from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields
+from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields, typed
 from trueroll.rollouts.writer import RolloutWriter, append_whole, writing
 
 
@@ -141,13 +141,14 @@ class Journal:
                 if "turn" in entry:
                     check_format(entry)
                     journal.episode = str(entry["episode"])
-                    journal.turns.append(parse_turn(**entry["turn"]))
+                    journal.turns.append(_checked(parse_turn(**entry["turn"])))
                 else:
-                    journal.reward, journal.extra = entry["reward"], dict(entry["extra"])
+                    journal.reward = typed(entry, "reward", float, int, bool)
+                    journal.extra = dict(entry["extra"])
                 journal.size += len(line)
         except FileNotFoundError:
             return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(
                 f"Cannot read the open episode in {path}: {error}. Move that file away."
             ) from None
@@ -158,6 +159,17 @@ class Journal:
         return episode_rows(
             self.turns, episode=self.episode, reward=self.reward, extra=self.extra, notes=notes
         )
+
+
+def _checked(turn: Turn) -> Turn:
+    lists = (turn.context, turn.items, turn.tools)
+    if not turn.items or not all(type(one) is list and set(map(type, one)) <= {dict} for one in lists):
+        raise DataError("a turn's items are not lists of objects")
+    if not all(isinstance(item.get("type"), str) for item in (*turn.context, *turn.items)):
+        raise DataError("an item has no type")
+    if turn.parent is not None and turn.parent >= turn.id:
+        raise DataError(f"turn {turn.id} does not come after its parent")
+    return turn
 
 
 def _whole_lines(path: Path) -> Iterator[bytes]:

@@ -91,7 +91,7 @@ def episode_rows(
             "branch": branch,
             "branches": len(ends),
             "unused": end in unused,
-            "scored": reward is not None,
+            "scored": row.get("mask_sample") is not True,
             **(notes or {}),
             "turns": [replay_entry(turn) for turn in path[-trained:]],
         }

@@ -129,6 +129,7 @@ class Turn:
 
 
 _NEUTRAL = SamplingParams()
+_KNOWN_SETTINGS = frozenset(vars(_NEUTRAL))
 
 
 def token_fields(turn: Turn) -> Json:
@@ -213,6 +214,8 @@ def _parse_params(entry: Json) -> SamplingParams | None:
     seed = entry.get("seed")  # Written as text, since many JSON readers round whole numbers past 2**53.
     if isinstance(seed, str) and re.fullmatch(r"-?[0-9]{1,20}", seed):
         seed = int(seed)
+    if unknown := sorted(settings.keys() - _KNOWN_SETTINGS):  # Ignoring it would make every replay wrong.
+        raise DataError(f"this release does not know the sampling setting {unknown[0]!r:.60}")
     return SamplingParams.from_json(settings | {"seed": seed, "logprobs_mode": entry.get("logprobs_mode")})
 
 

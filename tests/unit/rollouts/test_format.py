@@ -1,8 +1,12 @@
 """Rows, the reader, the flat view and the export."""
 
+import base64
 import copy
 import json
+import zlib
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +15,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.collecting import write_jsonl
-from tests.turns import turn_after
+from tests.collecting import read_jsonl, write_jsonl
+from tests.tiny import write_tiny_model
+from tests.turns import places, turn_after
 from trueroll.core import DataError, Grammar, Mask, SamplingParams, WeightSpan
-from trueroll.rollouts import Rollout, episode_rows, flatten, read_rollouts
+from trueroll.rollouts import Rollout, episode_rows, flatten, masks, read_rollouts
 from trueroll.rollouts.jsonfile import dumps, loads
-from trueroll.rollouts.masks import unpack
+from trueroll.rollouts.recorder import Journal
 
 FIXTURE = Path(__file__).with_name("format-1.jsonl")
+SERVED = FIXTURE.with_name("format-1-served.jsonl")
 
 
 def stored(turns, **options):
@@ -122,6 +128,45 @@ def test_the_stored_file_of_format_1_opens():
     assert (len(flat.turns), len(flat.token_ids), flat.loss_mask.sum(), len(flat.mask.ids)) == (4, 139, 23, 0)
 
 
+def test_the_stored_episodes_of_format_1_open_and_replay_bit_for_bit(tmp_path, trueroll, tiny_model):
+    """One episode, finished and still open, with a tool call, a dropped retry, a fork and two versions."""
+    rollouts = list(read_rollouts(SERVED))
+    shape = [([0, 2], False, None), ([3], False, "reasoning_dropped"), ([1], True, None)]
+    assert [([t.id for t in r.turns], r.unused, r.turns[-1].fork) for r in rollouts] == shape * 2
+    assert [(r.episode, r.interrupted, r.reward, r.row["note"]) for r in rollouts[2:4]] == [
+        ("served", False, 0.5, "kept"),
+        ("open", True, 0.5, "kept"),
+    ]
+    later = write_tiny_model(tmp_path, seed=1)
+    code, printed, _ = trueroll("verify", SERVED, "--model", tiny_model, "--model", f"1={later}")
+    assert (code, "24 logprobs, 18 masks, 24 seeded draws" in printed) == (0, True)
+
+
+def test_what_is_written_today_holds_all_that_format_1_did():
+    journal = Journal.read(*SERVED.parent.glob("*.open/*.journal"))
+    written = episode_rows(journal.turns, episode="served", reward=journal.reward, extra=journal.extra)
+    kept = read_jsonl(SERVED)
+    for path in places(kept):
+        before, now = (reduce(getitem, path, rows) for rows in (kept, written))
+        assert isinstance(before, dict | list) or before == now, path
+
+
+def test_a_setting_that_a_row_leaves_out_keeps_its_meaning():
+    """Rows hold only the settings that are not neutral, so these defaults are part of the format."""
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "min_tokens": 0, "convention": "vllm"}
+    neutral |= {"repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "ignore_eos": False}
+    assert SamplingParams(**neutral, return_sampling_mask=True).to_json() == {}
+
+
+def test_an_unknown_key_is_ignored_but_an_unknown_setting_is_not():
+    row = two_turn_row()
+    row["trueroll"]["later"] = row["trueroll"]["turns"][0]["later"] = 1
+    assert len(Rollout.from_row(row).turns) == 2
+    row["trueroll"]["turns"][0]["settings"]["typical_p"] = 0.5
+    with pytest.raises(DataError, match="does not know the sampling setting 'typical_p'"):
+        Rollout.from_row(row)
+
+
 def test_a_foreign_row_with_a_break_is_two_sequences():
     row = two_turn_row()
     del row["trueroll"]
@@ -139,8 +184,15 @@ def test_wide_masks_are_small_and_whole_in_records_and_parquet(tmp_path, truerol
     assert trueroll("export", path, "--out", tmp_path / "r.parquet")[0] == 0
     [row] = pq.read_table(tmp_path / "r.parquet").to_pylist()
     assert row["sampling_mask"] == [[], None, [5, 101], None]
-    assert np.array_equal(unpack(row["wide_masks"][3]), wide)
+    assert np.array_equal(masks.unpack(row["wide_masks"][3]), wide)
     assert (tmp_path / "r.parquet").stat().st_size < 30_000
+
+
+def test_masks_past_the_limit_are_refused_before_any_is_unpacked(monkeypatch):
+    monkeypatch.setattr(masks, "unpack", None)
+    full = base64.b64encode(zlib.compress(b"\xff" * 2**19)).decode()
+    with pytest.raises(DataError, match="more than 1073741824 ids"):
+        masks.mask_from_json({"sets": [full] * 300, "rows": list(range(300))})
 
 
 def test_datasets_loads_the_export(tmp_path, trueroll):
@@ -188,15 +240,6 @@ def test_a_broken_row_is_named_and_a_torn_last_one_is_noted(tmp_path):
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
     (tmp_path / "r.jsonl").write_bytes(FIXTURE.read_text("utf-8").replace("\n", "\r\n\r\n").encode(encoding))
     assert [r.row for r in read_rollouts(tmp_path / "r.jsonl")] == [r.row for r in read_rollouts(FIXTURE)]
-
-
-def places(value, path=()):
-    children = (
-        value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    )
-    for key, child in children:
-        yield (*path, key)
-        yield from places(child, (*path, key))
 
 
 def test_a_wrong_value_anywhere_in_a_row_is_read_or_refused_but_never_a_crash():
