@@ -1,26 +1,31 @@
-"""audit and verify on real vLLM on CPU. TRUEROLL_VLLM_PYTHON names a Python that has it (0.32)."""
+"""audit and verify on real vLLM on CPU. TRUEROLL_VLLM_PYTHON names a Python that has it (0.32).
 
-import json
+With -s it prints the reports that docs/audit.md and docs/verify.md quote.
+"""
+
+import asyncio
 
 import httpx2
 
 from tests.peers.test_vllm_upstream import URL, pytestmark, reference, vllm  # noqa: F401
 from tests.tiny import SMOL
-from tests.unit.audit.rows import gym_row, run, write
+from tests.unit.audit.rows import gym_row, write
+from trueroll.audit.checkpoints import Checkpoints
+from trueroll.audit.server import audit_server
+from trueroll.audit.verifier import Verifier
+from trueroll.cli.audit import show
 
 SETTINGS = {"temperature": 0.7, "top_p": 0.9}
 
 
-def test_audit_finds_what_vllm_is_known_for(vllm, capsys):  # noqa: F811
-    status, printed = run(capsys, "audit", URL, "--json")
-    findings = json.loads(printed)["findings"]
+def test_audit_finds_what_vllm_is_known_for(vllm):  # noqa: F811
+    show(report := asyncio.run(audit_server(URL, timeout=600)))
     known = {"no_masks", "adjacent_seeds", "not_contiguous"} | ({vllm.mode} - {"processed_logprobs"})
-    found = {finding["defect"] for finding in findings} - {None, "batch_dependent", "cache_dependent"}
-    assert (status, found) == (1, known)
-    assert "skip" not in {finding["status"] for finding in findings}
+    found = {finding.defect for finding in report.findings} - {None, "batch_dependent", "cache_dependent"}
+    assert (report.kind, found, report.count("skip")) == ("vllm", known, 0)
 
 
-def test_verify_tells_rounding_from_a_setting(vllm, tmp_path, capsys):  # noqa: F811
+def test_verify_tells_rounding_from_a_setting(vllm, tmp_path):  # noqa: F811
     messages = [{"role": "user", "content": "Write a short story about a robot."}]
     body = {"messages": messages, "n": 8, "max_tokens": 40, "logprobs": True, "return_token_ids": True}
     reply = httpx2.post(
@@ -36,9 +41,12 @@ def test_verify_tells_rounding_from_a_setting(vllm, tmp_path, capsys):  # noqa: 
     ]
 
     def causes(**settings):
-        path = write(tmp_path / "rollouts.jsonl", [gym_row(turn, **settings) for turn in turns])
-        report = json.loads(run(capsys, "verify", path, "--model", SMOL, "--json")[1])
-        return [cause["name"] for cause in report["causes"]]
+        path = write(
+            tmp_path / f"{len(settings)}-settings.jsonl", [gym_row(turn, **settings) for turn in turns]
+        )
+        with Verifier(Checkpoints([SMOL])) as verifier:
+            print(report := verifier.verify(path))
+        return [cause.name for cause in report.causes]
 
     matching, differing = ({}, SETTINGS) if vllm.mode == "raw_logprobs" else (SETTINGS, {})
     assert causes(**matching) == ["rounding_only"]

@@ -99,7 +99,7 @@ class Diagnosis:
         exact, noise = span.exact and ours is not None, _rounding(span, 1)
         # One token far out, or a filter that rules out many, counts too: a long span's mean would hide it.
         finite = np.abs(gaps[np.isfinite(gaps)])
-        excess = max(error(gaps) / _rounding(span, len(gaps)), finite.max(initial=0) / (6 * noise))
+        excess = max(error(gaps) / _rounding(span, len(gaps)), finite.max(initial=0) / (3 * noise))
         first = int(np.argmax(gaps != 0 if exact else ~(np.abs(gaps) <= noise)))
         kind = "trimmed" if trimmed else "exact" if exact else "beyond" if excess > 1 else "typical"
         start = 0 if kind == "typical" else max(min(first - _WINDOW // 4, len(gaps) - _WINDOW), 0)

@@ -58,7 +58,9 @@ class Bench:
         if (key := frozenset(changes.items())) not in self._errors:
             try:
                 pairs = zip(self.replayed(changes), self.spans, strict=True)
-                self._errors[key] = error(np.concatenate([values - span.recorded for values, span in pairs]))
+                with np.errstate(invalid="ignore"):
+                    gaps = np.concatenate([values - span.recorded for values, span in pairs])
+                self._errors[key] = error(gaps)
             except (RequestError, BackendError):  # These settings leave nothing to draw.
                 self._errors[key] = math.inf
         return self._errors[key]

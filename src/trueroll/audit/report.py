@@ -132,7 +132,7 @@ class Report:
             name = cause.name.replace("_", " ")
             entries += [("Cause", f"{name}. {cause.evidence}"), ("Fix", cause.fix)]
         lines = [
-            textwrap.fill(_printable(text), 110, initial_indent=f"{label:<9}", subsequent_indent=" " * 9)
+            f"{label:<9}" + f"\n{'':9}".join(textwrap.wrap(_printable(text), 101, break_on_hyphens=False))
             for label, text in entries
         ]
         return "\n".join([*lines, self._conclusion()])

@@ -2,10 +2,13 @@
 
 import json
 import textwrap
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from trueroll.audit.server import AuditReport
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "skip": None}
 
@@ -28,15 +31,20 @@ def audit(
     if as_json:
         print(json.dumps(report.to_json(), indent=2))
     else:
-        server = " ".join(str(part) for part in (report.kind, report.version) if part)
-        print(repr(f"{report.url}: {server}, {report.model}")[1:-1], end="\n\n")  # Escapes control codes.
-        for finding in report.findings:
-            lines = textwrap.wrap(finding.evidence, 82)
-            lines += textwrap.wrap(f"Fix: {finding.fix}", 82) if finding.fix else []
-            status = typer.style(finding.status.upper(), fg=_COLOURS[finding.status], bold=True)
-            typer.echo(f"{status}  {finding.check:<13}" + f"\n{'':19}".join(lines))
-        counts = {status: report.count(status) for status in ("pass", "warn", "fail", "skip")}  # type: ignore[arg-type]
-        print("\n{pass} passed, {warn} warned, {fail} failed, {skip} skipped".format(**counts), end="")
-        print(f"; {report.requests} requests.")
+        show(report)
     if report.count("fail") or (strict and report.count("pass") < len(report.findings)):
         raise typer.Exit(1)
+
+
+def show(report: "AuditReport") -> None:
+    server = " ".join(str(part) for part in (report.kind, report.version) if part)
+    print(repr(f"{report.url}: {server}, {report.model}")[1:-1], end="\n\n")  # Escapes control codes.
+    for finding in report.findings:
+        parts = [finding.evidence, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+        lines = (line for part in parts for line in textwrap.wrap(part, 82, break_on_hyphens=False))
+        status = typer.style(finding.status.upper(), fg=_COLOURS[finding.status], bold=True)
+        typer.echo(f"{status}  {finding.check:<13}" + f"\n{'':19}".join(lines))
+    print(
+        f"\n{report.count('pass')} passed, {report.count('warn')} warned, {report.count('fail')} failed, "
+        f"{report.count('skip')} skipped; {report.requests} requests."
+    )
