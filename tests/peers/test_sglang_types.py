@@ -65,7 +65,7 @@ def test_generate_requests_pass_the_schema_and_no_field_is_dropped(api, settings
 def test_the_replies_that_our_tests_assume_pass_the_schema(api):
     for finish in (None, {"type": "stop", "matched": 2}):
         event = sglang_event([9, 2], 2, finish) | {"text": ""}
-        assert len(api.GenerateResponse.from_json_value(event).meta_info.output_token_logprobs.entries) == 2
+        assert len(api.GenerateResponse.from_json_value(event).meta_info.output_token_logprobs) == 2
 
 
 @run

@@ -13,6 +13,7 @@ from tests.protocols.test_upstreams import Cable
 from tests.tiny import SMOL
 from tests.unit.upstream.fake import request, run
 from trueroll import Engine
+from trueroll.chat import call_grammar
 from trueroll.core import BackendError, Grammar, Sample
 from trueroll.upstream import PoolLimits, ServedModel, UpstreamPool
 
@@ -20,7 +21,12 @@ PYTHON = os.environ.get("TRUEROLL_VLLM_PYTHON")
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set TRUEROLL_VLLM_PYTHON"), pytest.mark.timeout(1500)]
 
 URL = "http://127.0.0.1:8000"
+FLAGS = (
+    "--host 127.0.0.1 --enforce-eager --dtype bfloat16 --max-model-len 512 --max-num-seqs 16 "
+    "--max-num-batched-tokens 512"
+)
 MESSAGES = [{"role": "user", "content": "What is 2+2?"}]
+OFF = {"type": "function", "function": {"name": "off"}}
 # vLLM's bfloat16 logits are multiples of 1/8 here, so the gap of one token can be twice that.
 MEAN_GAP = 0.1
 
@@ -43,26 +49,7 @@ class Vllm:
 @pytest.fixture(scope="module", params=["raw_logprobs", "processed_logprobs"])
 def vllm(request, reference, tmp_path_factory):
     log = tmp_path_factory.mktemp("vllm") / "log"
-    command = [
-        PYTHON,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        SMOL,
-        "--host",
-        "127.0.0.1",
-        "--enforce-eager",
-    ]
-    command += [
-        "--dtype",
-        "bfloat16",
-        "--max-model-len",
-        512,
-        "--max-num-seqs",
-        16,
-        "--max-num-batched-tokens",
-        512,
-    ]
+    command = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", SMOL, *FLAGS.split()]
     env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     env["VLLM_SERVER_DEV_MODE"] = str(int(request.param == "raw_logprobs"))
     with loopback_only(), running([*command, "--logprobs-mode", request.param], log, **env) as process:
@@ -129,6 +116,11 @@ async def test_settings_take_effect(vllm):
         assert (await one(max_tokens=2, logit_bias={77: 100})).token_ids == [77, 77]
         assert (await one(max_tokens=2, allowed_token_ids=[78])).token_ids == [78, 78]
         assert decode((await one(grammar=Grammar("choice", '["pear"]'))).token_ids) == "pear<|im_end|>"
+        assert (await one(max_tokens=1, priority=3)).token_ids == ended.token_ids[:1]
+        forced = await one(grammar=call_grammar(vllm.backend.tokenizer, [OFF], parallel=False), max_tokens=40)
+        assert decode(forced.token_ids).startswith(
+            '<tool_call>\n{"name": "off", "arguments": {}}\n</tool_call>'
+        )
         scored = await one(max_tokens=0, prompt_logprobs=1)
         assert [position.chosen.token_id for position in scored.prompt_logprobs[1:]] == list(
             scored.prompt_token_ids[1:]
@@ -188,8 +180,8 @@ async def test_a_pause_and_a_new_version_in_the_middle_of_a_sample(vllm):
         assert [span.version for span in sample.weight_versions] == ["default", "7"]
         assert len(sample.token_ids) == 24 and mean_gap(vllm, [sample], asked.params, vllm.mode) < MEAN_GAP
         (result,) = await pool.load_weights("/no/such/checkpoint", "8")  # Stock vLLM cannot load from disk.
-        print(result.message)
-        assert not result.success and await pool.reset_prefix_cache()
+        assert (result.success, result.message) == (False, "It has no route for this.")
+        assert await pool.reset_prefix_cache()
         assert (await pool.complete(turn(vllm, max_tokens=1)))[0].weight_versions[0].version == "7"
 
 

@@ -29,6 +29,7 @@ class Profile:
     model: str  # Its name for the model.
     max_model_len: int | None = None
     vocab_size: int = 2**31
+    eos_token_ids: tuple[int, ...] = ()  # Empty if they are not known.
     logprobs_mode: LogprobsMode = "raw_logprobs"
     convention: Convention = "vllm"
     returns_masks: bool = False

@@ -60,11 +60,15 @@ class DynamoClient(VllmClient):
         whole = engine_data(nvext, reply)
         choice = event["choices"][0] if event["choices"] else {}
         scores = choice.get("logprobs") or {}
+        reply.has_text |= bool(choice.get("text"))
         if (ids := nvext.get("completion_token_ids")) is not None:  # In a stream, this event's only.
             if reply.unscored or not scores.get("token_logprobs"):
                 reply.unscored += token_ids("completion_token_ids", ids, reply.vocab_size)
             else:
+                known = len(reply.ids)
                 add_completion(reply, ids, scores)
+                # It prints a float32 with the fewest digits, which are another number as a float64.
+                reply.logprobs[known:] = np.asarray(reply.logprobs[known:], np.float32).tolist()
         if whole:
             reply.check_prompt(whole.prompt_token_ids)
             settle(reply, whole)
@@ -74,10 +78,18 @@ class DynamoClient(VllmClient):
                 raise UnavailableError(f"A worker behind the upstream {self.url} failed.")
             if reply.unscored:
                 raise MalformedError("has token ids but no logprobs")
-            if not reply.ids and reason != "cancelled" and reason != "abort":
+            if not reply.ids and (reply.has_text or reason == "length"):
                 raise MalformedError("has no token ids, in nvext.engine_data or nvext.completion_token_ids")
-            reply.finish(reason, nvext.get("stop_reason"))
+            cancelled = reason == "stop" and not self._stopped(reply, nvext.get("stop_reason"))
+            reply.finish("abort" if cancelled else reason, nvext.get("stop_reason"))
         reply.check_usage(event.get("usage"))
+
+    def _stopped(self, reply: Reply, stop_reason: Any) -> bool:
+        """The front end says "stop" also for a sample that a worker cancelled, so look for the cause."""
+        eos_ids = self.profile.eos_token_ids
+        if not reply.ids or stop_reason is not None or not eos_ids:
+            return bool(reply.ids)
+        return reply.ids[-1] in (*eos_ids, *reply.request.params.stop_token_ids)
 
     async def tokenize(self, text: str) -> Any:
         """There is no /tokenize, but a reply to a text prompt echoes its ids."""

@@ -82,7 +82,9 @@ class UpstreamPool(Backend):
 
         async def examine(connection: Connection) -> Client:
             client = await detect(connection, kind, served_name or model.name, exact_name=bool(served_name))
-            client.profile = replace(client.profile, vocab_size=model.vocab_size)
+            client.profile = replace(
+                client.profile, vocab_size=model.vocab_size, eos_token_ids=model.eos_token_ids
+            )
             await probe(client, model.tokenizer)
             log.info("The upstream %s%s is %s.", client.url, client.path, behaviour(client))
             return client

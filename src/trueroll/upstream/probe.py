@@ -14,6 +14,7 @@ from trueroll.upstream.chat import ChatClient
 from trueroll.upstream.client import Client, Profile
 from trueroll.upstream.connection import Connection, NoRouteError, UnavailableError
 from trueroll.upstream.dynamo import DynamoClient
+from trueroll.upstream.reply import token_ids
 from trueroll.upstream.served import Encoder
 from trueroll.upstream.sglang import SglangClient
 from trueroll.upstream.vllm import CompletionsClient, VllmClient
@@ -196,14 +197,17 @@ async def _same_tokenizer(client: Client, tokenizer: Encoder) -> bool:
     text = _TEXT + ("" if tokenizer.eos_token_id is None else tokenizer.decode([tokenizer.eos_token_id]))
     try:
         with client.reading():
-            theirs = await _patiently(lambda: client.tokenize(text))
+            if (theirs := await _patiently(lambda: client.tokenize(text))) is not None:
+                token_ids("ids for a text", theirs, 2**63)
     except (RequestError, UnavailableError):  # Started without a tokenizer, or behind a router.
         theirs = None
     if theirs is None:
         log.warning("The upstream %s does not tokenize text, so its vocabulary is unchecked.", client.url)
         return False
     ours = [tokenizer.encode(text, add_special_tokens=special) for special in (False, True)]
-    if theirs not in ours:
+    # The ids must mean the same. Where a text is split may differ, as it does between transformers and
+    # Dynamo for one and the same tokenizer.json.
+    if not any(tokenizer.decode(theirs) == tokenizer.decode(ids) and theirs[-1] == ids[-1] for ids in ours):
         raise BackendError(
             f"The upstream {client.url} has another tokenizer than ours: it reads a test text as "
             f"{client.connection.quote(theirs)}, and we as {client.connection.quote(ours[0])}. Give trueroll "

@@ -86,6 +86,7 @@ class Reply:
     row_logprobs: list[list[float]] = field(default_factory=list)
     alternatives: list[Alternatives] = field(default_factory=list)
     unscored: list[int] = field(default_factory=list)  # Ids whose logprobs are still to come.
+    has_text: bool = False  # Then there were tokens, whether or not their ids have come.
     prompt_ids: Sequence[int] | None = None  # Where the upstream makes the prompt.
     prompt_logprobs: list[Alternatives | None] | None = None
     spans: list[WeightSpan] | None = None  # Over the whole output, as the upstream reports them.

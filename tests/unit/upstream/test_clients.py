@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 from aiohttp import web
 
@@ -118,7 +119,11 @@ async def test_dynamo_prefers_engine_data_and_never_tokenizes(dynamo):
 @run
 async def test_dynamo_with_either_source_alone(dynamo):
     got = await sample(DynamoClient, dynamo("stop-string"), request(HI))
-    assert (got.token_ids, got.logprobs, got.stop_reason) == ([504, 985, 314], [-0.1, -0.2, -0.3], " is")
+    assert (got.token_ids, got.logprobs, got.stop_reason) == (
+        [504, 985, 314],
+        np.float32([-0.1, -0.2, -0.3]).tolist(),
+        " is",
+    )
     streams = [dynamo("completions-stream") for _ in range(4)]
     streams[1][1]["nvext"]["engine_data"] = {"kv_cache_hit": 1, "routed_experts": "AAEC"}  # An SGLang worker.
     for event in streams[2][:2]:
@@ -127,19 +132,22 @@ async def test_dynamo_with_either_source_alone(dynamo):
         del event["choices"][0]["logprobs"]
     for stream, experts in zip(streams, (None, "AAEC", None, None), strict=True):
         got = await sample(DynamoClient, stream, request(HI))
-        assert (got.token_ids, got.logprobs, got.routed_experts) == ([504, 985], [-0.1, -0.2], experts)
+        logprobs = np.array([-0.1, -0.2], np.float32 if experts else np.float64).tolist()
+        assert (got.token_ids, got.logprobs, got.routed_experts) == ([504, 985], logprobs, experts)
     with pytest.raises(BackendError, match="no logprobs"):
         await sample(DynamoClient, dynamo("mocker-completions"), request(HI))
     with pytest.raises(BackendError, match="no token ids"):
         await sample(DynamoClient, dynamo("sampling"), request(HI))
 
 
+@pytest.mark.parametrize(("ids", "finish"), [([], "abort"), ([9], "abort"), ([9, 2], "stop"), ([7], "stop")])
 @run
-async def test_a_dynamo_sample_cancelled_before_its_first_token_is_an_abort():
-    data = {"prompt_token_ids": HI, "completion_token_ids": [], "finished": True}
-    reply = {"choices": [{"finish_reason": "cancelled"}], "nvext": {"engine_data": data}}
-    got = await sample(DynamoClient, reply, request(HI))
-    assert (got.token_ids, got.finish_reason) == ([], "abort")
+async def test_dynamo_says_stop_also_for_a_sample_that_its_worker_cancelled(ids, finish):
+    data = {"prompt_token_ids": HI, "completion_token_ids": ids, "finished": True}
+    data |= {"completion_logprobs": [-0.5] * len(ids)} if ids else {}
+    reply = {"choices": [{"finish_reason": "stop"}], "nvext": {"engine_data": data}}
+    got = await sample(DynamoClient, reply, request(HI, stop_token_ids=[7]), eos_token_ids=(2,))
+    assert (got.token_ids, got.finish_reason) == (ids, finish)
 
 
 IDS, LOGPROBS = [504, 985, 314, 216, 38, 30, 2], [-0.1, -0.2, -0.3, -0.4, -0.5, -0.6, -0.7]

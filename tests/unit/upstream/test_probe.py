@@ -127,10 +127,19 @@ async def test_the_tokenizer_must_be_ours(tiny_chat_model, caplog):
     model = replace(MODEL, tokenizer=tokenizer)
     same = {"/tokenize": lambda body: {"tokens": tokenizer.encode(body["prompt"])}}
     other_eos = {"/tokenize": lambda body: {"tokens": [*tokenizer.encode(body["prompt"])[:-1], 0]}}
-    with pytest.raises(BackendError, match="another tokenizer"):
-        async with pool_of(Fake(other_eos), model=model):
-            pass
-    for routes in (same, {}):
+    shifted = {
+        "/tokenize": lambda body: {"tokens": [one + (one > 2) for one in tokenizer.encode(body["prompt"])]}
+    }
+    no_eos = {"/tokenize": lambda body: {"tokens": tokenizer.encode(tokenizer.escape(body["prompt"]))}}
+    for routes in (other_eos, shifted, no_eos):
+        with pytest.raises(BackendError, match="another tokenizer"):
+            async with pool_of(Fake(routes), model=model):
+                pass
+
+    def in_two(body):  # Dynamo splits SmolLM2's spaces before digits otherwise than transformers does.
+        return {"tokens": tokenizer.encode(body["prompt"][:1]) + tokenizer.encode(body["prompt"][1:])}
+
+    for routes in (same, {"/tokenize": in_two}, {}):
         async with pool_of(fake := Fake(routes), model=model) as pool:
             await pool.complete(request(stop=["a"]))
         assert ("stop" in fake.bodies[0]["sampling_params"]) == bool(routes)
