@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from trueroll.cli.options import with_flag_groups
 from trueroll.cli.verify import ScoringFlags
+from trueroll.core import RequestError
 
 
 @with_flag_groups
@@ -40,6 +41,8 @@ def view(
         if skipped > 1:
             yield f"So are {skipped - 1} more."
 
+    if not scoring.model and scoring != ScoringFlags():
+        raise RequestError("The scoring flags apply to the gap view only. Add --model, or leave them out.")
     out = out or file.parent / f"{file.stem}.html"
     rollouts = read_rollouts(file, on_error=skip, on_note=notes.append)
     vocabulary = Tokenizer.load(tokenizer) if tokenizer else None

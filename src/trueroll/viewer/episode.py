@@ -15,6 +15,9 @@ from trueroll.rollouts import Rollout, Turn
 # For each turn of a rollout: each token's recomputed logprob less the recorded one, or None if unscored.
 Gaps = Sequence[Sequence[float] | None]
 
+_SHOWN_ELSEWHERE = ("responses_create_params", "response", "reward", "mask_sample", "agent_ref", "trueroll")
+_FIELDS, _FIELD_CHARS = 12, 160
+
 
 def episode(rollout: Rollout, gaps: Gaps | None) -> Json:
     request = rollout.row.get("responses_create_params") or {}
@@ -35,8 +38,16 @@ def episode(rollout: Rollout, gaps: Gaps | None) -> Json:
         "inputs": len(inputs),
         "messages": inputs + outputs,
         "turns": turns,
+        "fields": _fields(rollout.row),
         "settings": _settings(rollout.turns[0]) if rollout.turns else "",
     }
+
+
+def _fields(row: Json) -> list[str]:
+    """The task's data and the verifier's further keys: what a reader needs to judge a reward."""
+    keys = [key for key in row if key not in _SHOWN_ELSEWHERE and key[:4] != "_ng_" and row[key] is not None]
+    texts = (f"{key}: {json.dumps(row[key], ensure_ascii=False)}" for key in keys[:_FIELDS])
+    return [text if len(text) <= _FIELD_CHARS else text[:_FIELD_CHARS] + "…" for text in texts]
 
 
 def _turn(turn: Turn, seen: list[int], gaps: Sequence[float] | None) -> Json:

@@ -90,7 +90,7 @@ function drawSummary() {
   const total = index.task.length, rewards = rewardsOf([...index.task.keys()]);
   const compared = groups.filter((group) => group.mixed || group.flat);
   const stats = {
-    Rollouts: total.toLocaleString("en"),
+    Rollouts: sum(index.counted).toLocaleString("en"),
     Tasks: groups.length.toLocaleString("en"),
     "Mean reward": number(rewards.length ? sum(rewards) / rewards.length : null),
     "No variance": percent(compared.filter((group) => group.flat).length, compared.length),
@@ -98,7 +98,7 @@ function drawSummary() {
     "Sampled tokens": index.has.logprob ? sum(index.tokens).toLocaleString("en") : "no ids",
     Forks: String(sum(index.forks)),
   };
-  const unscored = index.reward.filter((x) => x === null).length;
+  const unscored = sum(index.counted) - rewards.length;
   if (unscored) stats.Unscored = unscored.toLocaleString("en");
   if (index.has.gap) stats["Largest gap"] = number(largest(index.gap.map((x) => x ?? 0)));
   for (const [name, value] of Object.entries(stats))
@@ -213,7 +213,9 @@ const messageBox = ([role, text, byModel]) =>
 const asTokens = ({ turns }) => mode !== "messages" && turns.length > 0;
 const promptOf = (one) => (asTokens(one) ? one.turns[0].context : one.messages.slice(0, one.inputs));
 
-async function card(row, sharedPrompt) {
+const fieldBox = (fields) => fields.length > 0 && make("div", "fields", ...fields.map((text) => make("span", "", text)));
+
+async function card(row, sharedPrompt, sharedFields) {
   const one = await episode(row), reward = index.reward[row];
   const shared = JSON.stringify(promptOf(one)) === sharedPrompt;
   const size = one.turns.length ? count(index.tokens[row], "token") : "no token ids";
@@ -228,7 +230,7 @@ async function card(row, sharedPrompt) {
   const body = asTokens(one)
     ? one.turns.flatMap((turn, place) => turnParts(turn, shared && place === 0))
     : one.messages.slice(shared ? one.inputs : 0).map(messageBox);
-  return make("section", "card episode", head, ...body);
+  return make("section", "card episode", head, ...body, fieldBox(one.fields.filter((text) => !sharedFields.includes(text))));
 }
 
 async function drawGroup() {
@@ -243,11 +245,13 @@ async function drawGroup() {
   $("heading").textContent = group ? `Task ${group.label}` : "No rollout matches the filters";
   if (!group) return $("group").replaceChildren();
   const first = await episode(group.shown[0]), prompt = promptOf(first), cards = make("div", "cards");
-  await paged(cards, group.shown, CARDS_AT_ONCE, (row) => card(row, JSON.stringify(prompt)));
+  const others = await Promise.all(group.shown.slice(0, CARDS_AT_ONCE).map(episode));
+  const fields = first.fields.filter((text) => others.every((one) => one.fields.includes(text)));
+  await paged(cards, group.shown, CARDS_AT_ONCE, (row) => card(row, JSON.stringify(prompt), fields));
   if (!current()) return;
   const head = make("div", "head", make("b", "", "Prompt"), make("span", "note", first.settings));
   const body = asTokens(first) ? [tokens(prompt, 0)] : prompt.map(messageBox);
-  $("group").replaceChildren(make("section", "card prompt", head, ...body), cards);
+  $("group").replaceChildren(make("section", "card prompt", head, ...body, fieldBox(fields)), cards);
   $("group").scrollTop = 0;
 }
 

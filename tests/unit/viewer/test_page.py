@@ -118,6 +118,12 @@ def test_the_summary_groups_and_filters(view):
     assert (tasks(), page.all(".episode .badge")) == ([2, 1], ["reward 0"])
 
 
+def test_the_tasks_data_is_shown_once_and_the_verifiers_with_each_rollout(view):
+    page = view([row | {"answer": MARKUP[:9], "got": row["reward"]} for row in graded([[0, 1]])])
+    assert page.all(".prompt .fields span") == ['answer: "</script>"']
+    assert page.all(".episode .fields span") == ["got: 0", "got: 1"]
+
+
 def test_a_long_file_is_paged_and_searched_to_its_end(view):
     rows = graded([[0, 1]] * 130 + [[1] * 40])
     rows[200]["response"]["output"][0] = {"role": "assistant", "content": "A Needle."}
