@@ -28,6 +28,13 @@ from trueroll.rollouts import Turn
 from trueroll.sampling import score_logits
 
 Logits = NDArray[np.float32]
+# The ways in which a model's files could make transformers run code: modules, pickles and the Hub's kernels.
+_NO_CODE = {
+    "trust_remote_code": False,
+    "use_safetensors": True,
+    "attn_implementation": None,
+    "experts_implementation": None,
+}
 
 
 @dataclass(frozen=True)
@@ -171,7 +178,7 @@ class TransformersScorer(Scorer):
             torch.set_num_threads(threads)
         try:
             loaded, found = AutoModelForCausalLM.from_pretrained(
-                model, dtype=dtype, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+                model, dtype=dtype, output_loading_info=True, **_NO_CODE
             )
             self._model = loaded.to(device).eval()
         except Exception as error:  # transformers and torch raise many kinds, AssertionError among them.

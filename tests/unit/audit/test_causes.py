@@ -1,5 +1,6 @@
 """Each cause of a gap is planted in rows as another server would give them, and named."""
 
+import json
 import random
 from dataclasses import replace
 
@@ -191,7 +192,7 @@ def test_the_gaps_figures():
     )
 
 
-def test_transformers_scores_an_architecture_that_the_engine_lacks(verify, tmp_path, monkeypatch):
+def test_transformers_scores_another_architecture_and_runs_none_of_its_code(verify, tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -200,6 +201,10 @@ def test_transformers_scores_an_architecture_that_the_engine_lacks(verify, tmp_p
     sizes = {"vocab_size": 203, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.3}
     model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None)).eval()
     model.save_pretrained(tmp_path / "gpt2")
+    (tmp_path / "gpt2/own.py").write_text("raise SystemExit('the code of a model was run')")
+    code = {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "attn_implementation": "of_its_own"}
+    config = tmp_path / "gpt2/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | code))
     settings = {"temperature": 0.7, "top_k": 20, "repetition_penalty": 1.2}
     outputs = {"output_scores": True, "return_dict_in_generate": True, "pad_token_id": 0}
     made = model.generate(
