@@ -121,8 +121,8 @@ def _csv_row(header: list[str], cells: list[str], delimiter: str, answer: str) -
                 raise DataError(f"the column {name!r} does not hold JSON") from None
         elif column_key(name) == answer and delimiter == ";" and _LOCAL_NUMBER.fullmatch(cell):
             raise DataError(
-                f"in a file with semicolons, the mark in the answer {cell!r} may be a decimal mark or part "
-                "thousands; write numbers as in 1234.5, or save the file with commas"
+                f"in a file with semicolons, the mark in the answer {cell!r} may be a decimal mark or a "
+                "thousands separator; write numbers as in 1234.5, or save the file with commas"
             )
     return row
 
