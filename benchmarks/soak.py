@@ -21,7 +21,7 @@ from pathlib import Path
 import aiohttp
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.protocols.routes import GENERATE, ROUTES, outcome_of, request_for
+from tests.protocols.routes import GENERATE, ROUTES, joined, outcome_of, request_for
 from tests.tiny import write_tiny_model
 from trueroll import Engine, SamplingParams
 
@@ -115,7 +115,9 @@ class Soak:
                     await asyncio.sleep(0.05 if manner == "slow" else 0)
             ended = re.search(rb"(\[DONE\]|message_stop|response\.(in)?complete).*\n\n$", data)
             assert response.status == 200 and ended and b'"error":{' not in data, f"{path}: {data[-300:]}"
-            self.counts[f"{'slow ' * (manner == 'slow')}streams read to the end"] += 1
+            events = [json.loads(line[6:]) for line in data.split(b"\n") if line.startswith(b"data: {")]
+            self.check(path, joined(path, events), case, may_be_cut=path in ROUTES[:3])
+            self.counts[f"of all, {'slow ' * (manner == 'slow')}streams"] += 1
 
     async def operate(self, generator):
         await asyncio.sleep(2 + generator.random() * 6)
@@ -184,6 +186,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=1200)
     parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--threads", type=int, default=1, help="the server's")
     parser.add_argument("--quick", action="store_true", help="10 seconds with 20 clients")
     options = parser.parse_args()
     if options.quick:
@@ -194,16 +197,8 @@ def main():
             for seed, name in enumerate("ab")
         }
         cases = solo_runs(folders)
-        command = [
-            sys.executable,
-            "-m",
-            "trueroll",
-            "serve",
-            folders["a"],
-            "--port",
-            "0",
-            "--return-sampling-mask",
-        ]
+        command = [sys.executable, "-m", "trueroll", "serve", folders["a"], "--port", "0"]
+        command += ["--threads", str(options.threads), "--return-sampling-mask"]
         command += ["--kv-cache-tokens", "2048", "--max-model-len", "512", "--episode-memory-mb", "2"]
         server = subprocess.Popen(command, stderr=log)
         try:

@@ -28,3 +28,20 @@ def outcome_of(path, reply):
         return choice["token_ids"], choice["logprobs"]["token_logprobs"]
     bundle = choice.get("message") or reply.get("output", [reply])[-1]
     return bundle["generation_token_ids"], bundle["generation_log_probs"]
+
+
+def joined(path, events):
+    """One sample's stream, with as much of the plain reply's shape as `outcome_of` reads."""
+    if path == "/generate":
+        return events[-1]
+    if path == "/v1/responses":
+        return events[-1]["response"]
+    if path == "/v1/messages":
+        return events[-2]
+    choices = [choice for event in events for choice in event["choices"]]
+    if path == "/v1/chat/completions":
+        return {"choices": [choices[-1] | {"message": choices[-1]["delta"]}]}
+    key = "content" if path == GENERATE else "token_logprobs"
+    ids = [token for choice in choices for token in choice["token_ids"]]
+    logprobs = [entry for choice in choices for entry in choice["logprobs"][key]]
+    return {"choices": [choices[-1] | {"token_ids": ids, "logprobs": {key: logprobs}}]}

@@ -8,7 +8,7 @@ from itertools import cycle
 import pytest
 
 from tests.protocols.faults import Faults
-from tests.protocols.routes import GENERATE, MESSAGES, ROUTES, outcome_of, request_for
+from tests.protocols.routes import GENERATE, MESSAGES, ROUTES, joined, outcome_of, request_for
 from tests.served import serving, wait_until
 from trueroll import Engine, SamplingParams
 
@@ -53,6 +53,13 @@ def server(tiny_chat_model):
 def request(server, path, fault=None, **changes):
     settings = SEEDED | {"top_k": 5, "top_p": 1.0, "extra_args": {"fault": fault}} | changes
     return request_for(path, server.service.tokenizer.render(MESSAGES), **settings)
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_the_joined_stream_has_the_plain_replys_ids_and_bits(server, path):
+    body = request(server, path)
+    streamed = joined(path, server.events(path, body))
+    assert outcome_of(path, streamed) == outcome_of(path, server.post(path, body))
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,8 +1,10 @@
 """The key, the stated limits, and the words of errors."""
 
 import asyncio
+import gc
 import json
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,11 +13,11 @@ import pytest
 from tests.scripted import ScriptedBackend
 from tests.served import serving, wait_until
 from trueroll.core import BackendError
-from trueroll.server import Limits
+from trueroll.server import Limits, frame
 
 GENERATE = "/inference/v1/generate"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
-HEALTH = {"/health", "/health_generate", "/liveness"}
+HEALTH = {"/health", "/health_generate", "/liveness", "/ready"}
 OPERATOR = (
     "/pause",
     "/resume",
@@ -35,6 +37,10 @@ def scripted(**info):
 
 def tokens(**sampling):
     return {"token_ids": [1, 3], "sampling_params": sampling}
+
+
+def batch(prompts, **sampling):
+    return {"input_ids": [[1]] * prompts, "sampling_params": sampling}
 
 
 @pytest.fixture(scope="module")
@@ -103,18 +109,28 @@ def nested(depth):
 
 
 def test_each_limit_admits_its_value_and_refuses_the_next():
-    limits = Limits(body_bytes=500, nesting=8, containers=20, n=4, samples_per_call=6, mask_ids=16)
-    limits = replace(limits, alternatives=8)
+    limits = Limits(body_bytes=500, nesting=8, objects=20, arrays=20, keys=20, quotes=50, values=40)
+    limits = replace(
+        limits, n=4, samples_per_call=6, prompt_tokens=30, listed_ids=10, mask_ids=16, alternatives=8
+    )
     padding = 500 - len(json.dumps(tokens() | {"pad": ""}))
     cases = [
         (GENERATE, lambda over: tokens() | {"pad": "x" * (padding + over)}, 413, "500 bytes"),
         (GENERATE, lambda over: tokens() | {"pad": nested(7 + over)}, 400, "8 levels"),
-        (GENERATE, lambda over: tokens() | {"pad": [[]] * (16 + over)}, 413, "over 20"),
+        (GENERATE, lambda over: tokens() | {"pad": [*range(20), nested(6 + over)]}, 400, "8 levels"),
+        (GENERATE, lambda over: tokens() | {"pad": [[]] * (18 + over)}, 413, "over 20 '['"),
+        (GENERATE, lambda over: tokens() | {"pad": [{}] * (18 + over)}, 413, "over 20 '{'"),
+        (GENERATE, lambda over: tokens() | dict.fromkeys(range(18 + over)), 413, "over 20 ':'"),
+        (GENERATE, lambda over: tokens() | {"pad": [""] * (22 + over)}, 413, "over 50"),
+        (GENERATE, lambda over: tokens() | {"pad": [0] * (38 + over)}, 413, "over 40 ','"),
+        (GENERATE, lambda over: tokens(n=3) | {"token_ids": [1] * (10 + over)}, 400, "over 30 tokens"),
+        ("/generate", lambda over: batch(5 + over, stop_token_ids=[8, 9]), 400, "over 10 ids"),
         (GENERATE, lambda over: tokens(n=4 + over), 400, "at most 4"),
         ("/generate", lambda over: {"input_ids": [[1]] * (6 + over)}, 400, "limit is 6"),
         (GENERATE, lambda over: tokens(top_k=2, n=2 + over), 400, "over 16 ids"),
         (GENERATE, lambda over: tokens(logprobs=1, n=2 + over), 400, "greater than max allowed"),
         (GENERATE, lambda over: tokens(prompt_logprobs=8 + over), 400, "greater than max allowed"),
+        (GENERATE, lambda over: tokens(prompt_logprobs=4, n=2 + over), 400, "greater than max allowed"),
     ]
     with serving(scripted(), limits=limits, return_sampling_mask=True) as server:
         for path, body, status, words in cases:
@@ -123,6 +139,50 @@ def test_each_limit_admits_its_value_and_refuses_the_next():
             for content in (over, iter([over])):  # With a Content-Length, and in chunks.
                 response = server.http.post(path, content=content)
                 assert (response.status_code, words in response.text) == (status, True), response.text
+
+
+def test_endless_headers_are_refused_and_a_long_body_is_not_taken_for_them():
+    with serving(scripted(), limits=Limits(header_bytes=1000)) as server:
+        for _ in range(20):  # On one connection.
+            assert server.http.get("/health").status_code == 200
+        assert server.post(GENERATE, tokens() | {"pad": "x" * 10**6})["choices"]
+        with socket.create_connection(("127.0.0.1", server.port)) as connection:
+            connection.sendall(b"GET /health HTTP/1.1\r\nX-Pad: " + b"x" * 1000)
+            assert b"headers are over 1000 bytes" in connection.recv(4096)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        ("/generate", batch(2) | {"rid": "x" * 4097}, "rid"),
+        ("/generate", batch(2) | {"cache_salt": "x" * 4097}, "cache_salt"),
+        (GENERATE, tokens() | {"request_id": "x" * 4097}, "request_id"),
+        ("/v1/responses", {"input": CHAT["messages"] * 16385}, "input"),
+        ("/v1/messages", {"messages": CHAT["messages"] * 16385}, "messages"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_too_long_a_name_or_history_is_refused(server, path, body, field):
+    message = server.http.post(path, json=body).json()["error"]["message"]
+    assert message.startswith(f"{field}: ") and "at most" in message
+
+
+def test_a_batch_shares_its_settings_and_is_given_up_at_its_first_overflow(server, monkeypatch):
+    server.post("/generate", batch(3, logit_bias={"5": 1}, max_new_tokens=1))
+    assert len({id(request.params) for request in server.backend.requests[-3:]}) == 1
+    encoded = []
+    monkeypatch.setattr(
+        server.service.tokenizer, "encode", lambda text, **_: encoded.append(text) or [1] * 65
+    )
+    for path, field in (("/generate", "text"), ("/v1/completions", "prompt")):
+        assert "maximum context length" in server.http.post(path, json={field: ["a", "b"]}).text
+    assert encoded == ["a", "a"]
+
+
+def test_too_many_alternatives_for_one_step_are_refused_before_any_is_computed(server):
+    before = len(server.backend.requests)
+    assert server.http.post(GENERATE, json=tokens(n=256, logprobs=-1)).json()["error"]["param"] == "logprobs"
+    assert len(server.backend.requests) == before
 
 
 def test_too_many_or_too_long_stop_strings_are_refused(server):
@@ -134,6 +194,28 @@ def test_a_million_bad_ids_make_one_short_error(server):
     for path, field in ((GENERATE, "token_ids"), ("/generate", "input_ids")):
         response = server.http.post(path, json={field: ["x"] * 10**6})
         assert response.json()["error"]["message"] == f"{field}.0: Input should be a valid integer."
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (GENERATE, {"token_ids": ["x"]}),
+        (GENERATE, tokens(bad_words=["x"])),
+        (GENERATE, tokens(top_k=2, n=3)),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "a" * 10**6}]}),
+    ],
+)
+def test_a_refused_body_is_freed_without_a_collection(smol_tokenizer, monkeypatch, path, body):
+    held, remember = weakref.WeakSet(), frame._ParsedRequest.__init__
+    monkeypatch.setattr(frame._ParsedRequest, "__init__", lambda *args: held.add(args[0]) or remember(*args))
+    backend = scripted(max_model_len=64)
+    with serving(backend, smol_tokenizer, return_sampling_mask=True, limits=Limits(mask_ids=16)) as server:
+        gc.disable()
+        try:
+            assert server.http.post(path, json=body).status_code == 400
+            wait_until(lambda: not held)
+        finally:
+            gc.enable()
 
 
 class Gated(ScriptedBackend):

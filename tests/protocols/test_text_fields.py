@@ -94,6 +94,20 @@ def test_sampling_fields_reach_the_backend(server, path):
     assert (request.cache_salt, request.priority) == ("v3", 2)
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_a_session_id_in_the_body_stands_for_the_header(server, path):
+    in_body = sent(server, path, {"session_id": path[4:8]})
+    assert in_body.routing_key is not None
+    assert in_body.routing_key == sent(server, path, headers={"X-Session-ID": path[4:8]}).routing_key
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_include_reasoning_is_honoured_on_every_chat_route(server, path):
+    server.backend.play(*["<think>\nponder\n</think>\n\nok<|im_end|>"] * 2)
+    replies = [server.post(path, BODIES[path] | {"include_reasoning": shown}) for shown in (True, False)]
+    assert ["ponder" in json.dumps(reply) for reply in replies] == [True, False]
+
+
 def test_only_completions_has_a_default_output_limit(server):
     assert [sent(server, path).params.max_tokens for path in BODIES] == [16, None, None, None]
     assert sent(server, CHAT, {"max_tokens": 5, "max_completion_tokens": 3}).params.max_tokens == 3
@@ -109,6 +123,11 @@ def test_only_completions_has_a_default_output_limit(server):
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (COMPLETIONS, {"prompt": [[5], [6]], "nvext": {"extra_fields": ["engine_data"]}}, "exactly one"),
         (CHAT, {"custom_logit_processor": "gASV"}, "custom_logit_processor"),
+        (CHAT, {"return_sampling_mask": True}, "return_sampling_mask"),
+        (CHAT, {"session_params": {"id": "a"}}, "session_params"),
+        (RESPONSES, {"previous_input_messages": HI}, "previous_input_messages"),
+        (MESSAGES, {"thread": {"type": "continue", "previous_message_id": "a"}}, "thread"),
+        (MESSAGES, {"compaction": {"type": "summarize"}}, "compaction"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"max_tokens": 0}, "at least 1"),
         (CHAT, {"max_tokens": "many"}, "valid integer"),
@@ -224,6 +243,7 @@ def test_without_parallel_calls_the_first_is_returned_and_all_ids_are_kept(serve
     [
         (CHAT, {"reasoning_effort": "none"}),
         (CHAT, {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}}),
+        (CHAT, {"thinking": {"type": "disabled"}}),
         (RESPONSES, {"reasoning": {"effort": "none"}}),
         (MESSAGES, {"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}),
     ],

@@ -183,6 +183,14 @@ def test_regex_and_choice(tiny_server):
     assert text(choice=["red", "green"]) in ("red", "green")
 
 
+@pytest.mark.parametrize("grammar", ['root ::= "red" | "green"', 'start: "red" | "green"'])
+def test_ebnf_is_read_as_upstream_writes_it_and_as_lark(tiny_server, grammar):
+    body = {"prompt": "Pick:", "structured_outputs": {"grammar": grammar}}
+    assert tiny_server.post("/v1/completions", body)["choices"][0]["text"] in ("red", "green")
+    body = {"text": "Pick:", "sampling_params": {"ebnf": grammar}}
+    assert tiny_server.post("/generate", body)["text"] in ("red", "green")
+
+
 @pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"])
 def test_a_client_that_leaves_frees_its_pages_and_records_no_turn(tiny_server, path):
     body = {"prompt": "hi", "input": "hi", "messages": [{"role": "user", "content": "hi"}]}

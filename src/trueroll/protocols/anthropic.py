@@ -13,7 +13,7 @@ from trueroll.core.items import TOKEN_FIELDS
 from trueroll.core.params import refusal
 from trueroll.protocols.conversation import ConversationRequest, ModelCall, ToolMode
 from trueroll.protocols.openai import Context, ResponseFormat, Step, Writer
-from trueroll.protocols.wire import Fault, Json, Wire
+from trueroll.protocols.wire import Fault, History, Json, Wire
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -157,7 +157,7 @@ class _ContextManagement(Wire):
 
 
 class MessagesRequest(ConversationRequest):
-    messages: list[_Message]
+    messages: History[_Message]
     system: str | list[_Text] = []
     stop_sequences: list[str] = []
     tools: list[_Tool] = []
@@ -170,6 +170,8 @@ class MessagesRequest(ConversationRequest):
     id_prefix: ClassVar = "msg_"
     named_events: ClassVar = True
     refused: ClassVar = {
+        "thread": "send the whole conversation in messages",
+        "compaction": "summarise the messages yourself",
         **dict.fromkeys(("container", "mcp_servers"), "run the tools yourself and declare them in tools"),
         **dict.fromkeys(
             ("nvext", "response_format", "logprobs", "logprob_token_ids"), "use /v1/chat/completions"
@@ -202,7 +204,7 @@ class MessagesRequest(ConversationRequest):
             # A last message of the assistant's is the start of its reply.
             continue_final_message=self.continue_final_message
             or (self.messages[-1].role == "assistant" and not self.add_generation_prompt),
-            include_reasoning=not thinking or thinking.display != "omitted",
+            include_reasoning=self.include_reasoning and not (thinking and thinking.display == "omitted"),
             thinking_budget=budget,
             overrides={
                 "max_tokens": self.output_limit("max_tokens", self.max_tokens),

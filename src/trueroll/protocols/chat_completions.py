@@ -10,7 +10,7 @@ from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.conversation import ConversationRequest, ModelCall, ToolMode
 from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, Context, Step
-from trueroll.protocols.wire import Json, Wire
+from trueroll.protocols.wire import History, Json, Name, Wire
 
 # Clients read one key or the other.
 _KEYS = {"content": ("content",), "reasoning": ("reasoning", "reasoning_content")}
@@ -56,17 +56,22 @@ class ToolFields(Wire):
 
 
 class _ConversationParams(Wire):
-    conversation_id: str | None = None
+    conversation_id: Name | None = None
+
+
+class _Thinking(Wire):
+    type: Literal["enabled", "adaptive", "disabled"] = "enabled"
+    effort: str | None = None
 
 
 class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
-    messages: list[Json]
+    messages: History[Json]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     reasoning_effort: str | None = None
     verbosity: str | None = None
-    include_reasoning: bool = True
+    thinking: _Thinking | None = None  # SGLang's.
     documents: list[Json] | None = None
     modalities: list[Literal["text"]] = []
     conversation_params: _ConversationParams = _ConversationParams()
@@ -91,7 +96,10 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
             **self.tool_options(),
             answer_format=self.response_format.to_grammar(),
             template_variables=self.template_variables(
-                self.reasoning_effort, verbosity=self.verbosity, documents=self.documents
+                self.reasoning_effort or (self.thinking.effort if self.thinking else None),
+                enable_thinking=self.thinking and self.thinking.type != "disabled",
+                verbosity=self.verbosity,
+                documents=self.documents,
             ),
             continue_final_message=self.continue_final_message,
             include_reasoning=self.include_reasoning,

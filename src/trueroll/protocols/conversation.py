@@ -51,6 +51,7 @@ class ConversationRequest(TextRequest):
     required_prefix_token_ids: list[int] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    include_reasoning: bool = True
 
     id_prefix: ClassVar[str]
     history_field: ClassVar[str] = "messages"

@@ -6,7 +6,7 @@ from pydantic import ConfigDict
 
 from trueroll.core import RequestError, Sample
 from trueroll.protocols.sampling import USE_A_PROCESSOR
-from trueroll.protocols.wire import Json, Wire, wire_logprob
+from trueroll.protocols.wire import Json, Name, Wire, wire_logprob
 
 _ID_FIELDS = ("completion_token_ids", "prompt_token_ids", "engine_data")
 
@@ -16,7 +16,7 @@ class Nvext(Wire):
 
     token_data: list[int] | None = None  # The prompt, in place of the template's or the tokenizer's.
     extra_fields: list[str] = []  # An unknown name is ignored, as in Dynamo.
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
     greed_sampling: bool = False
 
     # These choose among Dynamo's workers or annotate its logs. None changes the output.

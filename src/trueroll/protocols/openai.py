@@ -9,8 +9,8 @@ from typing import ClassVar, Literal, NamedTuple
 from trueroll.core import Grammar, Request, RequestError, Sample
 from trueroll.protocols import vllm
 from trueroll.protocols.dynamo import Nvext
-from trueroll.protocols.sampling import SamplingFields, StreamOptions, json_grammar
-from trueroll.protocols.wire import Fault, Json, Wire
+from trueroll.protocols.sampling import USE_A_PROCESSOR, SamplingFields, StreamOptions, json_grammar
+from trueroll.protocols.wire import Fault, Json, Name, Wire
 
 
 class JsonSchema(Wire, alias_generator=lambda name: name.removesuffix("_")):
@@ -34,10 +34,11 @@ class ResponseFormat(JsonSchema):
 class TextRequest(SamplingFields):
     """The fields of every route that answers in text."""
 
-    model: str | None = None
+    model: Name | None = None
     stream: bool = False
-    request_id: str | None = None
-    cache_salt: str | None = None
+    request_id: Name | None = None
+    session_id: Name | None = None  # As the X-Session-ID header, which wins.
+    cache_salt: Name | None = None
     priority: int = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -45,10 +46,20 @@ class TextRequest(SamplingFields):
     return_routed_experts: bool = False
 
     named_events: ClassVar[bool] = False  # Whether a stream names each event, and so needs no [DONE].
-    # SGLang's additions to these routes.
     refused: ClassVar = {
+        "mm_payload": "this server takes text models only",
+        "return_prompt_text": "use return_token_ids and /detokenize",
+        # SGLang's additions to these routes.
         **dict.fromkeys(("regex", "ebnf", "json_schema"), "use structured_outputs"),
         **dict.fromkeys(("input_ids", "stop_regex", "no_stop_trim", "lora_path"), "use /generate"),
+        **dict.fromkeys(("return_sampling_mask", "return_meta_info"), "use /generate"),
+        **dict.fromkeys(
+            ("return_prompt_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext"),
+            "use return_token_ids",
+        ),
+        **dict.fromkeys(("return_hidden_states", "routed_experts_start_len"), "leave it out"),
+        "session_params": "send the whole prompt; its prefix is cached",
+        "watermark": USE_A_PROCESSOR,
         "custom_params": "use vllm_xargs",
         "custom_logit_processor": "a request cannot name code: start the server with --logits-processors",
     }
@@ -67,6 +78,7 @@ class TextRequest(SamplingFields):
 
     def ending(self, whole: Sample) -> Json:
         """What a finished sample adds to any protocol's reply."""
+        self.check_experts(whole)
         fields = {"seed": whole.seed, "logprobs_mode": whole.logprobs_mode}
         if self.return_weight_versions:
             return fields | {"weight_versions": vllm.weight_spans(whole.weight_versions)}

@@ -8,7 +8,7 @@ from trueroll.core.items import to_flat_tools, to_messages
 from trueroll.protocols.chat_completions import ToolFields
 from trueroll.protocols.conversation import ConversationRequest, ModelCall
 from trueroll.protocols.openai import Context, ResponseFormat, Step, Writer
-from trueroll.protocols.wire import Fault, Json, Wire
+from trueroll.protocols.wire import Fault, History, Json, Wire
 
 _SEND_IT_ALL = "send the whole conversation in input"
 
@@ -23,7 +23,7 @@ class _Text(Wire):
 
 
 class ResponsesRequest(ConversationRequest, ToolFields):
-    input: str | list[Json] = []
+    input: str | History[Json] = []
     instructions: str | None = None
     max_output_tokens: int | None = None
     top_logprobs: int | None = None
@@ -38,6 +38,7 @@ class ResponsesRequest(ConversationRequest, ToolFields):
     named_events: ClassVar = True
     refused: ClassVar = {
         **dict.fromkeys(("previous_response_id", "conversation", "prompt"), _SEND_IT_ALL),
+        "previous_input_messages": _SEND_IT_ALL,
         "background": "wait for the reply, or stream it",
         "context_management": "shorten the input before sending it",
         "nvext": "use /v1/chat/completions",
@@ -53,6 +54,7 @@ class ResponsesRequest(ConversationRequest, ToolFields):
             answer_format=self.text.format.to_grammar(),
             template_variables=self.template_variables(self.reasoning.effort, verbosity=self.text.verbosity),
             continue_final_message=self.continue_final_message,
+            include_reasoning=self.include_reasoning,
             overrides={
                 "max_tokens": self.output_limit("max_output_tokens", self.max_output_tokens),
                 "logprobs": (self.top_logprobs or 0) if scored else None,

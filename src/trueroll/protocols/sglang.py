@@ -2,14 +2,14 @@
 
 import json
 import uuid
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trueroll.core import BackendInfo, ContextLengthError, Grammar, Request, RequestError, SamplingParams
 from trueroll.core.params import refusal
 from trueroll.protocols.sampling import USE_A_PROCESSOR, bias_by_id, json_grammar, one_grammar
-from trueroll.protocols.wire import Fault, Json, Wire
+from trueroll.protocols.wire import Fault, Json, Name, Wire
 
 VERSION = "1.0.1"  # The release whose protocol this matches.
 
@@ -125,7 +125,7 @@ class NativeRequest(Wire):
     input_ids: list[int] | list[list[int]] | None = None
     text: str | list[str] | None = None
     sampling_params: NativeSampling | list[NativeSampling] = NativeSampling()
-    rid: str | list[str] | None = None
+    rid: Name | list[Name] | None = None
     stream: bool = False
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] = -1
@@ -138,12 +138,12 @@ class NativeRequest(Wire):
     return_flat_raw_sampling_mask_b64: bool = False
     return_prompt_token_ids: bool = False
     return_routed_experts: bool = False
-    cache_salt: str | list[str | None] | None = None
-    extra_key: str | list[str | None] | None = None
-    lora_path: str | list[str | None] | None = None
+    cache_salt: Name | list[Name | None] | None = None
+    extra_key: Name | list[Name | None] | None = None
+    lora_path: Name | list[Name | None] | None = None
     priority: int = 0
-    routing_key: str | None = None
-    session_id: str | None = None
+    routing_key: Name | None = None
+    session_id: Name | None = None
     max_thinking_tokens: int | None = None
     # Ours: they resume an aborted sample as if it had never stopped.
     sample_index: int = 0
@@ -152,6 +152,7 @@ class NativeRequest(Wire):
     refused: ClassVar = {
         "custom_logit_processor": "a request cannot carry code: start the server with --logits-processors",
         "watermark": USE_A_PROCESSOR,
+        "lora_id": "use lora_path",
         "session_params": "send the whole prompt; its prefix is cached",
         **dict.fromkeys(("image_data", "video_data", "audio_data"), "this server takes text models only"),
         **dict.fromkeys(("input_embeds", "positional_embed_overrides"), "send input_ids"),
@@ -169,6 +170,8 @@ class NativeRequest(Wire):
                 "require_reasoning",
                 "bidir_prefix_len",
                 "multi_item_delimiter_indices",
+                "token_indices_to_pool",
+                "decision_layout",
                 "bootstrap_host",
             ),
             "leave it out",
@@ -178,6 +181,12 @@ class NativeRequest(Wire):
     @property
     def batched(self) -> bool:
         return isinstance(self.text, list) or bool(self.input_ids and isinstance(self.input_ids[0], list))
+
+    @property
+    def n(self) -> int:
+        """Samples for each prompt; `prompts` checks that all agree."""
+        given = self.sampling_params
+        return max((one.n for one in (given if isinstance(given, list) else [given])), default=1)
 
     def inputs(self) -> list[Any]:
         """Each prompt, as text or ids."""
@@ -198,9 +207,10 @@ class NativeRequest(Wire):
             raise refusal("return_flat_raw_sampling_mask", False, "true, to have its base64 form")
         if self.return_flat_raw_sampling_mask and self.stream:
             raise refusal("return_flat_raw_sampling_mask", True, "false when streaming")
+        made: dict[Hashable, SamplingParams] = {}  # Large settings are not copied for each prompt.
         try:
             prompts = [
-                self._prompt(ids, self._own_fields(position, len(token_ids)), info, key)
+                self._prompt(ids, self._own_fields(position, len(token_ids)), info, key, made)
                 for position, ids in enumerate(token_ids)
             ]
         except RequestError as error:
@@ -229,7 +239,14 @@ class NativeRequest(Wire):
             own["rid"] = f"{self.rid}_{position}"
         return self.model_copy(update=own)
 
-    def _prompt(self, ids: Sequence[int], own: Any, info: BackendInfo, key: str | None) -> Prompt:
+    def _prompt(
+        self,
+        ids: Sequence[int],
+        own: Any,
+        info: BackendInfo,
+        key: str | None,
+        made: dict[Hashable, SamplingParams],
+    ) -> Prompt:
         sampling, start, top = own.sampling_params, own.logprob_start_len, own.top_logprobs_num
         if own.sampling_logprobs_mode and not own.return_sampling_mask:
             raise refusal("return_sampling_mask", False, "true, or leave out sampling_logprobs_mode")
@@ -240,20 +257,18 @@ class NativeRequest(Wire):
             # Rows are sorted by these. A vLLM behind us has none, and its rows stay in order of id.
             "return_mask_logprobs": mask == "support" or bool(mask and info.kind in ("trueroll", "sglang")),
         }
+        named = (own.token_ids_logprob or ()) if own.return_logprob else ()
         if own.return_logprob:
             if not -1 <= start <= len(ids):
                 raise refusal("logprob_start_len", start, f"-1 or a position from 0 to {len(ids)}")
             if not 0 <= top <= info.vocab_size:
                 raise refusal("top_logprobs_num", top, f"a number from 0 to {info.vocab_size}")
-            named = own.token_ids_logprob or ()
-            reporting |= {
-                "logprobs_mode": "unfiltered_logprobs",
-                "logprobs": top if top or named else None,
-                "logprob_token_ids": named,
-            }
+            reporting |= {"logprobs_mode": "unfiltered_logprobs", "logprobs": top if top or named else None}
             if 0 <= start < len(ids):
                 reporting |= {"prompt_logprobs": top, "prompt_logprobs_start": start}
-        params = sampling.to_params(**reporting)
+        if (same := (id(sampling), id(named), *reporting.items())) not in made:
+            made[same] = sampling.to_params(logprob_token_ids=named, **reporting)
+        params = made[same]
         if params.return_sampling_mask and not params.has_filter(info.vocab_size):
             raise RequestError(
                 "return_sampling_mask requires top_k, top_p, min_p or greedy sampling: without a filter, "

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal
 
 from trueroll.core import Alternatives, Candidate, Request, RequestError, Sample, WeightSpan
-from trueroll.core.params import refusal
 from trueroll.protocols.sampling import SamplingFields, StreamOptions
-from trueroll.protocols.wire import Fault, Json, Wire, wire_logprob
+from trueroll.protocols.wire import Fault, Json, Name, Wire, wire_logprob
 
 # The release whose protocol this matches. TRL turns masks off below 0.28.0.
 VERSION = "0.35.0"
@@ -31,19 +30,18 @@ class TokenSampling(SamplingFields):
     logprobs: int | None = None
     prompt_logprob_start: int = 0
     detokenize: bool = True
-    routed_experts_prompt_start: int = 0
 
 
 class GenerateRequest(Wire):
     token_ids: list[int]
     sampling_params: TokenSampling = TokenSampling()
-    model: str | None = None
-    request_id: str | None = None
+    model: Name | None = None
+    request_id: Name | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     output_mode: Literal["tokens", "text"] = "tokens"
-    cache_salt: str | None = None
+    cache_salt: Name | None = None
     priority: int = 0
     # Ours: they resume an aborted sample as if it had never stopped.
     sample_index: int = 0
@@ -140,9 +138,7 @@ def choice(
     body: GenerateRequest, request: Request, sample: Sample, spans: Sequence[WeightSpan] | None
 ) -> Json:
     """A whole sample or a piece of a stream. `spans` cover the whole output, once it has ended."""
-    # Multi-turn clients send this to any model. It matters only behind a gateway to a mixture of experts.
-    if sample.routed_experts is not None and (start := body.sampling_params.routed_experts_prompt_start):
-        raise refusal("routed_experts_prompt_start", start, "0: routed_experts cover the whole prompt here")
+    body.sampling_params.check_experts(sample)
     masked = request.params.return_sampling_mask and sample.token_ids
     fields = {
         "index": sample.index - request.sample_index,

@@ -3,9 +3,9 @@
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 
 from trueroll.core import (
     ContextLengthError,
@@ -17,6 +17,11 @@ from trueroll.core import (
 )
 
 Json = dict[str, Any]
+# An id, a salt or a label. It is copied for each prompt of a batch, or into each chunk of a stream.
+Name = Annotated[str, Field(max_length=4096)]
+_Entry = TypeVar("_Entry")
+History = Annotated[list[_Entry], Field(max_length=2**14)]  # A conversation's messages or items.
+_LONGEST_LIST = 2**22
 
 # JSON has no -inf. vLLM and OpenAI write this for an id that the distribution excludes.
 EXCLUDED_LOGPROB = -9999.0
@@ -28,9 +33,10 @@ def wire_logprob(value: float) -> float:
 
 
 def _failing_fast(schema: Any) -> Any:
-    """Stops each list and map at its first bad member, or a body of millions would make as many errors."""
+    """Bounds each list and map, and stops at its first bad member, or millions would make as many errors."""
     if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
         schema["fail_fast"] = True
+        schema.setdefault("max_length", _LONGEST_LIST)
     if isinstance(schema, dict | list | tuple):
         for child in schema.values() if isinstance(schema, dict) else schema:
             _failing_fast(child)

@@ -176,34 +176,40 @@ async def _read_json(http: Request, limits: Limits) -> Json:
                 break
     if size > limits.body_bytes:
         raise StatusError(413, f"The body is over {limits.body_bytes} bytes; split the request.")
-    containers = body.count(b"[") + body.count(b"{")
-    if containers > limits.containers:
-        raise StatusError(413, f"The body has over {limits.containers} '[' and '{{'; split the request.")
+    most = {"{": limits.objects, "[": limits.arrays, ":": limits.keys, '"': limits.quotes, ",": limits.values}
+    counts = {mark: body.count(mark.encode()) for mark in most}
+    for mark, limit in most.items():
+        if counts[mark] > limit:
+            raise StatusError(413, f"The body has over {limit} {mark!r}; split the request.")
     try:
         data = orjson.loads(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
     except orjson.JSONDecodeError as error:
         raise RequestError(f"The body cannot be read as JSON: {error}. Send one object, in UTF-8.") from None
     if not isinstance(data, dict):
         raise RequestError("The body is not a JSON object; send one.")
-    if containers > limits.nesting and _deeper_than(data, limits.nesting):
+    if counts["{"] + counts["["] > limits.nesting and _deeper_than(data, limits.nesting):
         raise RequestError(f"The body nests over {limits.nesting} levels deep; flatten it.")
     return data
 
 
 def _deeper_than(data: Json, limit: int) -> bool:
     level: list[Any] = [data]
+    kinds = {dict, list}
     for _ in range(limit):
         members = (value.values() if type(value) is dict else value for value in level)
-        level = [child for group in members for child in group if type(child) in (dict, list)]
+        # Long lists of ids, which most of a large body is, are passed over at C's speed.
+        nested = (group for group in members if len(group) < 16 or not kinds.isdisjoint(map(type, group)))
+        level = [child for group in nested for child in group if type(child) in kinds]
     return bool(level)
 
 
 def _fault(error: Exception) -> Fault:
-    if isinstance(error, RequestValidationError):
-        error = _schema_refusal(error)
-    if not isinstance(error, TruerollError):
-        logger.error("A request failed", exc_info=error)
-    return Fault.of(error)
+    told = _schema_refusal(error) if isinstance(error, RequestValidationError) else error
+    if not isinstance(told, TruerollError):
+        logger.error("A request failed", exc_info=told)
+    # A traceback's frames hold the error, and with it the body and any output, until a full collection.
+    error.__traceback__ = told.__traceback__ = None
+    return Fault.of(told)
 
 
 def _schema_refusal(error: RequestValidationError) -> RequestError:
@@ -212,11 +218,11 @@ def _schema_refusal(error: RequestValidationError) -> RequestError:
     for finding in findings:
         if isinstance(ours := finding.get("ctx", {}).get("error"), RequestError):
             return ours
-    finding = max(findings, key=lambda one: len(one["loc"]))
+    finding = max(findings, key=lambda one: (one["type"].endswith("too_long"), len(one["loc"])))
     # A union's members appear in the path under their type's name.
     path = [str(part)[:80] for part in finding["loc"][1:] if not _TYPE_NAME.search(str(part))]
     name = ".".join(path) or "The body"
     return RequestError(f"{name}: {finding['msg'][:300]}.", path[-1] if len(path) == 1 else name)
 
 
-_TYPE_NAME = re.compile(r"\[|^[A-Z]|^(str|int|float|bool)$")
+_TYPE_NAME = re.compile(r"\[|^[A-Z]|^(constrained-)?(str|int|float|bool)$")

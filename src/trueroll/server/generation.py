@@ -141,7 +141,7 @@ class ReplyBudget:
     def __init__(self, requests: Sequence[Request], info: BackendInfo, limits: Limits) -> None:
         self._limits = limits
         self._mask_ids = self._alternatives = 0
-        most_mask_ids = most_alternatives = 0
+        most_mask_ids = most_alternatives = fewest_alternatives = 0
         for request in requests:
             params = request.params
             tokens = params.n * request.output_limit(info.max_model_len)
@@ -149,9 +149,11 @@ class ReplyBudget:
                 most_mask_ids += tokens * (1 if params.greedy else params.top_k or info.vocab_size)
             named = len(params.logprob_token_ids)
             most_alternatives += tokens * _width(params.logprobs, named, info)
-            scored = max(len(request.prompt_ids) - 1 - params.prompt_logprobs_start, 0)
-            self._alternatives += scored * _width(params.prompt_logprobs, named, info)
-        self._check()
+            fewest_alternatives += min(tokens, params.n) * _width(params.logprobs, named, info)
+            if params.prompt_logprobs is not None:  # Most routes repeat these for each sample.
+                scored = max(len(request.prompt_ids) - 1 - params.prompt_logprobs_start, 0)
+                self._alternatives += params.n * scored * max(_width(params.prompt_logprobs, named, info), 1)
+        self._check(fewest_alternatives)
         # If so, the reply must be watched as it grows.
         self.may_run_out = (
             most_mask_ids > limits.mask_ids or self._alternatives + most_alternatives > limits.alternatives
@@ -165,14 +167,14 @@ class ReplyBudget:
                 self._check()
                 yield piece
 
-    def _check(self) -> None:
+    def _check(self, to_come: int = 0) -> None:
         if self._mask_ids > self._limits.mask_ids:
             raise RequestError(
                 f"The sampling masks of this reply hold over {self._limits.mask_ids} ids, and a mask is "
                 "never cut. Set top_k, or ask for fewer or shorter samples.",
                 "top_k",
             )
-        if self._alternatives > self._limits.alternatives:
+        if self._alternatives + to_come > self._limits.alternatives:
             raise RequestError(
                 f"The number of logprobs in this reply is greater than max allowed, "
                 f"{self._limits.alternatives}. Ask for fewer alternatives, or fewer or shorter samples.",

@@ -7,6 +7,7 @@ import socket
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from trueroll.core import RequestError
 from trueroll.server.app import create_app
@@ -32,12 +33,34 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _BoundedHeaders(HttpToolsProtocol):
+    """uvicorn would gather headers without end, before any route could ask for the key."""
+
+    _gathered = 0  # Bytes read since the parser last handed anything on.
+
+    def data_received(self, data: bytes) -> None:
+        self._gathered += len(data)
+        super().data_received(data)
+        limit = self.config.app.state.service.settings.limits.header_bytes  # type: ignore[union-attr]
+        if self._gathered > limit and not self.transport.is_closing():
+            self.send_400_response(f"The headers are over {limit} bytes; send shorter ones.")
+
+    def on_body(self, body: bytes) -> None:
+        self._gathered = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._gathered = 0
+        super().on_message_complete()
+
+
 class Runner(uvicorn.Server):
     """Serves until `stop`. Running requests then have `drain_timeout` seconds, before they are aborted."""
 
     def __init__(self, service: Service, listener: socket.socket, drain_timeout: float) -> None:
         config = uvicorn.Config(
             create_app(service),
+            http=_BoundedHeaders,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 
 from trueroll.chat import Tokenizer, with_text
-from trueroll.core import Backend, OverloadedError, Request, RequestError, Sample
+from trueroll.core import Backend, ContextLengthError, OverloadedError, Request, RequestError, Sample
 from trueroll.episodes import Episodes
 from trueroll.protocols.wire import StatusError
 from trueroll.server.generation import Job, Pieces, ReplyBudget, merged
@@ -76,6 +76,16 @@ class Service:
         tokenizer = self.require_tokenizer(field)
         return await asyncio.to_thread(tokenizer.encode, text, add_special_tokens=add_special_tokens)
 
+    async def encode_prompt(
+        self, prompt: str | Sequence[int], field: str, *, add_special_tokens: bool = True
+    ) -> Sequence[int]:
+        """The ids of one prompt of a batch, which is given up at the first that is too long."""
+        if isinstance(prompt, str):
+            prompt = await self.encode(prompt, field, add_special_tokens=add_special_tokens)
+        if len(prompt) > (limit := self.backend.info.max_model_len):
+            raise ContextLengthError(len(prompt), limit)
+        return prompt
+
     async def complete(
         self, requests: Sequence[Request], *, text: bool = True, hold: bool = False
     ) -> list[list[Sample]]:
@@ -140,6 +150,11 @@ class Service:
         """How many samples the requests hold. All are checked before any starts."""
         self.check_available()
         info, limits = self.backend.info, self.settings.limits
+        if sum(map(_listed_ids, requests)) > limits.listed_ids:
+            raise RequestError(
+                f"The biases and lists of ids, counted for each prompt, hold over {limits.listed_ids} ids; "
+                "split the call."
+            )
         for request in requests:
             params = request.params
             if params.n > limits.n:
@@ -155,6 +170,12 @@ class Service:
             request.check_fits(info.vocab_size, info.max_model_len)
         samples = sum(request.params.n for request in requests)
         self.check_sample_count(samples)
+        if sum(request.params.n * len(request.prompt_ids) for request in requests) > limits.prompt_tokens:
+            raise RequestError(
+                f"The prompts, counted for each sample, hold over {limits.prompt_tokens} tokens; split the "
+                "call.",
+                "n",
+            )
         if self._queued_samples + samples > limits.queued_samples:
             raise OverloadedError(
                 f"The queue is full: it holds {self._queued_samples} of {limits.queued_samples} samples, "
@@ -168,3 +189,14 @@ class Service:
             raise RequestError(
                 f"The call asks for {samples} samples, and the limit is {limit}; split it.", "n"
             )
+
+
+def _listed_ids(request: Request) -> int:
+    params = request.params
+    lists = (
+        params.logit_bias,
+        params.allowed_token_ids or (),
+        params.stop_token_ids,
+        params.logprob_token_ids,
+    )
+    return sum(map(len, lists))

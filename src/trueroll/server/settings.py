@@ -6,16 +6,24 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
+    header_bytes: int = 2**20
     body_bytes: int = 64 * 2**20
     nesting: int = 100
-    containers: int = 2**20  # Objects and arrays in one body: each costs far more memory than its two bytes.
+    # In one body. Parsed, each costs far more than its few bytes, so their punctuation is counted first.
+    objects: int = 2**18
+    arrays: int = 2**18
+    keys: int = 2**20
+    quotes: int = 2**22
+    values: int = 2**23
     n: int = 4096
     samples_per_call: int = 16384  # Prompts times n.
+    prompt_tokens: int = 2**26  # In one call, times n: a reply may repeat the prompt for each sample.
+    listed_ids: int = 2**23  # In one call's biases and lists of ids, times the prompts that they apply to.
     queued_samples: int = 65536  # Running or waiting, over all calls.
     stop_strings: int = 256
     stop_length: int = 4096
     mask_ids: int = 2**25  # In one reply.
-    alternatives: int = 2**22  # Logprobs of ids other than the chosen ones, in one reply.
+    alternatives: int = 2**22  # Logprobs other than those of the sampled ids, in one reply.
 
 
 @dataclass(frozen=True, kw_only=True)

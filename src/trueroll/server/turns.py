@@ -40,7 +40,7 @@ class ChatTurn:
         self._service, self._body = service, body
         self._tokenizer = service.require_tokenizer(body.history_field)
         self._call = call = body.to_call()
-        self._episode = episode or call.episode
+        self._episode = episode or call.episode or body.session_id or None
         self._warnings: list[str] = []
         # Whether anyone can read the turn's record, which needs the masks.
         self._kept = service.settings.recording or self._episode is not None

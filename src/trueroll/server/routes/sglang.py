@@ -22,11 +22,10 @@ router = protocol_router(error_body)
 async def generate(body: NativeRequest, service: Served, http: HttpRequest) -> Response:
     started = time.monotonic()
     inputs = body.inputs()
-    service.check_sample_count(len(inputs))
+    service.check_sample_count(len(inputs) * body.n)
     if body.return_text_in_logprobs:
         service.require_tokenizer("return_text_in_logprobs")
-    if body.text is not None:
-        inputs = [await service.encode(text, "text") for text in inputs]
+    inputs = [await service.encode_prompt(prompt, "text") for prompt in inputs]
     prompts = body.prompts(inputs, service.backend.info, http.headers.get("x-smg-routing-key"))
     replies = Replies(body, service.backend.info, service.token_text)
     several = body.batched or prompts[0].request.params.n > 1

@@ -31,6 +31,7 @@ _PERMISSION: Json = {
 @health.get("/health")
 @health.get("/health_generate")
 @health.get("/liveness")
+@health.get("/ready")
 async def check_health(service: Served) -> Response:
     """503 once the engine has died or no upstream answers. It samples nothing."""
     service.check_available()

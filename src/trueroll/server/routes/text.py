@@ -1,5 +1,6 @@
 """The routes that answer in text: OpenAI's three, with Dynamo's extensions, and Anthropic's."""
 
+import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
@@ -69,17 +70,18 @@ async def count_tokens(body: anthropic.MessagesRequest, service: Served, http: H
 
 @asynccontextmanager
 async def _completion(body: CompletionRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
-    options: Json = _options(body, "cmpl-", service, http) | {"routing_key": episode_id(http)}
+    options: Json = _options(body, "cmpl-", service, http) | {
+        "routing_key": episode_id(http) or body.session_id
+    }
     prompts, params = body.prompts(), body.params()
     service.check_sample_count(len(prompts) * params.n)
     requests, echoes = [], []
     for prompt in prompts:
-        text = prompt if isinstance(prompt, str) else None
-        if isinstance(prompt, str):
-            prompt = await service.encode(prompt, "prompt", add_special_tokens=body.add_special_tokens)
-        requests.append(Request(prompt, params, **options))
+        ids = await service.encode_prompt(prompt, "prompt", add_special_tokens=body.add_special_tokens)
+        requests.append(Request(ids, params, **options))
         if body.echo:
-            echoes.append(text or service.require_tokenizer("echo").decode(prompt))
+            decode = service.require_tokenizer("echo").decode
+            echoes.append(prompt if isinstance(prompt, str) else await asyncio.to_thread(decode, ids))
     async with aclosing(sampled(service, requests, body.stream, chat=False)) as steps:
         yield CompletionWriter(body, _context(requests, body, service), echoes), steps
 

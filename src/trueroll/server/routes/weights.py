@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from trueroll.core import PauseMode, RequestError, UpdateResult
 from trueroll.protocols import sglang, vllm
-from trueroll.protocols.wire import Fault, Json, StatusError, Wire, not_overflow
+from trueroll.protocols.wire import Fault, Json, Name, StatusError, Wire, not_overflow
 from trueroll.server.frame import ErrorBody, Served, protocol_router, reply
 from trueroll.server.service import Service
 
@@ -39,7 +39,7 @@ async def reset_prefix_cache(service: Served) -> Response:
 
 
 class NewVersion(Wire):
-    new_version: str | int
+    new_version: Name | int
     abort_all_requests: bool = False
 
 
@@ -54,8 +54,8 @@ async def update_weight_version(body: NewVersion, service: Served) -> Response:
 
 
 class WeightDir(Wire):
-    weight_dir: str
-    weight_version: str | int | None = None
+    weight_dir: Name
+    weight_version: Name | int | None = None
     running: PauseMode = "recompute"
 
     refused: ClassVar = {"update_info": _FROM_DISK}
@@ -95,8 +95,8 @@ async def flush_cache(service: Served) -> Response:
 
 
 class FromDisk(Wire):
-    model_path: str
-    weight_version: str | int | None = None
+    model_path: Name
+    weight_version: Name | int | None = None
     load_format: Literal["auto", "safetensors"] = "auto"
     abort_all_requests: bool = False
     keep_pause: bool = False
