@@ -102,6 +102,8 @@ class Verifier:
             except RequestError as error:
                 self.report.add(Problem("settings", str(error), rollout.line, place))
                 continue
+            if self._assumed and turn.bit_exact:
+                self.report.note("--assume does not apply to the engine's rows, which hold their settings.")
             if params.logprobs_mode != "processed_logprobs":
                 self.report.note(f"Replayed as {params.logprobs_mode}, not as the distribution drawn from.")
             for weights in turn.weight_versions or [WeightSpan("default", 0, len(turn.token_ids))]:

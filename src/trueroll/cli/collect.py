@@ -83,12 +83,18 @@ def collect(
         raise RequestError(
             "collect reads tasks as text, so it needs a tokenizer. Drop --skip-tokenizer-init."
         )
+    if out.suffix.lower() in (".parquet", ".csv", ".gz", ".zst"):
+        raise DataError(
+            f"--out is {out}, but collect writes plain JSONL. Name a .jsonl file; export makes Parquet of it."
+        )
     for name, path in (("--out", out), ("The failures file of --out", failures_path(out))):
         if path.exists() and tasks.exists() and path.samefile(tasks):
             raise DataError(f"{name} is the task file, {tasks}. Give another --out.")
     logging.getLogger("trueroll").setLevel(logging.INFO)
     if logging.lastResort:  # It follows sys.stderr, which the progress bar redirects.
         logging.lastResort.setLevel(logging.INFO)
+    if not upstreams.upstream and engine.logprobs_mode not in (None, "processed_logprobs"):
+        print("--logprobs-mode changes nothing here: rows hold the distribution drawn from.", file=sys.stderr)
     world = World(env, reward)
     columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
     with (

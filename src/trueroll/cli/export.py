@@ -17,6 +17,8 @@ def export(
     from trueroll.rollouts import read_rollouts
     from trueroll.rollouts.parquet import write_parquet
 
+    if out.suffix.lower() in (".jsonl", ".json", ".csv"):
+        raise DataError(f"--out is {out}, but export writes Parquet. Name a .parquet file.")
     if out.exists():
         if not out.is_file() or (file.exists() and out.samefile(file)):
             raise DataError(f"{out} is the rollout file itself, or no regular file. Give another --out.")

@@ -27,6 +27,8 @@ class World:
 
             self.server = gym.ResourcesServer(env)
             self.name = "nemo-gym"  # Not its URL: Gym picks new ports at each launch.
+        elif isinstance(env, str) and env.rstrip("/").rpartition(":")[2].isdecimal():
+            raise RequestError("--env looks like an address; write it as http://HOST:PORT.")
         elif env is not None:
             found = load_object(env, "--env") if isinstance(env, str) else env
             if not (isinstance(found, type) and issubclass(found, Environment)):

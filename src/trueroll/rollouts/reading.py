@@ -151,6 +151,8 @@ def stored_rows(path: Path, on_note: Callable[[str], None]) -> Iterator[tuple[in
     """Unchecked rows with their line numbers; `Broken` for a line that is not JSON."""
     line = 0
     with open_text(path) as file:
+        if file.buffer.peek(4).startswith(b"PAR1"):  # type: ignore[attr-defined]
+            raise DataError(f"{path} is Parquet. Give the JSONL file of rollouts that it was exported from.")
         # The size first: an episode that ends from here on lies past it, and is never read twice.
         size = path.stat().st_size
         recording = journal_folder(path).is_dir()

@@ -86,6 +86,7 @@ def write_page(
     index, rest = _Index(), iter(rollouts)
     with writing(out):
         _check_replaceable(out)
+        out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".trueroll-") as folder:
             with Path(folder, "chunks").open("w+b") as chunks, Path(folder, "page").open("wb") as page:
                 while batch := [(one, episode(one, gaps)) for one, gaps in islice(rest, _CHUNK)]:

@@ -94,6 +94,7 @@ def test_a_prompt_past_the_context_fails_alone_with_its_line(collect, caplog):
         (["--reward", "absent_module:score"], "No module named 'absent_module'"),
         (["--reward", "last-number"], "line 1: the answer is 'Paris'"),
         (["--env", "json:loads"], "subclass of trueroll.collect.Environment"),
+        (["--env", "localhost:8000"], "http://HOST:PORT"),
         (["--answer-column", "gold"], "Check --answer-column"),
         (["--skip-tokenizer-init"], "needs a tokenizer"),
     ],

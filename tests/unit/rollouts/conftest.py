@@ -1,1 +1,1 @@
-from tests.collecting import trueroll  # noqa: F401
+from tests.collecting import collect, trueroll  # noqa: F401

@@ -216,6 +216,13 @@ def test_export_overwrites_nothing_unasked_and_leaves_no_half_file(tmp_path, tru
     assert (out.read_text(), len(list(tmp_path.iterdir()))) == ("mine", 2)
 
 
+def test_parquet_and_jsonl_are_not_taken_for_each_other(tmp_path, trueroll, collect):
+    assert "export writes Parquet" in trueroll("export", FIXTURE, "--out", tmp_path / "r.jsonl")[2]
+    assert "collect writes plain JSONL" in collect([{"prompt": "a"}], None, out="r.parquet").err
+    assert trueroll("export", FIXTURE, "--out", tmp_path / "r.parquet")[0] == 0
+    assert "is Parquet. Give the JSONL" in trueroll("verify", tmp_path / "r.parquet")[2]
+
+
 def test_a_newer_format_is_refused_even_by_a_lenient_reader(tmp_path):
     row = two_turn_row()
     row["trueroll"]["format"] = 2
