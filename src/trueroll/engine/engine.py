@@ -141,7 +141,7 @@ class Engine(Backend):
         return self._with_text(jobs, self._wait(jobs))
 
     async def agenerate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Sample]:
-        jobs = [await self._async_job(request) for request in to_requests(prompts, params, self.tokenizer)]
+        jobs = [self._job(request) for request in to_requests(prompts, params, self.tokenizer)]
         return self._with_text(jobs, await self._await(jobs))
 
     def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Sample, None]:
@@ -194,7 +194,7 @@ class Engine(Backend):
             _check_version(version)
         with self._updating:
             model = self.model.with_weights(weights, adapters=adapters)
-            loop, _ = self._loop, model.fingerprint  # Any hashing is done here, not between steps.
+            loop = self._loop
             loop.post(lambda: loop.swap(model, version, running), after_drain=running == "wait").result()
 
     # The Backend interface.
@@ -207,11 +207,11 @@ class Engine(Backend):
         return info
 
     async def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
-        job = await self._async_job(request)
+        job = self._job(request)
         event = job.attach_to_running_loop(streaming=True)
         unfinished = job.size
         try:
-            self._loop.submit([job])
+            await self._astart([job])
             while unfinished:
                 await event.wait()
                 event.clear()
@@ -225,16 +225,11 @@ class Engine(Backend):
             self._loop.cancel([job])
 
     async def complete(self, request: Request) -> list[Sample]:
-        return (await self._await([await self._async_job(request)]))[0]
+        return (await self._await([self._job(request)]))[0]
 
     async def abort(self, request_ids: Collection[str] | None = None) -> int:
-        named = (
-            None
-            if request_ids is None
-            else {request_ids}
-            if isinstance(request_ids, str)
-            else set(request_ids)
-        )
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        named = None if ids is None else set(ids)
         return int(await self._command(lambda: self._loop.abort(named)))
 
     def stats(self) -> BackendStats:
@@ -292,18 +287,25 @@ class Engine(Backend):
             raise needs_tokenizer("A stop string (stop)", "stop")
         for plugin in self._plugins:
             plugin.validate(params)
-        matcher = None
-        if params.grammar:
-            if self._grammars is None:
-                raise needs_tokenizer("Structured output (grammar)", "grammar")
-            resumed = request.prompt_ids[request.output_start or len(request.prompt_ids) :]
-            matcher = self._grammars.compile(params.grammar, resumed)
-        recipe = Recipe(request, info.logprobs_mode, info.vocab_size, info.eos_token_ids, matcher, forced)
+        if params.grammar and self._grammars is None:
+            raise needs_tokenizer("Structured output (grammar)", "grammar")
+        recipe = Recipe(request, info.logprobs_mode, info.vocab_size, info.eos_token_ids, forced)
         return Job(recipe, info, self.tokenizer, stepwise=bool(self._plugins))
 
-    async def _async_job(self, request: Request) -> Job:
-        slow = request.params.grammar is not None
-        return await asyncio.to_thread(self._job, request) if slow else self._job(request)
+    def _start(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if (grammar := job.request.params.grammar) and job.unfinished:
+                assert self._grammars and job.recipe.rules
+                resumed = job.request.prompt_ids[job.recipe.output_start :]
+                job.recipe.rules.matcher = self._grammars.compile(grammar, resumed)
+        self._loop.submit(jobs)
+
+    async def _astart(self, jobs: list[Job]) -> None:
+        self._loop.expect(jobs)
+        if any(job.request.params.grammar for job in jobs):
+            await asyncio.to_thread(self._start, jobs)
+        else:
+            self._start(jobs)
 
     def _checked_output(self, request: Request, output_ids: Sequence[int]) -> tuple[int, ...]:
         ids, info = token_id_tuple("output_ids", output_ids), self._info
@@ -316,7 +318,8 @@ class Engine(Backend):
     def _wait(self, jobs: list[Job]) -> list[list[Sample]]:
         results = []
         try:
-            self._loop.submit(jobs)
+            self._loop.expect(jobs)
+            self._start(jobs)
             for job in jobs:
                 assert isinstance(job.event, threading.Event)
                 while not job.event.wait(0.1):  # A signal that lands just before a wait does not end it.
@@ -329,7 +332,7 @@ class Engine(Backend):
     async def _await(self, jobs: list[Job]) -> list[list[Sample]]:
         events, results = [job.attach_to_running_loop(streaming=False) for job in jobs], []
         try:
-            self._loop.submit(jobs)
+            await self._astart(jobs)
             for job, event in zip(jobs, events, strict=True):
                 await event.wait()
                 results.append(job.samples())

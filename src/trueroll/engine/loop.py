@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -29,12 +31,13 @@ class Loop:
         self.failure: str | None = None
         self._inbox: deque[_Command] = deque()
         self._posted = threading.Condition()
-        self._jobs: dict[Job, None] = {}  # Every request that is owed an answer, the inbox's included.
+        self._jobs: dict[Job, None] = {}  # Every request that is owed an answer.
         self._held: dict[Job, None] = {}  # Arrived during a pause or a drain.
         self._after_drain: deque[_Command] = deque()
         self._pause: PauseMode | None = None
         self._to_wake: set[Job] = set()
         self._prompt_tokens = 0
+        self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name="trueroll-engine", daemon=True)
         self._thread.start()
 
@@ -44,29 +47,29 @@ class Loop:
         """With `after_drain`, new requests are held back and the running ones finish first."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # Once posted, it cannot be called back.
-        with self._posted:
-            if self.failure:
-                raise BackendError(self.failure)
+        with self._open():
             self._inbox.append((command, future, after_drain))
             self._posted.notify()
         return future
 
-    def submit(self, jobs: list[Job]) -> None:
-        """They enter the same step, so that they share what prefix they have."""
-        with self._posted:
-            self.post(lambda: self._held.update(dict.fromkeys(jobs)))
+    def expect(self, jobs: list[Job]) -> None:
+        """From now on they are owed an answer and can be aborted, though a grammar may still be compiling."""
+        with self._open():
             self._jobs.update(dict.fromkeys(jobs))
 
+    def submit(self, jobs: list[Job]) -> None:
+        """After `expect`. They enter the same step, so that they share what prefix they have."""
+        self.post(lambda: self._held.update(dict.fromkeys(job for job in jobs if job.unfinished)))
+
     def cancel(self, jobs: Iterable[Job]) -> None:
-        with self._posted:
-            if (unfinished := [job for job in jobs if job.unfinished]) and not self.failure:
+        if unfinished := [job for job in jobs if job.unfinished]:
+            with suppress(BackendError):  # A stopped engine has ended them already.
                 self.post(lambda: self._abort(unfinished))
 
     def close(self) -> None:
-        with self._posted:
-            if not self.failure:
-                self.post(self._shut_down)
-                self.failure = "The engine is closed. Create a new Engine."
+        with suppress(BackendError), self._open():
+            self.post(self._shut_down)
+            self.failure = "The engine is closed. Create a new Engine."
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -87,6 +90,16 @@ class Loop:
             drafted_tokens=runner.drafted_tokens,
             accepted_tokens=runner.accepted_tokens,
         )
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        """Holds the lock, if the thread is there to take a command."""
+        if os.getpid() != self._process:  # Before the lock, which a forked child may inherit as held.
+            raise BackendError("An Engine does not survive a fork. Create one in this process.")
+        with self._posted:
+            if self.failure:
+                raise BackendError(self.failure)
+            yield
 
     def _owed(self) -> list[Job]:
         with self._posted:
@@ -115,9 +128,8 @@ class Loop:
             if not run.length and len(run.job.runs) == 1:  # Prompt logprobs never mix two sets of weights.
                 run.wanted = run.job.first_wanted
         self.runner.model = model
-        self.runner.weights = Weights(self.runner.weights.version, model.fingerprint)
-        if version is not None:
-            self.relabel(version)
+        label = self.runner.weights.version if version is None else version
+        self.runner.weights = Weights(label, model.fingerprint)
 
     def relabel(self, version: str) -> None:
         self.runner.weights = self.runner.weights._replace(version=version)
@@ -179,10 +191,9 @@ class Loop:
 
     def _start_held(self) -> None:
         for job in self._held:
-            if job.unfinished:
-                self._prompt_tokens += len(job.request.prompt_ids)
-                self.scheduler.add(job.stem)
-                job.started = True
+            self._prompt_tokens += len(job.request.prompt_ids)
+            self.scheduler.add(job.stem)
+            job.started = True
         self._held.clear()
 
     def _step(self) -> None:

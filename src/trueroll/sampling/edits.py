@@ -9,6 +9,7 @@ is float32 + - * /, one rounding per operation, which every CPU does alike.
 
 from array import array
 from collections.abc import Collection
+from functools import cached_property
 
 import numpy as np
 
@@ -20,14 +21,14 @@ from trueroll.sampling.processors import Logits
 class Rules:
     """The part that a group's samples share."""
 
-    def __init__(self, request: Request, stop_ids: Collection[int], matcher: Matcher | None) -> None:
+    def __init__(self, request: Request, stop_ids: Collection[int]) -> None:
         self.params = params = request.params
-        self.matcher = matcher
+        self.matcher: Matcher | None = None  # The engine sets it before the first draw.
         self.prompt_length = len(request.prompt_ids)
         self.output_start = request.output_start or self.prompt_length
         self.sglang = params.convention == "sglang"
         self.penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-        self.stateful = bool(self.penalised or matcher)
+        self.stateful = bool(self.penalised or params.grammar)
         self.allowed = None if params.allowed_token_ids is None else np.array(params.allowed_token_ids)
         self.biased = np.array(list(params.logit_bias), np.intp)
         self.bias = np.array(list(params.logit_bias.values()), np.float32)
@@ -50,10 +51,13 @@ class Edits:
 
     def __init__(self, rules: Rules, tokens: "array[int]", scoring: bool) -> None:
         self._rules, self._params, self._tokens, self._scoring = rules, rules.params, tokens, scoring
-        self._matcher = rules.matcher.copy() if rules.matcher else None
         self._position = rules.output_start
         self._slot_of: dict[int, int] = {}
         self._produced, self._counts = array("i"), array("f")
+
+    @cached_property
+    def _matcher(self) -> Matcher | None:
+        return self._rules.matcher.copy() if self._params.grammar else None  # type: ignore[union-attr]
 
     def apply_grammar(self, logits: Logits, position: int) -> None:
         """The first call for the token at `position`; under stateful rules, positions never go back."""

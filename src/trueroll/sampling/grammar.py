@@ -1,6 +1,7 @@
 """Structured output through llguidance: which ids a grammar allows next."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 
 from trueroll.core import Grammar, MissingExtraError, RequestError
 from trueroll.sampling.processors import Logits
+
+_GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
 class Matcher:
@@ -56,7 +59,7 @@ class GrammarCompiler:
         except ValueError as error:
             raise _refusal("cannot be used with this model's tokenizer", str(error)) from None
         try:
-            source = llguidance.grammar_from(grammar.kind, _checked_spec(grammar))
+            source = llguidance.grammar_from(_format_of(grammar), grammar.spec)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             state = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         except (ValueError, RecursionError) as error:
@@ -68,14 +71,15 @@ class GrammarCompiler:
         return Matcher(state)
 
 
-def _checked_spec(grammar: Grammar) -> str:
+def _format_of(grammar: Grammar) -> Any:
+    """llguidance's name for it. vLLM and SGLang take GBNF in the field that also takes Lark."""
     if grammar.kind not in ("json_schema", "regex", "choice", "lark") or not isinstance(grammar.spec, str):
         raise ValueError("its kind must be json_schema, regex, choice or lark, and its spec a string")
     if grammar.kind == "choice":
         choices = json.loads(grammar.spec)
         if not isinstance(choices, list) or not choices or not all(isinstance(one, str) for one in choices):
             raise ValueError("a choice is a JSON list of one or more strings")
-    return grammar.spec
+    return "gbnf" if grammar.kind == "lark" and _GBNF.search(grammar.spec) else grammar.kind
 
 
 def _refusal(problem: str, detail: str) -> RequestError:

@@ -37,6 +37,7 @@ class Plugin:
     def __init__(self, cls: type[Any], config: ProcessorConfig) -> None:
         self.name = f"{cls.__module__}:{cls.__qualname__}"
         self._class, self._config = cls, config
+        self._rows: list[Trace] = []
         self._native = issubclass(cls, LogitsProcessor)
         self._directions = MoveDirectionality if self._native else vllm_compat.directions()
         try:
@@ -85,7 +86,7 @@ class Plugin:
     def _start(self) -> None:
         arguments = (self._config,) if self._native else vllm_compat.constructor_arguments(self._config)
         self._instance = self._class(*arguments)
-        self._rows: list[Trace] = []
+        self._rows = []
 
     def _view(self, params: SamplingParams) -> Any:
         return params if self._native else vllm_compat.SamplingParams.like(params, self._config.eos_token_ids)

@@ -261,7 +261,7 @@ def score_logits(
         if done + len(logits) > len(output_ids):
             raise RequestError(f"There are more rows of logits than the {len(output_ids)} output ids.")
         if trace is None:
-            recipe = Recipe(request, "processed_logprobs", logits.shape[1], eos_token_ids, None, output_ids)
+            recipe = Recipe(request, "processed_logprobs", logits.shape[1], eos_token_ids, output_ids)
             trace = Trace(recipe, 0, tokens)
         positions = [len(request.prompt_ids) + done + row for row in range(len(logits))]
         with np.errstate(over="ignore", invalid="ignore"):

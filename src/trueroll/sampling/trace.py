@@ -10,7 +10,6 @@ import numpy as np
 from trueroll.core import Alternatives, LogprobsMode, Mask, Request, Sample, TruerollError
 from trueroll.kernels import DRAW
 from trueroll.sampling.edits import Edits, Rules
-from trueroll.sampling.grammar import Matcher
 from trueroll.sampling.processors import OutputIds
 
 
@@ -23,7 +22,6 @@ class Recipe:
         default_mode: LogprobsMode,
         vocab_size: int,
         eos_token_ids: Collection[int],
-        matcher: Matcher | None = None,
         forced: Sequence[int] | None = None,
     ) -> None:
         self.request, self.forced = request, forced
@@ -33,7 +31,7 @@ class Recipe:
         self.output_start = request.output_start or self.prompt_length
         self.seed = secrets.randbits(63) if params.seed is None and forced is None else params.seed
         stop_ids = {*eos_token_ids, *params.stop_token_ids}
-        self.rules = Rules(request, stop_ids, matcher) if Rules.needed(request) else None
+        self.rules = Rules(request, stop_ids) if Rules.needed(request) else None
         self.filtered = params.has_filter(vocab_size)
         self.masked = self.filtered and params.return_sampling_mask
         self.ranked = params.logprobs is not None or bool(params.logprob_token_ids)

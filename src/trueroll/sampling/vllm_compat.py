@@ -4,7 +4,7 @@ import logging
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -120,7 +120,7 @@ def provide_vllm_modules() -> None:
     }
     helper = {"process_dict_updates": process_dict_updates}
     slot = {"LogitsProcessor": _SlotProcessor, "LogitsContext": object, "LogitsProcRequestState": object}
-    for name, members in {
+    modules: dict[str, Mapping[str, Any]] = {
         "vllm": {"SamplingParams": SamplingParams},
         "vllm.sampling_params": {"SamplingParams": SamplingParams},
         "vllm.config": {"VllmConfig": SimpleNamespace},
@@ -131,11 +131,12 @@ def provide_vllm_modules() -> None:
         f"{_BATCH_UPDATE}.builtin": interface | builtin | helper,
         _SLOT: slot,
         f"{_SLOT}.interface": slot,
-    }.items():
+    }
+    for name, members in modules.items():
         _provide(name, members)
 
 
-def _provide(name: str, members: dict[str, Any]) -> Any:
+def _provide(name: str, members: Mapping[str, Any]) -> Any:
     parent, _, child = name.rpartition(".")
     package = _provide(parent, {}) if parent else None
     try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import multiprocessing
 import random
 import signal
 import threading
@@ -112,6 +113,21 @@ def test_closing_aborts_what_runs_and_refuses_the_rest(engine):
     ] * 3
     with pytest.raises(BackendError, match="closed"):
         engine.generate([5])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_instead_of_waiting_for_a_thread_that_it_lacks(engine):
+    def call():
+        with pytest.raises(BackendError, match="fork"):
+            engine.generate([5])
+        engine.close()
+
+    child = multiprocessing.get_context("fork").Process(target=call)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    assert len(engine.generate([5], seeded())[0].token_ids) == 40
 
 
 def test_a_forgotten_engine_stops_its_thread(tiny_model):

@@ -1,13 +1,15 @@
 """Structured output, on a random model that would never produce it unforced."""
 
+import asyncio
 import json
 import math
 import re
 import sys
+import threading
 
 import pytest
 
-from tests.engines import all_bits, bits, seeded
+from tests.engines import all_bits, bits, seeded, settled
 from trueroll import Engine, Request, Sample
 from trueroll.core import Grammar, MissingExtraError, RequestError
 
@@ -43,6 +45,7 @@ def constrained(grammar, **settings):
         (DIGITS, lambda text: re.fullmatch(DIGITS.spec, text)),
         (Grammar("choice", '["yes", "say \\"nö\\"", "🙂"]'), lambda text: text in ("yes", 'say "nö"', "🙂")),
         (Grammar("lark", 'start: "(" /[xy]/ ")"'), lambda text: text in ("(x)", "(y)")),
+        (Grammar("lark", '# GBNF\nroot ::= "(" ("x" | "y") ")"'), lambda text: text in ("(x)", "(y)")),
     ],
 )
 def test_output_obeys_the_grammar_and_scores_exactly(engine, grammar, holds):
@@ -86,6 +89,8 @@ def test_with_ignore_eos_a_finished_grammar_allows_only_eos(engine):
         Grammar("choice", "[]"),
         Grammar("choice", '{"a": 1}'),
         Grammar("lark", "start: missing"),
+        Grammar("lark", "root ::= missing"),
+        Grammar("lark", 'root ::= ("a"'),
         Grammar("gbnf", 'root ::= "a"'),
     ],
 )
@@ -93,6 +98,35 @@ def test_a_bad_grammar_is_refused_at_admission(engine, grammar):
     with pytest.raises(RequestError, match="The grammar is not valid") as caught:
         engine.generate([5], constrained(grammar))
     assert caught.value.param == "grammar"
+    assert asyncio.run(settled(engine)).waiting == 0
+
+
+@pytest.mark.parametrize("how", ["complete", "stream", "blocking"])
+def test_an_abort_reaches_a_request_whose_grammar_is_still_compiling(engine, monkeypatch, how):
+    compiling, aborted, compile = threading.Event(), threading.Event(), engine._grammars.compile
+
+    def slowly(*arguments):
+        compiling.set()
+        assert aborted.wait(60)
+        return compile(*arguments)
+
+    async def call(request):
+        if how == "stream":
+            return Sample.gather([piece async for piece in engine.stream(request)])
+        return await (
+            engine.complete(request) if how == "complete" else asyncio.to_thread(engine.generate, request)
+        )
+
+    async def run():
+        task = asyncio.create_task(call(Request([5], constrained(DIGITS), request_id="slow")))
+        assert await asyncio.to_thread(compiling.wait, 60)
+        count = await engine.abort(["slow"])
+        aborted.set()
+        return count, [(sample.token_ids, sample.finish_reason) for sample in await task]
+
+    monkeypatch.setattr(engine._grammars, "compile", slowly)
+    assert asyncio.run(run()) == (1, [([], "abort")] * 3)
+    assert asyncio.run(settled(engine)).waiting == 0
 
 
 def test_without_the_extra_the_message_names_it(engine, monkeypatch):
