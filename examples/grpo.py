@@ -9,7 +9,7 @@ import re
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from trueroll import Engine, SamplingParams
 from trueroll.train import ExactPolicy, RolloutBatch
@@ -94,4 +94,5 @@ for step in range(1, args.steps + 1):
 
 if args.out:
     policy.save_pretrained(args.out)
+    AutoTokenizer.from_pretrained(args.model).save_pretrained(args.out)
 engine.close()

@@ -1,7 +1,6 @@
 """Real optimiser steps on the real model, with top-k 50, top-p 0.9 and temperature 0.8."""
 
-import subprocess
-import sys
+import runpy
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,9 +41,9 @@ def test_the_trainer_equals_the_sampler_at_every_step(lora):
     assert len(fingerprints) == 4
 
 
-def test_the_example_runs_and_saves_a_model_that_the_engine_loads(tiny_chat_model, tmp_path):
-    flags = ["--model", tiny_chat_model, "--steps", "1", "--tasks", "1", "--held-out", "1", "--out", tmp_path]
-    run = subprocess.run([sys.executable, EXAMPLE, *flags], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    with Engine(tmp_path, skip_tokenizer_init=True) as engine:
-        assert engine.info.fingerprint in run.stdout
+def test_the_example_saves_a_model_that_the_engine_loads(tiny_chat_model, tmp_path, monkeypatch, capsys):
+    flags = ["--model", tiny_chat_model, "--steps", 1, "--tasks", 1, "--held-out", 1, "--out", tmp_path]
+    monkeypatch.setattr("sys.argv", ["grpo.py", *map(str, flags)])
+    runpy.run_path(str(EXAMPLE))
+    with Engine(tmp_path) as engine:
+        assert engine.info.fingerprint in capsys.readouterr().out

@@ -8,7 +8,7 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from trueroll import Engine
-from trueroll.core import ModelError, RequestError
+from trueroll.core import DataError, ModelError, RequestError
 from trueroll.train import GRPOTrainer
 
 PROMPTS = ["Hi", "Name a colour that you like.", "Count to 3.", "Why?"]
@@ -84,22 +84,19 @@ def test_unfiltered_sampling_with_accumulation_reuse_and_evaluation(build):
     trainer, _ = build(config, eval_dataset=DATA)
     train_exactly(trainer, checks=2)  # The other steps reuse a generation after an update.
     assert set(logged(trainer, "eval_trueroll/exact_fraction")) == {1}
-    assert [clipped > 0 for clipped in logged(trainer, "clip_ratio/region_mean")] == [
-        False,
-        True,
-        False,
-        True,
-    ]
+    clipped = [share > 0 for share in logged(trainer, "clip_ratio/region_mean")]
+    assert clipped == [False, True, False, True]
 
 
 def test_one_seed_gives_one_run_even_through_a_checkpoint(build, tmp_path):
-    whole, seen = build({"save_strategy": "steps", "save_steps": 2})
+    ordered = {"shuffle_dataset": False}  # On resuming, TRL shuffles a later epoch as it did the first.
+    whole, seen = build(ordered | {"save_strategy": "steps", "save_steps": 2})
     whole.train()
-    resumed, again = build()
+    resumed, again = build(ordered)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert again == seen[2:]
     assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
-    other, different = build({"seed": 7, "data_seed": 42, "max_steps": 1})
+    other, different = build(ordered | {"seed": 7, "max_steps": 1})
     other.train()
     assert different[0] != seen[0]
 
@@ -133,6 +130,26 @@ def test_a_rollout_func_gives_several_turns(build, tiny_chat_model):
     assert logged(trainer, "completions/mean_length") == [12] * 3
 
 
+def test_the_engine_serves_the_models_weights_before_and_after_training(build, tmp_path):
+    trainer, _ = build({"max_steps": 1})
+    assert [len(trainer.sample([[5, 6]] * count)) for count in (0, 2)] == [0, 2]
+    trainer.train()
+    trainer.save_model(tmp_path / "final")
+    with Engine(tmp_path / "final", skip_tokenizer_init=True) as fresh:
+        assert trainer.engine.info.fingerprint == fresh.info.fingerprint
+    assert trainer.sample([[5, 6]])[0].weight_versions[0].version == "1"
+
+
+def test_ids_that_were_edited_after_sampling_are_refused(build):
+    def rollout(prompts, trainer):
+        output = trainer.rollout_output(trainer.sample(prompts))
+        output["prompt_ids"][0][0] += 1
+        return output
+
+    with pytest.raises(DataError, match="differ from those that were sampled"):
+        build(rollout_func=rollout)[0].train()
+
+
 def test_truncated_completions_may_all_be_masked(build):
     trainer, _ = build({"mask_truncated_completions": True, "max_steps": 1})
     trainer.train()
@@ -140,8 +157,9 @@ def test_truncated_completions_may_all_be_masked(build):
 
 
 def test_what_would_not_be_exact_is_refused(build):
-    with pytest.raises(RequestError, match="use_vllm"):
-        build({"use_vllm": True})
+    for name, value in {"use_vllm": True, "neftune_noise_alpha": 5, "cast_lm_head_to_fp32": True}.items():
+        with pytest.raises(RequestError, match=name):
+            build({name: value})
     with pytest.raises(RequestError, match="num_beams"):
         build({"generation_kwargs": {"num_beams": 2}})
     with pytest.raises(ModelError, match="lora_dropout"):

@@ -144,6 +144,22 @@ def test_autocast_changes_no_bit(folders, batch):
     assert same_bits(logprobs, batch.logprobs)
 
 
+def test_one_seed_gives_one_run(folders):
+    def run(seed):
+        policy, history = ExactPolicy(load(folders["llama"]), threads=2), []
+        optimiser = torch.optim.AdamW(policy.parameters(), 1e-2)
+        with start(folders["llama"]) as engine:
+            for step in range(3):
+                history.append(engine.generate(PROMPTS, replace(NUCLEUS, seed=seed + step)))
+                optimiser.zero_grad()
+                policy(RolloutBatch.from_samples(history[-1], NUCLEUS)).logprobs.sum().backward()
+                optimiser.step()
+                policy.sync(engine)
+        return history
+
+    assert run(0) == run(0) != run(3)
+
+
 def test_saved_weights_and_adapters_load_again(folders, batch, tmp_path):
     policy = ExactPolicy(load(folders["llama"]), threads=1)
     policy.model.lm_head.weight.data *= 1.01

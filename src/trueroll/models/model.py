@@ -52,7 +52,7 @@ class Model:
         if isinstance(source, str | os.PathLike):
             files = ModelFiles(source)
             if config := files.read_json("config.json"):
-                self._check_same(ModelConfig.from_dict(config, name=files.name), files.name)
+                self.check_same(ModelConfig.from_dict(config, name=files.name), files.name)
             checkpoint = Checkpoint.from_files(files)
         else:
             checkpoint = Checkpoint.from_memory(source)
@@ -82,7 +82,7 @@ class Model:
     def logits(self, hidden: Floats, out: Floats | None = None) -> Floats:
         return self.kernels.linear(hidden, self._output_layer, out)
 
-    def _check_same(self, other: ModelConfig, name: str) -> None:
+    def check_same(self, other: ModelConfig, name: str) -> None:
         for key in (spec.name for spec in fields(other) if spec.compare):
             if (theirs := getattr(other, key)) != (ours := getattr(self.config, key)):
                 raise ModelError(

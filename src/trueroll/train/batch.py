@@ -69,7 +69,8 @@ class RolloutBatch:
             raise refusal("pad_token_id", pad_token_id, "a token id")
         if isinstance(rollouts, str | Mapping) or not isinstance(rollouts, Iterable):
             raise refusal("rollouts", rollouts, "a list of rollouts or rows, or read_rollouts(path)")
-        rows, origins = [], []
+        rows: list[FlatRow] = []
+        origins: list[int] = []
         for place, given in enumerate(rollouts):
             try:
                 rollout = given if isinstance(given, Rollout) else Rollout.from_row(given)
@@ -118,9 +119,9 @@ class RolloutBatch:
         """From `Engine.generate`. A list of Samples is one conversation's turns.
 
         `params` are those that were sampled with: one for all, or one per entry. `options` are those of
-        `from_rollouts`.
+        `from_rollouts`. The parts of a resumed sample are one turn: give their `Sample.join`.
         """
-        entries = [entry if isinstance(entry, list | tuple) else [entry] for entry in samples]
+        entries: list[Any] = [entry if isinstance(entry, list | tuple) else [entry] for entry in samples]
         each = [params] * len(entries) if isinstance(params, SamplingParams) else params
         scores = [math.nan] * len(entries) if rewards is None else [float(reward) for reward in rewards]
         if not isinstance(each, Sequence) or not all(isinstance(own, SamplingParams) for own in each):
@@ -151,7 +152,8 @@ class RolloutBatch:
 
     def to(self, device: torch.device | str) -> Self:
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}
-        return replace(self, **{k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | Edits)})
+        moved: dict[str, Any] = {k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | Edits)}
+        return replace(self, **moved)
 
     def _check(self, vocab_size: int) -> None:
         check_vocabulary("input_ids", int(self.input_ids[self.attention_mask].max()), vocab_size)

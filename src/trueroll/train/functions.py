@@ -36,7 +36,8 @@ class Precision:
     def merged(self, source: Source) -> Any:
         if source.a is None:
             return as_array(source.weight)
-        return self.kernels.merge_lora(*map(as_array, (source.weight, source.a, source.b)), source.scale)
+        weight, a, b = map(as_array, (source.weight, source.a, source.b))
+        return self.kernels.merge_lora(weight, a, b, source.scale)
 
     def pack(self, sources: Sequence[Source]) -> Matrix:
         biases = [None if source.bias is None else self.held(source.bias) for source in sources]

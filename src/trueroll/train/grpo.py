@@ -31,6 +31,13 @@ except ModuleNotFoundError:
 
 _TRL_RELEASE = "1.20"  # The methods overridden here are private to TRL.
 _TICKETS = "trueroll_tickets"
+# Settings that would have no effect here, and what to set them to.
+_REFUSED = {
+    "use_vllm": "False: trueroll's engine does the sampling",
+    "use_transformers_continuous_batching": "False: trueroll's engine does the sampling",
+    "neftune_noise_alpha": "None: with noise, the trainer's logprobs cannot equal the sampler's",
+    "cast_lm_head_to_fp32": "False: logits are float32 sums already, and a float32 Engine rounds nothing",
+}
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -45,9 +52,9 @@ class GRPOTrainer(trl.GRPOTrainer):
                 f"GRPOTrainer runs on TRL {_TRL_RELEASE}, not {version('trl')}, so it", "trl"
             )
         given = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
-        for name in ("use_vllm", "use_transformers_continuous_batching"):
-            if getattr(given.get("args"), name, False):
-                raise refusal(name, True, "False: trueroll's engine does the sampling")
+        for name, wanted in _REFUSED.items():
+            if value := getattr(given.get("args"), name, None):
+                raise refusal(name, value, wanted)
         super().__init__(*args, **kwargs)
         if self.accelerator.num_processes > 1:
             raise RequestError("GRPOTrainer runs in one process, on all of its cores. Launch it with python.")
@@ -65,15 +72,25 @@ class GRPOTrainer(trl.GRPOTrainer):
             raise RequestError("The engine has logits processors, which cannot be replayed. Load it without.")
         self._next_ticket = count(-2, -1)
         # By mode, since an evaluation may come between two steps on one generation.
-        self._samples: dict[bool, dict[int, Sample]] = {}
+        self._samples: dict[bool, dict[int, Sample]] = {True: {}, False: {}}
         self._seeds: dict[bool, tuple[int, np.random.Generator]] = {}
+        self._sync()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Afterwards the engine holds the final weights."""
+        output = super().train(*args, **kwargs)
+        self._sync()
+        return output
 
     def sample(self, prompts: Sequence[Any]) -> list[Sample]:
         """For a `rollout_func`: one sample per prompt (ids, text or messages), with `sampling_params`."""
-        _, seeds = self._seeds[self.model.training]
+        training, step = self.model.training, self.state.global_step
+        if training not in self._seeds or self._seeds[training][0] != step:
+            self._seeds[training] = step, np.random.default_rng([self.args.seed, training, step])
+        _, seeds = self._seeds[training]
         groups = [(prompt, len(list(same))) for prompt, same in groupby(prompts)]
         settings = [replace(self.sampling_params, n=n, seed=int(seeds.integers(2**63))) for _, n in groups]
-        return self.engine.generate([prompt for prompt, _ in groups], settings)
+        return self.engine.generate([prompt for prompt, _ in groups], settings) if groups else []
 
     def rollout_output(self, conversations: Sequence[Sample | Sequence[Sample]]) -> dict[str, Any]:
         """What a `rollout_func` returns, from each row's samples. Each turn must extend the one before."""
@@ -121,13 +138,12 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._samples[self.model.training][ticket] = sample
         return [[ticket] for _ in sample.token_ids]
 
+    def _sync(self) -> None:
+        self.policy.sync(self.engine, version=str(self.state.global_step))
+
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
-        training, step = self.model.training, self.state.global_step
-        # Every time: a checkpoint may have been loaded without the step changing.
-        self.policy.sync(self.engine, version=str(step))
-        self._samples[training] = {}
-        if training not in self._seeds or self._seeds[training][0] != step:
-            self._seeds[training] = step, np.random.default_rng([self.args.seed, training, step])
+        self._sync()  # Every time: a checkpoint may have been loaded without the step changing.
+        self._samples[self.model.training].clear()
         *before, tickets, extra, images, tool_images = super()._generate(prompts)
         if self.rollout_func is not None:
             if _TICKETS not in extra or self.tools:
@@ -163,10 +179,13 @@ class GRPOTrainer(trl.GRPOTrainer):
     ) -> tuple[Tensor, Tensor | None, None]:
         policy = self._reference if self._reference and model is self.ref_model else self.policy
         known = {ticket: sample for held in self._samples.values() for ticket, sample in held.items()}
-        logprobs, entropies = [], []
-        for tickets in sampling_mask[..., 0].split(batch_size or len(input_ids)):
+        logprobs: list[Tensor] = []
+        entropies: list[Tensor] = []
+        size = batch_size or len(input_ids)
+        for tickets, ids in zip(sampling_mask[..., 0].split(size), input_ids.split(size), strict=True):
             runs = [[(t, len(list(run))) for t, run in groupby(row) if t < -1] for row in tickets.tolist()]
             rows = [[known[ticket].head(kept) for ticket, kept in row] for row in runs]
+            _check_unedited(ids, tickets, [turns[-1] for turns in rows])
             eos_token_ids = self.engine.info.eos_token_ids
             batch = RolloutBatch.from_samples(
                 rows, self.sampling_params, packed=True, eos_token_ids=eos_token_ids
@@ -183,3 +202,15 @@ class GRPOTrainer(trl.GRPOTrainer):
                 metrics["trueroll/exact_fraction"].append(found.exact_fraction)
                 metrics["trueroll/mean_gap"].append(found.mean_gap)
         return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
+
+
+def _check_unedited(input_ids: Tensor, tickets: Tensor, last_turns: Sequence[Sample]) -> None:
+    """The policy reads the Samples, so TRL's rows must say the same."""
+    for ids, own, turn in zip(input_ids, tickets, last_turns, strict=True):
+        expected = [*turn.prompt_token_ids, *turn.token_ids]
+        end = len(ids) - len(own) + int((own < -1).nonzero()[-1]) + 1
+        if ids[:end][-len(expected) :].tolist() != expected:
+            raise DataError(
+                "A row's ids differ from those that were sampled. Return what rollout_output gives, "
+                "unchanged; to shorten a sample, pass it sample.head(count)."
+            )

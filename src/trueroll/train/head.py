@@ -5,6 +5,7 @@ Tokens go in chunks. The backward pass computes each chunk's logits again, so no
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +107,8 @@ class _Chunk:
             self.ids = batch.mask_ids[entries.minimum(ends - 1)].long()
             self.columns, self.slots = self.ids.unique(return_inverse=True)
 
-    def scores(self, logits: Tensor, arithmetic: Arithmetic) -> Scores:
+    def scores(self, logits: Tensor, arithmetic: Arithmetic) -> Iterator[Tensor]:
+        """The logprobs, and then the entropy, which a backward pass may not need."""
         edits, positions = self.batch._edits, self.positions
         chosen = self.batch.input_ids.flatten()[positions, None]
         if self.ids is None:
@@ -121,8 +123,8 @@ class _Chunk:
             logits = logits.masked_fill(self.padding, -torch.inf)
             chosen = (self.ids == chosen).byte().argmax(1, keepdim=True)  # The first: padding repeats an id.
         logprobs = arithmetic.log_softmax(logits / self.batch.temperatures.flatten()[positions, None])
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)  # The clamp keeps 0 * -inf out.
-        return Scores(logprobs.gather(1, chosen)[:, 0], entropy)
+        yield logprobs.gather(1, chosen)[:, 0]
+        yield -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)  # The clamp keeps 0 * -inf out.
 
 
 def _chunks(batch: RolloutBatch, sources: Tensor) -> Iterator[_Chunk]:
@@ -187,7 +189,7 @@ class _Head(torch.autograd.Function):
         with torch.autocast(inputs.device.type, enabled=False):
             for chunk, logits in _logits(ctx, inputs, weight, bias) if used else ():
                 with torch.enable_grad():
-                    scores = chunk.scores(logits.requires_grad_(), ctx.arithmetic)
+                    scores = [*islice(chunk.scores(logits.requires_grad_(), ctx.arithmetic), used[-1][0] + 1)]
                     total = sum((scores[place] * grad[chunk.positions]).sum() for place, grad in used)
                 (d,) = torch.autograd.grad(total, logits)
                 rows, columns = chunk.sources, chunk.columns

@@ -68,7 +68,7 @@ class ExactPolicy(nn.Module):
                 f"The engine computes in {engine.info.dtype} and the policy in {self.dtype}, so their "
                 "logprobs would differ. Give both the same dtype."
             )
-        engine.model._check_same(config, "the policy's model")
+        engine.model.check_same(config, "the policy's model")
         tensors = {f"{name}.weight": source.weight for name, source in sources.items()}
         tensors |= {f"{name}.bias": s.bias for name, s in sources.items() if s.bias is not None}
         adapters = {f"{name}.weight": (s.a, s.b, s.scale) for name, s in sources.items() if s.a is not None}

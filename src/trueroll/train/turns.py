@@ -13,7 +13,7 @@ _LARGEST_ID = 2**31 - 1
 _LENIENT = "or pass strict=False and correct the gap with importance_weights"
 
 
-def turn_of(sample: Sample, params: SamplingParams, output_start: int | None = None) -> Turn:
+def turn_of(sample: Sample, params: SamplingParams) -> Turn:
     if not isinstance(sample, Sample):
         raise refusal("samples", sample, "Samples, or a list of Samples per conversation")
     drawn = sample.drawn_logprobs
@@ -23,7 +23,6 @@ def turn_of(sample: Sample, params: SamplingParams, output_start: int | None = N
         logprobs=sample.logprobs if drawn is None else drawn,
         mask=sample.mask,
         params=replace(params, logprobs_mode=sample.logprobs_mode if drawn is None else "processed_logprobs"),
-        output_start=output_start,
     )
 
 

@@ -1,4 +1,4 @@
-"""Batches, mask replay and importance weights. Each case runs on the CPU, and on CUDA where there is a GPU."""
+"""Batches, mask replay and importance weights. On the CPU, and on CUDA where there is a GPU."""
 
 import math
 import subprocess
@@ -128,7 +128,7 @@ def test_values_and_gradients_equal_a_dense_softmaxs(device):
 
     outside = torch.zeros(2, 300, 90, device=device)
     for position, mask in enumerate(masks):
-        outside[0, position, np.setdiff1d(range(90), mask)] = -torch.inf
+        outside[0, position, np.setdiff1d(range(90), mask)] = -1e4  # At -inf, its entropy's gradient is NaN.
     dense = torch.distributions.Categorical(logits=cap(hidden @ weight.T + bias)[:, :-1] / 0.7 + outside)
     expected = outcome(dense.log_prob(batch.input_ids[:, 1:]), dense.entropy())
     for scores in (
