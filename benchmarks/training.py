@@ -11,6 +11,7 @@ import resource
 import statistics
 import sys
 import time
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -69,21 +70,26 @@ def update(quick):
             print(f"  {name:10} {seconds * 1e3:6.0f} ms  {seconds / step:5.1f} steps")
 
 
+def whole_softmax(logits, batch):
+    scaled = logits[:, :-1].float() / batch.temperatures[:, 1:, None]
+    logprobs = scaled.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0]
+    return torch.nn.functional.pad(logprobs, (1, 0))
+
+
 def stock_logprobs(model, batch, replay=True):
     """As trainers usually get them: all logits, then a softmax over the mask or the whole vocabulary."""
     logits = model(**batch.model_inputs()).logits
-    if replay:
-        return replay_logits(logits, batch).logprobs
-    scaled = logits[:, :-1].float() / batch.temperatures[:, 1:, None]
-    return torch.nn.functional.pad(
-        scaled.log_softmax(-1).gather(2, batch.input_ids[:, 1:, None])[..., 0], (1, 0)
-    )
+    return replay_logits(logits, batch).logprobs if replay else whole_softmax(logits, batch)
+
+
+def backward(logprobs, batch):
+    signs = torch.tensor([1, -1]).repeat(len(batch))[batch.sequence_ids]
+    (logprobs * signs)[batch.loss_mask].mean().backward()
 
 
 def gradient(model, logprobs, batch):
     model.zero_grad()
-    signs = torch.tensor([1, -1]).repeat(len(batch))[batch.sequence_ids]
-    (logprobs * signs)[batch.loss_mask].mean().backward()
+    backward(logprobs, batch)
 
 
 def passes(quick):
@@ -139,9 +145,7 @@ def one_head(kind, tokens, vocab_size, width, rounds):
 
 def head(quick):
     tokens, vocab_size, width, rounds = (128, 150_000, 32, 1) if quick else (2048, 150_000, 896, 2)
-    print(
-        f"The output layer, forward and backward: {tokens} tokens, {vocab_size} x {width} weights, 50 ids a mask."
-    )
+    print(f"The output layer, both passes: {tokens} tokens, {vocab_size} x {width} weights, 50 ids a mask.")
     print(f"Peak memory includes the weights' gradient, {vocab_size * width * 4 / 1e6:.0f} MB:")
     for kind in ("dense", "chunked", "sparse"):  # Chunked is what a token without a mask gets.
         # A fork server's children do not inherit this process's peak.
@@ -150,48 +154,74 @@ def head(quick):
         print(f"  {kind:8} {seconds:7.2f} s {size / 1e6:7.0f} MB")
 
 
+def conversations(engine, step, count, length):
+    """`count` replies, and as many conversations of two turns."""
+
+    def sample(prompts, seed):
+        params = replace(NUCLEUS, max_tokens=length, ignore_eos=False)
+        return engine.generate(prompts, [replace(params, seed=seed + i) for i in range(len(prompts))])
+
+    replies = sample([PROMPTS[(step + i) % len(PROMPTS)] for i in range(2 * count)], 100 * step)
+    question = engine.tokenizer.encode("\n<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n")
+    end = engine.tokenizer.eos_token_id
+    closed = [[*s.prompt_token_ids, *s.token_ids, *[end] * (s.token_ids[-1] != end)] for s in replies[count:]]
+    later = sample([ids + question for ids in closed], 100 * step + 50)
+    entries = {"one turn": replies[:count], "two turns": list(zip(replies[count:], later, strict=True))}
+    return {kind: RolloutBatch.from_samples(own, NUCLEUS) for kind, own in entries.items()}
+
+
+def report(name, found):
+    tokens = [one.tokens for one in found]
+    equal, gap, ratio = np.average([(m.exact_fraction, m.mean_gap, m.mean_ratio) for m in found], 0, tokens)
+    low, high = min(one.min_ratio for one in found), max(one.max_ratio for one in found)
+    print(
+        f"  {name:46} {sum(tokens):4} tokens  equal {equal:6.1%}  mean gap {gap:.4f}  "
+        f"ratio {ratio:.4f} ({low:.3f} to {high:.3f})"
+    )
+
+
+def compare_gradients(model, batch):
+    def flat(logprobs):
+        model.zero_grad()
+        backward(logprobs, batch)
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+
+    reference = flat(stock_logprobs(model, batch))
+    for dtype in ("float32", "bfloat16"):
+        error = flat(ExactPolicy(model, dtype)(batch).logprobs) - reference
+        distance = (error.square().sum() / reference.square().sum()).sqrt()
+        print(f"  The {dtype} gradient's relative distance from float32 transformers': {distance:.2g}")
+
+
 def ratios(quick):
-    """After two optimiser steps, so that the master weights are no longer bfloat16 values."""
-    params = replace(NUCLEUS, max_tokens=4 if quick else 48)
-    model, prompts = load(), PROMPTS[: 2 if quick else None]
-    policy, optimiser = ExactPolicy(model), torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
-    with Engine(MODEL) as engine:
-        for step in range(3):
-            samples = engine.generate(
-                prompts, [replace(params, seed=8 * step + i) for i in range(len(prompts))]
-            )
-            batch = RolloutBatch.from_samples(samples, params)
-            gradient(model, logprobs := policy(batch).logprobs, batch)
-            if step < 2:
+    """A run of real steps. Half of the sequences are pushed up, and the others down."""
+    steps, count, length = (2, 2, 2) if quick else (6, 2, 24)
+    for lora in (False, True):
+        model, found = load(lora=lora), defaultdict(list)
+        policy = ExactPolicy(model)
+        optimiser = torch.optim.AdamW(model.parameters(), 1e-4 if lora else 1e-5, fused=True)
+        with Engine(MODEL) as engine:
+            for step in range(steps):
+                batches = conversations(engine, step, count, length)
+                for kind, batch in batches.items():
+                    backward(logprobs := policy(batch).logprobs, batch)
+                    found[f"{kind}: exact policy"].append(mismatch(logprobs, batch))
+                    # torch's bfloat16 is too slow on many CPUs to run at every step.
+                    for dtype in ["float32", "bfloat16"] if step == steps - 1 else ["float32"]:
+                        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, dtype == "bfloat16"):
+                            logits = model(**batch.model_inputs()).logits
+                        name = f"{kind}: transformers {dtype}"
+                        found[f"{name}, replay"].append(
+                            mismatch(replay_logits(logits, batch).logprobs, batch)
+                        )
+                        found[f"{name}, no replay"].append(mismatch(whole_softmax(logits, batch), batch))
                 optimiser.step()
+                optimiser.zero_grad()
                 policy.sync(engine)
-
-    def report(name, logprobs):
-        found = mismatch(logprobs, batch)
-        print(
-            f"  {name:36} equal {found.exact_fraction:6.1%}  mean gap {found.mean_gap:.4f}  "
-            f"ratio {found.mean_ratio:.4f} ({found.min_ratio:.3f} to {found.max_ratio:.3f})"
-        )
-
-    def flat_gradient(logprobs):
-        gradient(model, logprobs, batch)
-        return torch.cat([p.grad.flatten() for p in model.parameters()])
-
-    print(f"Trainer against sampler, {int(batch.loss_mask.sum())} tokens:")
-    report("exact policy", logprobs)
-    gradients = {"exact, bfloat16": torch.cat([p.grad.flatten() for p in model.parameters()])}
-    gradients["exact, float32"] = flat_gradient(ExactPolicy(model, "float32")(batch).logprobs)
-    for name, autocast in (("float32", False), ("bfloat16", True)):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            with torch.no_grad():
-                report(f"transformers {name}, no replay", stock_logprobs(model, batch, replay=False))
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            report(f"transformers {name}, mask replay", logprobs := stock_logprobs(model, batch))
-        gradients[f"transformers, {name}"] = flat_gradient(logprobs)
-    reference = gradients.pop("transformers, float32")
-    print("The gradient's relative distance from float32 transformers':")
-    for name, values in gradients.items():
-        print(f"  {name:24} {((values - reference).square().sum() / reference.square().sum()).sqrt():.2g}")
+        print(f"Trainer against sampler, {steps} steps on {'LoRA' if lora else 'all weights'}:")
+        for name in sorted(found):
+            report(name, found[name])
+        compare_gradients(model, batches["one turn"])
 
 
 if __name__ == "__main__":
