@@ -220,7 +220,6 @@ class Engine(Backend):
                     yield piece
                 if job.error:
                     raise job.error
-            job.release()
         finally:
             self._loop.cancel([job])
 

@@ -69,8 +69,10 @@ class Job:
         return samples
 
     def release(self) -> None:
-        """Once all is delivered. Its runs point back at it, and their masks should be freed at once."""
-        del self.runs, self.stem
+        """Once it has ended and nobody reads on. Its runs point back at it, and hold the masks."""
+        self.runs.clear()
+        self.news = None
+        vars(self).pop("stem", None)
 
     def new_pieces(self) -> Iterator[Sample]:
         """A slow reader gets fewer, longer pieces."""

@@ -62,9 +62,16 @@ class Loop:
         self.post(lambda: self._held.update(dict.fromkeys(job for job in jobs if job.unfinished)))
 
     def cancel(self, jobs: Iterable[Job]) -> None:
-        if unfinished := [job for job in jobs if job.unfinished]:
+        """Nobody will read them any more, whether or not they have ended."""
+        unfinished = []
+        for job in jobs:
+            if job.unfinished:
+                unfinished.append(job)
+            else:
+                job.release()
+        if unfinished:
             with suppress(BackendError):  # A stopped engine has ended them already.
-                self.post(lambda: self._abort(unfinished))
+                self.post(lambda: self._drop(unfinished))
 
     def close(self) -> None:
         with suppress(BackendError), self._open():
@@ -217,6 +224,11 @@ class Loop:
                     self._retire(job)
         if self._to_wake:
             self._wake()
+
+    def _drop(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._end(job)
+            job.release()
 
     def _abort_started(self) -> None:
         self._abort([job for job in self._owed() if job.started])

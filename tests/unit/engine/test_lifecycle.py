@@ -6,13 +6,14 @@ import multiprocessing
 import random
 import signal
 import threading
-from contextlib import aclosing
+import weakref
+from contextlib import aclosing, suppress
 
 import pytest
 
 from tests.engines import Hold, all_bits, prompt, seeded, settled, small_engine
 from trueroll import Request, Sample
-from trueroll.core import BackendError
+from trueroll.core import BackendError, RequestError
 
 LONG = Request(prompt(40), seeded(n=3, max_tokens=2000))
 
@@ -43,6 +44,36 @@ def test_a_caller_that_leaves_frees_its_pages(engine, how):
         return await settled(engine)
 
     assert_aborted_early(asyncio.run(run()))
+
+
+@pytest.mark.parametrize("how", ["read to the end", "left early", "left after the end", "failed"])
+def test_a_requests_masks_are_freed_without_the_garbage_collector(engine, monkeypatch, how):
+    traces, accept = weakref.WeakSet(), engine._loop.runner._accept
+    monkeypatch.setattr(
+        engine._loop.runner,
+        "_accept",
+        lambda plan, runs: traces.update(run.trace for run in runs) or accept(plan, runs),
+    )
+    impossible = {"allowed_token_ids": [2], "min_tokens": 1} if how == "failed" else {}
+    params = seeded(n=2, max_tokens=2000 if how == "left early" else 3, **impossible)
+
+    async def run():
+        with suppress(RequestError):
+            async with aclosing(engine.stream(Request([5], params))) as pieces:
+                async for _ in pieces:
+                    if how == "left after the end":
+                        await engine.pause("wait")
+                    if how.startswith("left"):
+                        assert len(traces) == 2
+                        break
+        await settled(engine)
+
+    gc.disable()
+    try:
+        asyncio.run(run())
+        assert not traces
+    finally:
+        gc.enable()
 
 
 def test_ctrl_c_aborts_a_blocking_call(engine):
