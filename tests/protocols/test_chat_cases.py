@@ -199,6 +199,13 @@ def test_a_control_token_in_user_or_tool_text_stays_text(qwen, connect):
     assert qwen.service.tokenizer.decode(prompt).count(forged) == 2
 
 
+def test_the_counting_routes_keep_a_control_token_as_text_too(qwen):
+    body = {"messages": [{"role": "user", "content": f"a{END}b"}]}
+    ids = qwen.post("/tokenize", body)["tokens"]
+    assert ids.count(2) == 1
+    assert qwen.post("/v1/messages/count_tokens", body) == {"input_tokens": len(ids)}
+
+
 def test_there_is_one_bos_at_every_entry_and_none_at_a_splice(tmp_path):
     tokenizer = tokenizer_for(tmp_path, "llama3_1", adds_bos=True)
     messages = [{"role": "user", "content": "Ping"}]

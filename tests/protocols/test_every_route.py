@@ -1,9 +1,11 @@
 """What holds on all generation routes alike."""
 
 import json
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +41,15 @@ def test_one_seeded_request_is_the_same_on_every_route_alone_and_among_64_others
             server.post("/resume")
         assert [one.result() for one in ours] == [wanted] * 6
         assert len({tuple(one.result()[0]) for one in others}) > 30
+
+
+def test_the_manuals_first_request_gets_the_reply_that_it_shows(smol_server):
+    page = (Path(__file__).parents[2] / "docs" / "serving.md").read_text(encoding="utf-8")
+    body, shown = map(json.loads, re.search(r"-d '(.*?)'.*?```json(.*?)```", page, re.DOTALL).groups())
+    [choice] = smol_server.post(GENERATE, body)["choices"]
+    for entry in choice["logprobs"]["content"]:
+        del entry["top_logprobs"]
+    assert {name: choice[name] for name in shown} == shown
 
 
 @pytest.fixture(scope="module")

@@ -96,7 +96,7 @@ def test_sampling_fields_reach_the_backend(server, path):
 
 @pytest.mark.parametrize("path", BODIES)
 def test_a_session_id_in_the_body_stands_for_the_header(server, path):
-    in_body = sent(server, path, {"session_id": path[4:8]})
+    in_body = sent(server, path, {"session_id": path[4:8]}, headers={"X-Session-ID": "other"})
     assert in_body.routing_key is not None
     assert in_body.routing_key == sent(server, path, headers={"X-Session-ID": path[4:8]}).routing_key
 

@@ -185,8 +185,10 @@ def test_a_bad_checkpoint_is_a_400_and_the_old_weights_go_on(scene, newer, tmp_p
         tmp_path / ("x" * 999),
     ):
         for path, field in (("/update_weights", "weight_dir"), ("/update_weights_from_disk", "model_path")):
-            response = scene.server.http.post(path, json={field: str(folder), "weight_version": "bad"})
+            body = {field: str(folder), "weight_version": "bad", "keep_pause": True}
+            response = scene.server.http.post(path, json=body)
             assert (response.status_code, response.json()["success"]) == (400, False)
+            assert not scene.engine.stats().paused
     assert (
         "update_weights_from_disk"
         in scene.server.http.post("/update_weights", json={"update_info": [1]}).text

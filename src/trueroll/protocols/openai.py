@@ -37,7 +37,7 @@ class TextRequest(SamplingFields):
     model: Name | None = None
     stream: bool = False
     request_id: Name | None = None
-    session_id: Name | None = None  # As the X-Session-ID header, which wins.
+    session_id: Name | None = None  # Wins over the X-Session-ID header, as in vLLM.
     cache_salt: Name | None = None
     priority: int = 0
     return_token_ids: bool = False

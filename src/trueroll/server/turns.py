@@ -34,13 +34,13 @@ async def sampled(service: Service, requests: Sequence[Request], streaming: bool
 
 
 class ChatTurn:
-    """One call. `episode` is the id that its URL or headers give."""
+    """One call. `episode` is the id that its URL or session gives."""
 
     def __init__(self, service: Service, body: ConversationRequest, episode: str | None) -> None:
         self._service, self._body = service, body
         self._tokenizer = service.require_tokenizer(body.history_field)
         self._call = call = body.to_call()
-        self._episode = episode or call.episode or body.session_id or None
+        self._episode = episode or call.episode
         self._warnings: list[str] = []
         # Whether anyone can read the turn's record, which needs the masks.
         self._kept = service.settings.recording or self._episode is not None

@@ -15,9 +15,9 @@ from trueroll.server.service import Service
 router = protocol_router(vllm.error_body)
 
 
-def episode_id(http: HttpRequest) -> str | None:
-    """The episode that a request names. The URL wins: a harness may set the header for its own ends."""
-    return http.path_params.get("episode") or http.headers.get("x-session-id") or None
+def episode_id(http: HttpRequest, session_id: str | None) -> str | None:
+    """The episode that a request names. The URL wins: a harness may name a session for its own ends."""
+    return http.path_params.get("episode") or session_id or http.headers.get("x-session-id") or None
 
 
 class Closing(Wire):

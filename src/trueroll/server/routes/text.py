@@ -65,13 +65,14 @@ async def messages(body: anthropic.MessagesRequest, service: Served, http: HttpR
 @_with_episodes(anthropic_router, "/v1/messages/count_tokens", "/v1/v1/messages/count_tokens")
 async def count_tokens(body: anthropic.MessagesRequest, service: Served, http: HttpRequest) -> Response:
     """The length of the very prompt that /v1/messages would use."""
-    return reply({"input_tokens": len(await ChatTurn(service, body, episode_id(http)).prompt_ids())})
+    turn = ChatTurn(service, body, episode_id(http, body.session_id))
+    return reply({"input_tokens": len(await turn.prompt_ids())})
 
 
 @asynccontextmanager
 async def _completion(body: CompletionRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
     options: Json = _options(body, "cmpl-", service, http) | {
-        "routing_key": episode_id(http) or body.session_id
+        "routing_key": episode_id(http, body.session_id)
     }
     prompts, params = body.prompts(), body.params()
     service.check_sample_count(len(prompts) * params.n)
@@ -89,7 +90,8 @@ async def _completion(body: CompletionRequest, service: Service, http: HttpReque
 @asynccontextmanager
 async def _turn(body: ConversationRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
     options = _options(body, body.id_prefix, service, http)
-    async with ChatTurn(service, body, episode_id(http)).started(options) as (request, steps):
+    turn = ChatTurn(service, body, episode_id(http, body.session_id))
+    async with turn.started(options) as (request, steps):
         yield body.writer(_context([request], body, service)), steps
 
 

@@ -48,7 +48,7 @@ async def tokenize(body: TokenizeRequest, service: Served, http: HttpRequest) ->
     elif body.add_special_tokens:
         raise refusal("add_special_tokens", True, "false: the chat template writes the special tokens")
     else:
-        ids = await ChatTurn(service, body, episode_id(http)).prompt_ids()
+        ids = await ChatTurn(service, body, episode_id(http, body.session_id)).prompt_ids()
     return reply(
         {
             "count": len(ids),

@@ -106,9 +106,15 @@ class FromDisk(Wire):
 @sglang_router.post("/update_weights_from_disk")
 async def update_weights_from_disk(body: FromDisk, service: Served) -> Response:
     running = "abort" if body.abort_all_requests else body.running or "wait"
-    if body.keep_pause and not service.backend.stats().paused:
+    pausing = body.keep_pause and not service.backend.stats().paused
+    if pausing:
         await service.backend.pause(running)
-    results = await _update(service, body.model_path, body.weight_version, running)
+    results: list[UpdateResult] = []
+    try:
+        results = await _update(service, body.model_path, body.weight_version, running)
+    finally:
+        if pausing and not any(one.success for one in results):  # The old weights go on serving.
+            await service.backend.resume()
     stats = service.backend.stats()
     paused = stats.running + stats.waiting if stats.paused else 0
     return _outcome(results, {"num_paused_requests": paused}, sglang.error_body)
