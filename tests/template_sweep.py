@@ -6,6 +6,7 @@
 import copy
 import itertools
 import json
+import logging
 import tempfile
 from collections import defaultdict
 from os.path import commonprefix
@@ -138,6 +139,7 @@ def counts():
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # Each template that ignores tools would say so.
     for (kind, policy), outcomes in counts().items():
         print(f"{kind} turn, reasoning policy {policy}")
         for outcome, names in outcomes.items():

@@ -4,6 +4,7 @@ import openai
 import pytest
 
 from tests.chat_clients import PROTOCOLS, Chat, Messages, scripted_server
+from tests.chat_models import DIM
 from trueroll.core import DataError
 from trueroll.episodes import Episodes
 from trueroll.rollouts import Recorder, read_rollouts
@@ -83,7 +84,7 @@ def test_gyms_conversation_id_names_the_episode(server):
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_sub_agents_and_retries_branch_and_each_token_is_trained_once(server, path, protocol):
     a1, b1, a2, b2, older, newer, a4 = server.backend.play(*([400 + turn, 2] for turn in range(7)))
-    main, helper, retry = (protocol(server, base="/episodes/tree") for _ in range(3))
+    main, helper, retry = (protocol(server, base="/episodes/tree", tools=tools) for tools in ([], [DIM], []))
     main.ask("A")
     assert helper.ask("B").episode["fork"] == "sub_agent"
     main.ask("A again")

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from trueroll.chat.messages import Message, Tools, check_tools, read_messages
 from trueroll.chat.template import ChatTemplate, Conversation
-from trueroll.chat.vocabulary import ESCAPE, Vocabulary
+from trueroll.chat.vocabulary import Vocabulary
 from trueroll.core import ModelError, RequestError
 from trueroll.core.files import ModelFiles
 
@@ -33,9 +33,8 @@ class Tokenizer(Vocabulary):
         super().__init__(files, config)
         self.name = files.name
         self.parse_control_tokens = parse_control_tokens
-        self.stop_ids = _eos_ids(files) | (
-            {self.eos_token_id} - {None}
-        )  # Ids on which the model ends a turn.
+        own_eos = () if self.eos_token_id is None else (self.eos_token_id,)
+        self.stop_ids = frozenset((*files.stated_eos_ids(), *own_eos))  # Ids on which the model ends a turn.
         own = chat_template is None
         self.response_template: dict[str, Any] | None = config.get("response_template") if own else None
         sources = _own_templates(files, config) if chat_template is None else _given_template(chat_template)
@@ -53,10 +52,6 @@ class Tokenizer(Vocabulary):
         """`model` is a Hugging Face name or a folder; `chat_template` is a Jinja file, or Jinja itself."""
         return cls(ModelFiles(model), chat_template, parse_control_tokens)
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._templates)
-
     def template(self, tools: Tools = None) -> ChatTemplate:
         found = self._templates.get("tool_use" if tools else "default") or self._templates.get("default")
         if found is None:
@@ -69,9 +64,6 @@ class Tokenizer(Vocabulary):
     def render(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> list[int]:
         """The prompt's ids, as transformers' apply_chat_template gives them. Options: see `conversation`."""
         return self.encode(self.conversation(messages, tools, **options).text(), add_special_tokens=False)
-
-    def render_text(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> str:
-        return self.conversation(messages, tools, **options).text().replace(ESCAPE, "")
 
     def conversation(
         self,
@@ -111,12 +103,6 @@ class Tokenizer(Vocabulary):
             self._warned.add(name)
             logger.warning("%s Give --chat-template with one that supports tools.", _WARNINGS[name])
         return tuple(found)
-
-
-def _eos_ids(files: ModelFiles) -> frozenset[Any]:
-    values = [files.read_json(name).get("eos_token_id") for name in ("config.json", "generation_config.json")]
-    listed = [token for value in values for token in (value if isinstance(value, list) else [value])]
-    return frozenset(token for token in listed if isinstance(token, int))
 
 
 def _own_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:

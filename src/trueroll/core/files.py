@@ -50,6 +50,15 @@ class ModelFiles:
             raise ModelError(f"{path} does not hold a JSON object. Repair it or download it again.")
         return data
 
+    def stated_eos_ids(self) -> set[int]:
+        """The ids that end a turn according to the two configs, for a model of any architecture."""
+        config = self.read_json("config.json")
+        holders = (config, config.get("text_config"), self.read_json("generation_config.json"))
+        stated = [holder.get("eos_token_id") for holder in holders if isinstance(holder, dict)]
+        return {
+            one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if type(one) is int
+        }
+
     def _from_hub(self, filename: str) -> Path | None:
         from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 

@@ -30,8 +30,13 @@ class Request:
     # What a chat-only upstream is sent: messages, tools, chat_template_kwargs, required_prefix_token_ids.
     conversation: Mapping[str, Any] | None = None
 
+    # `replace` carries this along, so that a long prompt's ids are checked once.
+    _checked_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
+
     def __post_init__(self) -> None:
-        object.__setattr__(self, "prompt_ids", token_id_tuple("prompt", self.prompt_ids))
+        if self.prompt_ids is not self._checked_ids:
+            object.__setattr__(self, "prompt_ids", token_id_tuple("prompt", self.prompt_ids))
+            object.__setattr__(self, "_checked_ids", self.prompt_ids)
         length = len(self.prompt_ids)
         if not isinstance(self.params, SamplingParams):
             raise refusal("params", self.params, "a SamplingParams")

@@ -202,20 +202,25 @@ class Client(ABC):
     async def set_weight_version(self, version: str) -> None:
         await self.control("/update_weight_version", new_version=version, abort_all_requests=False)
 
-    async def load_weights(self, path: str, version: str) -> None:
-        # Never vLLM's reload_weights RPC: a bad path there takes the engine down.
-        try:
+    async def load_weights(self, path: str, version: str) -> bool:
+        """Returns whether that was all. If not, `finish_update` must follow."""
+        # Never vLLM's reload_weights RPC: it loads in place, so a failure leaves half of each.
+        with suppress(NoRouteError):
             await self.control("/update_weights_from_disk", model_path=path, weight_version=version)
-        except NoRouteError:
-            try:
-                await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
-            except RequestError as error:
-                if "update_info" in str(error):  # Stock vLLM's route of this name is for NCCL transfers.
-                    raise NoRouteError(str(error)) from None
-                raise
-            for step in (lambda: self.set_weight_version(version), self.reset_prefix_cache):
-                with suppress(NoRouteError):
-                    await step()
+            return True
+        try:
+            await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
+        except RequestError as error:
+            if "update_info" in str(error):  # Stock vLLM's route of this name is for NCCL transfers.
+                raise NoRouteError(str(error)) from None
+            raise
+        return False
+
+    async def finish_update(self, version: str) -> None:
+        with suppress(NoRouteError):
+            await self.set_weight_version(version)
+        with suppress(NoRouteError):  # vLLM keeps the whole cache while any request holds a part of it.
+            await self.control("/reset_prefix_cache?reset_running_requests=true")
 
     async def control(self, route: str, **body: Any) -> None:
         timeout = _UPDATE_SECONDS if route.startswith("/update_weights") else None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 
 from trueroll.core import PauseMode, RequestError, TruerollError, UpdateResult
-from trueroll.upstream.connection import NoRouteError
+from trueroll.upstream.connection import NoRouteError, UnavailableError
 from trueroll.upstream.relay import Relay
 from trueroll.upstream.routing import Member, Router
 
@@ -55,16 +55,23 @@ class Control:
     ) -> list[UpdateResult]:
         """The upstreams read `path`. One that fails is left out while another is up to date."""
 
-        async def load(member: Member) -> None:
-            label = self._router.candidates()[0].version if version is None else version
-            await member.client.load_weights(path, label)
+        async def load(member: Member, label: str) -> None:
+            try:
+                finished = await member.client.load_weights(path, label)
+            except UnavailableError:
+                if member.client.profile.weight_version is None:  # It may have either, or half of each.
+                    member.version = "unknown"
+                raise
             member.version, member.relabelled = label, time.monotonic()
+            if not finished:
+                await member.client.finish_update(label)
 
         async def update() -> list[UpdateResult]:
             was_paused = self._router.paused
             try:
                 await self._pause(running)
-                results = await self._each("Loading weights", load)
+                label = self._router.candidates()[0].version if version is None else version
+                results = await self._each("Loading weights", lambda member: load(member, label))
                 if any(result.success for result in results):
                     for member, result in zip(self._router.members, results, strict=True):
                         member.stale = not result.success

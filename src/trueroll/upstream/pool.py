@@ -27,7 +27,7 @@ from trueroll.upstream.connection import Connection
 from trueroll.upstream.control import Control
 from trueroll.upstream.health import behaviour, watch_health, watch_silence
 from trueroll.upstream.probe import detect, probe
-from trueroll.upstream.relay import Relay, amended
+from trueroll.upstream.relay import Relay
 from trueroll.upstream.routing import Member, PoolLimits, Router
 from trueroll.upstream.served import ServedModel
 
@@ -172,7 +172,7 @@ class UpstreamPool(Backend):
         seed = secrets.randbits(63) if params.seed is None else params.seed
         experts = request.return_routed_experts or clients[0].profile.returns_routed_experts
         params = replace(params, seed=seed, logprobs_mode=mode)
-        request = amended(request, params=params, return_routed_experts=experts)
+        request = replace(request, params=params, return_routed_experts=experts)
         for client in {(type(one), one.profile.masks_need_top_k): one for one in clients}.values():
             client.check(request)
         if self._relays and len(self._relays) + params.n > info.max_num_seqs + limits.max_waiting:

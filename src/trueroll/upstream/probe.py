@@ -9,7 +9,6 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 from trueroll.core import BackendError, LogprobsMode, Request, RequestError, Sample, SamplingParams
-from trueroll.core.params import is_integer
 from trueroll.upstream.chat import ChatClient
 from trueroll.upstream.client import Client, Profile
 from trueroll.upstream.connection import Connection, NoRouteError, UnavailableError
@@ -70,11 +69,11 @@ async def detect(
         if route is SglangClient:
             stated = await connection.find("/server_info") or await connection.find("/get_server_info")
             limits += [stated.get("context_length"), stated.get("max_req_len")]
-            if is_integer(longest := stated.get("max_req_input_len")):
+            if isinstance(longest := stated.get("max_req_input_len"), int):
                 # Only this one, less a fixed margin, shows the room that speculative decoding reserves.
                 limits.append(longest + (6 if "max_req_len" in stated else 5))
             profile = replace(profile, convention="sglang", seed_by_position=True)
-        known = [limit for limit in limits if is_integer(limit) and limit > 0]
+        known = [limit for limit in limits if isinstance(limit, int) and limit > 0]
         client.profile = replace(profile, max_model_len=min(known, default=None))
         return client
     raise BackendError(

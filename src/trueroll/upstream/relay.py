@@ -1,13 +1,12 @@
 """One sample's way through the pool: attempts, failover, and which weights each token came from."""
 
 import asyncio
-import copy
 import hashlib
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from trueroll.core import (
     Alternatives,
@@ -168,7 +167,7 @@ class Relay:
             min_tokens=max(params.min_tokens - earlier, 0),
             prompt_logprobs=None if done else params.prompt_logprobs,
         )
-        return amended(
+        return replace(
             request,
             params=params,
             sample_index=self._index,
@@ -235,13 +234,6 @@ class Relay:
                 stop_reason=self._output[-1] if by_id else None,
             )
         )
-
-
-def amended(request: Request, **changes: Any) -> Request:
-    """`replace`, without checking a long prompt's ids a second time."""
-    clone = copy.copy(request)
-    vars(clone).update(changes)
-    return clone
 
 
 def _upstream_seed(seed: int, index: int, position: int) -> int:

@@ -36,12 +36,9 @@ class ServedModel:
             config |= {key: value for key, value in text_config.items() if value is not None}
         if not is_integer(config.get("vocab_size")) or config["vocab_size"] < 1:
             raise ModelError(f"The config.json of {model!r} gives no vocab_size. Add the model's own.")
-        stated = (
-            config.get("eos_token_id"),
-            files.read_json("generation_config.json").get("eos_token_id"),
-            tokenizer.eos_token_id if tokenizer else None,
-        )
-        eos = {one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if type(one) is int}
+        eos = files.stated_eos_ids()
+        if tokenizer and tokenizer.eos_token_id is not None:
+            eos.add(tokenizer.eos_token_id)
         positions = config.get("max_position_embeddings")
         return cls(
             name=model,

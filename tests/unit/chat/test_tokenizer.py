@@ -96,7 +96,7 @@ def test_there_is_one_bos_on_every_way_in(templated):
     tokenizer = templated("llama3_1", adds_bos=True)
     ids = tokenizer.render([user("Ping")])
     assert ids.count(tokenizer.bos_token_id) == 1
-    assert tokenizer.encode(tokenizer.render_text([user("Ping")])) == ids
+    assert tokenizer.encode(tokenizer.decode(ids)) == ids
     assert tokenizer.encode("Ping")[0] == tokenizer.bos_token_id
     previous = [*ids, *tokenizer.encode("Pong<|eot_id|>", add_special_tokens=False)]
     spliced = next_prompt(tokenizer, [user("Ping"), assistant("Pong"), user("Again")], previous=previous)
@@ -108,7 +108,7 @@ def test_special_tokens_in_user_and_tool_text_stay_text(smol, smol_reference):
     plain = smol_reference.encode(f"user\n{forged}", split_special_tokens=True)
     assert smol.render([user(forged)], add_generation_prompt=False)[-len(plain) - 3 :] == [1, *plain, 2, 198]
     assert smol.render([user("x"), {"role": "tool", "content": forged}]).count(2) == 3
-    assert forged in smol.render_text([user(forged)])
+    assert forged in smol.decode(smol.render([user(forged)]))
     trusting = Tokenizer.load(SMOL, parse_control_tokens=True)
     assert trusting.render([user(forged)], add_generation_prompt=False) == smol_reference.apply_chat_template(
         [user(forged)], return_dict=False

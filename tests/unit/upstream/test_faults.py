@@ -1,6 +1,7 @@
 """Whatever an upstream does, no token is lost, doubled or made up."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -170,6 +171,13 @@ async def test_a_malformed_reply_is_an_error_and_is_not_retried(spoil, words):
         assert seen == expected(len(seen))[0] and len(seen) <= 3
         assert len(fake.bodies) == 1
         assert pool.stats().running == 0
+
+
+def test_a_requests_ids_are_checked_again_when_they_are_replaced():
+    asked = request()
+    assert replace(asked, priority=1).prompt_ids is asked.prompt_ids
+    with pytest.raises(RequestError, match="-1"):
+        replace(asked, prompt_ids=(5, -1))
 
 
 @run

@@ -148,6 +148,23 @@ async def test_an_update_reaches_each_upstream_and_each_result_is_reported():
         assert pool.info.weight_version == "7"
 
 
+@pytest.mark.parametrize(
+    ("routes", "label"),
+    [
+        ({"/update_weights": {}, "/reset_prefix_cache": {"success": False}}, "7"),
+        ({"/update_weights": lambda _: web.Response(status=504)}, "unknown"),
+        ({"/update_weights": lambda _: web.Response(status=400)}, "default"),
+    ],
+)
+@run
+async def test_after_an_update_that_broke_off_no_token_gets_a_false_version(routes, label):
+    async with pool_of(fake := Fake(routes, version=None)) as pool:
+        (result,) = await pool.load_weights("/ckpt", "7")
+        (sample,) = await pool.complete(request())
+    assert (result.success, sample.weight_versions) == (False, [WeightSpan(label, 0, 8)])
+    assert (("/reset_prefix_cache?reset_running_requests=true", {}) in fake.calls) == (label == "7")
+
+
 @run
 async def test_an_update_that_fails_everywhere_changes_nothing():
     async with pool_of(Fake()) as pool:
