@@ -1,6 +1,6 @@
 """GRPO in a plain loop: teach SmolLM2-135M to answer a question about a sentence in one word.
 
-python examples/grpo.py [--steps 20] [--lora] [--out FOLDER]
+python examples/grpo.py [--steps 18] [--lora] [--out FOLDER]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from trueroll.train import ExactPolicy, RolloutBatch
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=18)
 parser.add_argument("--tasks", type=int, default=6, help="tasks per step")
 parser.add_argument("--held-out", type=int, default=60, help="tasks per evaluation")
 parser.add_argument("--seed", type=int, default=0)
