@@ -50,8 +50,7 @@ class Seams:
         If the tail begins with `ending`, the gap stops there, which saves a render.
         """
         messages = conversation.messages
-        short = whole or index <= _SHORT or not self._forgets
-        before, new = messages[:index] if short else excerpt(messages[:index]), messages[index + 1 :]
+        before, new = self._before(messages, index, whole), messages[index + 1 :]
         masked = [message._replace(parts=(OTHER_MARK,)) for message in new]
         for stand_in in _stand_ins(messages[index]):
             try:
@@ -69,8 +68,11 @@ class Seams:
     def drops_reasoning(self, conversation: Conversation, index: int) -> bool:
         messages = list(conversation.messages)
         messages[index] = messages[index]._replace(reasoning=MARK)
-        before = excerpt(messages[:index]) if index > _SHORT and self._forgets else messages[:index]
-        return MARK not in conversation.text([*before, *messages[index:]])
+        return MARK not in conversation.text([*self._before(messages, index), *_filled(messages[index:])])
+
+    def _before(self, messages: Sequence[Message], index: int, whole: bool = False) -> list[Message]:
+        short = whole or index <= _SHORT or not self._forgets
+        return _filled(messages[:index] if short else excerpt(messages[:index]))
 
     def moves_preamble(self, conversation: Conversation, index: int) -> bool:
         """Whether the system prompt or the tools, which the kept ids hold, would be written again."""
@@ -155,6 +157,16 @@ def excerpt(messages: Sequence[Message]) -> list[Message]:
     }
     exchanges = sorted({bisect_right(starts, place) for place in places})
     return [message for number in exchanges for message in messages[edges[number] : edges[number + 1]]]
+
+
+def _filled(messages: Sequence[Message]) -> list[Message]:
+    """For a trial render. A model can sample an empty reply, which Mistral's templates refuse to show."""
+    return [
+        one._replace(parts=("a",))
+        if one.role == "assistant" and not (any(one.parts) or one.tool_calls)
+        else one
+        for one in messages
+    ]
 
 
 def _stand_ins(reply: Message) -> list[Message]:

@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.chat_models import DIM, Agent, assistant, call, result, user
+from tests.template_sweep import written_by_model
 from trueroll.core import RequestError
 from trueroll.episodes import ClosedEpisodeError, Episodes, UnknownEpisodeError
 from trueroll.rollouts import Recorder, Rollout, flatten, read_rollouts
@@ -255,6 +256,23 @@ def test_messages_after_the_prefix_neither_vanish_nor_double(later):
         text = agent.tokenizer.decode(prompt.token_ids)
         assert prompt.token_ids[: len(agent.ids)] == agent.ids
         assert [text.count(word) for word in ("Third.", "More.", "Injected.", "Last.")] == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "name", ["mistral_medium_3_5", "llama3_1", "glm4moe", "gptoss", "gemma4", "qwen3_coder"]
+)
+def test_empty_cut_and_tool_turns_go_on_alike_from_memory_and_from_a_prefix(templated, name):
+    tokenizer, messages = templated(name), [user("Ask.")]
+    agent = agent_for(tokenizer)
+    calling = assistant("", tool_calls=[call('{"room": "hall"}')])
+    answer = written_by_model(tokenizer, messages, [DIM], assistant("hall"), [user("R")], "hall")
+    called = written_by_model(tokenizer, messages, [DIM], calling, [result(calling)], "hall")
+    for text in (answer.replace("hall", ""), called, answer.partition("ll")[0], answer):
+        reply = agent.ask(messages, text, [DIM])
+        messages += [reply, result(reply) if "tool_calls" in reply else user("R")]
+        remembered = agent.episodes.begin(messages, [DIM], episode="e", peek=True)
+        restarted = Episodes(tokenizer).begin(messages, [DIM], required_prefix=agent.ids)
+        assert (remembered.fork, remembered.token_ids) == (None, restarted.token_ids)
 
 
 def test_empty_token_fields_are_no_prefix_and_bad_ones_are_refused(smol):
