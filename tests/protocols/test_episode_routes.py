@@ -1,5 +1,8 @@
 """Episodes over HTTP: naming, rewarding, closing, fetching and recording them."""
 
+import re
+from pathlib import Path
+
 import openai
 import pytest
 
@@ -132,3 +135,12 @@ def test_the_key_guards_episodes_and_anthropics_header_carries_it(smol_tokenizer
         assert server.http.get("/episodes/e").status_code == 401
         refusal = server.http.post("/episodes/e/v1/messages", json={"messages": HI})
         assert (refusal.status_code, refusal.json()["error"]["type"]) == (401, "authentication_error")
+
+
+def test_the_examples_in_the_docs_run(server, capsys, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "multi-turn.md").read_text()
+    monkeypatch.setenv("no_proxy", "*")
+    server.backend.play([419, 1223, 2], [419, 2])
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example.replace("http://127.0.0.1:8000", server.url), {})
+    assert f"# {capsys.readouterr().out}" in page and len(server.backend.prompts) == 2

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -38,7 +39,7 @@ def load(templated, tmp_path_factory):
 
 def parse(tokenizer, text, chunk=10**6, tools=(DIM,), **params):
     """(content, reasoning, calls), checking on the way that the deltas add up to the message."""
-    ids = tokenizer.encode(text)
+    ids = tokenizer.encode(text) if isinstance(text, str) else text
     request = Request(tokenizer.render([user("a")]), SamplingParams(**params), request_id="r")
     finish = "stop" if ids and ids[-1] in tokenizer.stop_ids else "length"
     parser, deltas = ReplyParser(tokenizer, request, tools), []
@@ -230,3 +231,28 @@ def test_the_grammar_for_a_forced_call_takes_calls_only(load, name, text):
     assert accepts(good) and not accepts(good.replace("dim", "off")) and not accepts("7")
     assert accepts(twice) == (name != "llama3_1") and not accepts(twice, parallel=False)
     assert accepts("7", otherwise=Grammar("json_schema", '{"type": "integer"}'))
+
+
+@pytest.mark.parametrize(
+    "name", ["gptoss", "glm4moe", "gemma4", "qwen3_coder", "mistral_medium_3_5", "llama3_1"]
+)
+def test_spoilt_ids_of_a_call_parse_alike_whole_and_streamed(tmp_path, name):
+    from trl import chat_template_utils
+
+    spec = getattr(chat_template_utils, f"{name}_template") if name.startswith("g") else None
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, name, response_template=spec))
+    reply = assistant("", reasoning_content="hm", tool_calls=[call('{"level": 0.5, "room": "hall"}')])
+    text = written_by_model(
+        tokenizer, [user("Ask.")], [DIM], reply, [{"role": "tool", "content": "r"}], "hall"
+    )
+    rng, with_calls = random.Random(name), 0
+    for _ in range(40):
+        ids = tokenizer.encode(text) * rng.randint(1, 2)
+        for _ in range(rng.randint(1, 3)):
+            place = rng.randrange(len(ids))
+            new = rng.choice([ids, list(tokenizer.added_tokens), range(tokenizer.vocab_size + 9)])
+            ids[place : place + rng.randrange(3)] = rng.choices(new, k=rng.randrange(3))
+        calls = parse(tokenizer, ids, rng.randint(1, 9))[2]
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+        with_calls += bool(calls)
+    assert 0 < with_calls < 40
