@@ -19,7 +19,13 @@ def weather(city: Literal["Paris", "Oslo"]) -> str:
 
 async def main(api, how):
     set_default_openai_api(api)
-    settings = ModelSettings(tool_choice="required", parallel_tool_calls=False, temperature=0, max_tokens=60)
+    settings = ModelSettings(
+        tool_choice="required",
+        parallel_tool_calls=False,
+        temperature=0,
+        max_tokens=200,
+        extra_body={"stop": ["."]},  # A small model rambles, and the SDK raises on a reply that is cut.
+    )
     agent = Agent(name="Forecaster", instructions="Use the tool.", tools=[weather], model_settings=settings)
     history = []
     for question in ("What is the weather in Paris?", "And in Oslo?"):

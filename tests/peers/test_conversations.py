@@ -13,7 +13,6 @@ from itertools import product
 import httpx2
 import openai
 import pytest
-from transformers import AutoTokenizer
 
 from tests.served import serve_process
 from tests.tiny import SMOL
@@ -30,7 +29,7 @@ def converse(client, number, opening):
     for turn, text in enumerate((opening, *FOLLOW_UPS)):
         messages.append({"role": "user", "content": text})
         reply = client.chat.completions.create(
-            model=SMOL, messages=messages, temperature=1.3, max_tokens=64, seed=4 * number + turn
+            model=SMOL, messages=messages, temperature=1.3, max_tokens=32, seed=4 * number + turn
         )
         messages.append({"role": "assistant", "content": reply.choices[0].message.content})
     return messages
@@ -40,7 +39,8 @@ def converse(client, number, opening):
 def test_no_conversation_breaks_where_tokenising_again_would(tmp_path):
     path = tmp_path / "rollouts.jsonl"
     openings = [f"{ask} {topic}." for ask, topic in product(ASKS, TOPICS)]
-    with serve_process(SMOL, "--record", str(path)) as (server, http, _), ThreadPoolExecutor(50) as pool:
+    flags = ("--record", str(path), "--kv-cache-tokens", "12288")
+    with serve_process(SMOL, *flags) as (server, http, _), ThreadPoolExecutor(50) as pool:
         plain = httpx2.Client(trust_env=False, timeout=1800)
         client = openai.OpenAI(
             base_url=f"{http.base_url}/v1", api_key="unused", http_client=plain, max_retries=0
@@ -54,6 +54,8 @@ def test_no_conversation_breaks_where_tokenising_again_would(tmp_path):
     verify = [sys.executable, "-m", "trueroll", "verify", path, "--model", SMOL, "--json"]
     report = json.loads(subprocess.run(verify, capture_output=True, check=True).stdout)
     assert (report["verdict"], report["turns"]) == ("exact", 400)
+
+    from transformers import AutoTokenizer
 
     reference = AutoTokenizer.from_pretrained(SMOL)
     broken = []

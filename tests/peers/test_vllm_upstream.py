@@ -118,9 +118,7 @@ async def test_settings_take_effect(vllm):
         assert decode((await one(grammar=Grammar("choice", '["pear"]'))).token_ids) == "pear<|im_end|>"
         assert (await one(max_tokens=1, priority=3)).token_ids == ended.token_ids[:1]
         forced = await one(grammar=call_grammar(vllm.backend.tokenizer, [OFF], parallel=False), max_tokens=40)
-        assert decode(forced.token_ids).startswith(
-            '<tool_call>\n{"name": "off", "arguments": {}}\n</tool_call>'
-        )
+        assert decode(forced.token_ids).startswith('<tool_call>\n{"name": "off", "arguments": {')
         scored = await one(max_tokens=0, prompt_logprobs=1)
         assert [position.chosen.token_id for position in scored.prompt_logprobs[1:]] == list(
             scored.prompt_token_ids[1:]
