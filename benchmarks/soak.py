@@ -26,7 +26,7 @@ from tests.tiny import write_tiny_model
 from trueroll import Engine, SamplingParams
 
 CASES = 48
-PATIENCE = 240  # Seconds after which a request counts as hung.
+PATIENCE = 480  # Seconds after which a request counts as hung.
 
 
 def solo_runs(folders):
@@ -36,7 +36,9 @@ def solo_runs(folders):
     cases = []
     for seed in range(CASES):
         messages = [{"role": "user", "content": "Count. " * generator.randrange(1, 60) + str(seed % 7)}]
-        settings = {"seed": seed, "max_tokens": generator.randrange(4, 64), "top_k": 20, "ignore_eos": True}
+        # Only a sample that outgrows the page held for it can cause a preemption.
+        length = generator.randrange(4, 48) if seed % 5 else generator.randrange(200, 320)
+        settings = {"seed": seed, "max_tokens": length, "top_k": 20, "ignore_eos": True}
         settings["frequency_penalty"] = generator.choice([0.0, -0.5])
         prompt = engines["a"].tokenizer.render(messages)
         samples = {name: one.generate(prompt, SamplingParams(**settings))[0] for name, one in engines.items()}
@@ -199,7 +201,7 @@ def main():
         cases = solo_runs(folders)
         command = [sys.executable, "-m", "trueroll", "serve", folders["a"], "--port", "0"]
         command += ["--threads", str(options.threads), "--return-sampling-mask"]
-        command += ["--kv-cache-tokens", "2048", "--max-model-len", "512", "--episode-memory-mb", "2"]
+        command += ["--kv-cache-tokens", "1024", "--max-model-len", "512", "--episode-memory-mb", "2"]
         server = subprocess.Popen(command, stderr=log)
         try:
             while not (found := re.search(r"on (http://\S+)\n", Path(log.name).read_text())):
@@ -222,6 +224,7 @@ def main():
     print(f"resident memory, second and last quarter: {early:.0f} MB and {late:.0f} MB")
     checks = {
         "every request ended as it should": not run.problems,
+        "the pool was small enough to preempt": options.quick or stats["preemptions"] > 0,
         "no page or sample is left": stats["kv_tokens_used"] == stats["running"] == stats["waiting"] == 0,
         "memory grew by less than a tenth": late < early * 1.1,
         "SIGTERM drained, with exit code 0": exit_code == 0,
