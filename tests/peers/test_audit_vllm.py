@@ -25,7 +25,8 @@ def test_audit_finds_what_vllm_is_known_for(vllm):  # noqa: F811
     assert (report.kind, found, report.count("skip")) == ("vllm", known, 0)
 
 
-def test_verify_tells_rounding_from_a_setting(vllm, tmp_path):  # noqa: F811
+def test_verify_tells_rounding_from_a_setting(vllm, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # Only loopback is in reach.
     messages = [{"role": "user", "content": "Write a short story about a robot."}]
     body = {"messages": messages, "n": 8, "max_tokens": 40, "logprobs": True, "return_token_ids": True}
     reply = httpx2.post(
