@@ -5,9 +5,11 @@ interfaces (0.32). No server starts.
 """
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
+import ml_dtypes
 import pytest
 
 import trueroll
@@ -15,8 +17,9 @@ import trueroll
 
 def test_they_run_unchanged_beside_real_vllm(tiny_model, tmp_path):
     python = os.environ.get("TRUEROLL_VLLM_PYTHON") or pytest.skip("TRUEROLL_VLLM_PYTHON is not set")
-    for package in (trueroll, pytest.importorskip("ml_dtypes")):
-        (tmp_path / package.__name__).symlink_to(Path(package.__file__).parent)
+    for package in (trueroll, ml_dtypes):
+        for folder in package.__path__:  # An editable install keeps the built kernels apart.
+            shutil.copytree(folder, tmp_path / package.__name__, dirs_exist_ok=True)
     quiet = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run(
         [python, "-m", "tests.vllm_check", tiny_model, "real"],
