@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from unittest.mock import patch
 
 import httpx2
 
@@ -22,7 +23,7 @@ _CLONE_NEWNET = 0x40000000
 def loopback_only():
     """Moves this thread, and all that it starts, into a network namespace of its own."""
     libc = ctypes.CDLL(None, use_errno=True)
-    with open("/proc/thread-self/ns/net") as outside:
+    with open("/proc/thread-self/ns/net") as outside, patch.dict(os.environ, QUIET):
         assert libc.unshare(_CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

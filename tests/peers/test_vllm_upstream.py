@@ -51,7 +51,9 @@ def vllm(request, reference, tmp_path_factory):
     log = tmp_path_factory.mktemp("vllm") / "log"
     command = [PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", SMOL, *FLAGS.split()]
     env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    env["VLLM_SERVER_DEV_MODE"] = str(int(request.param == "raw_logprobs"))
+    if request.param == "raw_logprobs":
+        command.append("--enable-scale-out")
+        env["VLLM_SERVER_DEV_MODE"] = "1"
     with loopback_only(), running([*command, "--logprobs-mode", request.param], log, **env) as process:
         wait_for_model(URL, SMOL, process, log)
         yield Vllm(request.param, process, reference)
@@ -108,8 +110,8 @@ async def test_settings_take_effect(vllm):
         async def one(**settings):
             return (await pool.complete(turn(vllm, **{"temperature": 0} | settings)))[0]
 
-        ended = await one(max_tokens=40)
-        assert (ended.token_ids[-1], ended.finish_reason) == (2, "stop")
+        ended = await one(min_tokens=3, logit_bias={2: 100})
+        assert (ended.token_ids[3:], ended.finish_reason) == ([2], "stop")
         assert ended.weight_versions == [("default", 0, len(ended.token_ids), None)]
         assert (await one(stop_token_ids=[ended.token_ids[1]])).token_ids == ended.token_ids[:2]
         assert (await one(stop=[decode(ended.token_ids[1:2])])).token_ids == ended.token_ids[:2]
