@@ -180,17 +180,20 @@ def report(name, found):
     )
 
 
-def compare_gradients(model, batch):
+def compare_gradients(model, batch, when):
     def flat(logprobs):
-        model.zero_grad()
         backward(logprobs, batch)
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        values = torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+        model.zero_grad()
+        return values
 
     reference = flat(stock_logprobs(model, batch))
     for dtype in ("float32", "bfloat16"):
         error = flat(ExactPolicy(model, dtype)(batch).logprobs) - reference
         distance = (error.square().sum() / reference.square().sum()).sqrt()
-        print(f"  The {dtype} gradient's relative distance from float32 transformers': {distance:.2g}")
+        print(
+            f"  {when}, the {dtype} gradient's relative distance from float32 transformers': {distance:.2g}"
+        )
 
 
 def ratios(quick):
@@ -198,11 +201,14 @@ def ratios(quick):
     steps, count, length = (2, 2, 2) if quick else (6, 2, 24)
     for lora in (False, True):
         model, found = load(lora=lora), defaultdict(list)
+        print(f"Trainer against sampler, {steps} steps on {'LoRA' if lora else 'all weights'}:")
         policy = ExactPolicy(model)
         optimiser = torch.optim.AdamW(model.parameters(), 1e-4 if lora else 1e-5, fused=True)
         with Engine(MODEL) as engine:
             for step in range(steps):
                 batches = conversations(engine, step, count, length)
+                if not step:  # Only now do the master weights equal their bfloat16 roundings.
+                    compare_gradients(model, batches["one turn"], "Before")
                 for kind, batch in batches.items():
                     backward(logprobs := policy(batch).logprobs, batch)
                     found[f"{kind}: exact policy"].append(mismatch(logprobs, batch))
@@ -218,10 +224,9 @@ def ratios(quick):
                 optimiser.step()
                 optimiser.zero_grad()
                 policy.sync(engine)
-        print(f"Trainer against sampler, {steps} steps on {'LoRA' if lora else 'all weights'}:")
         for name in sorted(found):
             report(name, found[name])
-        compare_gradients(model, batches["one turn"])
+        compare_gradients(model, batches["one turn"], "After")
 
 
 if __name__ == "__main__":
