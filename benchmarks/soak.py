@@ -111,10 +111,12 @@ class Soak:
             self.counts["left early"] += not reply.done()
         else:
             async with self.session.post(path, json=body | {"stream": True}) as response:
-                data = b""
-                while chunk := await response.content.read(512 if manner == "slow" else -1):
+                data = bytearray()
+                # 10 kB/s, for 10 seconds at most: SGLang's cumulative stream can run to megabytes.
+                while manner == "slow" and len(data) < 10**5 and (chunk := await response.content.read(512)):
                     data += chunk
-                    await asyncio.sleep(0.05 if manner == "slow" else 0)
+                    await asyncio.sleep(0.05)
+                data += await response.content.read()
             ended = re.search(rb"(\[DONE\]|message_stop|response\.(in)?complete).*\n\n$", data)
             assert response.status == 200 and ended and b'"error":{' not in data, f"{path}: {data[-300:]}"
             events = [json.loads(line[6:]) for line in data.split(b"\n") if line.startswith(b"data: {")]
@@ -143,7 +145,7 @@ class Soak:
             try:
                 await asyncio.wait_for(action(generator), PATIENCE)
             except Exception as error:
-                self.problems.append(f"{type(error).__name__}: {error}"[:600])
+                self.problems.append(f"{action.__name__}: {type(error).__name__}: {error}"[:600])
                 self.running &= len(self.problems) < 20
 
     async def drain(self, server):
