@@ -87,7 +87,8 @@ INLINE void chain_block(Vec (&sums)[R][V], const char* x, const char* w) {
       }
     }
   } else {
-    _Pragma("GCC unroll 1") for (int pair = 0; pair < kBlock / 2; ++pair) {
+    asm("" : "+r"(x), "+r"(w));  // Two bases with fixed offsets, not a pointer per load.
+    UNROLL_PAIRS for (int pair = 0; pair < kBlock / 2; ++pair) {
       UNROLL for (int odd = 1; odd >= 0; --odd) {
         Vec weights[V];
         UNROLL for (int v = 0; v < V; ++v) {
@@ -98,7 +99,7 @@ INLINE void chain_block(Vec (&sums)[R][V], const char* x, const char* w) {
           Vec input = splat(read<float>(x + (r * kBlock + 2 * pair + odd) * 4));
           UNROLL for (int v = 0; v < V; ++v) {
             sums[r][v] = P == Product::kBf16 ? fused_bf16(weights[v], input, sums[r][v])
-                                             : fused(weights[v], input, sums[r][v]);
+                                             : fused_onto(weights[v], input, sums[r][v]);
           }
         }
         asm volatile("" ::: "memory");  // Reload the words: holding them would spill a sum.
@@ -118,7 +119,10 @@ void tile_of(const Tile& tile) {
   constexpr int V = vectors_for(R), kPasses = kPanel / (V * kWidth);
   constexpr int kBlockBytes = kBlock * kPanel * (P == Product::kWide ? 4 : 2);
   const Tile t = tile;
-  const int lines = (t.ahead_lines + kPasses - 1) / kPasses;
+  // With few rows the memory sets the pace, and it serves several streams faster than one.
+  constexpr int kStreams = R <= 2 ? 4 : R <= 4 ? 2 : 1;
+  const int lines = (t.ahead_lines + kPasses * kStreams - 1) / (kPasses * kStreams);
+  const size_t stream = size_t(lines) * kPasses * t.blocks * kLine;
   uintptr_t ahead = reinterpret_cast<uintptr_t>(t.ahead);  // May run past any allocation.
   for (int column = 0; column < kPanel; column += V * kWidth) {
     Vec sums[R][V];
@@ -131,7 +135,9 @@ void tile_of(const Tile& tile) {
     const char* w = nullptr;
     for (int block = 0, left = 0; block < t.blocks; ++block, --left, w += kBlockBytes) {
       if (left == 0) w = t.w + *run++ * t.run_stride, left = t.run_blocks;
-      for (int i = 0; i < lines; ++i, ahead += kLine) __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
+      for (int i = 0; i < lines; ++i, ahead += kLine) {
+        UNROLL for (int s = 0; s < kStreams; ++s) __builtin_prefetch(reinterpret_cast<void*>(ahead + s * stream), 0, 2);
+      }
       chain_block<P>(sums, t.x + block * t.x_stride, w + column * 4);
     }
     UNROLL for (int r = 0; r < R; ++r) {

@@ -11,6 +11,11 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#if defined(ISA_AVX2)
+#define UNROLL_PAIRS UNROLL  // Its tile is so small that a loop's own instructions count.
+#else
+#define UNROLL_PAIRS _Pragma("GCC unroll 1")
+#endif
 
 namespace {
 
@@ -57,13 +62,24 @@ INLINE Vec fused(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// `fused` for factors that went through round_bf16. Their product is exact, so a CPU without the
+// `fused` for a running sum, which stays in its register.
+INLINE Vec fused_onto(Vec a, Vec b, Vec sum) {
+#if defined(ISA_AVX2)
+  // With all 16 registers in use, the compiler's own choice of forms costs moves and spills.
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fused(a, b, sum);
+#endif
+}
+
+// `fused_onto` for factors that went through round_bf16. Their product is exact, so a CPU without the
 // instruction need not emulate it.
 INLINE Vec fused_bf16(Vec a, Vec b, Vec c) {
 #if defined(ISA_PORTABLE)
   return a * b + c;
 #else
-  return fused(a, b, c);
+  return fused_onto(a, b, c);
 #endif
 }
 
