@@ -1,6 +1,7 @@
 """Episodes over HTTP: naming, rewarding, closing, fetching and recording them."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import openai
@@ -144,3 +145,15 @@ def test_the_examples_in_the_docs_run(server, capsys, monkeypatch):
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example.replace("http://127.0.0.1:8000", server.url), {})
     assert f"# {capsys.readouterr().out}" in page and len(server.backend.prompts) == 2
+
+
+def test_the_ids_after_a_remembered_turn_are_checked(server, monkeypatch):
+    server.backend.play([419, 2], [419, 2])
+    client = Chat(server, base="/episodes/e")
+    client.ask("hi")
+    client.ask("again")
+    # As if the model had fewer ids than its tokenizer.
+    monkeypatch.setattr(server.backend, "_info", replace(server.backend.info, vocab_size=500))
+    with pytest.raises(openai.BadRequestError, match="out of vocabulary") as refusal:
+        client.ask("xylophone")
+    assert int(re.search(r"Token id (\d+)", str(refusal.value))[1]) not in server.backend.prompts[-1]

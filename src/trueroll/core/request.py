@@ -30,12 +30,17 @@ class Request:
     # What a chat-only upstream is sent: messages, tools, chat_template_kwargs, required_prefix_token_ids.
     conversation: Mapping[str, Any] | None = None
 
+    # Leading ids that this backend admitted or sampled in earlier turns. They are not checked again.
+    _admitted: int = field(default=0, repr=False, compare=False)
     # `replace` carries this along, so that a long prompt's ids are checked once.
     _checked_ids: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.prompt_ids is not self._checked_ids:
-            object.__setattr__(self, "prompt_ids", token_id_tuple("prompt", self.prompt_ids))
+            if self._admitted:
+                token_id_tuple("prompt", self.prompt_ids[self._admitted :])
+            ids = tuple(self.prompt_ids) if self._admitted else token_id_tuple("prompt", self.prompt_ids)
+            object.__setattr__(self, "prompt_ids", ids)
             object.__setattr__(self, "_checked_ids", self.prompt_ids)
         length = len(self.prompt_ids)
         if not isinstance(self.params, SamplingParams):
@@ -62,7 +67,7 @@ class Request:
         if len(self.prompt_ids) + (params.max_tokens != 0) > max_model_len:
             raise ContextLengthError(len(self.prompt_ids), max_model_len, flag)
         for name, ids in (
-            ("prompt", self.prompt_ids),
+            ("prompt", self.prompt_ids[self._admitted :]),
             ("logit_bias", params.logit_bias),
             ("allowed_token_ids", params.allowed_token_ids or ()),
             ("stop_token_ids", params.stop_token_ids),

@@ -27,6 +27,11 @@ class Prompt:
     _committed: bool = False
 
     @property
+    def remembered(self) -> int:
+        """How many leading ids come from this server's own turns, not from the client."""
+        return self.prefix_length if self._parent else 0
+
+    @property
     def episode(self) -> str | None:
         """None where each sample will open an episode of its own."""
         return self._scope or (self._parent.episode.id if self._parent else None)

@@ -177,9 +177,8 @@ async def _read_json(http: Request, limits: Limits) -> Json:
     if size > limits.body_bytes:
         raise StatusError(413, f"The body is over {limits.body_bytes} bytes; split the request.")
     most = {"{": limits.objects, "[": limits.arrays, ":": limits.keys, '"': limits.quotes, ",": limits.values}
-    counts = {mark: body.count(mark.encode()) for mark in most}
     for mark, limit in most.items():
-        if counts[mark] > limit:
+        if size > limit and body.count(mark.encode()) > limit:
             raise StatusError(413, f"The body has over {limit} {mark!r}; split the request.")
     try:
         data = orjson.loads(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
@@ -187,7 +186,7 @@ async def _read_json(http: Request, limits: Limits) -> Json:
         raise RequestError(f"The body cannot be read as JSON: {error}. Send one object, in UTF-8.") from None
     if not isinstance(data, dict):
         raise RequestError("The body is not a JSON object; send one.")
-    if counts["{"] + counts["["] > limits.nesting and _deeper_than(data, limits.nesting):
+    if _deeper_than(data, limits.nesting):
         raise RequestError(f"The body nests over {limits.nesting} levels deep; flatten it.")
     return data
 
@@ -199,8 +198,9 @@ def _deeper_than(data: Json, limit: int) -> bool:
         members = (value.values() if type(value) is dict else value for value in level)
         # Long lists of ids, which most of a large body is, are passed over at C's speed.
         nested = (group for group in members if len(group) < 16 or not kinds.isdisjoint(map(type, group)))
-        level = [child for group in nested for child in group if type(child) in kinds]
-    return bool(level)
+        if not (level := [child for group in nested for child in group if type(child) in kinds]):
+            return False
+    return True
 
 
 def _fault(error: Exception) -> Fault:

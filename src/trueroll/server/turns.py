@@ -69,7 +69,7 @@ class ChatTurn:
                 request = Request(self._call.prompt_ids or (), params, **options)
             else:
                 options = options | {"routing_key": prompt.routing_key, "conversation": self._sent(prompt)}
-                request = Request(prompt.token_ids, params, **options)
+                request = Request(prompt.token_ids, params, _admitted=prompt.remembered, **options)
             async with aclosing(self._steps(request, prompt)) as steps:
                 yield request, steps
 
