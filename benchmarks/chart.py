@@ -9,10 +9,12 @@ import matplotlib.pyplot as plt
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path)
+    parser.add_argument("figures", type=Path, nargs="+")
     parser.add_argument("out", type=Path)
     flags = parser.parse_args()
-    rates: dict[str, dict[str, list[float]]] = json.loads(flags.figures.read_text())
+    rates: dict[str, dict[str, list[float]]] = {}
+    for path in flags.figures:
+        rates |= json.loads(path.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     figure, axes = plt.subplots(
         1, len(rates), sharey=True, squeeze=False, figsize=(1.6 + 1.7 * len(rates), 2.4), layout="constrained"

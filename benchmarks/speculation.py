@@ -46,13 +46,14 @@ def main():
     parser.add_argument("--speculative-tokens", type=int, default=8)
     parser.add_argument("--temperature", type=float, default=1.0)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="a smoke test")
     flags = parser.parse_args()
     plain, guessing = (
         Engine(flags.model, threads=flags.threads, speculative_tokens=k)
         for k in (0, flags.speculative_tokens)
     )
-    new, repeats, count = (24, 1, 1) if flags.quick else (128, 3, 3)
+    new, repeats, count = (24, 1, 1) if flags.quick else (128, flags.repeats, 3)
     print("task  n  tokens  off tok/s  on tok/s  ratio  guesses right  tokens guessed")
     for task, questions in TASKS.items():
         for n in (1, 8):

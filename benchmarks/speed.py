@@ -1,6 +1,6 @@
 """Times trueroll beside other CPU engines, in turns, on Linux. docs/performance.md has the method.
 
-Each engine runs in its own process. transformers always takes part; the others, when their flags are given.
+Each engine runs in its own process. transformers takes part by default; the others, when their flags are given.
 """
 
 import argparse
@@ -158,6 +158,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--openvino", nargs=2, metavar=("PYTHON", "EXPORT"))
     parser.add_argument("--llama-server", nargs="+", metavar=("BINARY", "GGUF"))
     parser.add_argument("--vllm", metavar="PYTHON")
+    parser.add_argument("--vllm-dtype", default="bfloat16", help="float32 is faster on a CPU without bf16")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     return parser.parse_args()
 
@@ -171,7 +172,8 @@ def engines(flags: argparse.Namespace) -> dict[str, tuple[str, str, dict[str, An
         options = {"server": flags.llama_server[0], "gguf": gguf}
         found[f"llama.cpp {Path(gguf).stem.rpartition('-')[2]}"] = ("llamacpp", sys.executable, options)
     if flags.vllm:
-        found["vLLM"] = ("vllm", flags.vllm, {"cores": sorted(os.sched_getaffinity(0))[: flags.threads]})
+        cores = sorted(os.sched_getaffinity(0))[: flags.threads]
+        found[f"vLLM {flags.vllm_dtype}"] = ("vllm", flags.vllm, {"cores": cores, "dtype": flags.vllm_dtype})
     for dtype in flags.transformers:
         found[f"transformers {dtype}"] = ("transformers", sys.executable, {"dtype": dtype})
     return found
