@@ -52,8 +52,9 @@ def compare(ways: dict[str, Callable[[], float]], rounds: int) -> None:
 
 
 def switches(model: str, rounds: int) -> None:
-    print("Time of 16 decode steps at batch 32, over that with masks off:")
-    load = Workload(4, 1, 8, 16)  # With no prefill to hide behind, a cost shows at its largest.
+    print("Time of 4 tokens for each of 32 samples, over that with masks off:")
+    # With no prefill to hide behind, a cost shows at its largest. Short rounds share the machine's pace.
+    load = Workload(4, 1, 8, 4)
     with Engine(model) as engine, Engine(model, logits_processors=[Unused]) as loaded:
         off = partial(seconds, engine, load, return_sampling_mask=False)
         ways = {
@@ -102,11 +103,16 @@ def context(model: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rounds", type=int, default=30, help="for the switches; a tenth for concurrency")
+    parser.add_argument("--rounds", type=int, default=200, help="for the switches; a 100th for concurrency")
+    parser.add_argument("--only", choices=["context", "switches", "concurrency"])
     flags = parser.parse_args()
-    context(flags.model)  # First: a child's peak memory starts at its parent's.
-    switches(flags.model, max(flags.rounds, 2))
-    concurrency(flags.model, max(flags.rounds // 10, 2))
+    parts = {
+        "context": partial(context, flags.model),  # First: a child's peak memory starts at its parent's.
+        "switches": partial(switches, flags.model, max(flags.rounds, 2)),
+        "concurrency": partial(concurrency, flags.model, max(flags.rounds // 100, 2)),
+    }
+    for name in [flags.only] if flags.only else parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

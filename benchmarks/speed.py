@@ -1,6 +1,6 @@
 """Times trueroll beside other CPU engines, in turns, on Linux. docs/performance.md has the method.
 
-Each engine runs in its own process. transformers takes part by default; the others, when their flags are given.
+Each engine runs in its own process. transformers takes part by default; the others, given their flags.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import math
 import os
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -179,11 +180,22 @@ def engines(flags: argparse.Namespace) -> dict[str, tuple[str, str, dict[str, An
     return found
 
 
+def print_table(rates: dict[str, list[float]], workers: dict[str, Worker]) -> None:
+    """Two ratios, ours over theirs: of the best rounds, and the median of those within a round."""
+    ours = rates["trueroll"]
+    print(f"{'':24}{'tokens/s':>9}{'spread':>8}{'ratio':>7}{'median':>8}{'peak MB so far':>16}")
+    for name, theirs in rates.items():
+        best, peak = max(theirs), workers[name].peak_megabytes()
+        median = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+        figures = f"{best:9.0f}{1 - min(theirs) / best:8.1%}{max(ours) / best:7.2f}{median:8.2f}{peak:16.0f}"
+        print(f"{name:24}{figures}", flush=True)
+
+
 def main() -> None:
     flags, rng = parse_flags(), random.Random(0)
     config = ModelConfig.load(flags.model)
-    gflops, bandwidth = machine_limits(flags.threads, flags.avx2)
-    print(f"{flags.model}, {flags.threads} threads; the machine: {gflops:.0f} GFLOPS, {bandwidth:.1f} GB/s")
+    limits = [machine_limits(flags.threads, flags.avx2)]
+    print(f"{flags.model}, {flags.threads} threads")
 
     def prompts(count: int, length: int) -> list[list[int]]:
         return [rng.choices(range(100, config.vocab_size), k=length) for _ in range(count)]
@@ -207,17 +219,15 @@ def main() -> None:
                 additions = [prompts(load.prompts, load.length) for _ in range(load.turns)]
                 for name, worker in workers.items():
                     rates[title][name].append(worker.rate(load, additions))
-            ours = max(rates[title]["trueroll"])
-            gflop, gigabytes = (amount * ours / load.counted for amount in least_work(config, load))
-            shares = f"{gflop / gflops:.0%} of the FLOPS, {gigabytes / bandwidth:.0%} of the bandwidth"
-            print(f"\n{title}: trueroll uses {shares}")
-            print(f"{'':24}{'tokens/s':>9}{'spread':>8}{'ours/theirs':>13}{'peak MB so far':>16}")
-            for name, values in rates[title].items():
-                best, peak = max(values), workers[name].peak_megabytes()
-                print(
-                    f"{name:24}{best:9.0f}{1 - min(values) / best:8.1%}{ours / best:13.2f}{peak:16.0f}",
-                    flush=True,
-                )
+                limits.append(machine_limits(flags.threads, flags.avx2))  # A shared machine's pace varies.
+            gflops, bandwidth = map(max, zip(*limits, strict=True))
+            pace = max(rates[title]["trueroll"]) / load.counted
+            gflop, gigabytes = (amount * pace for amount in least_work(config, load))
+            print(
+                f"\n{title}: trueroll uses {gflop / gflops:.0%} of {gflops:.0f} GFLOPS, "
+                f"and {gigabytes / bandwidth:.0%} of {bandwidth:.1f} GB/s"
+            )
+            print_table(rates[title], workers)
         print("\nLargest change in a logprob between alone and in a batch of 16:")
         batch = prompts(16, 48)
         for name, worker in workers.items():
