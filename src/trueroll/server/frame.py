@@ -177,16 +177,18 @@ async def _read_json(http: Request, limits: Limits) -> Json:
     if size > limits.body_bytes:
         raise StatusError(413, f"The body is over {limits.body_bytes} bytes; split the request.")
     most = {"{": limits.objects, "[": limits.arrays, ":": limits.keys, '"': limits.quotes, ",": limits.values}
-    for mark, limit in most.items():
-        if size > limit and body.count(mark.encode()) > limit:
-            raise StatusError(413, f"The body has over {limit} {mark!r}; split the request.")
+    # A small body cannot pass these limits, but its brackets also tell whether it can nest too deep.
+    counts = {mark: body.count(mark.encode()) for mark in most if size > most[mark] or mark in "{["}
+    for mark, count in counts.items():
+        if count > most[mark]:
+            raise StatusError(413, f"The body has over {most[mark]} {mark!r}; split the request.")
     try:
         data = orjson.loads(body.removeprefix(b"\xef\xbb\xbf") or b"{}")
     except orjson.JSONDecodeError as error:
         raise RequestError(f"The body cannot be read as JSON: {error}. Send one object, in UTF-8.") from None
     if not isinstance(data, dict):
         raise RequestError("The body is not a JSON object; send one.")
-    if _deeper_than(data, limits.nesting):
+    if counts["{"] + counts["["] > limits.nesting and _deeper_than(data, limits.nesting):
         raise RequestError(f"The body nests over {limits.nesting} levels deep; flatten it.")
     return data
 
