@@ -39,7 +39,9 @@ class Request:
         if self.prompt_ids is not self._checked_ids:
             if self._admitted:
                 token_id_tuple("prompt", self.prompt_ids[self._admitted :])
-            ids = tuple(self.prompt_ids) if self._admitted else token_id_tuple("prompt", self.prompt_ids)
+                ids = tuple(self.prompt_ids)
+            else:
+                ids = token_id_tuple("prompt", self.prompt_ids)
             object.__setattr__(self, "prompt_ids", ids)
             object.__setattr__(self, "_checked_ids", self.prompt_ids)
         length = len(self.prompt_ids)
