@@ -118,13 +118,17 @@ class Worker:
         self.process.wait()
 
 
-def machine_limits(threads: int, avx2: bool) -> tuple[float, float]:
+def build_probe(folder: str, avx2: bool) -> Path:
+    probe = Path(folder, "machine")
+    target = ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
+    flags = ["-O3", "-ffp-contract=fast", "-pthread", *target]
+    subprocess.run(["c++", *flags, HERE / "machine.cpp", "-o", probe], check=True)
+    return probe
+
+
+def machine_limits(probe: Path, threads: int) -> tuple[float, float]:
     """GFLOPS and GB/s."""
-    with tempfile.TemporaryDirectory() as folder:
-        target = ["-mavx2", "-mfma"] if avx2 else ["-march=native"]
-        flags = ["-O3", "-ffp-contract=fast", "-pthread", *target]
-        subprocess.run(["c++", *flags, HERE / "machine.cpp", "-o", f"{folder}/machine"], check=True)
-        gflops, bandwidth = subprocess.check_output([f"{folder}/machine", str(threads)]).split()
+    gflops, bandwidth = subprocess.check_output([probe, str(threads)]).split()
     return float(gflops), float(bandwidth)
 
 
@@ -194,7 +198,6 @@ def print_table(rates: dict[str, list[float]], workers: dict[str, Worker]) -> No
 def main() -> None:
     flags, rng = parse_flags(), random.Random(0)
     config = ModelConfig.load(flags.model)
-    limits = [machine_limits(flags.threads, flags.avx2)]
     print(f"{flags.model}, {flags.threads} threads")
 
     def prompts(count: int, length: int) -> list[list[int]]:
@@ -202,6 +205,8 @@ def main() -> None:
 
     rates: dict[str, dict[str, list[float]]] = {}
     with ExitStack() as stack:
+        probe = build_probe(stack.enter_context(tempfile.TemporaryDirectory()), flags.avx2)
+        limits = [machine_limits(probe, flags.threads)]
         workers: dict[str, Worker] = {}
         for name, (kind, python, options) in engines(flags).items():
             options |= {"model": flags.model, "threads": flags.threads}
@@ -219,7 +224,7 @@ def main() -> None:
                 additions = [prompts(load.prompts, load.length) for _ in range(load.turns)]
                 for name, worker in workers.items():
                     rates[title][name].append(worker.rate(load, additions))
-                limits.append(machine_limits(flags.threads, flags.avx2))  # A shared machine's pace varies.
+                limits.append(machine_limits(probe, flags.threads))  # A shared machine's pace varies.
             gflops, bandwidth = map(max, zip(*limits, strict=True))
             pace = max(rates[title]["trueroll"]) / load.counted
             gflop, gigabytes = (amount * pace for amount in least_work(config, load))
