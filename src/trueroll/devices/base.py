@@ -15,7 +15,7 @@ from trueroll.core.resources import Room, available_memory
 from trueroll.devices.draws import DrawBatch, Draws
 from trueroll.devices.edits import Array
 from trueroll.devices.sampler import Sampler
-from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors
+from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors, Sharing
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -49,7 +49,12 @@ class Device(ABC):
 
     @abstractmethod
     def load(
-        self, config: ModelConfig, checkpoint: Checkpoint, arithmetic: Arithmetic, adapters: Adapters
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        arithmetic: Arithmetic,
+        adapters: Adapters,
+        sharing: Sharing | None = None,
     ) -> "Model":
         """Pack the checkpoint, with the adapters merged. Weights that are not finite are refused."""
 

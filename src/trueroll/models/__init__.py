@@ -3,6 +3,7 @@
 from trueroll.models.checkpoint import Adapters, Checkpoint, NamedTensors
 from trueroll.models.config import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 from trueroll.models.fingerprint import Fingerprint
+from trueroll.models.sharing import Sharing
 
 __all__ = [
     "Adapters",
@@ -13,4 +14,5 @@ __all__ = [
     "MlpSpec",
     "ModelConfig",
     "NamedTensors",
+    "Sharing",
 ]

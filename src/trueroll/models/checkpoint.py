@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self
 
@@ -80,12 +80,12 @@ class Checkpoint:
         except (SafetensorError, OSError) as error:
             raise _unreadable(entry.path, error) from None
 
-    def held_bytes(self, config: ModelConfig, arithmetic: Arithmetic) -> int:
+    def held_bytes(self, config: ModelConfig, arithmetic: Arithmetic, shared: Collection[str] = ()) -> int:
         """What the weights take once packed: 16 bits each, unless float32 must keep more."""
         total = 0
         for name, shape in weight_shapes(config).items():
             wide = arithmetic == FLOAT32 and self._entries[name].dtype not in ("BF16", "bfloat16")
-            total += math.prod(shape) * (4 if wide else 2)
+            total += 0 if name in shared else math.prod(shape) * (4 if wide else 2)
         return total
 
     def check(self, config: ModelConfig) -> None:

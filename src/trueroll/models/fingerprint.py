@@ -19,7 +19,7 @@ class Fingerprint:
 
     def __init__(self, config: ModelConfig, checkpoint_name: str) -> None:
         self._config, self._checkpoint_name = config, checkpoint_name
-        self._tensors: dict[str, bytes] = {}
+        self.digests: dict[str, bytes] = {}
 
     def add(self, name: str, values: NDArray[Any], finite: bool) -> None:
         """`values` are a vector's own, or a checksum for each row of a matrix."""
@@ -27,15 +27,15 @@ class Fingerprint:
             raise ModelError(
                 f"{self._checkpoint_name} has a NaN or an infinity in {name}. Use sound weights."
             )
-        self._tensors[name] = values.tobytes()
+        self.digests[name] = values.tobytes()
 
     def hexdigest(self) -> str:
         config = self._config
-        assert self._tensors.keys() == weight_shapes(config).keys()
+        assert self.digests.keys() == weight_shapes(config).keys()
         windows = [layer.attention.window for layer in config.layers]
         frequencies = config.layers[0].attention.rope_frequencies
         constants = [config.num_attention_heads, config.rms_norm_eps, *windows, *frequencies]
         digest = hashlib.sha256(np.array(constants, "<f4").tobytes())
-        for name in sorted(self._tensors):
-            digest.update(name.encode() + self._tensors[name])
+        for name in sorted(self.digests):
+            digest.update(name.encode() + self.digests[name])
         return digest.hexdigest()[:32]

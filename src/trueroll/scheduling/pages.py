@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from hashlib import sha256
 
 
-def root_key(cache_salt: str | None) -> bytes:
-    return (
-        b"" if cache_salt is None else sha256(b"salt" + cache_salt.encode("utf-8", "surrogatepass")).digest()
-    )
+def root_key(cache_salt: str | None, fingerprint: str = "") -> bytes:
+    """KV is shared only under one salt and one set of weights."""
+    return sha256(b"root" + ascii((cache_salt, fingerprint)).encode()).digest()
 
 
 def page_key(previous: bytes, tokens: "array[int]") -> bytes:

@@ -19,7 +19,7 @@ it is not `blocked`.
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain, count
 from operator import attrgetter
@@ -68,6 +68,7 @@ class Sequence:
 
 
 S = TypeVar("S", bound=Sequence)
+K = TypeVar("K", bound=Hashable)
 _order = attrgetter("order")
 
 
@@ -84,6 +85,25 @@ class Plan(Generic[S]):
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to) pages, before the model runs.
     # By i: guesses at the next tokens, which are fed last and are counted in counts[i] and outputs[i].
     drafts: dict[int, "array[int]"] = field(default_factory=dict)
+
+    def split(self, key: Callable[[S], K]) -> "dict[K, Plan[S]]":
+        """A plan for each set of weights, to be run and committed in this order. The first copies for all."""
+        keys = dict.fromkeys(map(key, chain(self.sequences, self.forked)))
+        if len(keys) == 1:
+            return dict.fromkeys(keys, self)
+        parts: dict[K, Plan[S]] = {one: Plan() for one in keys}
+        next(iter(parts.values())).copies = self.copies
+        for at, sequence in enumerate(self.sequences):
+            part = parts[key(sequence)]
+            if at in self.drafts:
+                part.drafts[len(part.sequences)] = self.drafts[at]
+            part.sequences.append(sequence)
+            part.starts.append(self.starts[at])
+            part.counts.append(self.counts[at])
+            part.outputs.append(self.outputs[at])
+        for sequence in self.forked:
+            parts[key(sequence)].forked.append(sequence)
+        return parts
 
 
 class Scheduler(Generic[S]):
@@ -157,15 +177,19 @@ class Scheduler(Generic[S]):
             self._publish_last_page(sequence)
             self.remove(sequence)
 
-    def invalidate(self, *, keep_running: bool = False) -> None:
-        """The weights have changed. With `keep_running`, sequences that are decoding go on from old KV."""
-        for sequence in [*self.running, *self._waiting_parents()]:
+    def invalidate(self, *, keep_running: bool = False, only: Callable[[S], bool] | None = None) -> None:
+        """The weights have changed. With `keep_running`, sequences that are decoding go on from old KV.
+
+        If they have changed for some sequences `only`, the prefix cache stays: give those new root keys.
+        """
+        for sequence in filter(only, [*self.running, *self._waiting_parents()]):
             is_decoding = sequence.num_computed == len(sequence.tokens) - 1 and not sequence.pending_forks
             if keep_running and is_decoding:
                 sequence.has_stale_kv = True
             else:
                 self._requeue(sequence)
-        self.pool.clear_cache()
+        if only is None:
+            self.pool.clear_cache()
 
     def check_invariants(self) -> None:
         everyone = self.running + self.waiting

@@ -10,7 +10,7 @@ from trueroll.devices.cpu.kernels import Kernels, Matrix, check_heads, new_cache
 from trueroll.devices.cpu.packing import Packer
 from trueroll.devices.cpu.program import build_program
 from trueroll.devices.sampler import Sampler
-from trueroll.models import Adapters, Checkpoint, ModelConfig, decoder
+from trueroll.models import Adapters, Checkpoint, ModelConfig, Sharing, decoder
 
 
 class _Packed(NamedTuple):
@@ -24,10 +24,15 @@ class CpuDevice(Device):
         self.sampler = Sampler(kernels)
 
     def load(
-        self, config: ModelConfig, checkpoint: Checkpoint, arithmetic: Arithmetic, adapters: Adapters
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        arithmetic: Arithmetic,
+        adapters: Adapters,
+        sharing: Sharing | None = None,
     ) -> Model:
         check_heads(config, arithmetic)
-        weights = Packer(checkpoint, config, arithmetic, self.kernels, adapters)
+        weights = Packer(checkpoint, config, arithmetic, self.kernels, adapters, sharing or Sharing())
         # First, while little else is in memory: it is the largest tensor.
         output_layer = weights.matrix(decoder.output_layer(config))
         program = build_program(config, weights, arithmetic, self.kernels)

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as the kernels hold them."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from trueroll.core.arithmetic import Arithmetic
 from trueroll.core.resources import require_memory
 from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels, Matrix, weight_memory
-from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig
+from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing
 from trueroll.models.checkpoint import as_array, check_adapters
 from trueroll.models.decoder import weight_shapes
 
@@ -24,12 +25,13 @@ class Packer:
         arithmetic: Arithmetic,
         kernels: Kernels,
         adapters: Adapters,
+        sharing: Sharing,
     ) -> None:
         checkpoint.check(config)
         check_adapters(adapters, config)
-        require_memory(checkpoint.held_bytes(config, arithmetic), "the weights")
+        require_memory(checkpoint.held_bytes(config, arithmetic, sharing.reused()), "the weights")
         self.fingerprint = Fingerprint(config, checkpoint.name)
-        self._checkpoint, self._adapters = checkpoint, adapters
+        self._checkpoint, self._adapters, self._sharing = checkpoint, adapters, sharing
         self._arithmetic, self._kernels = arithmetic, kernels
         self._shapes = weight_shapes(config)
         self._matrices: dict[tuple[str, ...], Matrix] = {}
@@ -39,14 +41,18 @@ class Packer:
 
     def matrix(self, *modules: str, gated: bool = False) -> Matrix:
         if modules not in self._matrices:
-            names = [f"{module}.weight" for module in modules]
-            biases = [self.vector(m, "bias") if f"{m}.bias" in self._shapes else None for m in modules]
-            parts = [self._merged(name) for name in names]
-            matrix = self._kernels.pack(parts, self._arithmetic, biases, gated=gated, memory=self._memory)
-            for name, checksums, finite in zip(names, matrix.checksums, matrix.finite, strict=True):
-                self.fingerprint.add(name, checksums, finite)
-            self._matrices[modules] = matrix
+            pack = partial(self._pack, modules, gated)
+            self._matrices[modules] = self._sharing.matrix(modules, self.fingerprint, pack)
         return self._matrices[modules]
+
+    def _pack(self, modules: tuple[str, ...], gated: bool) -> Matrix:
+        names = [f"{module}.weight" for module in modules]
+        biases = [self.vector(m, "bias") if f"{m}.bias" in self._shapes else None for m in modules]
+        parts = [self._merged(name) for name in names]
+        matrix = self._kernels.pack(parts, self._arithmetic, biases, gated=gated, memory=self._memory)
+        for name, checksums, finite in zip(names, matrix.checksums, matrix.finite, strict=True):
+            self.fingerprint.add(name, checksums, finite)
+        return matrix
 
     def vector(self, module: str, kind: str = "weight") -> Floats:
         name = f"{module}.{kind}"

@@ -23,7 +23,7 @@ from trueroll.devices.cuda.paged import PagedKv, kv_bytes_per_token
 from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DrawBatch, Draws
-from trueroll.models import Adapters, Checkpoint, ModelConfig, decoder
+from trueroll.models import Adapters, Checkpoint, ModelConfig, Sharing, decoder
 from trueroll.models.checkpoint import check_adapters
 
 
@@ -50,7 +50,12 @@ class CudaDevice(Device):
         self.return_memory()  # That of an earlier engine which failed, or was dropped without being closed.
 
     def load(
-        self, config: ModelConfig, checkpoint: Checkpoint, arithmetic: Arithmetic, adapters: Adapters
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        arithmetic: Arithmetic,
+        adapters: Adapters,
+        sharing: Sharing | None = None,
     ) -> Model:
         if arithmetic != INT16:
             raise refusal("dtype", arithmetic.dtype, "int16 on a GPU; the others run with --device cpu")
@@ -60,7 +65,7 @@ class CudaDevice(Device):
         if not INTERPRETED:  # The caller may still be writing the tensors, on a stream of its own.
             torch.cuda.current_stream(self.torch_device).synchronize()
         with self._working("packing the weights"):
-            weights, fingerprint = pack_weights(config, checkpoint, adapters, self.torch_device)
+            weights, fingerprint = pack_weights(config, checkpoint, adapters, self.torch_device, sharing)
         return Model(
             config=config,
             arithmetic=arithmetic,

@@ -35,37 +35,37 @@ class _Graph(NamedTuple):
 
 
 class Graphs:
-    """Those of one KV cache. They point into one model's weights, so another model starts them afresh."""
+    """Those of one KV cache. They point into a model's weights, so each model has its own."""
 
     def __init__(self, hidden_size: int, device: torch.device) -> None:
-        self._graphs: dict[Shape, _Graph] = {}
-        self._model: Callable[[], Model | None] = lambda: None  # Weak: old weights must be freed at once.
+        # Weak: old weights must be freed at once.
+        self._graphs: weakref.WeakKeyDictionary[Model, dict[Shape, _Graph]] = weakref.WeakKeyDictionary()
         self._pool: object = None
         self._device = device
         # Outside the graphs' pool. No graph then leaves anything in that, and they can share it in any order.
         self._outputs = torch.empty((MAX_BATCH, hidden_size), dtype=torch.float32, device=device)
 
     def __len__(self) -> int:
-        return len(self._graphs)
+        return sum(map(len, self._graphs.values()))
 
     def run(self, model: Model, kv: list[LayerKv], shape: Shape, packed: Ints) -> Tensor:
         """What `forward` gives for the batch, valid until the next call."""
-        if self._model() is not model:
-            self._graphs.clear()
-            self._model, self._pool = weakref.ref(model), None
+        if not len(self):  # A pool goes with its last graph.
+            self._pool = None
+        graphs = self._graphs.setdefault(model, {})
         outputs = self._outputs[: shape.outputs]
-        if graph := self._graphs.get(shape):
+        if graph := graphs.get(shape):
             graph.inputs.copy_(staged(packed, self._device), non_blocking=True)
             graph.replay()
             return outputs
 
-        layout, weak_model = Layout.on_device(shape, packed, self._device), self._model
+        layout, weak_model = Layout.on_device(shape, packed, self._device), weakref.ref(model)
 
         def step() -> None:
             outputs.copy_(forward(weak_model(), kv, layout))  # type: ignore[arg-type]
 
         step()  # This also compiles and loads its kernels, which a recording must not do.
-        self._graphs[shape] = _Graph(layout.buffer, step if INTERPRETED else self._record(step))
+        graphs[shape] = _Graph(layout.buffer, step if INTERPRETED else self._record(step))
         return outputs
 
     def _record(self, step: Callable[[], None]) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as the kernels hold them. Those that are on the GPU already never leave it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from trueroll.devices.cuda import ops
 from trueroll.devices.cuda.launch import host_tensor
-from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, decoder
+from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing, decoder
 
 
 class Weights(NamedTuple):
@@ -18,10 +19,14 @@ class Weights(NamedTuple):
 
 
 def pack_weights(
-    config: ModelConfig, checkpoint: Checkpoint, adapters: Adapters, device: torch.device
+    config: ModelConfig,
+    checkpoint: Checkpoint,
+    adapters: Adapters,
+    device: torch.device,
+    sharing: Sharing | None = None,
 ) -> tuple[Weights, str]:
     """Returns them with their fingerprint."""
-    packer = _Packer(config, checkpoint, adapters, device)
+    packer = _Packer(config, checkpoint, adapters, device, sharing or Sharing())
     packer.linear(None, decoder.output_layer(config))  # First, while there is most room: it is the largest.
     decoder.forward(packer, config)
     return packer.weights, packer.fingerprint.hexdigest()
@@ -31,11 +36,16 @@ class _Packer:
     """`decoder.Ops` that compute nothing: each packs the weights that it would read."""
 
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, adapters: Adapters, device: torch.device
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        adapters: Adapters,
+        device: torch.device,
+        sharing: Sharing,
     ) -> None:
         self.weights, self.fingerprint = Weights({}, {}), Fingerprint(config, checkpoint.name)
         self._checkpoint, self._adapters, self._device = checkpoint, adapters, device
-        self._shapes = decoder.weight_shapes(config)
+        self._shapes, self._sharing = decoder.weight_shapes(config), sharing
 
     def embed(self, table: str) -> None:
         self._matrix((table,))
@@ -59,15 +69,18 @@ class _Packer:
         pass
 
     def _matrix(self, modules: tuple[str, ...], gated: bool = False) -> None:
-        if modules in self.weights.matrices:
-            return
+        if modules not in self.weights.matrices:
+            pack = partial(self._pack, modules, gated)
+            self.weights.matrices[modules] = self._sharing.matrix(modules, self.fingerprint, pack)
+
+    def _pack(self, modules: tuple[str, ...], gated: bool) -> ops.Matrix:
         names = [f"{module}.weight" for module in modules]
         biases = [self._vector(f"{m}.bias") if f"{m}.bias" in self._shapes else None for m in modules]
         matrix = ops.pack([self._merged(name) for name in names], biases, gated=gated)
         for name, checks in zip(names, matrix.checks, strict=True):
             checksums, faults = checks.cpu().numpy().T
             self.fingerprint.add(name, checksums, not faults.any())
-        self.weights.matrices[modules] = matrix._replace(checks=[])
+        return matrix._replace(checks=[])
 
     def _vector(self, name: str) -> Tensor:
         """A copy: the trainer goes on changing its own."""
