@@ -31,12 +31,28 @@ class Batch(NamedTuple):
     counts: Ints  # how many it feeds,
     outputs: Ints  # how many of the last of those need logits,
     pages: Ints  # and its page table, as a row. Padding is ignored.
+    # The same for the layers with a sliding window; without it, they use the numbers in `pages`. An entry
+    # that lies wholly behind the window of the sequence's first token here may name any page: it is masked.
+    window_pages: Ints | None = None
+    # Per sequence: its state slot, which linear-attention layers read and then overwrite. A sequence that
+    # starts at position 0 starts from zeros, whatever its slot holds.
+    slots: Ints | None = None
+    # If given, the device writes the chosen experts to it: [tokens, layers with experts, k]. Every token is
+    # then an output, so none leaves the last layer early.
+    routing: Ints | None = None
 
 
 class Cache(Protocol):
-    """Paged KV. It outlasts weight updates."""
+    """What layers keep of earlier tokens, in three stores that are numbered apart. It outlasts updates."""
 
-    def copy_page(self, source: int, target: int) -> None: ...
+    def copy_page(self, source: int, target: int) -> None:
+        """The KV of every full-attention layer."""
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        """The KV of every layer with a sliding window."""
+
+    def copy_state(self, source: int, target: int) -> None:
+        """A slot: the convolution's and the recurrence's state in every linear-attention layer."""
 
 
 class Device(ABC):
@@ -63,14 +79,15 @@ class Device(ABC):
         return available_memory()
 
     @abstractmethod
-    def new_cache(self, model: "Model", pages: int) -> Cache: ...
+    def new_cache(self, model: "Model", pages: int, window_pages: int | None = None, slots: int = 1) -> Cache:
+        """By default as many window pages as pages. A store that no layer uses takes no memory."""
 
     def return_memory(self) -> None:  # noqa: B027 (the host's goes back by itself)
         """Let others have the memory of the caches that were dropped."""
 
     @abstractmethod
     def forward(self, model: "Model", cache: Cache, batch: Batch) -> Outputs:
-        """Stores the batch's KV. What it returns is valid until the next call with this cache.
+        """Stores the batch's KV and states. What it returns is valid until the next call with this cache.
 
         Each layer stores all of its KV before it attends, so a sequence may read pages that another
         sequence of the batch writes.
@@ -108,7 +125,9 @@ class Model:
     device: Device
     fingerprint: str
     page_size: int  # Tokens per KV page.
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # In the full-attention layers; 0 without any.
+    window_bytes_per_token: int = 0  # In the layers with a sliding window.
+    state_bytes: int = 0  # Of one slot.
     packed: Any = field(repr=False)  # Only its device looks inside.
 
     @property

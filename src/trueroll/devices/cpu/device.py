@@ -52,7 +52,7 @@ class CpuDevice(Device):
 
     def forward(self, model: Model, cache: Cache, batch: Batch) -> Floats:
         outputs = np.empty((batch.outputs.sum(), model.config.hidden_size), np.float32)
-        model.packed.program.run(*batch, cache, outputs)
+        model.packed.program.run(*batch[:5], cache, outputs)
         return outputs
 
     def logits(self, model: Model, outputs: Floats, out: Floats | None = None) -> Floats:
