@@ -13,6 +13,7 @@ from trueroll.train.batch import RolloutBatch
 from trueroll.train.head import Scores, replay_hidden, replay_logits
 from trueroll.train.importance import Mismatch, importance_weights, mismatch
 from trueroll.train.policy import ExactPolicy
+from trueroll.train.routing import RoutingReplay, replay_routing
 
 if TYPE_CHECKING:
     from trueroll.train.grpo import GRPOTrainer as GRPOTrainer
@@ -21,11 +22,13 @@ __all__ = [
     "ExactPolicy",
     "Mismatch",
     "RolloutBatch",
+    "RoutingReplay",
     "Scores",
     "importance_weights",
     "mismatch",
     "replay_hidden",
     "replay_logits",
+    "replay_routing",
 ]
 
 
