@@ -70,7 +70,7 @@ class Tokenizer(Vocabulary):
 
         `trust_remote_code` lets a tokenizer that comes as Python code with the model run.
         """
-        return cls(ModelFiles(model), chat_template, parse_control_tokens, trust_remote_code)
+        return cls(ModelFiles(model).of_tokenizer(), chat_template, parse_control_tokens, trust_remote_code)
 
     def template(self, tools: Tools = None) -> ChatTemplate:
         found = self._templates.get("tool_use" if tools else "default") or self._templates.get("default")

@@ -1,9 +1,9 @@
 """What the server and the collector are handed: our engine or a pool of upstreams."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Collection, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -32,6 +32,7 @@ class BackendInfo:
     max_num_seqs: int = 256
     enforces_thinking_budget: bool = False  # Given as extra_args["thinking_budget"].
     routing_shape: tuple[int, int] | None = None  # (layers, k) of a mixture of experts.
+    adapters: Mapping[str, str] = field(default_factory=dict, hash=False)  # Live ones' paths, by name.
 
     # What it can do.
     chat_only: bool = False  # It makes the prompt itself, from Request.conversation.
@@ -137,6 +138,13 @@ class Backend(ABC):
 
     async def set_weight_version(self, version: str) -> list[UpdateResult] | None:
         raise self._unsupported("weight versions")
+
+    async def load_adapter(self, name: str, path: str, replace: bool = False) -> list[UpdateResult]:
+        """Serve the LoRA adapter at `path` to requests that name it. A name in use needs `replace`."""
+        raise self._unsupported("loading adapters")
+
+    async def unload_adapter(self, name: str) -> list[UpdateResult]:
+        raise self._unsupported("unloading adapters")
 
     def upstreams(self) -> list[UpstreamStatus]:
         return []

@@ -1,5 +1,7 @@
 """Errors that a user can act on. Each message names the value, the limit and the remedy."""
 
+from collections.abc import Iterable
+
 
 class TruerollError(Exception):
     """Shown to the user as one message, without a traceback."""
@@ -23,6 +25,15 @@ class ContextLengthError(RequestError):
         )
         self.length = length
         self.limit = limit
+
+
+class UnknownAdapterError(RequestError):
+    def __init__(self, name: object, loaded: Iterable[str]) -> None:
+        super().__init__(
+            f"The lora adapter {name!r:.200} is not loaded. Loaded: {', '.join(loaded) or 'none'}. Load it "
+            "first, or name the base model.",
+            "lora_name",
+        )
 
 
 class ModelError(TruerollError, ValueError):

@@ -10,6 +10,8 @@ from typing import Any
 
 from trueroll.core.errors import ModelError
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 def read_text(path: Path) -> str:
     return path.read_bytes().decode(_encoding(path))
@@ -62,10 +64,42 @@ class ModelFiles:
             raise ModelError(f"{path} does not hold a JSON object. Repair it or download it again.")
         return data
 
+    @property
+    def is_adapter(self) -> bool:
+        """A PEFT adapter, with no weights of a whole model beside it."""
+        whole = ("model.safetensors", "model.safetensors.index.json") if self.folder else ("config.json",)
+        return not any(map(self.find, whole)) and self.find(ADAPTER_CONFIG) is not None
+
+    def of_base(self) -> "ModelFiles":
+        """Those that hold the config and the weights: these, or an adapter's base model's."""
+        if not self.is_adapter:
+            return self
+        settings = self.read_json(ADAPTER_CONFIG)
+        name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
+        remedy = f"Set base_model_name_or_path in its {ADAPTER_CONFIG} to the base's folder"
+        if not name or not isinstance(name, str):
+            raise ModelError(f"The adapter {self.name!r} names no base model. {remedy}.")
+        try:
+            base = ModelFiles(name)
+            base.require("config.json")
+        except ModelError as error:
+            raise ModelError(f"The adapter {self.name!r} needs its base. {error} {remedy}.") from None
+        if base.folder is None and revision not in (None, "main", base.revision):
+            raise ModelError(
+                f"The adapter {self.name!r} needs revision {revision!r:.80} of {name}. {remedy}."
+            )
+        return base
+
+    def of_tokenizer(self) -> "ModelFiles":
+        """An adapter that has no tokenizer uses its base's."""
+        has_own = not self.is_adapter or self.find("tokenizer_config.json") or self.find("tokenizer.json")
+        return self if has_own else self.of_base()
+
     def stated_eos_ids(self) -> set[int]:
         """The ids that end a turn according to the two configs, for a model of any architecture."""
-        config = self.read_json("config.json")
-        holders = (config, config.get("text_config"), self.read_json("generation_config.json"))
+        base = self.of_base()
+        config = base.read_json("config.json")
+        holders = (config, config.get("text_config"), base.read_json("generation_config.json"))
         stated = [holder.get("eos_token_id") for holder in holders if isinstance(holder, dict)]
         return {
             one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if type(one) is int

@@ -39,10 +39,10 @@ class Request:
     output_start: int | None = None
     cache_salt: str | None = None
     priority: int = 0  # Lower runs first.
+    lora_name: str | None = None  # The adapter that samples it. None is the base model.
 
     # For upstreams.
     routing_key: str | None = None  # Requests with one key stick to one upstream.
-    lora_name: str | None = None
     return_routed_experts: bool = False
     # What a chat-only upstream is sent: messages, tools, chat_template_kwargs, required_prefix_token_ids.
     conversation: Mapping[str, Any] | None = None

@@ -54,7 +54,7 @@ class Sample:
     # The first of this piece's tokens that attended to KV which other weights had computed, as after a `keep`
     # update. No single checkpoint gives the logprobs from there on.
     stale_kv_start: int | None = None
-    lora_name: str | None = None  # The upstream's adapter that sampled it.
+    lora_name: str | None = None  # The adapter that sampled it.
     text: str | None = None  # A view of the ids, added by trueroll.chat; backends leave it out.
     # From scoring with a seed: the id that the seed draws at each position, given the ids before it.
     redrawn_ids: list[int] | None = None

@@ -2,13 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trueroll.core import ModelError
 from trueroll.core.arithmetic import BFLOAT16, Arithmetic
 from trueroll.core.files import ModelFiles
 from trueroll.core.resources import Room, available_memory
@@ -16,6 +17,8 @@ from trueroll.devices.draws import DrawBatch, Draws
 from trueroll.devices.edits import Array
 from trueroll.devices.sampler import Sampler
 from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors, Sharing
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -129,6 +132,7 @@ class Model:
     window_bytes_per_token: int = 0  # In the layers with a sliding window.
     state_bytes: int = 0  # Of one slot.
     packed: Any = field(repr=False)  # Only its device looks inside.
+    base: BaseWeights | None = field(default=None, repr=False)
 
     @property
     def dtype(self) -> str:
@@ -136,15 +140,37 @@ class Model:
 
     @staticmethod
     def load(model: str | Path, arithmetic: Arithmetic, device: Device) -> "Model":
-        return device.load(ModelConfig.load(model), Checkpoint.from_files(ModelFiles(model)), arithmetic, {})
+        """`model` may be a PEFT adapter, which is merged into the base that it names."""
+        config = ModelConfig.load(model)
+        return _pack(device, config, arithmetic, *_open(ModelFiles(model), config))
 
     def with_weights(self, source: str | Path | NamedTensors, adapters: Adapters | None = None) -> "Model":
         """The same architecture with a folder's weights, or with named arrays or torch tensors."""
         if isinstance(source, str | os.PathLike):
             files = ModelFiles(source)
-            if config := files.read_json("config.json"):
+            if config := files.of_base().read_json("config.json"):
                 self.config.check_same(ModelConfig.from_dict(config, name=files.name), files.name)
-            checkpoint = Checkpoint.from_files(files)
+            base, adapter = _open(files, self.config)
         else:
-            checkpoint = Checkpoint.from_memory(source)
-        return self.device.load(self.config, checkpoint, self.arithmetic, adapters or {})
+            base, adapter = BaseWeights.in_memory(source), Adapter()
+        if adapters and (adapter.factors or adapter.tensors):
+            raise ModelError(f"{source} is an adapter already. Leave out `adapters`, or give its base.")
+        return _pack(
+            self.device, self.config, self.arithmetic, base, Adapter(adapters) if adapters else adapter
+        )
+
+    def with_adapter(self, adapter: Adapter) -> "Model":
+        """Its base with this adapter, in place of any that it has. The two share what neither changes."""
+        assert self.base
+        return _pack(self.device, self.config, self.arithmetic, self.base, adapter)
+
+
+def _open(files: ModelFiles, config: ModelConfig) -> tuple[BaseWeights, Adapter]:
+    return BaseWeights(files.of_base()), Adapter.load(files, config) if files.is_adapter else Adapter()
+
+
+def _pack(
+    device: Device, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
+) -> Model:
+    checkpoint, sharing = base.open(adapter)
+    return replace(device.load(config, checkpoint, arithmetic, adapter.factors, sharing), base=base)

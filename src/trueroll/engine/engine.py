@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,7 +35,8 @@ from trueroll.devices import Batch, Model
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu import Kernels
 from trueroll.devices.selftest import require_exact
-from trueroll.engine.group import SampleSequence, SequenceGroup
+from trueroll.engine.adapters import LiveAdapters
+from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
 from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import EngineLoop
 from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requests
@@ -75,6 +77,7 @@ class Engine(Backend):
         weight_version: str = "default",
         trust_remote_code: bool = False,
         mask_memory_mb: int | None = None,
+        lora_modules: Mapping[str, str | Path] | None = None,
     ) -> None:
         check_sizes(
             threads=threads,
@@ -103,6 +106,7 @@ class Engine(Backend):
             if skip_tokenizer_init
             else Tokenizer.load(model, chat_template, parse_control_tokens, trust_remote_code)
         )
+        adapters = LiveAdapters(loaded, weight_version, lora_modules or {})  # Before the KV cache is sized.
         self._capacity = capacity = Capacity.plan(
             loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens
         )
@@ -142,7 +146,7 @@ class Engine(Backend):
             loaded, weight_version, scheduler, self._plugins, 0 if processors else speculative_tokens
         )
         self.loop = EngineLoop(runner)
-        self._updating = threading.Lock()
+        self._adapters, self._updating = adapters, threading.Lock()
         weakref.finalize(self, self.loop.close)  # Also at exit, lest the thread be in a kernel then.
 
     def __enter__(self) -> Self:
@@ -163,31 +167,47 @@ class Engine(Backend):
 
     # Sampling and scoring.
 
-    def generate(self, prompts: PromptType | Iterable[PromptType], params: Params = None) -> list[Sample]:
+    def generate(
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: Params = None,
+        *,
+        lora_name: str | None = None,
+    ) -> list[Sample]:
         """Samples with text, by prompt and then by index. A prompt is ids, text, messages or a Request."""
-        groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer)]
+        groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
         return self._with_text(groups, self._wait(groups))
 
     async def agenerate(
-        self, prompts: PromptType | Iterable[PromptType], params: Params = None
+        self,
+        prompts: PromptType | Iterable[PromptType],
+        params: Params = None,
+        *,
+        lora_name: str | None = None,
     ) -> list[Sample]:
-        groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer)]
+        groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
         return self._with_text(groups, await self._await(groups))
 
     def astream(
-        self, prompt: PromptType, params: SamplingParams | None = None
+        self, prompt: PromptType, params: SamplingParams | None = None, *, lora_name: str | None = None
     ) -> AsyncGenerator[Sample, None]:
         """Pieces of one prompt's samples, with text. `Sample.gather` joins them; closing it aborts."""
-        request, *more = to_requests(prompt, params, self.tokenizer)
+        request, *more = to_requests(prompt, params, self.tokenizer, lora_name)
         if more:
             raise RequestError(f"astream takes one prompt, not {len(more) + 1}; open a stream for each.")
         return with_text(self.stream(request), self.tokenizer, request)
 
     def score(
-        self, prompt_ids: Sequence[int], output_ids: Sequence[int], params: SamplingParams | None = None
+        self,
+        prompt_ids: Sequence[int],
+        output_ids: Sequence[int],
+        params: SamplingParams | None = None,
+        *,
+        lora_name: str | None = None,
     ) -> Sample:
         """The logprobs and masks that `generate` gives these output ids, bit for bit; -inf outside a mask."""
-        return self.score_batch([(Request(prompt_ids, params or SamplingParams()), output_ids)])[0]
+        request = Request(prompt_ids, params or SamplingParams(), lora_name=lora_name)
+        return self.score_batch([(request, output_ids)])[0]
 
     def score_batch(self, items: Iterable[tuple[Request, Sequence[int]]]) -> list[Sample]:
         """`score` for many (request, output ids). `n`, `max_tokens` and stops play no part."""
@@ -220,15 +240,39 @@ class Engine(Backend):
         """Swap in a folder's weights, or named tensors. On any error the old weights go on serving.
 
         The label changes only if `version` is given. Requests frozen by `pause` follow that pause's mode,
-        and others `running`. `adapters` maps a weight's name to LoRA's (A, B, scale).
+        and others `running`. `adapters` maps a weight's name to LoRA's (A, B, scale). Live adapters are
+        merged into the new weights, and change with them.
         """
         check_choice("running", running, PauseMode)
         if version is not None:
             _check_version(version)
         with self._updating:
             model = self.model.with_weights(weights, adapters=adapters)
-            loop = self.loop
-            loop.post(lambda: loop.swap(model, version, running), after_drain=running == "wait").result()
+            self._swap({self.loop.runner.base: model, **self._adapters.merged_into(model)}, version, running)
+
+    def add_adapter(
+        self, name: str, path: str | Path, *, replace: bool = False, running: PauseMode = "recompute"
+    ) -> None:
+        """Serve a PEFT folder, on the base now in use, to requests with this `lora_name`.
+
+        With `replace`, a name in use gets a weight update, which touches only its own requests.
+        """
+        check_choice("running", running, PauseMode)
+        with self._updating:
+            base, swap = self.loop.runner.base, partial(self._swap, version=None, running=running)
+            self._adapters.add(name, path, base.model, base.label.version, swap if replace else None)
+            # The base may have got another label meanwhile.
+            self.loop.post(lambda: self.loop.relabel(self._adapters, base.label.version)).result()
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that have been accepted finish with it, and new ones are refused."""
+        with self._updating:
+            self._adapters.remove(name)
+
+    def _swap(self, models: Mapping[Weights, Model], version: str | None, running: PauseMode) -> None:
+        self.loop.post(
+            partial(self.loop.swap, models, version, running), after_drain=running == "wait"
+        ).result()
 
     def release_kv(self) -> None:
         """Free the KV cache once the running requests have finished. The next request takes it again."""
@@ -238,9 +282,9 @@ class Engine(Backend):
 
     @property
     def info(self) -> BackendInfo:
-        info, (version, fingerprint) = self._info, self.loop.runner.weights
-        if (info.weight_version, info.fingerprint) != (version, fingerprint):
-            self._info = info = replace(info, weight_version=version, fingerprint=fingerprint)
+        info, (version, fingerprint), paths = self._info, self.loop.runner.base.label, self._adapters.paths
+        if (info.weight_version, info.fingerprint, info.adapters) != (version, fingerprint, paths):
+            self._info = info = replace(info, weight_version=version, fingerprint=fingerprint, adapters=paths)
         return info
 
     async def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
@@ -290,17 +334,18 @@ class Engine(Backend):
     async def load_weights(
         self, path: str, version: str | None = None, running: PauseMode = "recompute"
     ) -> list[UpdateResult]:
-        try:
-            await asyncio.to_thread(self.update_weights, path, version=version, running=running)
-        except ModelError as error:
-            return [UpdateResult("engine", False, str(error))]
-        except MemoryError as error:
-            return [UpdateResult("engine", False, f"The old weights stay. {out_of_memory_message(error)}")]
-        return [UpdateResult("engine", True, f"Loaded the weights at {path}.")]
+        update = partial(self.update_weights, path, version=version, running=running)
+        return await _report(update, f"Loaded the weights at {path}.")
+
+    async def load_adapter(self, name: str, path: str, replace: bool = False) -> list[UpdateResult]:
+        return await _report(partial(self.add_adapter, name, path, replace=replace), f"Loaded {name!r}.")
+
+    async def unload_adapter(self, name: str) -> list[UpdateResult]:
+        return await _report(partial(self.remove_adapter, name), f"Unloaded {name!r}.")
 
     async def set_weight_version(self, version: str) -> None:
         _check_version(version)
-        await self._command(lambda: self.loop.relabel(version))
+        await self._command(lambda: self.loop.relabel([self.loop.runner.base, *self._adapters], version))
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.close)
@@ -311,8 +356,7 @@ class Engine(Backend):
         info, params = self._info, request.params
         if forced_ids is None:
             request.check_fits(info.vocab_size, info.max_model_len, self._capacity.flag)
-        if request.lora_name is not None:
-            raise refusal("lora_name", request.lora_name, "null, and merge the adapter by a weight update")
+        weights = self.loop.runner.base if request.lora_name is None else self._adapters[request.lora_name]
         if request.return_routed_experts:
             raise refusal("return_routed_experts", True, "false: this engine runs no mixture of experts")
         if params.extra_args and not self._plugins:
@@ -330,7 +374,7 @@ class Engine(Backend):
         spec = SamplingSpec(
             request, info.logprobs_mode, info.vocab_size, info.eos_token_ids, forced_ids, self.mask_budget
         )
-        return SequenceGroup(spec, info, self.tokenizer, stepwise=bool(self._plugins))
+        return SequenceGroup(spec, info, self.tokenizer, stepwise=bool(self._plugins), weights=weights)
 
     def _start(self, groups: list[SequenceGroup]) -> None:
         """Returns at once: grammars compile on other threads."""
@@ -382,6 +426,16 @@ class Engine(Backend):
         return [
             add_text(sample, self.tokenizer, group.request) for group, samples in pairs for sample in samples
         ]
+
+
+async def _report(update: Callable[[], None], success: str) -> list[UpdateResult]:
+    try:
+        await asyncio.to_thread(update)
+    except ModelError as error:
+        return [UpdateResult("engine", False, str(error))]
+    except MemoryError as error:
+        return [UpdateResult("engine", False, f"The old weights stay. {out_of_memory_message(error)}")]
+    return [UpdateResult("engine", True, success)]
 
 
 def _check_version(version: object) -> None:

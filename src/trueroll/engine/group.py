@@ -6,14 +6,16 @@ from array import array
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 from trueroll.chat import TextStream, Tokenizer
 from trueroll.core import Alternatives, BackendInfo, FinishReason, Sample, TruerollError, WeightSpan
-from trueroll.devices import Outputs
+from trueroll.devices import Model, Outputs
 from trueroll.sampling.state import SampleState, SamplingSpec
 from trueroll.scheduling import Sequence
+from trueroll.scheduling.pages import root_key
 
 _Progress = tuple[int, FinishReason | None, int | str | None]  # Output length, finish reason, stop reason.
 
@@ -23,13 +25,26 @@ class WeightsLabel(NamedTuple):
     fingerprint: str
 
 
+@dataclass(eq=False)
+class Weights:
+    """What requests run on: the base, or an adapter. The engine thread updates it between steps."""
+
+    model: Model
+    label: WeightsLabel
+
+
 class SequenceGroup:
     """A request's n samples. With `stepwise`, forced ids are fed one per step, as processors expect."""
 
     def __init__(
-        self, spec: SamplingSpec, info: BackendInfo, tokenizer: Tokenizer | None, stepwise: bool
+        self,
+        spec: SamplingSpec,
+        info: BackendInfo,
+        tokenizer: Tokenizer | None,
+        stepwise: bool,
+        weights: Weights,
     ) -> None:
-        self.spec, self.tokenizer = spec, tokenizer
+        self.spec, self.tokenizer, self.weights = spec, tokenizer, weights
         self.request = request = spec.request
         params, forced_ids = request.params, spec.forced_ids
         self.size = params.n if forced_ids is None else 1
@@ -99,7 +114,6 @@ class SampleSequence(Sequence):
             logits_from=group.logits_from,
             pending_forks=pending_forks,
             priority=request.priority,
-            cache_salt=request.cache_salt,
         )
         self.group = group
         self.prompt_length = len(request.prompt_ids)
@@ -121,6 +135,10 @@ class SampleSequence(Sequence):
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.progress[1]
+
+    def key_pages_by_weights(self) -> None:
+        """Before it first runs, and whenever its weights change."""
+        self.page_keys = [root_key(self.group.request.cache_salt, self.group.weights.label.fingerprint)]
 
     def fork(self, index_in_group: int) -> "SampleSequence":
         return SampleSequence(self.group, index_in_group)
@@ -179,6 +197,7 @@ class SampleSequence(Sequence):
             start,
             end,
             weight_versions=spans,
+            lora_name=self.group.request.lora_name,
             stale_kv_start=first_stale - start if first_stale < end else None,
             prompt_logprobs=None if start else self.group.prompt_logprobs,
             cached_tokens=min(self.num_cached or 0, self.prompt_length),

@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -16,7 +16,7 @@ import numpy as np
 from trueroll.core import BackendError, BackendStats, PauseMode, TruerollError
 from trueroll.core.resources import out_of_memory_message
 from trueroll.devices import Model
-from trueroll.engine.group import SampleSequence, SequenceGroup, WeightsLabel
+from trueroll.engine.group import SampleSequence, SequenceGroup, Weights, WeightsLabel
 from trueroll.engine.step import ModelRunner, StepResult
 from trueroll.sampling.grammar import Matcher
 
@@ -142,24 +142,36 @@ class EngineLoop:
     def resume(self) -> None:
         self._pause = None
 
-    def swap(self, model: Model, version: str | None, running: PauseMode) -> None:
+    def swap(self, models: Mapping[Weights, Model], version: str | None, running: PauseMode) -> None:
+        """Requests on other weights go on undisturbed."""
         mode = self._pause if self._frozen else running
+        for weights, model in models.items():
+            label = WeightsLabel(weights.label.version if version is None else version, model.fingerprint)
+            self._swap(weights, model, label, mode)
+        if self.runner.base in models:
+            self.scheduler.pool.clear_cache()
+
+    def relabel(self, relabelled: Iterable[Weights], version: str) -> None:
+        for weights in relabelled:
+            weights.label = weights.label._replace(version=version)
+
+    def _swap(self, weights: Weights, model: Model, label: WeightsLabel, mode: PauseMode | None) -> None:
+        def runs_on_them(sequence: SampleSequence) -> bool:
+            return sequence.group.weights is weights
+
         if mode == "abort":
-            self._abort_started()
-        same_weights = model.fingerprint == self.runner.weights.fingerprint
-        if not (same_weights and mode == "keep"):  # Or KV that is sound would be marked as stale.
-            self.scheduler.invalidate(keep_running=mode == "keep")
-        self.scheduler.pool.clear_cache()
+            self._abort([one for one in self._unanswered() if one.in_scheduler and one.weights is weights])
+        changed = model.fingerprint != weights.label.fingerprint
+        if changed or mode != "keep":  # Or KV that is sound would be marked as stale.
+            self.scheduler.invalidate(keep_running=mode == "keep", only=runs_on_them)
         # Prompt logprobs never mix two sets of weights: a prefill that was under way scores its prompt anew.
-        for sequence in self.scheduler.waiting:
+        for sequence in filter(runs_on_them, self.scheduler.waiting):
             if not sequence.output_length and len(sequence.group.sequences) == 1:
                 sequence.logits_from = sequence.group.logits_from
-        self.runner.model = model
-        label = self.runner.weights.version if version is None else version
-        self.runner.weights = WeightsLabel(label, model.fingerprint)
-
-    def relabel(self, version: str) -> None:
-        self.runner.weights = self.runner.weights._replace(version=version)
+        weights.model, weights.label = model, label
+        if changed:
+            for sequence in filter(runs_on_them, self.scheduler.running + self.scheduler.waiting):
+                sequence.key_pages_by_weights()
 
     def _shut_down(self) -> None:
         self.abort(None)
@@ -230,6 +242,7 @@ class EngineLoop:
     def _start_held(self) -> None:
         for group in self._held:
             self.runner.token_counts["prompt_tokens"] += len(group.request.prompt_ids)
+            group.parent.key_pages_by_weights()
             self.scheduler.add(group.parent)
             group.in_scheduler = True
         self._held.clear()

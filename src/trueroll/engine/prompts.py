@@ -1,6 +1,7 @@
 """What `Engine.generate` accepts, as Requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from trueroll.chat import Tokenizer
@@ -18,7 +19,9 @@ def needs_tokenizer(what: str, param: str) -> RequestError:
     return RequestError(message, param)
 
 
-def to_requests(prompts: Any, params: Params, tokenizer: Tokenizer | None) -> list[Request]:
+def to_requests(
+    prompts: Any, params: Params, tokenizer: Tokenizer | None, lora_name: str | None = None
+) -> list[Request]:
     prompts = _listed(prompts)
     is_batch = isinstance(prompts, list) and (not prompts or _is_prompt(prompts[0]))
     batch = [_listed(prompt) for prompt in prompts] if is_batch else [prompts]
@@ -29,7 +32,12 @@ def to_requests(prompts: Any, params: Params, tokenizer: Tokenizer | None) -> li
         raise RequestError(
             f"There are {len(batch)} prompts and {len(each)} params; give one each, or one for all."
         )
-    return [_to_request(prompt, own, tokenizer) for prompt, own in zip(batch, each, strict=True)]
+    requests = [_to_request(prompt, own, tokenizer) for prompt, own in zip(batch, each, strict=True)]
+    if lora_name is None:
+        return requests
+    if any(request.lora_name not in (None, lora_name) for request in requests):
+        raise RequestError("A Request names another adapter; leave lora_name out.", "lora_name")
+    return [replace(request, lora_name=lora_name) for request in requests]
 
 
 def _listed(value: Any) -> Any:

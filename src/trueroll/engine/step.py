@@ -10,6 +10,7 @@ A worked example. A decodes. B prefills a prompt of 4 tokens and wants their log
 from array import array
 from collections import Counter
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from trueroll.core import TruerollError
 from trueroll.devices import Batch, Cache, Model, Outputs
 from trueroll.devices.draws import Indices
 from trueroll.engine.drafts import add_drafts
-from trueroll.engine.group import SampleSequence, WeightsLabel
+from trueroll.engine.group import SampleSequence, Weights, WeightsLabel
 from trueroll.sampling.drawing import DueDraws, draw_tokens, score_prompt
 from trueroll.sampling.plugins import Plugin
 from trueroll.scheduling import Plan, Scheduler
@@ -43,12 +44,16 @@ class ModelRunner:
         plugins: list[Plugin],
         speculative_tokens: int,
     ) -> None:
-        self.model, self.scheduler = model, scheduler
-        self.weights = WeightsLabel(version, model.fingerprint)
+        self.scheduler = scheduler
+        self.base = Weights(model, WeightsLabel(version, model.fingerprint))
         self.token_counts: Counter[str] = Counter()  # By their names in BackendStats.
         self._plugins, self._speculative_tokens = plugins, speculative_tokens
         self._device = model.device
         self._cache: Cache | None = model.device.new_cache(model, scheduler.pool.count)
+
+    @property
+    def model(self) -> Model:
+        return self.base.model
 
     def release_cache(self) -> None:
         """The next step makes a new one, and computes again whatever KV it needs."""
@@ -67,20 +72,26 @@ class ModelRunner:
             return None
         if self._speculative_tokens:
             add_drafts(self.scheduler, plan, self._speculative_tokens)
-        batch = _batch(plan)
-        outputs = self._forward(plan, batch)
-        drawn, finished_undrawn = self._draw(plan, batch, outputs)
-        return self._commit(plan, drawn, finished_undrawn)
+        result = StepResult([], [])
+        # Adapters are merged, so each needs a pass of its own. All run in every step, and none can starve.
+        for weights, part in plan.split(attrgetter("group.weights")).items():
+            batch = _batch(part)
+            outputs = self._forward(weights.model, part, batch)
+            drawn, finished_undrawn = self._draw(weights.model, part, batch, outputs)
+            updated, finished = self._commit(weights.label, part, drawn, finished_undrawn)
+            result.updated.extend(updated)
+            result.finished.extend(finished)
+        return result
 
-    def _forward(self, plan: _Plan, batch: Batch) -> Outputs | None:
+    def _forward(self, model: Model, plan: _Plan, batch: Batch) -> Outputs | None:
         if self._cache is None:
             self._cache = self._device.new_cache(self.model, self.scheduler.pool.count)
         for source, target in plan.copies:
             self._cache.copy_page(source, target)
-        return self._device.forward(self.model, self._cache, batch) if plan.sequences else None
+        return self._device.forward(model, self._cache, batch) if plan.sequences else None
 
     def _draw(
-        self, plan: _Plan, batch: Batch, outputs: Outputs | None
+        self, model: Model, plan: _Plan, batch: Batch, outputs: Outputs | None
     ) -> tuple[list[SampleSequence], list[SampleSequence]]:
         """Returns the sequence of each draw, and the sequences that have finished without one."""
         # For each output row: whose it is, and the position that it predicts.
@@ -112,12 +123,14 @@ class ModelRunner:
         finished = [one for one in may_have_ended if one.finish_reason or one.state.error]
         if drawn:
             due = DueDraws([sequence.state for sequence in drawn], positions, rows)
-            draw = partial(self._device.draw, self.model, outputs)
+            draw = partial(self._device.draw, model, outputs)
             draw_tokens(due, draw, self._device.sampler.max_draws, self._plugins)
         return drawn, finished
 
-    def _commit(self, plan: _Plan, drawn: list[SampleSequence], finished: list[SampleSequence]) -> StepResult:
-        weights, distinct = self.weights, list(dict.fromkeys(drawn))
+    def _commit(
+        self, weights: WeightsLabel, plan: _Plan, drawn: list[SampleSequence], finished: list[SampleSequence]
+    ) -> StepResult:
+        distinct = list(dict.fromkeys(drawn))
         updated = distinct + finished
         if len(distinct) == len(drawn):
             finished += [one for one in distinct if one.state.error or one.accept(weights)]
@@ -146,7 +159,7 @@ class ModelRunner:
     ) -> NDArray[np.bool_] | bool:
         """For a chunk that holds prompt tokens. Returns which of its rows are to be drawn from."""
         group, in_prompt = sequence.group, positions < sequence.prompt_length
-        draw, size = partial(self._device.draw, self.model, outputs), self._device.sampler.max_draws
+        draw, size = partial(self._device.draw, group.weights.model, outputs), self._device.sampler.max_draws
         try:
             for start in range(0, np.count_nonzero(in_prompt), size):
                 part = rows[in_prompt][start : start + size]

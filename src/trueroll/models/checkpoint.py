@@ -67,6 +67,10 @@ class Checkpoint:
             entries[name] = _Entry(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor)
         return cls("The update", entries)
 
+    def with_tensors(self, tensors: NamedTensors) -> Self:
+        """With these in place of its own."""
+        return type(self)(self.name, self._entries | self.from_memory(tensors)._entries)
+
     def read(self, name: str) -> NDArray[Any]:
         return as_array(self.tensor(name))
 

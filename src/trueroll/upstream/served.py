@@ -20,7 +20,7 @@ class ServedModel:
 
     @classmethod
     def load(cls, model: str, tokenizer: Tokenizer | None = None, trust_remote_code: bool = False) -> Self:
-        files = ModelFiles(model)
+        files = ModelFiles(model).of_base()
         config = files.read_json("config.json", required=True)
         if isinstance(text_config := config.get("text_config"), dict):  # A multimodal model's language part.
             config |= {key: value for key, value in text_config.items() if value is not None}

@@ -1,0 +1,79 @@
+"""The adapters that are being served. Each is merged into a model of its own, as the trainer merges it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from trueroll.core import ModelError, RequestError
+from trueroll.core.errors import UnknownAdapterError
+from trueroll.core.files import ModelFiles
+from trueroll.core.params import refusal
+from trueroll.devices import Model
+from trueroll.engine.group import Weights, WeightsLabel
+from trueroll.models.adapter import Adapter
+
+Swap = Callable[[Mapping[Weights, Model]], None]
+
+
+class _Live(NamedTuple):
+    path: str
+    adapter: Adapter
+    weights: Weights
+
+
+class LiveAdapters:
+    """Any thread may read it. One at a time may change it."""
+
+    def __init__(self, base: Model, version: str, paths: Mapping[str, str | Path]) -> None:
+        self._live: dict[str, _Live] = {}  # Replaced whole, so that a reader never sees it change.
+        if not isinstance(paths, Mapping):
+            raise refusal("lora_modules", paths, "a mapping from names to folders")
+        for name, path in paths.items():
+            self.add(name, path, base, version)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return {name: live.path for name, live in self._live.items()}
+
+    def __iter__(self) -> Iterator[Weights]:
+        return (live.weights for live in self._live.values())
+
+    def __getitem__(self, name: str) -> Weights:
+        live = self._live
+        if not isinstance(name, str) or name not in live:
+            raise UnknownAdapterError(name, live)
+        return live[name].weights
+
+    def add(self, name: str, path: str | Path, base: Model, version: str, swap: Swap | None = None) -> None:
+        """Without `swap`, a name in use is refused."""
+        if not isinstance(name, str) or not name:
+            raise refusal("lora_name", name, "a name")
+        old = self._live.get(name)
+        if old and swap is None:
+            raise RequestError(
+                f"The lora adapter {name!r} has already been loaded. Unload it, or replace it "
+                "(load_inplace; from Python, replace=True).",
+                "lora_name",
+            )
+        adapter = Adapter.load(ModelFiles(path), base.config)
+        model = base.with_adapter(adapter)
+        if old and swap:
+            swap({old.weights: model})
+        weights = old.weights if old else Weights(model, WeightsLabel(version, model.fingerprint))
+        self._live = self._live | {name: _Live(str(path), adapter, weights)}
+
+    def remove(self, name: str) -> None:
+        removed = self[name]
+        self._live = {key: live for key, live in self._live.items() if live.weights is not removed}
+
+    def merged_into(self, base: Model) -> dict[Weights, Model]:
+        """Each adapter's model for a new base, whose sender may then have its tensors back."""
+        models = {}
+        for name, live in self._live.items():
+            try:
+                models[live.weights] = base.with_adapter(live.adapter)
+            except ModelError as error:
+                raise ModelError(f"The adapter {name!r} does not merge into these weights. {error}") from None
+        assert base.base
+        base.base.drop_tensors()
+        return models

@@ -1,0 +1,158 @@
+"""A LoRA adapter as PEFT saves it, under the names of a model's weights."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Self
+
+from safetensors import SafetensorError, safe_open
+
+from trueroll.core import ModelError
+from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
+from trueroll.models.checkpoint import Adapters
+from trueroll.models.config import ModelConfig
+from trueroll.models.decoder import EMBEDDING, weight_shapes
+
+_WEIGHTS = "adapter_model.safetensors"
+_MERGE = "Merge it with PEFT's merge_and_unload, and give the whole model"
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<table>[AB]))")
+# Any other setting must be off: PEFT keeps gaining variants that save the same tensors and compute otherwise.
+_READ = ("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights")
+_SHOWN_BY_TENSORS = (
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "bias", "ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
+)
+_WITHOUT_EFFECT = (
+    *("base_model_name_or_path", "revision", "task_type", "auto_mapping", "peft_version", "inference_mode"),
+    *("lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"),
+)
+# The others, such as PiSSA, change the base's weights too.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Held in memory, so its folder may go."""
+
+    factors: Adapters = field(default_factory=dict)
+    tensors: Mapping[str, Any] = field(default_factory=dict)  # These replace the base's: modules_to_save.
+
+    @classmethod
+    def load(cls, files: ModelFiles, config: ModelConfig) -> Self:
+        reader = _Reader(files, config)
+        adapter = cls(*reader.read())
+        tied = {f"{EMBEDDING}.weight", "lm_head.weight"} if config.tie_word_embeddings else set()
+        if tied & adapter.factors.keys() or len(tied & adapter.tensors.keys()) == 1:
+            reader.refuse("adapts or copies lm_head or embed_tokens, which the model ties", _MERGE)
+        return adapter
+
+
+def split_by_expert(a: Any, b: Any, experts: int) -> tuple[Any, Any]:
+    """PEFT's two matrices for stacked experts, as [experts, rank, inputs] and [experts, outputs, rank]."""
+    return a.reshape(experts, -1, a.shape[1]), b.reshape(len(b), -1, experts).swapaxes(0, 2).swapaxes(1, 2)
+
+
+class _Reader:
+    def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
+        self._files, self._shapes = files, dict(weight_shapes(config))
+        self._shapes.setdefault("lm_head.weight", self._shapes[f"{EMBEDDING}.weight"])
+        if files.find(ADAPTER_CONFIG) is None:
+            self.refuse(f"has no {ADAPTER_CONFIG}", "Give a folder as PEFT's save_pretrained writes it")
+        self._settings = settings = files.read_json(ADAPTER_CONFIG)
+        if (kind := settings.get("peft_type")) != "LORA":
+            self.refuse(f"has the peft_type {kind!r:.80}, and only LORA is implemented", _MERGE)
+        unread = {k: v for k, v in settings.items() if k not in _READ + _SHOWN_BY_TENSORS + _WITHOUT_EFFECT}
+        if (init := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
+            unread["init_lora_weights"] = init
+        for name, value in unread.items():
+            if value:
+                self.refuse(f"sets {name} to {value!r:.80}, which is not implemented", _MERGE)
+
+    def refuse(self, fact: str, remedy: str) -> NoReturn:
+        raise ModelError(f"The adapter {self._files.name!r} {fact}. {remedy}.") from None
+
+    def read(self) -> tuple[Adapters, dict[str, Any]]:
+        halves: dict[str, dict[str, Any]] = {}
+        whole = {}
+        for key, tensor in self._tensors().items():
+            name = key.removeprefix("base_model.model.")
+            factor = _FACTOR.fullmatch(name)
+            if factor and factor["linear"]:
+                halves.setdefault(factor["module"], {})[factor["linear"]] = tensor
+            elif factor:  # An embedding's product is transposed.
+                halves.setdefault(factor["module"], {})["B" if factor["table"] == "A" else "A"] = tensor.T
+            elif self._shapes.get(_own_name(name)) == tensor.shape:
+                whole[_own_name(name)] = tensor
+            else:
+                self._unused(f"{name} {list(tensor.shape)}")
+        factors = {}
+        for module, pair in halves.items():
+            if len(pair) != 2 or pair["A"].ndim != 2 or pair["B"].ndim != 2:
+                self.refuse(f"lacks a whole lora_A or lora_B for {module}", "Save it again")
+            name = self._weight_of(module, pair["A"], pair["B"])
+            if name in factors:
+                self._unused(f"a second LoRA for {name}")
+            factors[name] = self._factors(module, name, pair["A"], pair["B"])
+        return factors, whole
+
+    def _tensors(self) -> dict[str, Any]:
+        if (path := self._files.find(_WEIGHTS)) is None:
+            self.refuse(f"has no {_WEIGHTS}", "Only safetensors are read: save it with safe_serialization")
+        try:
+            with safe_open(path, "numpy", backend="pread") as file:
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if (dtype := file.get_slice(name).get_dtype()) not in ("BF16", "F16", "F32"):
+                        self.refuse(f"has {name} in {dtype}", "Save it in bfloat16, float16 or float32")
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            self.refuse(f"has an {_WEIGHTS} that is cut short or damaged ({error})", "Save it again")
+        if not tensors:
+            self.refuse("holds no tensors", "Save it again, with its parameters gathered")
+        return tensors
+
+    def _weight_of(self, module: str, a: Any, b: Any) -> str:
+        """Stacked experts have two weights in one module, which PEFT's names do not tell apart."""
+        own = _own_name(module)
+        for name in (f"{own}.weight", f"{own}.gate_up_proj", f"{own}.down_proj"):
+            if self._shapes.get(name, ())[-2:] == (len(b), a.shape[1]):
+                return name
+        self._unused(f"LoRA for {module}, with A {list(a.shape)} and B {list(b.shape)}")
+
+    def _factors(self, module: str, name: str, a: Any, b: Any) -> tuple[Any, Any, float]:
+        module = module.replace(".base_layer", "")
+        parameter = f"{module}.{name.rpartition('.')[2]}"
+        targets = self._settings.get("target_parameters") or ()
+        by_parameter = isinstance(targets, list) and any(f".{parameter}".endswith(f".{t}") for t in targets)
+        target = parameter if by_parameter else module
+        rank = self._number(target, "r", "rank_pattern")
+        alpha = self._number(target, "lora_alpha", "alpha_pattern")
+        stacked = self._shapes[name][:-2]
+        if rank < 1 or not len(a) == b.shape[1] == rank * math.prod(stacked):
+            self.refuse(
+                f"has A {list(a.shape)} and B {list(b.shape)} for {target}, but its config gives rank {rank}",
+                f"{ADAPTER_CONFIG} and the weights must come from the same adapter",
+            )
+        if stacked:
+            a, b = split_by_expert(a, b, *stacked)
+        return a, b, alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
+
+    def _number(self, target: str, setting: str, patterns: str) -> float:
+        """As in PEFT, the first pattern that matches the end of the name outranks the setting."""
+        value = self._settings.get(setting)
+        try:
+            listed = dict(self._settings.get(patterns) or {})
+            value = next((v for key, v in listed.items() if re.match(rf"(.*\.)?({key})$", target)), value)
+        except (re.error, TypeError, ValueError) as error:
+            self.refuse(f"has a {patterns} that cannot be read ({error})", f"Repair {ADAPTER_CONFIG}")
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 2**31:
+            self.refuse(f"gives {target} the {setting} {value!r:.80}", f"Give a number in {ADAPTER_CONFIG}")
+        return value
+
+    def _unused(self, what: str) -> NoReturn:
+        remedy = "Check that it was trained on this model; if so, merge it with PEFT's merge_and_unload"
+        self.refuse(f"holds {what}, for which the model has no place", remedy)
+
+
+def _own_name(name: str) -> str:
+    return name.replace(".base_layer", "").replace("model.language_model.", "model.")

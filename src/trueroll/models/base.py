@@ -1,0 +1,54 @@
+"""The weights that adapters are merged into."""
+
+from typing import Self
+
+from trueroll.core import ModelError
+from trueroll.core.files import ModelFiles
+from trueroll.models.adapter import Adapter
+from trueroll.models.checkpoint import Checkpoint, NamedTensors
+from trueroll.models.sharing import Sharing
+
+
+class BaseWeights:
+    """Packed weights are rounded, and a merge comes before rounding. So each adapter reads the base again."""
+
+    def __init__(self, source: ModelFiles | Checkpoint) -> None:
+        self._source: ModelFiles | Checkpoint | None = source
+        self._stamp: object = None
+        self._packed = Sharing().packed
+
+    @classmethod
+    def in_memory(cls, tensors: NamedTensors) -> Self:
+        return cls(Checkpoint.from_memory(tensors))
+
+    def open(self, adapter: Adapter) -> tuple[Checkpoint, Sharing]:
+        """What to pack for this adapter, before its factors are merged."""
+        checkpoint = self._checkpoint()
+        if adapter.tensors:
+            checkpoint = checkpoint.with_tensors(adapter.tensors)
+        return checkpoint, Sharing(frozenset((*adapter.factors, *adapter.tensors)), self._packed)
+
+    def drop_tensors(self) -> None:
+        """Those in memory are their sender's, who goes on changing them."""
+        if isinstance(self._source, Checkpoint):
+            self._source = None
+
+    def _checkpoint(self) -> Checkpoint:
+        source, remedy = self._source, "Update the weights from a folder, and load the adapter again."
+        if source is None:
+            raise ModelError(f"The base weights came as tensors, which the engine does not keep. {remedy}")
+        if isinstance(source, Checkpoint):
+            return source
+        if self._stamp is not None and self._stamp != _stamp(source):
+            raise ModelError(
+                f"The base weights in {source.name} have changed or gone since loading. {remedy}"
+            )
+        checkpoint = Checkpoint.from_files(source)
+        self._stamp = _stamp(source)
+        return checkpoint
+
+
+def _stamp(files: ModelFiles) -> object:
+    folder = files.folder or files.require("config.json").parent
+    found = [(path, path.stat()) for path in folder.glob("*.safetensors") if path.exists()]
+    return {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in found}
