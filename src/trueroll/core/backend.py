@@ -12,6 +12,7 @@ from trueroll.core.mask_budget import MaskBudget
 from trueroll.core.params import Convention, LogprobsMode
 from trueroll.core.request import Request
 from trueroll.core.result import Sample
+from trueroll.core.transfer import WeightReceiver
 
 # What becomes of running requests at a pause or a weight update. They end with their partial output
 # (abort), finish first (wait), or go on afterwards: from recomputed KV (recompute) or their old KV (keep).
@@ -145,6 +146,23 @@ class Backend(ABC):
 
     async def unload_adapter(self, name: str) -> list[UpdateResult]:
         raise self._unsupported("unloading adapters")
+
+    @property
+    def receiver(self) -> WeightReceiver:
+        raise self._unsupported("weight transfer")
+
+    def sleep(
+        self, level: int = 1, *, tags: Collection[str] | None = None, running: PauseMode = "abort"
+    ) -> None:
+        """Blocks, as `wake_up` does."""
+        raise self._unsupported("sleeping")
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        raise self._unsupported("sleeping")
+
+    @property
+    def is_sleeping(self) -> bool:
+        return False
 
     def upstreams(self) -> list[UpstreamStatus]:
         return []

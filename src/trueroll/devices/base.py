@@ -88,6 +88,9 @@ class Device(ABC):
     def return_memory(self) -> None:  # noqa: B027 (the host's goes back by itself)
         """Let others have the memory of the caches that were dropped."""
 
+    def move_weights(self, model: "Model", *, to_host: bool) -> None:  # noqa: B027 (a CPU's are there)
+        """For a sleep, and back. In place, since models share matrices. No cache may exist meanwhile."""
+
     @abstractmethod
     def forward(self, model: "Model", cache: Cache, batch: Batch) -> Outputs:
         """Stores the batch's KV and states. What it returns is valid until the next call with this cache.

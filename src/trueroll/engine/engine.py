@@ -35,12 +35,14 @@ from trueroll.devices import Batch, Model
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu import Kernels
 from trueroll.devices.selftest import require_exact
+from trueroll.engine import sleep
 from trueroll.engine.adapters import LiveAdapters
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
 from trueroll.engine.limits import Capacity, check_sizes
-from trueroll.engine.loop import EngineLoop
+from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
 from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requests
 from trueroll.engine.step import ModelRunner
+from trueroll.engine.transfer import EngineReceiver, StagedUpdate
 from trueroll.sampling.grammar import GrammarCompiler
 from trueroll.sampling.plugins import Plugin, find_processors
 from trueroll.sampling.processors import Logits, ProcessorConfig
@@ -147,6 +149,7 @@ class Engine(Backend):
         )
         self.loop = EngineLoop(runner)
         self._adapters, self._updating = adapters, threading.Lock()
+        self._receiver = EngineReceiver(weakref.proxy(self))  # A dropped engine is freed at once.
         weakref.finalize(self, self.loop.close)  # Also at exit, lest the thread be in a kernel then.
 
     def __enter__(self) -> Self:
@@ -158,6 +161,7 @@ class Engine(Backend):
     def close(self) -> None:
         """Abort what is running, stop the engine thread and free the KV cache."""
         self.loop.close()
+        self._receiver.close()
         self.model.device.return_memory()
 
     @property
@@ -218,6 +222,9 @@ class Engine(Backend):
         """The model's own logits before each output id, as float32 [rows, vocabulary] chunks."""
         request = Request(prompt_ids, SamplingParams(max_tokens=0))
         tokens = np.array([*request.prompt_ids, *self._checked_output(request, output_ids)][:-1], np.int32)
+        self.require_weights()
+        if "weights" in self.loop.asleep:
+            raise RequestError("The engine's weights are asleep. Call wake_up first.")
         model, device = self.model, self.model.device
         pages = np.arange(len(tokens) // model.page_size + 1, dtype=np.int32)
         cache = device.new_cache(model, len(pages))
@@ -249,6 +256,12 @@ class Engine(Backend):
         with self._updating:
             model = self.model.with_weights(weights, adapters=adapters)
             self._swap({self.loop.runner.base: model, **self._adapters.merged_into(model)}, version, running)
+        self._receiver.abandon()  # Older buckets must not land on top of this.
+
+    def begin_update(self, *, version: str | None = None, running: PauseMode = "recompute") -> StagedUpdate:
+        """`update_weights` for tensors that come in buckets. Nothing changes until it is committed."""
+        check_choice("running", running, PauseMode)
+        return StagedUpdate(partial(self.update_weights, version=version, running=running))
 
     def add_adapter(
         self, name: str, path: str | Path, *, replace: bool = False, running: PauseMode = "recompute"
@@ -259,6 +272,7 @@ class Engine(Backend):
         """
         check_choice("running", running, PauseMode)
         with self._updating:
+            self.require_weights()
             base, swap = self.loop.runner.base, partial(self._swap, version=None, running=running)
             self._adapters.add(name, path, base.model, base.label.version, swap if replace else None)
             # The base may have got another label meanwhile.
@@ -278,7 +292,51 @@ class Engine(Backend):
         """Free the KV cache once the running requests have finished. The next request takes it again."""
         self.loop.post(self.loop.runner.release_cache, after_drain=True).result()
 
+    def sleep(
+        self, level: int = 1, *, tags: Collection[str] | None = None, running: PauseMode = "abort"
+    ) -> None:
+        """Stop until `wake_up`, and free the KV cache; new requests wait. Level 0 only stops.
+
+        Level 1 moves a GPU's weights to the host. Level 2 discards them, so an update must follow. `tags`
+        limits it to "weights" or "kv_cache". Requests that are kept compute their KV again.
+        """
+        if not is_integer(level) or not 0 <= level <= 2:
+            raise refusal("level", level, "0, 1 or 2")
+        check_choice("running", running, PauseMode)
+        named = sleep.checked_tags(tags or sleep.MEMORY_TAGS)
+        given_up = named if level else frozenset({"scheduling"})
+        command = partial(sleep.fall_asleep, tags=given_up, discard=level == 2, running=running)
+        self._with_all_weights(command, after_drain=running == "wait")
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Take back these, or all. Requests run once all are back; without weights they are refused."""
+        self._with_all_weights(partial(sleep.wake, tags=sleep.checked_tags(tags or None)))
+
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self.loop.asleep)
+
+    def discard_weights(self) -> None:
+        """Requests are refused until the next update."""
+        self._with_all_weights(sleep.discard_weights, after_drain=True)
+
+    def require_weights(self) -> None:
+        if self.model.packed is None:
+            raise ModelError(NO_WEIGHTS)
+
+    def _with_all_weights(
+        self, command: Callable[..., MemoryError | None], after_drain: bool = False
+    ) -> None:
+        with self._updating:
+            bound = partial(command, self.loop, [self.loop.runner.base, *self._adapters])
+            if error := self.loop.post(bound, after_drain=after_drain).result():
+                raise error
+
     # The Backend interface.
+
+    @property
+    def receiver(self) -> EngineReceiver:
+        return self._receiver
 
     @property
     def info(self) -> BackendInfo:
@@ -324,8 +382,13 @@ class Engine(Backend):
         if mode == "wait":
             await self._command(lambda: None, after_drain=True)
 
-    async def resume(self) -> None:
-        await self._command(self.loop.resume)
+    async def resume(self) -> list[UpdateResult] | None:
+        """Buckets that came during the pause take effect first. If they cannot, the old weights go on."""
+        commit = self._receiver.take_for_resume()
+        try:
+            return await _report(commit, "The weights are updated.") if commit else None
+        finally:
+            await self._command(self.loop.resume)
 
     async def reset_prefix_cache(self) -> bool:
         await self._command(self.loop.scheduler.pool.clear_cache)
@@ -345,6 +408,8 @@ class Engine(Backend):
 
     async def set_weight_version(self, version: str) -> None:
         _check_version(version)
+        if self._receiver.label_staged(version):
+            return
         await self._command(lambda: self.loop.relabel([self.loop.runner.base, *self._adapters], version))
 
     async def aclose(self) -> None:

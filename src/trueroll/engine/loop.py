@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trueroll.core import BackendError, BackendStats, PauseMode, TruerollError
+from trueroll.core import BackendError, BackendStats, OverloadedError, PauseMode, TruerollError
 from trueroll.core.resources import out_of_memory_message
 from trueroll.devices import Model
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights, WeightsLabel
@@ -24,12 +24,15 @@ logger = logging.getLogger(__name__)
 
 _Command = tuple[Callable[[], Any], Future[Any], bool]  # What to run, its result, whether it awaits a drain.
 
+NO_WEIGHTS = "The engine's weights were discarded, as a sleep at level 2 does. Update the weights first."
+
 
 class EngineLoop:
     def __init__(self, runner: ModelRunner) -> None:
         self.runner, self.scheduler = runner, runner.scheduler
         self.after_step: Callable[[], None] | None = None  # Called on this thread; to measure or to hold it.
         self.failure: str | None = None
+        self.asleep: frozenset[str] = frozenset()  # The tags that have yet to wake. Until then nothing runs.
         self._inbox: deque[_Command] = deque()
         self._posted = threading.Condition()
         self._groups: dict[SequenceGroup, None] = {}  # Every request that is owed an answer.
@@ -137,7 +140,7 @@ class EngineLoop:
     def pause(self, mode: PauseMode) -> None:
         self._pause = mode
         if mode == "abort":
-            self._abort_started()
+            self.abort_started()
 
     def resume(self) -> None:
         self._pause = None
@@ -181,7 +184,7 @@ class EngineLoop:
 
     @property
     def _frozen(self) -> bool:
-        return self._pause in ("recompute", "keep")
+        return bool(self.asleep) or self._pause in ("recompute", "keep")
 
     def _run(self) -> None:
         try:
@@ -210,6 +213,9 @@ class EngineLoop:
     def _step_or_wait(self) -> None:
         if self._inbox or self._after_drain:
             self._run_commands()
+        if self.runner.model.packed is None and not self._frozen and self.scheduler.has_work():
+            self._refuse_started()
+            return
         result = None if self._frozen else self.runner.step()
         if result is None:
             self.wait_for_command()
@@ -235,7 +241,7 @@ class EngineLoop:
             else:
                 future.set_result(command())
             queue.popleft()
-            if self._held and not self._pause and not self._after_drain:
+            if self._held and not (self._pause or self.asleep or self._after_drain):
                 self._start_held()
         self._wake()
 
@@ -294,8 +300,14 @@ class EngineLoop:
             self._end(group)
             group.release()
 
-    def _abort_started(self) -> None:
+    def abort_started(self) -> None:
         self._abort([group for group in self._unanswered() if group.in_scheduler])
+
+    def _refuse_started(self) -> None:
+        for group in self._unanswered():
+            if group.in_scheduler:
+                self._end(group, OverloadedError(NO_WEIGHTS))
+        self._wake()
 
     def _abort(self, groups: list[SequenceGroup]) -> int:
         for group in groups:

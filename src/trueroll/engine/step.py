@@ -61,6 +61,11 @@ class ModelRunner:
         self._cache = None
         self._device.return_memory()
 
+    def take_cache(self) -> Cache:
+        if self._cache is None:
+            self._cache = self._device.new_cache(self.model, self.scheduler.pool.count)
+        return self._cache
+
     def close(self) -> None:
         """A stopped engine may stay referenced, and its KV pool may be most of a GPU."""
         self._cache = None
@@ -84,11 +89,10 @@ class ModelRunner:
         return result
 
     def _forward(self, model: Model, plan: _Plan, batch: Batch) -> Outputs | None:
-        if self._cache is None:
-            self._cache = self._device.new_cache(self.model, self.scheduler.pool.count)
+        cache = self.take_cache()
         for source, target in plan.copies:
-            self._cache.copy_page(source, target)
-        return self._device.forward(model, self._cache, batch) if plan.sequences else None
+            cache.copy_page(source, target)
+        return self._device.forward(model, cache, batch) if plan.sequences else None
 
     def _draw(
         self, model: Model, plan: _Plan, batch: Batch, outputs: Outputs | None

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from trueroll.core import RequestError
 from trueroll.core.arithmetic import INT16, Arithmetic
@@ -91,6 +92,13 @@ class CudaDevice(Device):
         """Or torch would cut lasting tensors out of the cache's block, and the next cache would not fit."""
         with RECORDING:
             torch.cuda.empty_cache()
+
+    def move_weights(self, model: Model, *, to_host: bool) -> None:
+        with self._working("moving the weights"):
+            for leaf in tree_leaves(model.packed):
+                if isinstance(leaf, Tensor):
+                    leaf.data = leaf.data.to("cpu" if to_host else self.torch_device)
+        self.return_memory()
 
     def forward(self, model: Model, cache: Cache, batch: Batch) -> Tensor:
         assert isinstance(cache, CudaCache)

@@ -1,0 +1,53 @@
+"""A weight update that is put together from buckets, while the old weights serve."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueroll.core import ModelError
+from trueroll.core.resources import require_memory
+from trueroll.models import Checkpoint, NamedTensors
+
+Arrays = dict[str, NDArray[Any]]
+
+
+class StagedUpdate:
+    """`add` each bucket, then `commit`. As a context manager it commits unless the block raises."""
+
+    def __init__(self, apply: Callable[[Arrays], None]) -> None:
+        self._apply = apply
+        self._tensors: Arrays | None = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type is None and self._tensors is not None:
+            self.commit()
+        self.discard()
+
+    def add(self, tensors: NamedTensors) -> None:
+        """Each is copied to the host as it is yielded, so the sender may reuse its buffers."""
+        staged = self._open()
+        for name, tensor in tensors.items() if hasattr(tensors, "items") else tensors:
+            if name in staged:
+                raise ModelError(f"The update has {name} already. Send each tensor once.")
+            array = Checkpoint.from_memory({name: tensor}).read(name)
+            require_memory(array.nbytes, "the staged weights")
+            staged[name] = np.array(array, order="C")
+
+    def commit(self) -> None:
+        """Swap in the whole model. If anything is missing or wrong, the old weights go on serving."""
+        tensors = self._open()
+        self.discard()
+        self._apply(tensors)
+
+    def discard(self) -> None:
+        self._tensors = None
+
+    def _open(self) -> Arrays:
+        if self._tensors is None:
+            raise ModelError("This update was committed or discarded. Begin another.")
+        return self._tensors
