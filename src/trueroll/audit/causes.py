@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.audit.checkpoints import Checkpoints
+from trueroll.audit.checkpoints import Checkpoints, Source
 from trueroll.audit.fitting import Bench, Changes, error
 from trueroll.audit.report import Cause
 from trueroll.audit.scorers import Logits, Scorer, Span
@@ -67,7 +67,7 @@ class _Group(NamedTuple):
     """Witnesses that one change of settings could explain."""
 
     kind: str  # "typical": the first that differ at all. Else the worst that differ by more than rounding.
-    weights: tuple[str, str | None] | None
+    weights: Source | None
     settings: str
 
 

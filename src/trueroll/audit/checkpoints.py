@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from trueroll.audit.scorers import EngineScorer, Scorer, Span, TransformersScorer
 from trueroll.chat import Tokenizer
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import DTYPES, INT16
-from trueroll.core.files import ModelFiles
+from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.core.params import refusal
 from trueroll.devices.choice import DEVICE_NAME
 from trueroll.models import ModelConfig
@@ -16,13 +17,20 @@ from trueroll.models import ModelConfig
 _KEPT_OPEN = 2  # A file may span any number of checkpoints, but neighbouring rows seldom span more.
 
 
+class Source(NamedTuple):
+    model: str
+    dtype: str | None
+    adapter: str | None = None  # On the model's base.
+
+
 class Checkpoints:
-    """`models` are MODEL or VERSION=MODEL. Each is loaded when it is first needed."""
+    """`models` are MODEL or VERSION=MODEL, and `adapters` (name, path). Each is loaded when first needed."""
 
     def __init__(
         self,
         models: Iterable[str] = (),
         *,
+        adapters: Iterable[tuple[str, str]] = (),
         dtype: str | None = None,
         scorer: str = "auto",
         device: str = "cpu",
@@ -48,37 +56,48 @@ class Checkpoints:
                 raise RequestError(f"--model gives two models for the version {version!r}. Keep one.")
         self.models = [*self._plain, *self._named.values()]
         for model in self.models:
-            ModelFiles(model).require("config.json")
-        self._open: dict[tuple[str, str | None], Scorer] = {}
-        self._fingerprints: dict[tuple[str, str | None], str | None] = {}
-        self._unnamed: tuple[str, str | None] | None = None
+            ModelFiles(model).of_base().require("config.json")
+        self._adapters = list(adapters)
+        if self._adapters and not self.models:
+            raise RequestError("--lora-modules needs the base that the adapters ran on. Add --model.")
+        for _, adapter in self._adapters:
+            ModelFiles(adapter).require(ADAPTER_CONFIG)
+        self._open: dict[Source, Scorer] = {}
+        self._fingerprints: dict[Source, str | None] = {}
+        self._first: dict[
+            object, tuple[str, str | None]
+        ] = {}  # The file's first weights, by adapter and base.
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        holders = (model for model in self.models if ModelFiles(model).find("tokenizer.json"))
-        return Tokenizer.load(model) if (model := next(holders, None)) else None
+        model = next(filter(_has_tokenizer, self.models), None)
+        return Tokenizer.load(model) if model else None
 
-    def find(self, span: Span) -> tuple[str, str | None] | None:
-        """The key for `open`, or None if the span's weights were not given."""
-        version, fingerprint = span.version, span.weights.fingerprint
+    def find(self, span: Span) -> Source | None:
+        """None if the span's weights were not given."""
+        name, (version, _, _, fingerprint) = span.turn.lora_name, span.weights
         dtype = span.turn.dtype if span.turn.from_engine and span.turn.dtype in DTYPES else self._dtype
-        if version in self._named:
-            return self._named[version], dtype
-        if span.turn.lora_name is not None:  # Nothing shows that an unnamed model has the adapter merged in.
-            return None
-        for key in ((model, dtype) for model in self._plain):
-            if fingerprint and key not in self._fingerprints:
-                self.open(key)
-            if fingerprint and self._fingerprints[key] == fingerprint:
-                self._unnamed = self._unnamed or (version, fingerprint)
-                return key
-        # Failing that, a single MODEL stands for the first weights in the file, and for no others.
-        first_version, first_print = self._unnamed = self._unnamed or (version, fingerprint)
-        if len(self._plain) == 1 and version == first_version and fingerprint in (None, first_print):
-            return self._plain[0], dtype
+        if span.version in self._named:
+            return Source(self._named[span.version], dtype)
+        candidates = whole = [Source(model, dtype) for model in self._plain]
+        if name is not None:  # Only a fingerprint can show that a whole model has this adapter merged in.
+            bases = [self._named[version]] if version in self._named else self._plain
+            paths = [path for given, path in self._adapters if given == name]
+            candidates = [Source(base, dtype, path) for path in paths for base in bases]
+        key = (name, version if version in self._named else None)
+        for source in dict.fromkeys(candidates + whole) if fingerprint else ():
+            if source not in self._fingerprints:
+                self.open(source)
+            if self._fingerprints[source] == fingerprint:
+                self._first.setdefault(key, (version, fingerprint))
+                return source
+        # Failing that, a single candidate stands for the first weights in the file, and for no others.
+        first_version, first_print = self._first.setdefault(key, (version, fingerprint))
+        if len(candidates) == 1 and version == first_version and fingerprint in (None, first_print):
+            return candidates[0]
         return None
 
-    def open(self, key: tuple[str, str | None]) -> Scorer:
+    def open(self, key: Source) -> Scorer:
         """Valid until the next call."""
         if (scorer := self._open.pop(key, None)) is None:
             if len(self._open) == _KEPT_OPEN:
@@ -92,17 +111,18 @@ class Checkpoints:
         while self._open:
             self._open.popitem()[1].close()
 
-    def _load(self, model: str, dtype: str | None) -> Scorer:
+    def _load(self, model: str, dtype: str | None, adapter: str | None) -> Scorer:
         device_runs = dtype == INT16.dtype or not self._device.startswith("cuda")
         if self._scorer == "engine" or (self._scorer == "auto" and device_runs and _engine_runs(model)):
             return EngineScorer(
                 model,
+                adapter,
                 device=self._device,
                 dtype=dtype,
-                gpu_memory_utilization=0.9 / min(len(self.models), _KEPT_OPEN),
+                gpu_memory_utilization=0.9 / min(len(self.models) + len(self._adapters), _KEPT_OPEN),
                 threads=self._threads,
                 logits_processors=self._processors,
-                skip_tokenizer_init=ModelFiles(model).find("tokenizer.json") is None,
+                skip_tokenizer_init=not _has_tokenizer(model),
             )
         if self._processors:
             raise RequestError(
@@ -110,11 +130,15 @@ class Checkpoints:
             )
         if self._dtype == INT16.dtype:
             raise refusal("--dtype", self._dtype, f"bfloat16 or float32, since transformers scores {model!r}")
-        return TransformersScorer(model, self._dtype, self._device, self._threads)
+        return TransformersScorer(model, self._dtype, self._device, self._threads, adapter)
+
+
+def _has_tokenizer(model: str) -> bool:
+    return ModelFiles(model).of_tokenizer().find("tokenizer.json") is not None
 
 
 def _engine_runs(model: str) -> bool:
-    ModelFiles(model).read_json("config.json", required=True)
+    ModelFiles(model).of_base().read_json("config.json", required=True)
     try:
         ModelConfig.load(model)
     except ModelError:

@@ -23,6 +23,7 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.core.arithmetic import Arithmetic
+from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.core.request import check_vocabulary
 from trueroll.devices.cpu import Kernels
 from trueroll.engine import Engine
@@ -151,13 +152,14 @@ def _within(mask: Mask, position: int, chunks: Iterable[Logits]) -> Iterator[Log
 
 
 class EngineScorer(Scorer):
-    def __init__(self, model: str, **flags: Any) -> None:
-        self._engine = Engine(model, **flags)
+    def __init__(self, model: str, adapter: str | None = None, **flags: Any) -> None:
+        self._engine = Engine(model, lora_modules={adapter: adapter} if adapter else None, **flags)
+        self._adapter = adapter
         info = self._engine.info
         self.name = f"the engine in {info.dtype}"
         self.kernels = self._engine.kernels
         self.eos_token_ids = info.eos_token_ids
-        self.fingerprint = info.fingerprint
+        self.fingerprint = self._engine.fingerprint(adapter)
         self.logits_processors = info.logits_processors
 
     def close(self) -> None:
@@ -167,7 +169,7 @@ class EngineScorer(Scorer):
         return self._engine.failure() is not None
 
     def logits(self, span: Span) -> Iterator[Logits]:
-        return self._engine.logits(span.request.prompt_ids, span.token_ids)
+        return self._engine.logits(span.request.prompt_ids, span.token_ids, lora_name=self._adapter)
 
     def _score_all(self, spans: Sequence[Span]) -> list[Sample]:
         whole = [(self._request(span), span.token_ids) for span in spans if span.given_mask is None]
@@ -183,13 +185,15 @@ class EngineScorer(Scorer):
             return_sampling_mask=span.exact
             and (span.params.return_sampling_mask or span.turn.mask is not None),
         )
-        return replace(span, params=params).request
+        return replace(replace(span, params=params).request, lora_name=self._adapter)
 
 
 class TransformersScorer(Scorer):
     _WINDOW = 512  # Rows of logits in memory at once.
 
-    def __init__(self, model: str, dtype: str | None, device: str, threads: int | None) -> None:
+    def __init__(
+        self, model: str, dtype: str | None, device: str, threads: int | None, adapter: str | None = None
+    ) -> None:
         try:
             import torch
         except ImportError:
@@ -203,9 +207,11 @@ class TransformersScorer(Scorer):
         dtype = dtype or ("float32" if device == "cpu" else "bfloat16")
         if threads:
             torch.set_num_threads(threads)
+        files = ModelFiles(model)
+        base, adapter = files.of_base().name, adapter or (model if files.is_adapter else None)
         try:
             loaded, found = AutoModelForCausalLM.from_pretrained(
-                model, dtype=dtype, output_loading_info=True, **_NO_CODE
+                base, dtype=dtype, output_loading_info=True, **_NO_CODE
             )
             self._model = loaded.to(device).eval()
         except Exception as error:  # transformers and torch raise many kinds, AssertionError among them.
@@ -213,6 +219,8 @@ class TransformersScorer(Scorer):
             raise ModelError(f"transformers cannot run {model!r} on {device}: {reason}") from None
         if missing := sorted(found["missing_keys"]):  # transformers would fill them at random.
             raise ModelError(f"The checkpoint {model!r} lacks the tensor {missing[0]}. Save it again.")
+        if adapter:
+            self._model = _with_adapter(self._model, adapter)
         eos = self._model.generation_config.eos_token_id
         self.name = f"transformers in {dtype} on {device}"
         self.kernels = Kernels(threads=threads)
@@ -232,3 +240,20 @@ class TransformersScorer(Scorer):
             with torch.inference_mode():
                 logits = model(fed, use_cache=False, **({"logits_to_keep": rows} if can_cut else {})).logits
             yield np.ascontiguousarray(logits[0, -rows:].float().cpu().numpy())
+
+
+def _with_adapter(model: Any, adapter: str) -> Any:
+    try:
+        from peft import PeftModel
+    except ImportError:
+        raise ModelError(f"Scoring {adapter!r} with transformers needs PEFT: pip install peft") from None
+
+    files = ModelFiles(adapter)
+    folder = files.require("adapter_model.safetensors").parent  # Or PEFT would look for a pickle.
+    if files.read_json(ADAPTER_CONFIG, required=True).get("megatron_config"):
+        raise ModelError(f"The adapter {adapter!r} sets megatron_config, which names code to run. Remove it.")
+    try:
+        return PeftModel.from_pretrained(model, str(folder)).eval()
+    except Exception as error:  # PEFT and torch raise many kinds.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"PEFT cannot load the adapter {adapter!r}: {reason}") from None

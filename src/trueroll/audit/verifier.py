@@ -94,10 +94,6 @@ class Verifier:
 
     def _note_limits(self, rollout: Rollout) -> None:
         for turn in rollout.turns:
-            if turn.lora_name is not None:
-                self.report.note(
-                    "An adapter's turns need --model ADAPTER@VERSION=PATH, with the adapter merged in."
-                )
             if turn.stale_kv_start is not None and not self.report.with_model:
                 self.report.note("Some tokens were sampled on stale KV, so no replay can give their bits.")
             if turn.routed_experts is not None and not Routing.decode(
@@ -140,6 +136,10 @@ class Verifier:
         report = self.report
         if scorer is None:
             report.unverified[span.version] += len(span.token_ids)
+            if span.turn.lora_name is not None:
+                report.note(
+                    "An adapter's turns need --lora-modules NAME=PATH, once for each time it was loaded."
+                )
             return None
         if isinstance(scored, str):
             report.add(Problem("unscorable", scored, span.line, span.place))

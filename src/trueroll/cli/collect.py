@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @with_flag_groups
 def collect(
     tasks: Annotated[Path, Argument(help="JSONL, JSON, CSV or Parquet: plain rows, or NeMo Gym's.")],
-    model: Annotated[str, Option(help="A Hugging Face name or a folder.")],
+    model: Annotated[str, Option(help="A Hugging Face name or a folder; may be a PEFT adapter.")],
     out: Annotated[Path, Option(help="The JSONL file to write.")],
     engine: EngineFlags,
     upstreams: UpstreamFlags,
@@ -87,6 +87,8 @@ def collect(
         raise RequestError(
             "collect reads tasks as text, so it needs a tokenizer. Drop --skip-tokenizer-init."
         )
+    if engine.lora_modules:
+        raise RequestError("collect samples from one model. Drop --lora-modules; --model takes an adapter.")
     if out.suffix.lower() in (".parquet", ".csv", ".gz", ".zst"):
         raise DataError(
             f"--out is {out}, but collect writes plain JSONL. Name a .jsonl file; export makes Parquet of it."

@@ -80,11 +80,28 @@ class EngineFlags:
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the model's own Python for its tokenizer and config.")
     ] = False
+    lora_modules: Annotated[
+        list[str] | None, Option(help="NAME=PATH: a LoRA adapter for requests to name; repeatable.")
+    ] = None
 
     def open_engine(self, model: str) -> "Engine":
         from trueroll.engine import Engine
 
-        return Engine(model, **{name: value for name, value in asdict(self).items() if value is not None})
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        adapters = named_adapters(self.lora_modules)
+        if len(dict(adapters)) < len(adapters):
+            raise RequestError("--lora-modules gives one name twice. Give each adapter its own.")
+        return Engine(model, **given | {"lora_modules": dict(adapters)})
+
+
+def named_adapters(modules: list[str] | None) -> list[tuple[str, str]]:
+    pairs = []
+    for given in modules or ():
+        name, _, path = given.partition("=")
+        if not name or not path:
+            raise refusal("--lora-modules", given, "NAME=PATH")
+        pairs.append((name, path))
+    return pairs
 
 
 @dataclass(frozen=True)

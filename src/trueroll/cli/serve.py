@@ -57,7 +57,7 @@ class EpisodeFlags:
 
 @with_flag_groups
 def serve(
-    model: Annotated[str, Argument(help="A Hugging Face name or a folder.")],
+    model: Annotated[str, Argument(help="A Hugging Face name or a folder; may be a PEFT adapter.")],
     server: ServerFlags,
     episodes: EpisodeFlags,
     engine: EngineFlags,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from trueroll.cli.options import with_flag_groups
+from trueroll.cli.options import named_adapters, with_flag_groups
 
 if TYPE_CHECKING:
     from trueroll.audit.verifier import Verifier
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 class ScoringFlags:
     model: Annotated[
         list[str] | None, Option(help="MODEL, or VERSION=MODEL for one weight version; repeatable.")
+    ] = None
+    lora_modules: Annotated[
+        list[str] | None, Option(help="NAME=PATH: the adapter of that name's turns, on --model; repeatable.")
     ] = None
     logits_processors: Annotated[list[str] | None, Option(help="module:Class to replay; repeatable.")] = None
     assume: Annotated[
@@ -38,6 +41,7 @@ class ScoringFlags:
 
         checkpoints = Checkpoints(
             self.model or (),
+            adapters=named_adapters(self.lora_modules),
             dtype=self.dtype,
             scorer=self.scorer,
             device=self.device,

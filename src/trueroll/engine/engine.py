@@ -218,14 +218,16 @@ class Engine(Backend):
         groups = [self._group(request, self._checked_output(request, ids)) for request, ids in items]
         return [sample for (sample,) in self._wait(groups)]
 
-    def logits(self, prompt_ids: Sequence[int], output_ids: Sequence[int]) -> Iterator[Logits]:
+    def logits(
+        self, prompt_ids: Sequence[int], output_ids: Sequence[int], *, lora_name: str | None = None
+    ) -> Iterator[Logits]:
         """The model's own logits before each output id, as float32 [rows, vocabulary] chunks."""
         request = Request(prompt_ids, SamplingParams(max_tokens=0))
         tokens = np.array([*request.prompt_ids, *self._checked_output(request, output_ids)][:-1], np.int32)
         self.require_weights()
         if "weights" in self.loop.asleep:
             raise RequestError("The engine's weights are asleep. Call wake_up first.")
-        model, device = self.model, self.model.device
+        model, device = self._weights(lora_name).model, self.model.device
         pages = np.arange(len(tokens) // model.page_size + 1, dtype=np.int32)
         cache = device.new_cache(model, len(pages))
         for start in range(0, len(tokens), _LOGITS_CHUNK):
@@ -282,6 +284,13 @@ class Engine(Backend):
         """Requests that have been accepted finish with it, and new ones are refused."""
         with self._updating:
             self._adapters.remove(name)
+
+    def fingerprint(self, lora_name: str | None = None) -> str:
+        """That of the base or of an adapter, as a sample's `weight_versions` give it."""
+        return self._weights(lora_name).label.fingerprint
+
+    def _weights(self, lora_name: str | None) -> Weights:
+        return self.loop.runner.base if lora_name is None else self._adapters[lora_name]
 
     def _swap(self, models: Mapping[Weights, Model], version: str | None, running: PauseMode) -> None:
         self.loop.post(
@@ -421,7 +430,7 @@ class Engine(Backend):
         info, params = self._info, request.params
         if forced_ids is None:
             request.check_fits(info.vocab_size, info.max_model_len, self._capacity.flag)
-        weights = self.loop.runner.base if request.lora_name is None else self._adapters[request.lora_name]
+        weights = self._weights(request.lora_name)
         if request.return_routed_experts:
             raise refusal("return_routed_experts", True, "false: this engine runs no mixture of experts")
         if params.extra_args and not self._plugins:

@@ -2,11 +2,12 @@
 
 import asyncio
 import threading
+import uuid
 from array import array
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ class Weights:
 
     model: Model
     label: WeightsLabel
+    # Equal weights under two names share no KV: a page is cached once planned, and they run one by one.
+    cache_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class SequenceGroup:
@@ -138,7 +141,10 @@ class SampleSequence(Sequence):
 
     def key_pages_by_weights(self) -> None:
         """Before it first runs, and whenever its weights change."""
-        self.page_keys = [root_key(self.group.request.cache_salt, self.group.weights.label.fingerprint)]
+        weights = self.group.weights
+        self.page_keys = [
+            root_key(self.group.request.cache_salt, weights.cache_id + weights.label.fingerprint)
+        ]
 
     def fork(self, index_in_group: int) -> "SampleSequence":
         return SampleSequence(self.group, index_in_group)

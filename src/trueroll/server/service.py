@@ -37,6 +37,7 @@ class Service:
         self.settings = settings or Settings()
         self.model_names = self.settings.served_model_names or (backend.info.model,)
         self.model_name = self.model_names[0]
+        self.expects_adapters = bool(backend.info.adapters)  # It has had one, or been asked to load one.
         self.started = int(time.time())
         self.instance = secrets.token_hex(8)  # A gateway tells a restart by it.
         self.metrics = Metrics(backend, self.model_name)
@@ -52,13 +53,24 @@ class Service:
         if failure := self.backend.failure():
             raise OverloadedError(failure)
 
-    def lora_name(self, model: str | None) -> str | None:
-        """A name that is not served here is an adapter's, or a 404 if the backend has none."""
+    def lora_name(self, model: str | None, *, any_name: bool = False) -> str | None:
+        """The adapter that a request's `model` names; None for the base. An unknown name is a 404.
+
+        With `any_name` it means the base instead, unless it could be a mistyped or unloaded adapter's.
+        """
+        info = self.backend.info
+        if model in info.adapters:
+            return model
         if not model or model in self.model_names:
             return None
-        if self.backend.info.takes_lora_names:
+        for name in self.model_names:
+            if model.startswith(f"{name}:") and (adapter := model[len(name) + 1 :]) in info.adapters:
+                return adapter  # SGLang's form.
+        if info.takes_lora_names:
             return model
-        served = ", ".join(self.model_names)
+        if any_name and not (self.expects_adapters or info.adapters):
+            return None
+        served = ", ".join((*self.model_names, *info.adapters))
         raise StatusError(404, f"The model `{model:.200}` does not exist. Served here: {served}.", "model")
 
     def require_tokenizer(self, field: str) -> Tokenizer:

@@ -176,7 +176,7 @@ def test_a_resumed_request_counts_its_earlier_output_towards_min_tokens(engine):
         (lambda e: e.generate([5], seeded(stop="x")), r"\(stop\) needs a tokenizer"),
         (lambda e: e.generate([5], seeded(grammar=Grammar("regex", "a"))), r"\(grammar\) needs a tokenizer"),
         (lambda e: e.generate([5], seeded(extra_args={"budget": 1})), "'budget'.*--logits-processors"),
-        (lambda e: e.generate(Request([5], lora_name="mine")), "lora_name is 'mine'"),
+        (lambda e: e.generate(Request([5], lora_name="mine")), "adapter 'mine' is not loaded"),
         (lambda e: e.generate(Request([5], return_routed_experts=True)), "return_routed_experts"),
         (lambda e: e.score([5], [203]), "in output_ids"),
         (lambda e: e.score([203], [5]), "in prompt"),

@@ -1,6 +1,6 @@
 """One module per protocol or concern."""
 
-from trueroll.server.routes import episodes, sglang, status, text, tokens, vllm, weights
+from trueroll.server.routes import adapters, episodes, sglang, status, text, tokens, vllm, weights
 
 ROUTERS = [
     status.health,
@@ -11,6 +11,8 @@ ROUTERS = [
     text.anthropic_router,
     episodes.router,
     tokens.router,
+    adapters.vllm_router,
+    adapters.sglang_router,
     weights.vllm_router,
     weights.sglang_router,
 ]

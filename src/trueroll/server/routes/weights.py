@@ -153,8 +153,6 @@ for _path in (
     "/start_weight_update",
     "/finish_weight_update",
     "/init_broadcaster",
-    "/load_lora_adapter",
-    "/v1/load_lora_adapter",
     "/init_weights_update_group",
     "/update_weights_from_tensor",
     "/update_weights_from_distributed",
