@@ -9,7 +9,7 @@ import typer
 from trueroll.core import TruerollError
 from trueroll.core.resources import conserve_address_space, out_of_memory_message
 
-COMMANDS = ("collect", "verify", "serve", "audit", "view", "export", "selftest")
+COMMANDS = ("collect", "verify", "serve", "audit", "view", "compare", "export", "selftest")
 
 
 def build_app() -> typer.Typer:

@@ -1,9 +1,9 @@
 """The figures of a run, kept as sums so that they take no memory."""
 
 from dataclasses import dataclass, field
-from math import comb
 
 from trueroll.core.items import Json
+from trueroll.rollouts.groups import pass_at, reported_ks
 
 
 @dataclass
@@ -44,9 +44,8 @@ class Summary:
     def _add_group(self, rewards: list[float]) -> None:
         self.groups += 1
         self.flat_groups += len(set(rewards)) == 1
-        wrong = sum(reward < 1 for reward in rewards)
-        for k in sorted({1, min(4, self.n), self.n}):  # The chance that k of the n include a pass.
-            self._passes[k] = self._passes.get(k, 0) + 1 - comb(wrong, k) / comb(self.n, k)
+        for k in reported_ks(self.n):
+            self._passes[k] = self._passes.get(k, 0) + pass_at(k, rewards)
 
     @property
     def mean_reward(self) -> float | None:

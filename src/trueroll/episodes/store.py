@@ -12,13 +12,14 @@ from trueroll.chat import ReasoningPolicy, Tokenizer
 from trueroll.chat.splice import check_policy
 from trueroll.core import BackendInfo, RequestError, Sample, SamplingParams
 from trueroll.core.messages import Message, Tools, read_message
-from trueroll.core.params import refusal
+from trueroll.core.params import is_integer, refusal
 from trueroll.episodes.history import History
 from trueroll.episodes.index import TurnIndex
 from trueroll.episodes.planner import Planner
 from trueroll.episodes.prompt import Prompt, TurnRef
 from trueroll.episodes.tree import Episode, Node
 from trueroll.rollouts import Recorder, Turn
+from trueroll.rollouts.score import Score
 
 MAX_ID_LENGTH = 256
 
@@ -79,7 +80,7 @@ class Episodes:
         """
         history = History(self._tokenizer.conversation(messages, tools, **options), messages)
         if episode is not None:
-            _check_id(episode)
+            _check_id("episode", episode)
             with self._lock:
                 if episode in self._episodes and not peek:
                     self._open(episode)
@@ -130,29 +131,67 @@ class Episodes:
         if prompt._parent is not None and not prompt._committed:
             prompt._parent.claims.discard(prompt._id)
 
-    def reward(self, episode_id: str, reward: float, extra: Mapping[str, Any] | None = None) -> None:
-        """The last reward counts, for all of the episode's rows. `extra` are further keys for them."""
-        if isinstance(reward, bool) or not isinstance(reward, int | float) or not abs(reward) < 1e308:
+    def reward(
+        self,
+        episode_id: str,
+        reward: float,
+        extra: Mapping[str, Any] | None = None,
+        *,
+        group: str | int | None = None,
+        turn: int | None = None,
+    ) -> None:
+        """The episode's reward, or one turn's. The last counts. `extra` are further keys for the rows.
+
+        It also reaches rows that the recorder has written, even before a restart.
+        """
+        if reward is None:
             raise refusal("reward", reward, "a finite number")
-        if extra is not None and not isinstance(extra, Mapping):
-            raise refusal("extra", extra, "an object")
+        change = _checked_score(reward, extra, group, turn)
         with self._locked_for(episode_id):
-            self._score(self._open(episode_id), float(reward), extra)
+            if self._recorder is None or episode_id in self._episodes:
+                episode = self._get(episode_id)
+                _check_turn(turn, len(episode.nodes))
+                self._score(episode, change)
+                return
+        if not (turn_count := self._recorder.written_turns(episode_id)):
+            raise UnknownEpisodeError(
+                f"There is no episode {episode_id!r:.80}, in memory or recorded. Check the id.", "episode"
+            )
+        _check_turn(turn, turn_count)
+        self._recorder.score_late(episode_id, change)
 
     def close(
-        self, episode_id: str, reward: float | None = None, extra: Mapping[str, Any] | None = None
+        self,
+        episode_id: str,
+        reward: float | None = None,
+        extra: Mapping[str, Any] | None = None,
+        *,
+        group: str | int | None = None,
     ) -> dict[str, Any]:
         """Write the episode's rows, and return what `fetch` would. Closing it again changes nothing."""
+        change = _checked_score(reward, extra, group, None)
         with self._locked_for(episode_id):
             episode = self._get(episode_id)
-            if reward is not None and not (episode.closed and reward == episode.reward):
-                self.reward(episode_id, reward, extra)
-            elif extra and {**episode.extra, **extra} != episode.extra:
-                self._score(self._open(episode_id), episode.reward, extra)
+            if episode.score.updated(change) != episode.score:
+                if episode.closed:
+                    raise ClosedEpisodeError(
+                        f"The episode {episode_id!r} is closed. Send a late reward to its /reward.", "episode"
+                    )
+                self._score(episode, change)
             if not episode.closed:
                 self._retire(episode, evicted=False)
             snapshot = episode.snapshot()
         return snapshot.summary()
+
+    def overview(self, *, group: str | None = None, closed: bool | None = None) -> list[dict[str, Any]]:
+        """Of the episodes in memory, in the order of their ids."""
+        with self._lock:
+            snapshots = [episode.snapshot() for episode in self._episodes.values()]
+        return [
+            episode.overview()
+            for episode in sorted(snapshots, key=lambda episode: episode.id)
+            if group in (None, episode.score.group) and closed in (None, episode.closed)
+        ]
 
     def fetch(self, episode_id: str) -> dict[str, Any]:
         with self._lock:
@@ -190,7 +229,7 @@ class Episodes:
         if episode_id not in self._episodes:
             raise UnknownEpisodeError(
                 f"There is no episode {episode_id!r:.80}: it has no turn yet, or it was evicted. Check "
-                "the id, or raise --episode-memory-mb.",
+                "the id, or raise --episode-memory-mb. Under --record, its /reward still reaches its rows.",
                 "episode",
             )
         self._episodes.move_to_end(episode_id)
@@ -201,12 +240,15 @@ class Episodes:
             raise ClosedEpisodeError(f"The episode {episode_id!r} is closed. Use a new id.", "episode")
         return episode
 
-    def _score(self, episode: Episode, reward: float | None, extra: Mapping[str, Any] | None) -> None:
-        merged = {**episode.extra, **(extra or {})}
-        if self._recorder is not None:
-            self._recorder.set_reward(episode.id, reward, merged)
-        growth = 4 * (len(repr(merged)) - len(repr(episode.extra)))
-        episode.reward, episode.extra = reward, merged
+    def _score(self, episode: Episode, change: Score) -> None:
+        score = episode.score.updated(change)
+        if self._recorder is not None and episode.closed:
+            with self._unlocked_to_write(episode):
+                self._recorder.score_late(episode.id, score)
+        elif self._recorder is not None:
+            self._recorder.set_score(episode.id, score)
+        growth = 4 * (len(repr(score)) - len(repr(episode.score)))
+        episode.score = score
         episode.size += growth
         self._size += growth
 
@@ -297,7 +339,7 @@ class Episodes:
     def _write(self, episode: Episode) -> None:
         """A turn that ended after its episode was closed becomes a row of its own, with the same reward."""
         if self._recorder is not None:
-            self._recorder.set_reward(episode.id, episode.reward, episode.extra)
+            self._recorder.set_score(episode.id, episode.score)
             self._recorder.finish(episode.id)
 
 
@@ -316,6 +358,28 @@ def _size(node: Node, context: Sequence[Message]) -> int:
     )
 
 
-def _check_id(episode: object) -> None:
-    if not (isinstance(episode, str) and 0 < len(episode) <= MAX_ID_LENGTH and episode.isprintable()):
-        raise refusal("episode", episode, f"an id of 1 to {MAX_ID_LENGTH} printable characters")
+def _check_id(name: str, value: object) -> None:
+    if not (isinstance(value, str) and 0 < len(value) <= MAX_ID_LENGTH and value.isprintable()):
+        raise refusal(name, value, f"an id of 1 to {MAX_ID_LENGTH} printable characters")
+
+
+def _check_turn(turn: int | None, count: int) -> None:
+    if turn is not None and not 0 <= turn < count:
+        raise refusal("turn", turn, f"one of the episode's turns, 0 to {count - 1}")
+
+
+def _checked_score(reward: Any, extra: Any, group: Any, turn: Any) -> Score:
+    if reward is not None:
+        if isinstance(reward, bool) or not isinstance(reward, int | float) or not abs(reward) < 1e308:
+            raise refusal("reward", reward, "a finite number")
+        reward = float(reward)
+    if extra is not None and not isinstance(extra, Mapping):
+        raise refusal("extra", extra, "an object")
+    if group is not None:
+        group = str(group) if is_integer(group) else group
+        _check_id("group", group)
+    if turn is None:
+        return Score(reward, extra or {}, group)
+    if not is_integer(turn):
+        raise refusal("turn", turn, "a turn's number")
+    return Score(None, extra or {}, group, {int(turn): reward})

@@ -7,6 +7,7 @@ from typing import Any
 
 from trueroll.core.messages import Tools
 from trueroll.rollouts import Turn, episode_rows
+from trueroll.rollouts.score import Score
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,7 @@ class Episode:
     id: str
     named: bool  # By the client.
     nodes: list[Node] = field(default_factory=list)
-    reward: float | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
+    score: Score = field(default_factory=Score)
     closed: bool = False
     size: int = 0  # An estimate of its bytes.
 
@@ -94,6 +94,16 @@ class Episode:
         """A copy that later turns and eviction leave as it is."""
         return replace(self, nodes=list(self.nodes))
 
+    def overview(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "group": self.score.group,
+            "closed": self.closed,
+            "reward": self.score.reward,
+            "turn_count": len(self.nodes),
+            "fork_count": sum(node.turn.fork is not None for node in self.nodes),
+        }
+
     def summary(self) -> dict[str, Any]:
         turns = [node.whole_turn() for node in self.nodes]
         outline = [
@@ -103,11 +113,12 @@ class Episode:
                 "fork": turn.fork,
                 "contiguous": node.base is not None,
                 "warnings": list(turn.warnings),
+                "reward": self.score.turn_rewards.get(turn.id),
                 "finish_reason": turn.finish_reason,
                 "prompt_tokens": len(turn.prompt_token_ids),
                 "completion_tokens": len(turn.token_ids),
             }
             for node, turn in zip(self.nodes, turns, strict=True)
         ]
-        rows = episode_rows(turns, episode=self.id, reward=self.reward, extra=self.extra)
-        return {"id": self.id, "closed": self.closed, "reward": self.reward, "turns": outline, "rows": rows}
+        rows = episode_rows(turns, episode=self.id, **vars(self.score))
+        return self.overview() | {"turns": outline, "rows": rows}

@@ -1,5 +1,6 @@
 """The record format: NeMo Gym rollout rows with all that a replay needs. See docs/records.md."""
 
+from trueroll.rollouts.exported import read_exported
 from trueroll.rollouts.flat import FlatRow, flatten
 from trueroll.rollouts.reading import Rollout, read_rollouts
 from trueroll.rollouts.recorder import Recorder
@@ -16,5 +17,6 @@ __all__ = [
     "Turn",
     "episode_rows",
     "flatten",
+    "read_exported",
     "read_rollouts",
 ]

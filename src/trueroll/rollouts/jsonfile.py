@@ -43,6 +43,12 @@ def loads(text: str | bytes) -> Any:
         return json.loads(text)
 
 
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """Of a file that we append to. A torn last line was never acknowledged."""
+    with path.open("rb") as file:
+        yield from (line for line in file if line.endswith(b"\n"))
+
+
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Lines keep their ends. Bytes that are not UTF-8 come as surrogates, which `undecoded` finds."""

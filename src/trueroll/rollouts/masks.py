@@ -56,6 +56,10 @@ def _set_from_json(value: object) -> PackedRow:
         compressed = base64.b64decode(value, validate=True)
     except ValueError:
         raise DataError("a sampling mask's bitmap is not base64") from None
+    return row_from_bitmap(compressed)
+
+
+def row_from_bitmap(compressed: bytes) -> PackedRow:
     bitmap = Bitmap(compressed, int(np.bitwise_count(_inflate(compressed)).sum()))
     return bitmap if bitmap.width > WIDE else bitmap.ids().tobytes()
 

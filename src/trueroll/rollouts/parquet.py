@@ -36,6 +36,10 @@ _TURN = {
     "lora_name": pa.string(),
     "stale_kv_start": pa.int32(),
     "undecoded_experts": pa.string(),
+    "id": pa.int32(),
+    "fork": pa.string(),
+    "reward": pa.float64(),
+    "logits_processors": pa.list_(pa.string()),
 }
 _SCHEMA = pa.schema(
     {
@@ -56,6 +60,9 @@ _SCHEMA = pa.schema(
         "truncated": pa.bool_(),
         "bit_exact": pa.bool_(),
         "routed_experts": pa.list_(pa.list_(pa.list_(pa.int16()))),
+        "group": pa.string(),
+        "part": pa.int32(),
+        "extra": pa.string(),
     },
     metadata={"trueroll.format": str(FORMAT)},
 )
@@ -70,10 +77,11 @@ def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
         for rollout in rollouts:
             flats = flatten(rollout)
             written, skipped = written + len(flats), skipped + (not flats)
-            for flat in flats:
+            for part, flat in enumerate(flats):
                 undecoded += flat.lost_routing
                 experts = 0 if flat.routed_experts is None else flat.routed_experts.size
-                yield _record(rollout, flat), len(flat.token_ids) + flat.mask.nbytes // 4 + experts
+                record = _record(rollout, flat) | {"part": part}
+                yield record, len(flat.token_ids) + (flat.mask.nbytes + len(record["extra"])) // 4 + experts
 
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
@@ -130,6 +138,8 @@ def _record(rollout: Rollout, flat: FlatRow) -> Json:
         "truncated": rollout.truncated,
         "bit_exact": all(turn.bit_exact for turn in flat.turns),
         "routed_experts": None if flat.routed_experts is None else flat.routed_experts.tolist(),
+        "group": rollout.group,
+        "extra": _json_text(rollout.extra),
     }
 
 
@@ -145,6 +155,10 @@ def _turn(turn: Turn, lost_routing: bool) -> Json:
         "lora_name": turn.lora_name,
         "stale_kv_start": None if turn.stale_kv_start is None else start + turn.stale_kv_start,
         "undecoded_experts": _json_text(turn.routed_experts) if lost_routing else None,
+        "id": turn.id,
+        "fork": turn.fork,
+        "reward": turn.reward,
+        "logits_processors": list(turn.logits_processors),
     }
 
 

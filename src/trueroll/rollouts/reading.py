@@ -11,8 +11,10 @@ from typing import Any, Self
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, text_of
 from trueroll.rollouts.jsonfile import Broken, json_rows, open_text
+from trueroll.rollouts.late import LateScores
 from trueroll.rollouts.recorder import Journal, journal_folder, journal_paths, written_span
 from trueroll.rollouts.rows import NewerFormatError, check_format
+from trueroll.rollouts.score import FORMAT_KEYS
 from trueroll.rollouts.turn import Turn, parse_turn, to_float, typed
 
 _log = logging.getLogger("trueroll")
@@ -28,6 +30,7 @@ class Rollout:
     reward: float | None  # None: unscored, or a reward that the row marks as no measurement.
     task_index: int | None = None
     rollout_index: int | None = None
+    group: str | None = None  # Of attempts at one task: the name that a client gave, or the task's index.
     episode: str | None = None
     branch: int = 0  # An episode that forks has one row per branch, each with the episode's reward.
     branches: int = 1
@@ -59,6 +62,7 @@ class Rollout:
             turns = _turns(given, output, typed(request, "tools", list) or [], header)
         except RequestError as error:
             raise DataError(str(error).rstrip(".")) from None
+        task_index = _index(row.get("_ng_task_index"))
         return cls(
             row=row,
             line=line,
@@ -66,8 +70,9 @@ class Rollout:
             input=given,
             output=output,
             reward=float(reward) if reward is not None and math.isfinite(to_float(reward)) else None,
-            task_index=_index(row.get("_ng_task_index")),
+            task_index=task_index,
             rollout_index=_index(row.get("_ng_rollout_index")),
+            group=typed(header, "group", str) or (None if task_index is None else str(task_index)),
             episode=typed(header, "episode", str),
             branch=typed(header, "branch", int) or 0,
             branches=typed(header, "branches", int) or 1,
@@ -83,13 +88,28 @@ class Rollout:
         return [place for place, (a, b) in enumerate(pairwise(self.turns), 1) if not b.extends(a)]
 
     @property
+    def extra(self) -> Json:
+        """The task's, the verifier's and the episode's own keys."""
+        ours = (*FORMAT_KEYS, "mask_sample", "_ng_task_index", "_ng_rollout_index")
+        return {key: value for key, value in self.row.items() if key not in ours}
+
+    @property
     def text(self) -> str:
         """The text of the assistant's last message."""
-        said = (item for item in reversed(self.output) if item.get("role") == "assistant")
-        try:
-            return text_of(next(said, {}).get("content"))
-        except RequestError:  # Parts that are not text.
-            return ""
+        return _last_text(self.output, "assistant")
+
+    @property
+    def question(self) -> str:
+        """The text of the input's last user message."""
+        return _last_text(self.input, "user")
+
+
+def _last_text(items: list[Json], role: str) -> str:
+    said = (item for item in reversed(items) if item.get("role") == role)
+    try:
+        return text_of(next(said, {}).get("content"))
+    except RequestError:  # Parts that are not text.
+        return ""
 
 
 def _index(value: object) -> int | None:
@@ -136,11 +156,16 @@ def read_rollouts(
     lost, `on_cut_short` is told instead. A newer format is always refused.
     """
     path = Path(path)
+    late = LateScores(journal_folder(path))  # First: a recorder that closes moves them into the file.
     for line, row in stored_rows(path, on_note, on_cut_short):
         try:
             if isinstance(row, Broken):
                 raise DataError(row.reason)
+            score = late.of(row)
             rollout = Rollout.from_row(row, line)
+            if score is not None:
+                score.apply(row)
+                rollout = Rollout.from_row(row, line)
         except NewerFormatError as error:
             raise DataError(f"{path}, line {line}: {error}. Upgrade trueroll.") from None
         except DataError as error:

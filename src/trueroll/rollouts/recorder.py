@@ -20,9 +20,11 @@ from weakref import WeakValueDictionary
 
 from trueroll.core import DataError
 from trueroll.core.items import Json
-from trueroll.rollouts.jsonfile import dumps, loads
+from trueroll.rollouts.jsonfile import dumps, loads, whole_lines
+from trueroll.rollouts.late import LateLog
 from trueroll.rollouts.rows import FORMAT, check_format, episode_rows, is_torn_row
-from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields, typed
+from trueroll.rollouts.score import Score
+from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields
 from trueroll.rollouts.writer import RolloutWriter, append_whole, writing
 
 _log = logging.getLogger("trueroll")
@@ -41,6 +43,7 @@ class Recorder:
     def __init__(self, path: str | Path) -> None:
         self._writer = RolloutWriter(path)
         self._folder = journal_folder(self._writer.path)
+        self._late = LateLog(self._writer.path, self._folder)
         self._lock = threading.RLock()  # Briefly, for the fields below.
         self._appending = threading.Lock()  # For the rollout file; taken after a journal's lock.
         self._journal_locks: WeakValueDictionary[Path, AbstractContextManager[Any]] = WeakValueDictionary()
@@ -58,7 +61,24 @@ class Recorder:
 
     def set_reward(self, episode: str, reward: float | None, extra: Mapping[str, Any] | None = None) -> None:
         """The last call counts. `extra` are further keys for the episode's rows."""
-        self._note(self._path(episode), {"reward": reward, "extra": dict(extra or {})})
+        self.set_score(episode, Score(reward, extra or {}))
+
+    def set_score(self, episode: str, score: Score) -> None:
+        """For an open episode. The last call counts."""
+        self._note(self._path(episode), score.to_json())
+
+    def written_turns(self, episode: str) -> int:
+        """How many turns the latest finished episode of this id has. The first call reads the whole file."""
+        with self._appending:
+            size = self._writer.size
+        return self._late.turn_count(episode, size)
+
+    def score_late(self, episode: str, score: Score) -> None:
+        """Update the score of the latest finished episode of this id."""
+        if not self.written_turns(episode):
+            raise DataError(f"{self._writer.path} holds no episode {episode!r:.80}. Check the id.")
+        with self._watched(self._late.path, len(dumps(score.to_json()))):
+            self._late.add(episode, score)
 
     def finish(self, episode: str) -> list[Json]:
         """Append the episode's rows and return them. Later turns under its id begin a new episode."""
@@ -83,10 +103,12 @@ class Recorder:
         return None
 
     def close(self) -> None:
-        """Finish every open episode and release the file."""
+        """Finish every open episode, enter the late scores and release the file."""
         try:
             for path in journal_paths(self._folder):
                 self._finish(path)
+            with self._appending:
+                self._late.enter()
             with suppress(OSError):
                 self._folder.rmdir()
         finally:
@@ -193,15 +215,14 @@ def check_appendable(path: Path) -> None:
 class Journal:
     episode: str = ""
     turns: list[Turn] = field(default_factory=list)
-    reward: float | None = None
-    extra: Json = field(default_factory=dict)
+    score: Score = field(default_factory=Score)
     size: int = 0  # In bytes, up to the last whole turn or reward.
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
         journal = cls()
         try:
-            for line in _whole_lines(path):
+            for line in whole_lines(path):
                 if "span" in (entry := loads(line)):
                     break
                 if "turn" in entry:
@@ -209,8 +230,7 @@ class Journal:
                     journal.episode = str(entry["episode"])
                     journal.turns.append(_checked(parse_turn(**entry["turn"])))
                 else:
-                    journal.reward = typed(entry, "reward", float, int, bool)
-                    journal.extra = dict(entry["extra"])
+                    journal.score = Score.from_json(entry)
                 journal.size += len(line)
         except FileNotFoundError:
             return None
@@ -222,9 +242,7 @@ class Journal:
 
     def rows(self, interrupted: bool) -> list[Json]:
         notes = {"interrupted": True} if interrupted else None
-        return episode_rows(
-            self.turns, episode=self.episode, reward=self.reward, extra=self.extra, notes=notes
-        )
+        return episode_rows(self.turns, episode=self.episode, notes=notes, **vars(self.score))
 
 
 def _checked(turn: Turn) -> Turn:
@@ -236,12 +254,6 @@ def _checked(turn: Turn) -> Turn:
     if turn.parent is not None and turn.parent >= turn.id:
         raise DataError(f"turn {turn.id} does not come after its parent")
     return turn
-
-
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    """A torn last line was never acknowledged."""
-    with path.open("rb") as file:
-        yield from (line for line in file if line.endswith(b"\n"))
 
 
 def written_span(path: Path) -> range | None:

@@ -12,6 +12,7 @@ from typing import Any
 from trueroll.core import DataError
 from trueroll.core.items import Json, with_ids
 from trueroll.rollouts.jsonfile import loads
+from trueroll.rollouts.score import Score
 from trueroll.rollouts.turn import Turn, origin, replay_entry, token_fields
 
 FORMAT = 1
@@ -51,6 +52,8 @@ def episode_rows(
     tail: Sequence[Json] = (),
     out_of_context: bool = False,
     notes: Mapping[str, Any] | None = None,
+    group: str | None = None,
+    turn_rewards: Mapping[int, float] | None = None,
 ) -> list[Json]:
     """One row per branch of the tree. A reward of None marks the rows as unscored.
 
@@ -67,6 +70,7 @@ def episode_rows(
     inner = {by_id[key].parent for key in joined}
     ends = sorted((key for key in by_id if key not in inner), key=lambda key: key in unused)
 
+    score = Score(reward, extra or {}, group, turn_rewards or {})
     rows = []
     claimed: set[int] = set()
     for branch, end in enumerate(ends):
@@ -80,10 +84,6 @@ def episode_rows(
         path.reverse()
         ending: Json = {"tail": tail, "out_of_context": out_of_context} if end == max(by_id) else {}
         row = gym_row(path, f"{episode}/{branch}", request, shared=len(path) - trained, **ending)
-        row["reward"] = reward
-        row |= {key: value for key, value in (extra or {}).items() if key not in (*row, "trueroll")}
-        if reward is None:
-            row["mask_sample"] = True  # Gym's word for a reward that is no measurement.
         row["trueroll"] = {
             "format": FORMAT,
             **origin(path[-1]),
@@ -91,10 +91,11 @@ def episode_rows(
             "branch": branch,
             "branches": len(ends),
             "unused": end in unused,
-            "scored": row.get("mask_sample") is not True,
+            "scored": False,
             **(notes or {}),
             "turns": [replay_entry(turn) for turn in path[-trained:]],
         }
+        score.apply(row)
         rows.append(row)
     return rows
 

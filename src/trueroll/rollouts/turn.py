@@ -55,6 +55,7 @@ class Turn:
     parent: int | None = None  # The turn whose reply this conversation goes on from.
     fork: str | None = None  # Why this turn starts a new branch.
     warnings: Sequence[str] = ()
+    reward: float | None = None  # Its own, beside the episode's.
 
     # For a replay.
     params: SamplingParams | None = None  # With the turn's `seed` and `logprobs_mode`, and n = 1.
@@ -168,6 +169,7 @@ def token_fields(turn: Turn) -> Json:
 def replay_entry(turn: Turn) -> Json:
     settings = None if turn.params is None else turn.params.to_json()
     optional = {
+        "reward": turn.reward,
         "lora_name": turn.lora_name,
         "stale_kv_start": turn.stale_kv_start,
         "routing_shape": turn.routing_shape and list(turn.routing_shape),
@@ -206,6 +208,7 @@ def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
         raise DataError("generation_log_probs holds something other than numbers")
     if (finish := entry.get("finish_reason")) not in (None, *get_args(FinishReason)):
         raise DataError(f"finish_reason is {finish!r:.40}")
+    reward = typed(entry, "reward", float, int)
     return Turn(
         prompt_token_ids=_ids(tokens, "prompt_token_ids"),
         token_ids=list(_ids(tokens, "generation_token_ids")),
@@ -217,6 +220,7 @@ def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
         parent=typed(entry, "parent", int),
         fork=typed(entry, "fork", str),
         warnings=tuple(map(str, typed(entry, "warnings", list) or ())),
+        reward=None if reward is None else to_float(reward),
         params=_parse_params(entry),
         sample_index=typed(entry, "sample_index", int) or 0,
         output_start=typed(entry, "output_start", int),

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from trueroll import __version__
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import StatusError
+from trueroll.server.episode_ids import routed_before_decoding
 from trueroll.server.frame import error_reply
 from trueroll.server.routes import ROUTERS
 from trueroll.server.service import Service
@@ -17,6 +18,7 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's own schema and documentation pages would pass by the key; status.py serves the schema.
     app = FastAPI(title="trueroll", version=__version__, openapi_url=None)
     app.state.service = service
+    app.add_middleware(routed_before_decoding)
     for router in ROUTERS:
         app.include_router(router)
 

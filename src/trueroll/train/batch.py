@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -15,7 +16,10 @@ from trueroll.core import DataError, RequestError, Sample, SamplingParams
 from trueroll.core.params import is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
 from trueroll.core.routing import UNROUTED
-from trueroll.rollouts import FlatRow, Rollout, flatten
+from trueroll.rollouts import FlatRow, Rollout, flatten, read_exported
+from trueroll.rollouts.exported import from_exported
+from trueroll.rollouts.groups import EpisodeNumbers
+from trueroll.train.advantages import group_advantages
 from trueroll.train.edits import EditIndex, PlacedTurn
 from trueroll.train.turns import check_mask_recorded, replayable, turn_of
 
@@ -38,6 +42,8 @@ class RolloutBatch:
     temperatures: Tensor  # 1 for context and for greedy tokens.
     stale_kv: Tensor  # True for tokens sampled over KV of other weights. No checkpoint gives their logprobs.
     lora_ids: Tensor  # For sampled tokens, their adapter's place in `lora_names`; -1 for context.
+    # For sampled tokens, their turn's own reward; NaN where there is none.
+    turn_rewards: Tensor = field(default_factory=Tensor)
     # With two more axes, [layers, k]: the experts that the token went through; -1 where none are recorded.
     routed_experts: Tensor | None
     # CSR over the flattened tokens. An empty row means the whole vocabulary.
@@ -48,8 +54,11 @@ class RolloutBatch:
     lengths: Tensor
     rewards: Tensor  # NaN where there is none.
     origins: Tensor  # Its place in the input. A rollout gives one sequence per run of contiguous turns.
+    episode_ids: Tensor = field(default_factory=Tensor)  # Equal for an episode's branches; -1 if unused.
+    group_ids: Tensor = field(default_factory=Tensor)  # Its group's place in `groups`; -1 if it has none.
 
     lora_names: tuple[str | None, ...]  # The adapters that sampled the batch. None is the base model.
+    groups: tuple[str, ...] = ()
     packed: bool
     _turns: Sequence[PlacedTurn] = field(repr=False)
     _edits: EditIndex | None = field(repr=False)
@@ -66,7 +75,7 @@ class RolloutBatch:
         eos_token_ids: Collection[int] | None = None,
         strict: bool = True,
     ) -> Self:
-        """From `read_rollouts`, or from rows as they are stored.
+        """From `read_rollouts`, or from rows as they are stored or exported.
 
         `params` are the settings of turns that record none. `eos_token_ids` are needed to replay min_tokens
         where there is no mask. Without `strict`, logits processors and unrecorded masks are left out of the
@@ -80,9 +89,12 @@ class RolloutBatch:
             raise refusal("rollouts", rollouts, "a list of rollouts or rows, or read_rollouts(path)")
         rows: list[FlatRow] = []
         origins: list[int] = []
+        episodes, groups = EpisodeNumbers(), dict[str, int]()
+        episode_ids: list[int] = []
+        group_ids: list[int] = []
         for place, given in enumerate(rollouts):
             try:
-                rollout = given if isinstance(given, Rollout) else Rollout.from_row(given)
+                rollout = _as_rollout(given)
             except DataError as error:
                 raise DataError(f"Rollout {place} cannot be read: {error}. Leave it out.") from None
             try:
@@ -90,8 +102,12 @@ class RolloutBatch:
             except DataError as error:
                 line = f" (line {rollout.line})" if rollout.line else ""
                 raise DataError(f"A turn of rollout {place}{line} {error}.") from None
-            rows += flatten(replace(rollout, turns=turns))
-            origins += [place] * (len(rows) - len(origins))
+            flats = flatten(replace(rollout, turns=turns))
+            group = -1 if rollout.group is None else groups.setdefault(rollout.group, len(groups))
+            rows += flats
+            origins += [place] * len(flats)
+            episode_ids += [-1 if rollout.unused else episodes.of(rollout)] * len(flats)
+            group_ids += [group] * len(flats)
         if not rows:
             raise DataError("No rollout has token ids, so there is nothing to train on. Give at least one.")
         lora_names = tuple(dict.fromkeys(turn.lora_name for row in rows for turn in row.turns))
@@ -119,12 +135,20 @@ class RolloutBatch:
             rewards=_rewards(rows),
             lora_names=lora_names,
             origins=torch.tensor(origins),
+            episode_ids=torch.tensor(episode_ids),
+            group_ids=torch.tensor(group_ids),
+            groups=tuple(groups),
             packed=packed,
             _turns=placed,
             _edits=EditIndex.of(
                 columns["input_ids"], placed, token_id_tuple("eos_token_ids", eos_token_ids or ())
             ),
         )
+
+    @classmethod
+    def from_parquet(cls, path: str | Path, **options: Any) -> Self:
+        """All that `trueroll export` wrote. `options` are those of `from_rollouts`."""
+        return cls.from_rollouts(read_exported(path), **options)
 
     @classmethod
     def from_samples(
@@ -137,7 +161,8 @@ class RolloutBatch:
         """From `Engine.generate`. A list of Samples is one conversation's turns.
 
         `params` are those that were sampled with: one for all, or one per entry. `options` are those of
-        `from_rollouts`. The parts of a resumed sample are one turn: give their `Sample.join`.
+        `from_rollouts`. The parts of a resumed sample are one turn: give their `Sample.join`. Entries that
+        begin with the same prompt are a group.
         """
         entries: list[Any] = [entry if isinstance(entry, list | tuple) else [entry] for entry in samples]
         each = [params] * len(entries) if isinstance(params, SamplingParams) else params
@@ -149,10 +174,12 @@ class RolloutBatch:
                 raise RequestError(
                     f"There are {len(entries)} samples and {len(values)} {name}; give one each."
                 )
-        rollouts = (
-            Rollout(row={}, turns=[turn_of(s, own) for s in entry], input=[], output=[], reward=score)
-            for entry, own, score in zip(entries, each, scores, strict=True)
-        )
+        rollouts = []
+        groups: dict[tuple[int, ...], str] = {}
+        for entry, own, score in zip(entries, each, scores, strict=True):
+            turns = [turn_of(sample, own) for sample in entry]
+            group = groups.setdefault(tuple(turns[0].prompt_token_ids if turns else ()), str(len(groups)))
+            rollouts.append(Rollout(row={}, turns=turns, input=[], output=[], reward=score, group=group))
         return cls.from_rollouts(rollouts, **options)
 
     def __len__(self) -> int:
@@ -162,6 +189,14 @@ class RolloutBatch:
     def cu_seqlens(self) -> Tensor:
         """Where each sequence starts, without padding, and the total: what varlen attention takes."""
         return torch.cat([self.lengths.new_zeros(1), self.lengths.cumsum(0)]).int()
+
+    def advantages(self, *, normalize: bool = False) -> Tensor:
+        """Per sequence: its episode's reward less the mean over its group's episodes in this batch.
+
+        `normalize` divides by their standard deviation. An episode counts once, however many branches it
+        has. Unscored and unused sequences get 0. `turn_rewards` play no part.
+        """
+        return group_advantages(self.rewards, self.episode_ids, self.group_ids, normalize)
 
     def model_inputs(self) -> dict[str, Any]:
         """Arguments for a transformers model. It tells packed sequences apart by their positions."""
@@ -182,6 +217,13 @@ class RolloutBatch:
         for turn in self._turns:
             if not turn.masked:
                 check_mask_recorded(turn.params, vocab_size)
+
+
+def _as_rollout(given: Rollout | Mapping[str, Any]) -> Rollout:
+    if isinstance(given, Rollout):
+        return given
+    exported = isinstance(given, Mapping) and "input_ids" in given and "response" not in given
+    return from_exported(given) if exported else Rollout.from_row(given)
 
 
 def _rewards(rows: Sequence[FlatRow]) -> Tensor:
@@ -228,6 +270,7 @@ def _lay_out(
         "temperatures": np.ones(size, np.float32),
         "stale_kv": np.zeros(size, np.bool_),
         "lora_ids": np.full(size, -1, np.int64),
+        "turn_rewards": np.full(size, np.nan, np.float64),
         "widths": np.zeros(size, np.int64),
     }
     placed = []
@@ -249,6 +292,8 @@ def _lay_out(
             end = first + len(turn.token_ids)
             columns["temperatures"][first:end] = turn.params.temperature or 1
             columns["lora_ids"][first:end] = lora_names.index(turn.lora_name)
+            if turn.reward is not None:
+                columns["turn_rewards"][first:end] = turn.reward
             if turn.stale_kv_start is not None:
                 columns["stale_kv"][first + turn.stale_kv_start : end] = True
             output_start = first if turn.output_start is None else start + turn.output_start

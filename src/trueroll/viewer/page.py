@@ -19,7 +19,8 @@ from typing import Any
 import orjson
 
 from trueroll.chat import Tokenizer
-from trueroll.core import DataError, ModelError
+from trueroll.chat.local import local_tokenizer
+from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
 from trueroll.rollouts.writer import writing
@@ -96,7 +97,7 @@ def write_page(
                         index.add(rollout, shown)
                 if not index.tasks:
                     raise DataError(" ".join([f"{title} holds no rollouts.", *notes]))
-                page.write(_head(index, title, tokenizer or _local_tokenizer(index.model), list(notes)))
+                page.write(_head(index, title, tokenizer or local_tokenizer(index.model), list(notes)))
                 chunks.seek(0)
                 shutil.copyfileobj(chunks, page)
             os.replace(page.name, out)
@@ -110,20 +111,6 @@ def _check_replaceable(out: Path) -> None:
                 return
     if out.exists():
         raise DataError(f"{out} exists and is not a page of trueroll view. Name another file with --out.")
-
-
-def _local_tokenizer(model: str | None) -> Tokenizer | None:
-    """The tokenizer of the model that the file names, if it is at hand: a file starts no download."""
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        folder = Path(model or "")
-        if model and not folder.is_dir():
-            cached = try_to_load_from_cache(model, "tokenizer.json")
-            return Tokenizer.load(Path(cached).parent) if isinstance(cached, str) else None
-        return Tokenizer.load(folder) if model else None
-    except (ModelError, OSError, ValueError):
-        return None
 
 
 def _head(index: _Index, title: str, tokenizer: Tokenizer | None, notes: list[str]) -> bytes:

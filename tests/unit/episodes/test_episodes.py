@@ -304,15 +304,15 @@ def test_rewards_and_closing(smol, tmp_path):
         assert [json.loads(line) for line in (tmp_path / "out.jsonl").open()] == closed["rows"]
         assert episodes.close("e", 0.5, {"task": "t"}) == closed
         for late in (
-            lambda: episodes.reward("e", 1),
             lambda: episodes.close("e", 0.5, {"task": "other"}),
             lambda: agent.ask(Q, UNDER),
         ):
             with pytest.raises(ClosedEpisodeError):
                 late()
         agent.answer(under_way, UNDER)
+        episodes.reward("e", 1)
     written = [(len(row.turns), row.reward, row.row["task"]) for row in read_rollouts(tmp_path / "out.jsonl")]
-    assert written == [(2, 0.5, "t"), (1, 0.5, "t")]
+    assert written == [(2, 1, "t"), (1, 1, "t")]
 
 
 def test_what_the_event_loop_calls_does_not_wait_for_an_episode_that_is_being_written(smol):
@@ -358,9 +358,9 @@ def test_an_episode_that_is_being_written_holds_up_no_other(smol, tmp_path, monk
         finally:
             go_on.set()
         first.result()
-        assert type(late.exception()) is (ClosedEpisodeError if how == "closed" else UnknownEpisodeError)
+        late.result()
     rows = [(row.row["trueroll"]["episode"], row.reward) for row in read_rollouts(tmp_path / "out.jsonl")]
-    assert rows[:2] == [("other", 0.5), ("long", 1.0 if how == "closed" else None)]
+    assert rows[:2] == [("other", 0.5), ("long", 0.0)]
 
 
 def test_an_evicted_history_forks_and_does_not_attach_to_a_lookalike(smol):

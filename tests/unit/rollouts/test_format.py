@@ -152,7 +152,7 @@ def test_the_stored_rows_of_arithmetic_2_replay_bit_for_bit(trueroll, tiny_chat_
 
 def test_what_is_written_today_holds_all_that_format_1_did():
     journal = Journal.read(*SERVED.parent.glob("*.open/*.journal"))
-    written = episode_rows(journal.turns, episode="served", reward=journal.reward, extra=journal.extra)
+    written = episode_rows(journal.turns, episode="served", **vars(journal.score))
     kept = read_jsonl(SERVED)
     for path in places(kept):
         before, now = (reduce(getitem, path, rows) for rows in (kept, written))

@@ -1,21 +1,19 @@
-"""Reward, close and fetch an episode. Its model calls are the chat routes, below /episodes/{id}."""
+"""Reward, close, fetch and list episodes. Their model calls are the chat routes, below /episodes/{id}."""
 
+from typing import Annotated
+
+from fastapi import Query
 from pydantic import ConfigDict
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import Json, Wire
+from trueroll.server.episode_ids import EPISODE
 from trueroll.server.frame import Served, protocol_router, reply
 
 # A long episode takes seconds, so these routes use Starlette's threads and leave asyncio's to the chats.
 router = protocol_router(vllm.error_body)
-
-
-def episode_id(http: HttpRequest, session_id: str | None) -> str | None:
-    """The episode that a request names. The URL wins: a harness may name a session for its own ends."""
-    return http.path_params.get("episode") or session_id or http.headers.get("x-session-id") or None
 
 
 class Closing(Wire):
@@ -23,26 +21,42 @@ class Closing(Wire):
 
     reward: float | None = None
     extra: Json | None = None  # Further keys for the episode's rows.
+    group: str | int | None = None  # Episodes of one group are attempts at one task.
 
 
 class Reward(Closing):
     reward: float
+    turn: int | None = None  # The reward is that turn's, not the episode's.
 
 
-@router.post("/episodes/{episode}/reward")
+@router.post(EPISODE + "/reward")
 async def reward_episode(episode: str, body: Reward, service: Served) -> Response:
-    """The last reward counts."""
-    await run_in_threadpool(service.require_episodes().reward, episode, body.reward, body.extra)
-    return reply({"id": episode, "reward": body.reward})
+    """The last reward counts, also after the close."""
+    await run_in_threadpool(service.require_episodes().reward, episode, **dict(body))
+    return reply({"id": episode, "reward": body.reward} | ({} if body.turn is None else {"turn": body.turn}))
 
 
-@router.post("/episodes/{episode}/close")
+@router.post(EPISODE + "/close")
 async def close_episode(episode: str, body: Closing, service: Served) -> Response:
     """Writes the episode's rows under --record, and returns what a fetch would."""
-    return reply(await run_in_threadpool(service.require_episodes().close, episode, body.reward, body.extra))
+    return reply(await run_in_threadpool(service.require_episodes().close, episode, **dict(body)))
 
 
-@router.get("/episodes/{episode}")
+@router.get("/episodes")
+async def list_episodes(
+    service: Served,
+    group: str | None = None,
+    closed: bool | None = None,
+    after: str = "",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
+) -> Response:
+    """The episodes in memory, in the order of their ids. For the next page, pass the last id as `after`."""
+    found = await run_in_threadpool(service.require_episodes().overview, group=group, closed=closed)
+    rest = [episode for episode in found if episode["id"] > after]
+    return reply({"object": "list", "data": rest[:limit], "has_more": len(rest) > limit})
+
+
+@router.get(EPISODE)
 async def fetch_episode(episode: str, service: Served) -> Response:
     """The episode's tree of turns, and its rollout rows."""
     return reply(await run_in_threadpool(service.require_episodes().fetch, episode))

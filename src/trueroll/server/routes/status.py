@@ -11,6 +11,7 @@ from trueroll import __version__
 from trueroll.core import OverloadedError
 from trueroll.protocols import sglang, vllm
 from trueroll.protocols.wire import Json
+from trueroll.server.episode_ids import EPISODE
 from trueroll.server.frame import Served, protocol_router, reply
 from trueroll.server.service import Service
 
@@ -49,7 +50,7 @@ async def version() -> Response:
 
 
 @router.get("/v1/models")
-@router.get("/episodes/{episode}/v1/models", include_in_schema=False)
+@router.get(EPISODE + "/v1/models", include_in_schema=False)
 async def models(service: Served) -> Response:
     info = service.backend.info
     card = {

@@ -19,8 +19,8 @@ from trueroll.protocols.openai import Context, ParsedPiece, TextRequest, Writer
 from trueroll.protocols.responses import ResponsesRequest
 from trueroll.protocols.wire import Json
 from trueroll.server.chat import ServedTurn
+from trueroll.server.episode_ids import EPISODE, episode_id
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
-from trueroll.server.routes.episodes import episode_id
 from trueroll.server.service import Service
 from trueroll.turns.stream import Progress
 
@@ -50,8 +50,8 @@ def _with_episodes(router: APIRouter, *paths: str) -> Any:
 
     def register(handler: Any) -> Any:
         router.post(paths[0])(handler)
-        for path in paths:
-            router.post("/episodes/{episode}" + path, include_in_schema=False)(handler)
+        for path in sorted(paths, key=len, reverse=True):  # An id may hold slashes, and would take a /v1.
+            router.post(EPISODE + path, include_in_schema=False)(handler)
         return handler
 
     return register

@@ -14,8 +14,8 @@ from trueroll.protocols import vllm
 from trueroll.protocols.chat_completions import ChatRequest
 from trueroll.protocols.wire import Json, MessageList, Wire
 from trueroll.server.chat import ServedTurn
+from trueroll.server.episode_ids import EPISODE, episode_id
 from trueroll.server.frame import Served, protocol_router, reply
-from trueroll.server.routes.episodes import episode_id
 
 router = protocol_router(vllm.error_body)
 
@@ -32,7 +32,7 @@ class TokenizeRequest(ChatRequest):
 
 
 @router.post("/tokenize")
-@router.post("/episodes/{episode}/tokenize", include_in_schema=False)
+@router.post(EPISODE + "/tokenize", include_in_schema=False)
 async def tokenize(body: TokenizeRequest, service: Served, http: HttpRequest) -> Response:
     """Messages give the very prompt that the chat route would use, spliced from earlier turns."""
     if (body.prompt is None) != bool(body.messages):

@@ -1,0 +1,333 @@
+"""Did run B do better than run A, and where do they differ? Tasks are paired, and each weighs the same."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from statistics import NormalDist, fmean, median_low, stdev
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from trueroll.core import DataError
+from trueroll.core.items import Json
+from trueroll.rollouts.groups import EpisodeNumbers, pass_at, reported_ks
+from trueroll.rollouts.reading import Rollout
+from trueroll.rollouts.turn import Turn
+
+PairBy = Literal["group", "prompt"]
+
+FEWEST_TASKS = 6  # For an interval. Five can all move one way by chance more than once in 20.
+_SHOWN_BEFORE = 8  # Sampled tokens before a difference.
+
+
+class _Sampled(NamedTuple):
+    """What is kept of a turn: eight bytes a token."""
+
+    id: int
+    seed: tuple[int, int] | None  # With the sample's index.
+    prompt: int  # A hash.
+    token_ids: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, turn: Turn) -> "_Sampled":
+        seed = None if turn.params is None else turn.params.seed
+        return cls(
+            turn.id,
+            None if seed is None else (seed, turn.sample_index),
+            hash(tuple(turn.prompt_token_ids)),
+            np.array(turn.token_ids, np.int32),
+            np.array(turn.logprobs).clip(-1e30, 1e30).astype(np.float32),
+        )
+
+
+@dataclass
+class _Episode:
+    group: str | None
+    numbered: bool  # Its group is only the task's place in a file.
+    prompt: int  # A hash of the first input.
+    question: str  # The last user message of that input.
+    reward: float | None = None
+    truncated: bool = False
+    reported_tokens: int = 0  # For rows without token ids.
+    turns: list[_Sampled] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(turn.token_ids) for turn in self.turns) or self.reported_tokens
+
+
+class Run:
+    """A file's episodes. Failed rollouts are counted and left out."""
+
+    def __init__(self, name: str, rollouts: Iterable[Rollout] = ()) -> None:
+        self.name, self.failed = name, 0
+        self.model: str | None = None
+        self.episodes: dict[int, _Episode] = {}
+        self._numbers = EpisodeNumbers()
+        for rollout in rollouts:
+            self.add(rollout)
+
+    def add(self, rollout: Rollout) -> None:
+        if rollout.failure is not None:
+            self.failed += 1
+            return
+        number = self._numbers.of(rollout)
+        if number not in self.episodes:
+            numbered = rollout.group == str(rollout.task_index)
+            self.episodes[number] = _Episode(rollout.group, numbered, prompt_key(rollout), rollout.question)
+        episode = self.episodes[number]
+        if rollout.reward is not None:
+            episode.reward = rollout.reward
+        episode.truncated |= rollout.truncated and not rollout.unused
+        episode.reported_tokens += _reported_tokens(rollout.row)
+        episode.turns = sorted([*episode.turns, *map(_Sampled.of, rollout.turns)], key=lambda turn: turn.id)
+        if self.model is None and rollout.turns:
+            self.model = rollout.turns[0].model
+
+    def tasks(self, by: PairBy) -> dict[object, list[_Episode]]:
+        tasks: dict[object, list[_Episode]] = defaultdict(list)
+        for episode in self.episodes.values():
+            tasks[episode.group if by == "group" else episode.prompt].append(episode)
+        return dict(tasks)
+
+
+def prompt_key(rollout: Rollout) -> int:
+    """Equal, within one process, for rollouts that began with the same messages."""
+    instructions = (rollout.row.get("responses_create_params") or {}).get("instructions")
+    items = [{key: value for key, value in item.items() if key != "id"} for item in rollout.input]
+    try:
+        return hash(orjson.dumps([instructions, items], option=orjson.OPT_SORT_KEYS))
+    except TypeError:  # A lone surrogate, or an integer past 64 bits.
+        return hash(repr([instructions, items]))
+
+
+def _reported_tokens(row: Json) -> int:
+    match row:
+        case {"response": {"usage": {"output_tokens": int(count)}}}:
+            return count
+    return 0
+
+
+class Estimate(NamedTuple):
+    """A mean over tasks, and its 95% interval if there are enough of them."""
+
+    mean: float
+    low: float | None
+    high: float | None
+
+    @classmethod
+    def of(cls, values: Sequence[float], low: float = -math.inf, high: float = math.inf) -> "Estimate":
+        """`low` and `high` bound what a value can be."""
+        mean = fmean(values)
+        if len(values) < FEWEST_TASKS:
+            return cls(mean, None, None)
+        margin = student_975(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+        return cls(mean, max(mean - margin, low), min(mean + margin, high))
+
+
+def student_975(degrees: int) -> float:
+    """The 97.5th percentile of Student's t, by Cornish and Fisher's series: within 0.2% from 5 degrees on."""
+    z = NormalDist().inv_cdf(0.975)
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+    )
+    return sum(term / degrees**power for power, term in enumerate(terms))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence:
+    """Where two episodes of one task and one seed part."""
+
+    task: str
+    sample_index: int
+    turn: int
+    cause: Literal["token", "prompt", "end"]  # Another token was drawn; the prompts differ; one has stopped.
+    position: int  # In the turn's output.
+    shared: int  # Sampled tokens of the episode before it.
+    before: list[int]  # The last few of this turn's.
+    token_ids: tuple[int | None, int | None] = (None, None)
+    logprobs: tuple[float | None, float | None] = (None, None)
+
+
+class _Pair(NamedTuple):
+    name: str
+    a: list[_Episode]
+    b: list[_Episode]
+
+
+def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
+    """The report, as docs/compare.md describes it."""
+    for run in (a, b):
+        if not run.episodes:
+            raise DataError(f"{run.name} holds no rollouts that finished. Check the path.")
+    paired_by = by or default_pairing(a, b)
+    pairs = _pairs(a, b, paired_by, check_questions=by is None)
+    scored = [pair for pair in pairs if _rewards(pair.a) and _rewards(pair.b)]
+    metrics = {}
+    if scored:
+        metrics["reward"] = _metric(scored, lambda episodes: fmean(_rewards(episodes)))
+        fewest = min(len(_rewards(side)) for pair in scored for side in (pair.a, pair.b))
+        for k in reported_ks(fewest):
+            metrics[f"pass@{k}"] = _metric(scored, partial(_passes, k), is_share=True)
+    metrics["tokens"] = _metric(pairs, lambda episodes: fmean(one.tokens for one in episodes))
+    metrics["truncated"] = _metric(
+        pairs, lambda episodes: fmean(one.truncated for one in episodes), is_share=True
+    )
+    changes = sorted(map(_change, scored), key=lambda change: -abs(change["b"] - change["a"]))
+    return {
+        "a": _counts(a, paired_by, len(pairs)),
+        "b": _counts(b, paired_by, len(pairs)),
+        "paired_by": paired_by,
+        "tasks": len(pairs),
+        "scored_tasks": len(scored),
+        "verdict": _verdict(metrics.get("reward")),
+        "metrics": metrics,
+        "better_tasks": sum(change["b"] > change["a"] for change in changes),
+        "worse_tasks": sum(change["b"] < change["a"] for change in changes),
+        "changed_most": [change for change in changes[:top] if change["a"] != change["b"]],
+        "equal_seeds": _equal_seeds(pairs, top),
+    }
+
+
+def default_pairing(*runs: Run) -> PairBy:
+    grouped = all(episode.group is not None for run in runs for episode in run.episodes.values())
+    return "group" if grouped else "prompt"
+
+
+def _pairs(a: Run, b: Run, by: PairBy, check_questions: bool) -> list[_Pair]:
+    ours, theirs = a.tasks(by), b.tasks(by)
+    if None in ours or None in theirs:
+        name = a.name if None in ours else b.name
+        raise DataError(f"{name} has episodes without a group. Pair the tasks with --by prompt.")
+    pairs = [
+        _Pair(episodes[0].group or f"#{place}", episodes, theirs[key])
+        for place, (key, episodes) in enumerate(ours.items())
+        if key in theirs
+    ]
+    if not pairs:
+        other = "prompt" if by == "group" else "group"
+        raise DataError(
+            f"{a.name} and {b.name} have no {by} in common. Check the files, or try --by {other}."
+        )
+    for name, (one, *_), (other_one, *_) in pairs if check_questions else ():
+        if (one.numbered or other_one.numbered) and one.question != other_one.question:
+            raise DataError(
+                f"Task {name} is {one.question!r:.60} in {a.name}, but {other_one.question!r:.60} in "
+                f"{b.name}. Pair equal prompts with --by prompt, or these all the same with --by group."
+            )
+    return pairs
+
+
+def _rewards(episodes: Sequence[_Episode]) -> list[float]:
+    return [episode.reward for episode in episodes if episode.reward is not None]
+
+
+def _passes(k: int, episodes: Sequence[_Episode]) -> float:
+    return pass_at(k, _rewards(episodes))
+
+
+def _metric(
+    pairs: Sequence[_Pair], of_task: Callable[[list[_Episode]], float], is_share: bool = False
+) -> Json:
+    values, differences = ((0, 1), (-1, 1)) if is_share else ((), ())
+    try:
+        a, b = [of_task(pair.a) for pair in pairs], [of_task(pair.b) for pair in pairs]
+        changes = [after - before for before, after in zip(a, b, strict=True)]
+        return {
+            "a": Estimate.of(a, *values)._asdict(),
+            "b": Estimate.of(b, *values)._asdict(),
+            "change": Estimate.of(changes, *differences)._asdict(),
+        }
+    except (OverflowError, AttributeError):  # The second is how `stdev` meets an infinity.
+        raise DataError("The rewards are too large to average. Scale them down.") from None
+
+
+def _verdict(reward: Json | None) -> str:
+    if reward is None:
+        return "unscored"
+    if reward["change"]["low"] is None:
+        return "too_few_tasks"
+    if reward["change"]["low"] > 0:
+        return "better"
+    return "worse" if reward["change"]["high"] < 0 else "unclear"
+
+
+def _change(pair: _Pair) -> Json:
+    means = {"a": fmean(_rewards(pair.a)), "b": fmean(_rewards(pair.b))}
+    return {"task": pair.name, "question": pair.a[0].question[:200], **means}
+
+
+def _counts(run: Run, by: PairBy, paired: int) -> Json:
+    return {
+        "name": run.name,
+        "model": run.model,
+        "episodes": len(run.episodes),
+        "unscored": sum(episode.reward is None for episode in run.episodes.values()),
+        "failed": run.failed,
+        "unpaired_tasks": len(run.tasks(by)) - paired,
+    }
+
+
+def _equal_seeds(pairs: Sequence[_Pair], top: int) -> Json:
+    count, found = 0, []
+    for name, ours, theirs in pairs:
+        by_seed: dict[object, list[_Episode]] = defaultdict(list)
+        for episode in theirs:
+            if episode.turns and episode.turns[0].seed is not None:
+                by_seed[episode.turns[0].seed].append(episode)
+        for episode in ours:
+            if episode.turns and (twins := by_seed.get(episode.turns[0].seed)):
+                count += 1
+                found += filter(None, [_divergence(name, episode.turns, twins.pop(0).turns)])
+    found.sort(key=lambda divergence: divergence.shared)
+    return {
+        "pairs": count,
+        "identical": count - len(found),
+        "median_shared": median_low(divergence.shared for divergence in found) if found else None,
+        "earliest": [asdict(divergence) for divergence in found[:top]],
+    }
+
+
+def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Divergence | None:
+    assert a[0].seed is not None
+    place: Json = {"task": task, "sample_index": a[0].seed[1]}
+    shared = 0
+    for turn, (one, other) in enumerate(zip(a, b, strict=False)):
+        if one.prompt != other.prompt:
+            return Divergence(**place, turn=turn, cause="prompt", position=0, shared=shared, before=[])
+        position = first_difference(one.token_ids, other.token_ids)
+        if position is not None:
+            ids = [_at(side.token_ids, position) for side in (one, other)]
+            return Divergence(
+                **place,
+                turn=turn,
+                cause="end" if None in ids else "token",
+                position=position,
+                shared=shared + position,
+                before=one.token_ids[max(position - _SHOWN_BEFORE, 0) : position].tolist(),
+                token_ids=(ids[0], ids[1]),
+                logprobs=(_at(one.logprobs, position), _at(other.logprobs, position)),
+            )
+        shared += len(one.token_ids)
+    if len(a) == len(b):
+        return None
+    return Divergence(**place, turn=min(len(a), len(b)), cause="end", position=0, shared=shared, before=[])
+
+
+def first_difference(a: NDArray[np.int32], b: NDArray[np.int32]) -> int | None:
+    common = min(len(a), len(b))
+    if len(unequal := np.flatnonzero(a[:common] != b[:common])):
+        return int(unequal[0])
+    return None if len(a) == len(b) else common
+
+
+def _at(values: NDArray[Any], position: int) -> Any:
+    return values[position].item() if position < len(values) else None
