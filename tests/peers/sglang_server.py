@@ -11,14 +11,14 @@ from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from unittest.mock import MagicMock
 
-GPU_ONLY = ("torchvision", "sgl_kernel")
+GPU_ONLY = ("torchvision", "sgl_kernel", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
 
 class StandIns:
     """For packages that SGLang imports, and that only a model would use."""
 
     def find_spec(self, name, path=None, target=None):
-        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in GPU_ONLY else None
+        return ModuleSpec(name, self, is_package=True) if name.startswith(GPU_ONLY) else None
 
     def create_module(self, spec):
         return MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
@@ -29,7 +29,7 @@ class StandIns:
 
 import transformers  # noqa: E402, F401 (first, so that it finds no torchvision)
 
-sys.meta_path.append(StandIns())
+sys.meta_path.insert(0, StandIns())
 
 import msgspec  # noqa: E402
 import numpy as np  # noqa: E402

@@ -21,7 +21,7 @@ _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As int8.
 
 
 async def read_json(http: Request, limits: Limits) -> Json:
-    body = await _read_bytes(http, limits.body_bytes)
+    body = await read_bytes(http, limits.body_bytes)
     most = {"{": limits.objects, "[": limits.arrays, ":": limits.keys, '"': limits.quotes, ",": limits.values}
     # A small body cannot pass these limits, but its brackets also tell whether it can nest too deep.
     counts = _count(body, [mark for mark in most if len(body) > most[mark] or mark in "{["])
@@ -42,7 +42,7 @@ async def read_json(http: Request, limits: Limits) -> Json:
     return data
 
 
-async def _read_bytes(http: Request, limit: int) -> bytes:
+async def read_bytes(http: Request, limit: int) -> bytes:
     too_large = f"The body is over {limit} bytes; split the request."
     if int(http.headers.get("content-length", 0)) > limit:
         raise StatusError(413, too_large)

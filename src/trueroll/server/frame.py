@@ -52,8 +52,11 @@ def error_reply(error: Exception, error_body: ErrorBody) -> Response:
     return reply(error_body(fault), fault.status, headers)
 
 
-def protocol_router(error_body: ErrorBody, access: Access = "client") -> APIRouter:
-    """A router whose errors have one protocol's shape. A handler is cancelled when its client leaves."""
+def protocol_router(error_body: ErrorBody, access: Access = "client", *, raw: bool = False) -> APIRouter:
+    """A router whose errors have one protocol's shape. A handler is cancelled when its client leaves.
+
+    The handlers of a `raw` one, which is for operators, read the body themselves.
+    """
 
     class Route(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -64,7 +67,7 @@ def protocol_router(error_body: ErrorBody, access: Access = "client") -> APIRout
                 settings = service.settings
                 try:
                     _authorize(http, access, settings)
-                    parsed = _ParsedRequest(http, await read_json(http, settings.limits))
+                    parsed = http if raw else _ParsedRequest(http, await read_json(http, settings.limits))
                     if access == "open":
                         return await handle(parsed)
                     if access == "operator":  # An update runs to its end, whoever is left to hear of it.
