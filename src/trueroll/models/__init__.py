@@ -1,14 +1,17 @@
 """Architectures, each written once for every device and for the trainer, and their checkpoints."""
 
 from trueroll.models.checkpoint import Adapters, Checkpoint, NamedTensors
-from trueroll.models.config import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from trueroll.models.config import ModelConfig
 from trueroll.models.fingerprint import Fingerprint
 from trueroll.models.sharing import Sharing
+from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
 
 __all__ = [
     "Adapters",
     "AttentionSpec",
     "Checkpoint",
+    "DeltaSpec",
+    "ExpertsSpec",
     "Fingerprint",
     "LayerSpec",
     "MlpSpec",

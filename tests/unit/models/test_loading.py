@@ -64,7 +64,7 @@ def test_an_adapter_equals_its_merged_weights(tiny_model):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act to gelu"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type to yarn"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type to dynamic"),
         (
             {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
             "partial_rotary_factor",

@@ -12,6 +12,9 @@ from trueroll.core.arithmetic import BFLOAT16, Arithmetic
 F32 = np.float32
 Floats = NDArray[np.float32]
 
+# GELU by tanh is x * sigmoid(x * (a * x * x + b)), with b = sqrt(8 / pi) and a = 0.044715 * b.
+GELU = (0.07135481627, 1.595769122)
+
 
 def fused(a: Any, b: Any, c: Any) -> Floats:
     """a * b + c with one rounding: rounding the sum to odd in double makes the second one harmless."""
@@ -67,24 +70,41 @@ def rms_norm(x: Floats, weight: Floats, eps: float) -> Floats:
     return x * scale * weight
 
 
-def swiglu(gate: Floats, up: Floats) -> Floats:
-    e = exp(-abs(gate))
-    return np.where(gate < 0, gate * e, gate) / (F32(1) + e) * up
+def times_sigmoid(x: Any, t: Floats) -> Floats:
+    """x * sigmoid(t): the op `gate`. SiLU, GELU and the sigmoid itself are cases of it."""
+    e = exp(-abs(t))
+    return np.where(t < 0, x * e, x) / (F32(1) + e)
 
 
-def rotate(x: Floats, frequencies: Floats) -> Floats:
+def swiglu(gate: Floats, up: Floats, activation: str = "silu") -> Floats:
+    t = gate if activation == "silu" else gate * fused(gate * gate, *GELU)
+    return times_sigmoid(gate, t) * up
+
+
+def tree_sum(x: Floats) -> Floats:
+    """Along the last axis, padded with zeros to a power of two: add the two halves, and again."""
+    width = 1 << (x.shape[-1] - 1).bit_length()
+    x = np.concatenate([x, np.zeros((*x.shape[:-1], width - x.shape[-1]), F32)], -1)
+    while (width := width // 2) > 0:
+        x = x[..., :width] + x[..., width:]
+    return x
+
+
+def rotate(x: Floats, frequencies: Floats, factor: float = 1) -> Floats:
     """One head of a sequence: [tokens, dim]. The kernel's series and libm agree once rounded to float32."""
     angles = (np.arange(len(x), dtype=F32)[:, None] * frequencies).astype(np.float64)
-    cos, sin = np.cos(angles).astype(F32), np.sin(angles).astype(F32)
-    a, b = np.split(x, 2, axis=1)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=1)
+    cos, sin = np.cos(angles).astype(F32) * F32(factor), np.sin(angles).astype(F32) * F32(factor)
+    a, b, rest = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=1)
 
 
-def attend(q: Floats, k: Floats, v: Floats, arithmetic: Arithmetic, window: int = 0) -> Floats:
-    """One head of a sequence: [tokens, dim] each."""
+def attend(
+    q: Floats, k: Floats, v: Floats, arithmetic: Arithmetic, window: int = 0, divisor: float | None = None
+) -> Floats:
+    """One head of a sequence: [tokens, dim] each. Scores are divided by `divisor`, or by sqrt(dim)."""
     back = np.arange(len(q))[:, None] - np.arange(len(q))
     scores = np.where((back >= 0) & (back < (window or len(q))), linear(q, k, arithmetic), F32(-np.inf))
-    weights = exp((scores - scores.max(1, keepdims=True)) * (F32(1) / np.sqrt(F32(q.shape[1]))))
+    weights = exp((scores - scores.max(1, keepdims=True)) * (F32(1) / F32(divisor or math.sqrt(q.shape[1]))))
     rounded = weights.astype(ml_dtypes.bfloat16).astype(F32)
     sums = chain(rounded, round_bf16(v).T) if arithmetic == BFLOAT16 else chain(weights, v.T)
     return sums / row_dot(weights, np.ones_like(weights)) + F32(0)

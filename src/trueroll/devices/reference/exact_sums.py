@@ -133,11 +133,11 @@ class Softmax(NamedTuple):
         )
 
 
-def attend(q: Floats, k: Floats, v: Floats, window: int = 0) -> Floats:
+def attend(q: Floats, k: Floats, v: Floats, window: int = 0, divisor: float | None = None) -> Floats:
     """One head of a sequence: [tokens, dim] each. Segments are independent, and can run side by side."""
     tokens, dim = q.shape
     queries, keys, values = to_radius(q, length(q)), to_radius(k, length(k)), to_levels(v, TINY)
-    scale = F32(math.log2(math.e) / math.sqrt(dim))  # Scores are in bits.
+    scale = F32(math.log2(math.e) / (divisor or math.sqrt(dim)))  # Scores are in bits.
     scores = (queries.integers @ keys.integers.T).astype(F32) * keys.step.T * (queries.step * scale)
     back = np.arange(tokens)[:, None] - np.arange(tokens)
     scores = np.where((back >= 0) & (back < (window or tokens)), scores, F32(-np.inf))
