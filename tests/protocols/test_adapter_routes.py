@@ -98,5 +98,5 @@ def test_collect_and_verify_take_an_adapter(trueroll, folders, tmp_path):
     tasks, out = write_jsonl(tmp_path / "tasks.jsonl", [{"prompt": "Hi"}]), tmp_path / "out.jsonl"
     trueroll("collect", tasks, "--model", folders[0], "--out", out, "--max-tokens", 4, "--threads", 1)
     assert len(read_jsonl(out)) == 1
-    assert "EXACT: every" in trueroll("verify", out, "--model", folders[0]).out
-    assert "other weights" in trueroll("verify", out, "--model", folders[1]).out
+    assert "EXACT: every" in trueroll("verify", out, "--model", folders[0])[1]
+    assert "other weights" in trueroll("verify", out, "--model", folders[1])[1]

@@ -29,6 +29,10 @@ OPERATOR = (
     "/continue_generation",
     "/flush_cache",
     "/update_weights_from_disk",
+    "/v1/load_lora_adapter",
+    "/load_lora_adapter",
+    "/v1/unload_lora_adapter",
+    "/unload_lora_adapter",
 )
 
 

@@ -65,9 +65,10 @@ class _Reader:
         unread = {k: v for k, v in settings.items() if k not in _READ + _SHOWN_BY_TENSORS + _WITHOUT_EFFECT}
         if (init := settings.get("init_lora_weights", True)) not in _PLAIN_INITS:
             unread["init_lora_weights"] = init
+        remedy = f"{_MERGE}; or remove the setting, if it changes nothing"
         for name, value in unread.items():
             if value:
-                self.refuse(f"sets {name} to {value!r:.80}, which is not implemented", _MERGE)
+                self.refuse(f"sets {name} to {value!r:.80}, which is not implemented", remedy)
 
     def refuse(self, fact: str, remedy: str) -> NoReturn:
         raise ModelError(f"The adapter {self._files.name!r} {fact}. {remedy}.") from None

@@ -1,5 +1,7 @@
 """Loading and unloading LoRA adapters, in vLLM's, SGLang's, prime-rl's and SkyRL's forms."""
 
+import os
+
 from starlette.responses import PlainTextResponse, Response
 
 from trueroll.core import RequestError, UpdateResult
@@ -37,7 +39,9 @@ async def unload(body: Unload, service: Served) -> Response:
 @sglang_router.post("/skyrl/v1/load_lora_adapter")
 async def load_or_replace(body: Load, service: Served) -> Response:
     """SGLang and prime-rl share the first path. prime-rl and SkyRL reload one name at each step."""
-    return _report(service, await _load(service, body, replace=True))
+    results = await _load(service, body, replace=True)
+    # prime-rl tries again after a 404, as a shared file system may be slow to show the folder.
+    return _report(service, results, 400 if os.path.isdir(body.lora_path) else 404)
 
 
 @sglang_router.post("/unload_lora_adapter")
@@ -66,7 +70,7 @@ def _raise_failure(results: list[UpdateResult]) -> None:
         raise RequestError(message)
 
 
-def _report(service: Service, results: list[UpdateResult]) -> Response:
+def _report(service: Service, results: list[UpdateResult], failed: int = 400) -> Response:
     message = _failure(results)
     report: Json = {"success": not message, "error_message": message, "status": "error" if message else "ok"}
-    return reply(report | {"loaded_adapters": service.backend.info.adapters}, 400 if message else 200)
+    return reply(report | {"loaded_adapters": service.backend.info.adapters}, failed if message else 200)

@@ -29,6 +29,8 @@ _PERMISSION: Json = {
         ("allow_create_engine", "allow_search_indices", "allow_fine_tuning", "is_blocking"), False
     ),
 }
+# TRL checks its adapters against these before it loads any. The engine's only limit is memory.
+_LORA_CONFIG: Json = {"max_lora_rank": 2**31 - 1, "max_loras": 2**31 - 1}
 
 
 @health.get("/health")
@@ -62,7 +64,10 @@ async def models(service: Served) -> Response:
         "max_model_len": info.max_model_len,
         "permission": [_PERMISSION | {"created": service.started}],
     }
-    return reply({"object": "list", "data": [{"id": name} | card for name in service.model_names]})
+    cards = [{"id": name} | card for name in service.model_names]
+    for name, path in info.adapters.items():
+        cards.append({"id": name} | card | {"root": path, "parent": service.model_name})
+    return reply({"object": "list", "data": cards})
 
 
 @router.get("/metrics")
@@ -113,6 +118,7 @@ async def server_info(service: Served) -> Response:
     nested = {
         "vllm_config": {
             "model_config": model_config,
+            "lora_config": _LORA_CONFIG if info.bit_exact else None,
             "scheduler_config": {"max_num_seqs": info.max_num_seqs},
             "weight_transfer_config": None,
         },

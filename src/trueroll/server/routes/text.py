@@ -133,10 +133,10 @@ async def _respond(
 def _options(body: TextRequest, id_prefix: str, service: Service, http: HttpRequest) -> Json:
     """Keyword arguments of Request."""
     # An agent that changes only its base URL still sends the name of the model that it was written for.
-    any_name = "episode" in http.path_params and not service.backend.info.takes_lora_names
+    any_name = "episode" in http.path_params
     options = body.request_options() | {
         "request_id": id_prefix + (http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex),
-        "lora_name": None if any_name else service.lora_name(body.model),
+        "lora_name": service.lora_name(body.model, any_name=any_name),
     }
     return options | {"cache_salt": http.headers.get("x-tenant-id") or options["cache_salt"]}
 
