@@ -172,7 +172,7 @@ ONES = np.ones((4, 72), np.float32)
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern that cannot be read"),
         ({"targets": ("nothing",)}, "holds no tensors"),
         ({"extra": {f"{Q}.lora_magnitude_vector": ONES[0]}}, "holds .*lora_magnitude_vector"),
-        ({"extra": {f"{Q}.lora_B.weight": None}}, "lacks a whole lora_A or lora_B"),
+        ({"extra": {f"{Q}.lora_B.weight": None}}, "only half of the LoRA"),
         ({"extra": {f"{Q}.lora_A.weight": ONES[:, :70].copy()}}, "for which the model has no place"),
         ({"extra": {f"{Q}.lora_A.weight": ONES.astype(np.int8)}}, "in I8"),
         ({"extra": {f"{Q}.lora_A.weight": ONES * np.nan}}, "NaN or an infinity"),

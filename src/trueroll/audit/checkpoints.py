@@ -113,7 +113,9 @@ class Checkpoints:
 
     def _load(self, model: str, dtype: str | None, adapter: str | None) -> Scorer:
         device_runs = dtype == INT16.dtype or not self._device.startswith("cuda")
-        if self._scorer == "engine" or (self._scorer == "auto" and device_runs and _engine_runs(model)):
+        if self._scorer == "engine" or (
+            self._scorer == "auto" and device_runs and _engine_runs(model, dtype)
+        ):
             return EngineScorer(
                 model,
                 adapter,
@@ -137,10 +139,10 @@ def _has_tokenizer(model: str) -> bool:
     return ModelFiles(model).of_tokenizer().find("tokenizer.json") is not None
 
 
-def _engine_runs(model: str) -> bool:
+def _engine_runs(model: str, dtype: str | None) -> bool:
     ModelFiles(model).of_base().read_json("config.json", required=True)
     try:
-        ModelConfig.load(model)
-    except ModelError:
+        ModelConfig.load(model).arithmetic(dtype)
+    except (ModelError, RequestError):
         return False
     return True

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.core import ModelError
+from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 
 
 def local_tokenizer(model: str | None) -> Tokenizer | None:
@@ -12,6 +13,12 @@ def local_tokenizer(model: str | None) -> Tokenizer | None:
 
     try:
         folder = Path(model or "")
+        if model and (folder / ADAPTER_CONFIG).is_file() and ModelFiles(folder).is_adapter:
+            base = ModelFiles(folder).read_json(ADAPTER_CONFIG).get("base_model_name_or_path")
+            if not isinstance(base, str) or Path(base, ADAPTER_CONFIG).is_file():
+                return None
+            if not (at_hand := local_tokenizer(base)) or not (folder / "tokenizer.json").is_file():
+                return at_hand
         if model and not folder.is_dir():
             cached = try_to_load_from_cache(model, "tokenizer.json")
             return Tokenizer.load(Path(cached).parent) if isinstance(cached, str) else None

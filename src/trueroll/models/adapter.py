@@ -12,7 +12,7 @@ from trueroll.core import ModelError
 from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.checkpoint import Adapters
 from trueroll.models.config import ModelConfig
-from trueroll.models.decoder import EMBEDDING, weight_shapes
+from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 _WEIGHTS = "adapter_model.safetensors"
 _MERGE = "Merge it with PEFT's merge_and_unload, and give the whole model"
@@ -89,8 +89,8 @@ class _Reader:
                 self._unused(f"{name} {list(tensor.shape)}")
         factors = {}
         for module, pair in halves.items():
-            if len(pair) != 2 or pair["A"].ndim != 2 or pair["B"].ndim != 2:
-                self.refuse(f"lacks a whole lora_A or lora_B for {module}", "Save it again")
+            if len(pair) != 2:
+                self.refuse(f"has only half of the LoRA for {module}", "Save it again")
             name = self._weight_of(module, pair["A"], pair["B"])
             if name in factors:
                 self._unused(f"a second LoRA for {name}")
@@ -116,7 +116,8 @@ class _Reader:
         """Stacked experts have two weights in one module, which PEFT's names do not tell apart."""
         own = _own_name(module)
         for name in (f"{own}.weight", f"{own}.gate_up_proj", f"{own}.down_proj"):
-            if self._shapes.get(name, ())[-2:] == (len(b), a.shape[1]):
+            shape = self._shapes.get(name, ())
+            if a.ndim == b.ndim == 2 and is_matrix(name, shape) and shape[-2:] == (len(b), a.shape[1]):
                 return name
         self._unused(f"LoRA for {module}, with A {list(a.shape)} and B {list(b.shape)}")
 

@@ -15,7 +15,7 @@ from trueroll.core import ModelError
 from trueroll.core.arithmetic import FLOAT32, Arithmetic
 from trueroll.core.files import ModelFiles
 from trueroll.models.config import ModelConfig
-from trueroll.models.decoder import EMBEDDING, weight_shapes
+from trueroll.models.decoder import EMBEDDING, is_matrix, weight_shapes
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 # A weight's name -> LoRA's (A, B, scale): the weight becomes weight + (B @ A) * scale.
@@ -126,15 +126,17 @@ class Checkpoint:
 def check_adapters(adapters: Adapters, config: ModelConfig) -> None:
     shapes = weight_shapes(config) if adapters else {}
     for name, (a, b, scale) in adapters.items():
-        if len(shapes.get(name, ())) != 2:
+        if not is_matrix(name, shapes.get(name, ())):
             raise ModelError(f"An adapter names {name}, which is no matrix of this model. Check the name.")
-        outputs, inputs = shapes[name]
+        *experts, outputs, inputs = shapes[name]
         a_shape, b_shape = list(np.shape(a)), list(np.shape(b))
-        rank = a_shape[0] if a_shape else 0
-        if a_shape != [rank, inputs] or b_shape != [outputs, rank] or not math.isfinite(scale):
+        rank = a_shape[-2] if len(a_shape) > 1 else 0
+        fits = a_shape == [*experts, rank, inputs] and b_shape == [*experts, outputs, rank]
+        if not fits or not math.isfinite(scale):
+            stack = "".join(f"{count}, " for count in experts)
             raise ModelError(
                 f"The adapter of {name} has A {a_shape}, B {b_shape} and scale {scale}; it needs "
-                f"A [rank, {inputs}], B [{outputs}, rank] and a finite scale."
+                f"A [{stack}rank, {inputs}], B [{stack}{outputs}, rank] and a finite scale."
             )
 
 

@@ -44,7 +44,7 @@ class ModelConfig(Architecture):
 
     @classmethod
     def load(cls, model: str | Path) -> Self:
-        files = ModelFiles(model)
+        files = ModelFiles(model).of_base()
         config = files.read_json("config.json", required=True)
         return cls.from_dict(config, files.read_json("generation_config.json"), files.name)
 
