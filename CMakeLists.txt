@@ -27,8 +27,8 @@ if(TRUEROLL_EMULATED)
   list(APPEND FLAGS -O1 -Wno-psabi)  # The build takes longer than the tests.
 endif()
 
-nanobind_add_module(_native NOMINSIZE ${NATIVE}/attention.cpp ${NATIVE}/bindings.cpp ${NATIVE}/isa.cpp
-  ${NATIVE}/linear.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp)
+nanobind_add_module(_native NOMINSIZE ${NATIVE}/attention.cpp ${NATIVE}/bindings.cpp ${NATIVE}/delta.cpp
+  ${NATIVE}/experts.cpp ${NATIVE}/isa.cpp ${NATIVE}/linear.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Batch, Cache, Device, Floats, Model
-from trueroll.devices.cpu.kernels import Kernels, Matrix, check_heads, new_cache, page_size
+from trueroll.devices.cpu.cache import CpuCache
+from trueroll.devices.cpu.kernels import Kernels, Matrix, check_heads, page_size
 from trueroll.devices.cpu.packing import Packer
 from trueroll.devices.cpu.program import build_program
 from trueroll.devices.sampler import Sampler
@@ -36,28 +37,30 @@ class CpuDevice(Device):
         # First, while little else is in memory: it is the largest tensor.
         output_layer = weights.matrix(decoder.output_layer(config))
         program = build_program(config, weights, arithmetic, self.kernels)
+        smallest, page = CpuCache(config, arithmetic, 1, 1, 1), page_size(arithmetic)
         return Model(
             config=config,
             arithmetic=arithmetic,
             device=self,
             fingerprint=weights.fingerprint.hexdigest(),
-            page_size=page_size(arithmetic),
-            kv_bytes_per_token=_new_cache(config, arithmetic, 1).page_bytes // page_size(arithmetic),
+            page_size=page,
+            kv_bytes_per_token=smallest.full.page_bytes // page,
+            window_bytes_per_token=smallest.window.page_bytes // page,
+            state_bytes=smallest.states.slot_bytes,
             packed=_Packed(program, output_layer),
         )
 
-    def new_cache(self, model: Model, pages: int) -> Cache:
-        """A page costs memory only once it is written."""
-        return _new_cache(model.config, model.arithmetic, pages)
+    def new_cache(self, model: Model, pages: int, window_pages: int | None = None, slots: int = 1) -> Cache:
+        window_pages = pages if window_pages is None else window_pages
+        return CpuCache(model.config, model.arithmetic, pages, window_pages, slots)
 
     def forward(self, model: Model, cache: Cache, batch: Batch) -> Floats:
+        assert isinstance(cache, CpuCache)
+        if batch.window_pages is None:
+            batch = batch._replace(window_pages=batch.pages)
         outputs = np.empty((batch.outputs.sum(), model.config.hidden_size), np.float32)
-        model.packed.program.run(*batch[:5], cache, outputs)
+        model.packed.program.run(*batch, cache.full, cache.window, cache.states, outputs)
         return outputs
 
     def logits(self, model: Model, outputs: Floats, out: Floats | None = None) -> Floats:
         return self.kernels.linear(outputs, model.packed.output_layer, out)
-
-
-def _new_cache(config: ModelConfig, arithmetic: Arithmetic, pages: int) -> Any:
-    return new_cache(pages, config.num_hidden_layers, config.num_key_value_heads, config.head_dim, arithmetic)

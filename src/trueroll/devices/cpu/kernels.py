@@ -1,28 +1,26 @@
 """The kernels, on NumPy arrays. The order of each sum is stated in native/."""
 
+import math
 import os
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.core import ModelError, RequestError, TruerollError
+from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import FLOAT32, INT16, Arithmetic
 from trueroll.core.params import is_integer, refusal
 from trueroll.core.resources import usable_cores
 from trueroll.devices.base import Floats, Ints
+from trueroll.devices.cpu import layers
+from trueroll.devices.cpu.cache import kv_store
+from trueroll.devices.cpu.layers import Matrix as Matrix
+from trueroll.devices.cpu.layers import native as native
+from trueroll.devices.cpu.layers import native_dtype
 from trueroll.devices.draws import DRAW
-from trueroll.models import AttentionSpec, ModelConfig
-
-try:
-    native: Any = import_module("trueroll.devices.cpu._native")
-except ModuleNotFoundError:
-    raise TruerollError(
-        "trueroll's kernels are not built. In a clone, run: pip install . (it needs a C++ compiler)."
-    ) from None
+from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 
 MAX_THREADS = 1024
 # Of int16; see native/exact_sums.h.
@@ -44,14 +42,6 @@ class Sampled(NamedTuple):
     mask_logprobs: Floats
 
 
-class Matrix(NamedTuple):
-    """Packed weights."""
-
-    packed: Any
-    checksums: list[NDArray[np.uint32]]  # Per part and row, of the values as they are held.
-    finite: list[bool]  # Per part.
-
-
 def available_isas() -> list[str]:
     """The instruction sets that this CPU has, best first."""
     return list(native.available_isas())
@@ -66,35 +56,19 @@ def check_heads(config: ModelConfig, arithmetic: Arithmetic) -> None:
     ):
         if arithmetic == INT16 and size > most:
             raise ModelError(
-                f"The model has {name} = {size}, and int16 takes at most {most}. Set dtype to bfloat16."
+                f"The model has {name} = {size}, and int16 takes at most {most}. Set dtype to float32."
             )
-
-
-def native_dtype(arithmetic: Arithmetic) -> Any:
-    return native.Dtype[arithmetic.dtype]
 
 
 def page_size(arithmetic: Arithmetic) -> int:
     return int(native.page_size(native_dtype(arithmetic)))
 
 
-def new_cache(pages: int, layers: int, kv_heads: int, head_dim: int, arithmetic: Arithmetic) -> Any:
-    return native.Cache(pages, layers, kv_heads, head_dim, native_dtype(arithmetic))
-
-
 def weight_memory(shapes: Sequence[tuple[int, ...]], arithmetic: Arithmetic) -> Any:
-    """Room for matrices of these shapes, on huge pages that they share. What is not written costs nothing."""
+    """Room for these matrices, or stacks of them, on shared huge pages. What is not written costs nothing."""
     dtype, narrow = native_dtype(arithmetic), arithmetic != FLOAT32
-    return native.Memory(sum(native.Matrix.bytes(*shape, dtype, narrow, False) for shape in shapes))
-
-
-def attention_layer(
-    config: ModelConfig, spec: AttentionSpec, index: int, head_norms: Sequence[Floats]
-) -> Any:
-    """`index` is the layer's place in the cache. `head_norms` are the query's and the key's, or none."""
-    query_norm, key_norm = [norm.tolist() for norm in head_norms] or [[], []]
-    heads, eps = config.num_attention_heads, config.rms_norm_eps
-    return native.AttentionLayer(index, heads, spec.window, spec.rope_frequencies, query_norm, key_norm, eps)
+    sizes = (math.prod(shape[:-2]) * native.Matrix.bytes(*shape[-2:], dtype, narrow, False) for shape in shapes)
+    return native.Memory(sum(sizes))
 
 
 class Kernels:
@@ -127,10 +101,10 @@ class Kernels:
     ) -> Matrix:
         """Stack `[outputs, inputs]` weights, rounded as the arithmetic holds them.
 
-        A gated matrix, of gate and up weights, is for programs. `memory` comes from `weight_memory`.
+        A gated matrix has its gate rows and then as many up rows. `memory` comes from `weight_memory`.
         """
         narrow = arithmetic != FLOAT32 or all(part.dtype == ml_dtypes.bfloat16 for part in parts)
-        outputs, inputs = len(parts[0]) if gated else sum(map(len, parts)), parts[0].shape[1]
+        outputs, inputs = sum(map(len, parts)) // (2 if gated else 1), parts[0].shape[1]
         layout = (outputs, inputs, native_dtype(arithmetic), narrow, gated)
         memory = memory or native.Memory(native.Matrix.bytes(*layout))
         matrix = Matrix(native.Matrix(memory, *layout), [], [])
@@ -142,7 +116,7 @@ class Kernels:
                 place, rows = matrix.packed.place_float32, np.ascontiguousarray(part, np.float32)
             matrix.checksums.append(np.empty(len(part), np.uint32))
             matrix.finite.append(place(self.context, rows, first, bias, matrix.checksums[-1]))
-            first += 1 if gated else len(part)
+            first += len(part)
         return matrix
 
     def linear(self, x: Floats, matrix: Matrix, out: Floats | None = None) -> Floats:
@@ -173,10 +147,65 @@ class Kernels:
         self.context.rms_norm(native_dtype(arithmetic), x, weight, eps, y)
         return y
 
-    def swiglu(self, x: Floats, arithmetic: Arithmetic) -> Floats:
-        """silu(gate) * up, where a row of x holds its gates and then its ups."""
+    def swiglu(self, x: Floats, arithmetic: Arithmetic, activation: str = "silu") -> Floats:
+        """activation(gate) * up, where a row of x holds its gates and then its ups."""
         y = np.empty((len(x), x.shape[1] // 2), np.float32)
-        self.context.swiglu(native_dtype(arithmetic), x, y)
+        self.context.swiglu(native_dtype(arithmetic), native.Activation[activation], x, y)
+        return y
+
+    def gate(self, x: Floats, gates: Floats, arithmetic: Arithmetic) -> Floats:
+        """x * sigmoid(gates), which are as wide as x or of width 1."""
+        y = np.empty(x.shape, np.float32)
+        self.context.gate(native_dtype(arithmetic), x, gates, y)
+        return y
+
+    def route(
+        self, logits: Floats, spec: ExpertsSpec, bias: Floats | None, arithmetic: Arithmetic
+    ) -> tuple[Ints, Floats]:
+        """Each token's experts, in the order of their ids, and their weights: NaN if a logit is not finite."""
+        ids, weights = self.context.route(native_dtype(arithmetic), layers.router(spec, bias), logits)
+        return ids.reshape(-1, spec.per_token), weights.reshape(-1, spec.per_token)
+
+    def experts(
+        self,
+        x: Floats,
+        ids: Ints,
+        weights: Floats,
+        gate_up: NDArray[Any],
+        down: NDArray[Any],
+        arithmetic: Arithmetic,
+    ) -> Floats:
+        """The weighted sum of each token's experts, as `route` gives them. Only chosen ones are packed."""
+        chosen, places = np.unique(ids, return_inverse=True)
+        if ((chosen < 0) | (chosen >= len(down))).any():
+            raise ValueError("there is no such expert")
+        memory = weight_memory([gate_up.shape, down.shape], arithmetic)
+        experts = layers.experts(
+            [self.pack([gate_up[expert]], arithmetic, gated=True, memory=memory) for expert in chosen],
+            [self.pack([down[expert]], arithmetic, memory=memory) for expert in chosen],
+        )
+        y = np.empty(x.shape, np.float32)
+        places = places.reshape(ids.shape).astype(np.int32)
+        self.context.mix(native_dtype(arithmetic), x, places, weights, experts, y)
+        return y
+
+    def gated_delta(
+        self,
+        x: Floats,
+        lengths: Sequence[int],
+        config: ModelConfig,
+        spec: DeltaSpec,
+        weights: Sequence[Floats],
+        arithmetic: Arithmetic,
+    ) -> Floats:
+        """Over whole sequences that lie end to end. `weights` are conv1d's, A_log, dt_bias and the norm's."""
+        counts, slots = np.asarray(lengths, np.int32), np.arange(len(lengths), dtype=np.int32)
+        states = native.States(len(slots), 1, layers.delta_shape(spec).state_floats)
+        layer = layers.delta(config, spec, 0, weights)
+        y = np.empty((len(x), spec.output_width), np.float32)
+        self.context.gated_delta(
+            native_dtype(arithmetic), x, np.zeros_like(counts), counts, slots, states, layer, y
+        )
         return y
 
     def attention(
@@ -195,8 +224,8 @@ class Kernels:
         counts = np.asarray(lengths, np.int32)
         used = -(-counts // page_size(arithmetic))
         pages = ((np.cumsum(used) - used)[:, None] + np.arange(used.max())).astype(np.int32)
-        cache = new_cache(int(used.sum()), 1, config.num_key_value_heads, config.head_dim, arithmetic)
-        layer = attention_layer(config, spec, 0, head_norms)
+        cache = kv_store(config, arithmetic, int(used.sum()), layers=1)
+        layer = layers.attention(config, spec, 0, head_norms)
         y = np.empty((len(qkv), config.num_attention_heads * config.head_dim), np.float32)
         self.context.attention(qkv.copy(), np.zeros_like(counts), counts, pages, cache, layer, y)
         return y

@@ -12,7 +12,7 @@ from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels, Matrix, weight_memory
 from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing
 from trueroll.models.checkpoint import as_array, check_adapters
-from trueroll.models.decoder import weight_shapes
+from trueroll.models.weights import is_matrix, weight_shapes
 
 
 class Packer:
@@ -36,7 +36,7 @@ class Packer:
         self._shapes = weight_shapes(config)
         self._matrices: dict[tuple[str, ...], Matrix] = {}
         self._memory = weight_memory(
-            [shape for shape in self._shapes.values() if len(shape) == 2], arithmetic
+            [shape for name, shape in self._shapes.items() if is_matrix(name, shape)], arithmetic
         )
 
     def matrix(self, *modules: str, gated: bool = False) -> Matrix:
@@ -45,14 +45,32 @@ class Packer:
             self._matrices[modules] = self._sharing.matrix(modules, self.fingerprint, pack)
         return self._matrices[modules]
 
+    def experts(self, module: str) -> tuple[list[Matrix], list[Matrix]]:
+        """Each expert's gate_up_proj, and each one's down_proj."""
+
+        def stack(name: str, gated: bool) -> list[Matrix]:
+            return self._sharing.matrix(name, self.fingerprint, partial(self._pack_experts, name, gated))
+
+        return stack(f"{module}.gate_up_proj", gated=True), stack(f"{module}.down_proj", gated=False)
+
     def _pack(self, modules: tuple[str, ...], gated: bool) -> Matrix:
         names = [f"{module}.weight" for module in modules]
         biases = [self.vector(m, "bias") if f"{m}.bias" in self._shapes else None for m in modules]
-        parts = [self._merged(name) for name in names]
+        parts = [self._merged(name, self._checkpoint.read(name)) for name in names]
         matrix = self._kernels.pack(parts, self._arithmetic, biases, gated=gated, memory=self._memory)
         for name, checksums, finite in zip(names, matrix.checksums, matrix.finite, strict=True):
             self.fingerprint.add(name, checksums, finite)
         return matrix
+
+    def _pack_experts(self, name: str, gated: bool) -> list[Matrix]:
+        weights = self._checkpoint.read(name)
+        matrices = [
+            self._kernels.pack([self._merged(name, weight, expert)], self._arithmetic, gated=gated, memory=self._memory)
+            for expert, weight in enumerate(weights)
+        ]
+        checksums = np.concatenate([matrix.checksums[0] for matrix in matrices])
+        self.fingerprint.add(name, checksums, all(matrix.finite[0] for matrix in matrices))
+        return matrices
 
     def vector(self, module: str, kind: str = "weight") -> Floats:
         name = f"{module}.{kind}"
@@ -60,9 +78,8 @@ class Packer:
         self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
         return values
 
-    def _merged(self, name: str) -> NDArray[Any]:
-        weight = self._checkpoint.read(name)
+    def _merged(self, name: str, weight: NDArray[Any], *expert: int) -> NDArray[Any]:
         if name not in self._adapters:
             return weight
         a, b, scale = self._adapters[name]
-        return self._kernels.merge_lora(weight, as_array(a), as_array(b), scale)
+        return self._kernels.merge_lora(weight, as_array(a)[expert], as_array(b)[expert], scale)

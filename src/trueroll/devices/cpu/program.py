@@ -1,12 +1,20 @@
 """The forward pass as a program for the C++ core, so that a step is one call and gives up the GIL once."""
 
-from enum import IntEnum
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
 
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.devices.cpu.kernels import Kernels, attention_layer, native, native_dtype
+from trueroll.devices.base import Floats
+from trueroll.devices.cpu import layers
+from trueroll.devices.cpu.cache import attention_layers
+from trueroll.devices.cpu.kernels import Kernels
+from trueroll.devices.cpu.layers import native, native_dtype
 from trueroll.devices.cpu.packing import Packer
 from trueroll.models import ModelConfig, decoder
+
+_DELTA_WEIGHTS = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
 
 
 def build_program(config: ModelConfig, weights: Packer, arithmetic: Arithmetic, kernels: Kernels) -> Any:
@@ -16,20 +24,31 @@ def build_program(config: ModelConfig, weights: Packer, arithmetic: Arithmetic, 
     return program
 
 
-class _Buffer(IntEnum):
-    """Each kind of op writes to one buffer, which the next layer reuses."""
-
-    STREAM = 0
-    PROJECTED = 1
-    ATTENDED = 2
-    INPUT = 3  # This and the next are operands: rounded and laid out for a matmul.
-    GATED = 4
+@dataclass
+class _Buffer:
+    number: int
 
 
-class _Value(NamedTuple):
-    buffer: _Buffer
-    write: int  # Which of the buffer's successive contents.
-    norm: str | None = None  # An RMS norm that is still due. It is fused into whatever reads the value.
+class _Buffers:
+    """Hands out the lowest number that no value holds any more, so that each layer reuses the last one's."""
+
+    def __init__(self) -> None:
+        self._held: WeakValueDictionary[int, _Buffer] = WeakValueDictionary()
+
+    def take(self) -> _Buffer:
+        buffer = _Buffer(next(number for number in count() if number not in self._held))
+        self._held[buffer.number] = buffer
+        return buffer
+
+
+@dataclass
+class _Value:
+    """Each of its forms is computed when an op first needs it, and only once."""
+
+    rows: _Buffer | None = None
+    operand: _Buffer | None = None  # Rounded and laid out for a matmul.
+    # An RMS norm that is still due: its input and weight. A matmul fuses it into the operand.
+    norm: "tuple[_Value, list[float]] | None" = None
 
 
 class _ProgramBuilder:
@@ -37,57 +56,104 @@ class _ProgramBuilder:
 
     def __init__(self, program: Any, config: ModelConfig, weights: Packer) -> None:
         self._program, self._config, self._weights = program, config, weights
-        self._writes = dict.fromkeys(_Buffer, 0)
+        self._row_buffers, self._operand_buffers = _Buffers(), _Buffers()
 
     def embed(self, table: str) -> _Value:
-        self._program.embed(self._weights.matrix(table).packed, _Buffer.STREAM)
-        return self._written(_Buffer.STREAM)
+        return self._call(self._program.embed, self._weights.matrix(table).packed)
 
     def rms_norm(self, x: _Value, norm: str) -> _Value:
-        self._live(x)
-        return x._replace(norm=norm)
+        return _Value(norm=(x, self._norm_weight(norm).tolist()))
 
     def linear(self, x: _Value, *projections: str, add: _Value | None = None) -> _Value:
-        y = _Buffer.PROJECTED if add is None else self._live(add)
-        self._program.linear(self._operand(x), self._weights.matrix(*projections).packed, add is not None, y)
-        return self._written(y)
+        operand, matrix = self._operand(x), self._weights.matrix(*projections).packed
+        y = self._row_buffers.take() if add is None else self._overwrite(add)
+        self._program.linear(operand, matrix, add is not None, y.number)
+        return _Value(y)
 
-    def swiglu(self, x: _Value, gate: str, up: str) -> _Value:
-        matrix = self._weights.matrix(gate, up, gated=True)
-        self._program.gated_linear(self._operand(x), matrix.packed, _Buffer.GATED)
-        return self._written(_Buffer.GATED)
+    def swiglu(self, x: _Value, *projections: str) -> _Value:
+        operand, matrix = self._operand(x), self._weights.matrix(*projections, gated=True).packed
+        y = self._operand_buffers.take()
+        self._program.gated_linear(operand, matrix, native.Activation[self._config.activation], y.number)
+        return _Value(operand=y)
 
     def attention(
         self, qkv: _Value, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
     ) -> _Value:
-        norms = [self._weights.vector(norm) for norm in head_norms or ()]
-        spec = attention_layer(self._config, self._config.layers[layer].attention, layer, norms)
-        self._program.attention(self._live(qkv), spec, outputs_only, _Buffer.ATTENDED)
-        self._written(qkv.buffer)  # Rotated in place.
-        return self._written(_Buffer.ATTENDED)
+        spec = self._config.attention_layers[layer]
+        place = attention_layers(self._config, windowed=spec.window > 0).index(layer)
+        norms = [self._norm_weight(norm) for norm in head_norms or ()]
+        rotated = self._overwrite(qkv)
+        attention = layers.attention(self._config, spec, place, norms)
+        return self._call(self._program.attention, rotated.number, attention, outputs_only)
+
+    def gated_delta(self, x: _Value, layer: int, module: str) -> _Value:
+        specs = self._config.delta_layers
+        weights = [self._weights.vector(module, name) for name in _DELTA_WEIGHTS]
+        delta = layers.delta(self._config, specs[layer], list(specs).index(layer), weights)
+        return self._call(self._program.gated_delta, self._rows(x), delta)
+
+    def experts(self, x: _Value, layer: int, router: str, experts: str) -> _Value:
+        spec, logits = self._config.expert_layers[layer], self.linear(x, router)
+        bias = self._weights.vector(router, "e_score_correction_bias") if spec.sigmoid else None
+        inputs = (self._operand(x), self._rows(logits))
+        matrices = layers.experts(*self._weights.experts(experts))
+        return self._call(self._program.experts, *inputs, layers.router(spec, bias), matrices)
 
     def outputs(self, x: _Value) -> _Value:
-        self._program.keep_outputs(self._live(x))
-        return self._written(x.buffer)
+        y = self._overwrite(x)
+        self._program.keep_outputs(y.number)
+        return _Value(y)
+
+    def columns(self, x: _Value, indices: decoder.Columns) -> _Value:
+        return self._call(self._program.columns, self._rows(x), indices)
+
+    def concat(self, *parts: _Value) -> _Value:
+        return self._call(self._program.concat, [self._rows(part) for part in parts])
+
+    def scale(self, x: _Value, factor: float) -> _Value:
+        return self._call(self._program.scale, self._rows(x), factor)
+
+    def add(self, x: _Value, y: _Value) -> _Value:
+        return self._call(self._program.add, self._rows(x), self._rows(y))
+
+    def gate(self, x: _Value, gates: _Value) -> _Value:
+        return self._call(self._program.gate, self._rows(x), self._rows(gates))
 
     def finish(self, x: _Value) -> None:
-        self._program.finish(x.buffer, self._norm(x), self._config.rms_norm_eps)
+        self._program.finish(self._rows(x))
 
-    def _operand(self, x: _Value) -> _Buffer:
-        if x.buffer == _Buffer.GATED:
-            return self._live(x)
-        self._program.operand(x.buffer, self._norm(x), self._config.rms_norm_eps, _Buffer.INPUT)
-        return _Buffer.INPUT
+    def _call(self, op: Any, *arguments: Any) -> _Value:
+        """For an op whose last argument is a buffer of its own."""
+        y = self._row_buffers.take()
+        op(*arguments, y.number)
+        return _Value(y)
 
-    def _norm(self, x: _Value) -> list[float]:
-        self._live(x._replace(norm=None))
-        return [] if x.norm is None else self._weights.vector(x.norm).tolist()
+    def _rows(self, x: _Value) -> int:
+        if x.norm:
+            source, weight = x.norm
+            x.rows = self._call(self._program.rms_norm, self._rows(source), weight, self._eps).rows
+            x.norm = None
+        assert x.rows, "the forward pass reads a value that was overwritten, or that only a matmul can read"
+        return x.rows.number
 
-    def _live(self, x: _Value) -> _Buffer:
-        assert x.norm is None, "only a matmul reads a normalised value"
-        assert self._writes[x.buffer] == x.write, "the forward pass reads a value that was overwritten"
-        return x.buffer
+    def _operand(self, x: _Value) -> int:
+        if x.operand is None:
+            source, weight = x.norm or (x, [])
+            x.operand = self._operand_buffers.take()
+            self._program.operand(self._rows(source), weight, self._eps, x.operand.number)
+        return x.operand.number
 
-    def _written(self, buffer: _Buffer) -> _Value:
-        self._writes[buffer] += 1
-        return _Value(buffer, self._writes[buffer])
+    def _overwrite(self, x: _Value) -> _Buffer:
+        """Takes x's rows from it, for an op that works in place."""
+        self._rows(x)
+        buffer, x.rows = x.rows, None
+        assert buffer
+        return buffer
+
+    def _norm_weight(self, norm: str) -> Floats:
+        weight = self._weights.vector(norm)
+        return weight + 1 if self._config.centered_norms else weight
+
+    @property
+    def _eps(self) -> float:
+        return self._config.rms_norm_eps

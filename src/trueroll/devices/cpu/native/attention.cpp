@@ -8,7 +8,6 @@ namespace trueroll {
 namespace {
 
 constexpr int kTaskRows = 2 * kMaxTileRows;  // Query rows that pass over a page while it is in L1.
-constexpr int kMaxPosition = 1 << 24;        // Positions must be exact in fp32.
 
 // Taylor series in double, around the nearest quarter turn. libm's results differ from system to system.
 void cos_sin(float angle, float& cosine, float& sine) {
@@ -24,81 +23,78 @@ void cos_sin(float angle, float& cosine, float& sine) {
   sine = float(around[(quarters + 3) % 4]);
 }
 
-int checked(int size, int limit) {
-  require(size > 0 && size <= limit, "a size of the cache is out of range");
-  return size;
-}
-
 }  // namespace
 
-void rope_table(const std::vector<float>& frequencies, Rows table) {
-  const int half = int(frequencies.size());
-  require(table.width == 2 * half && table.count <= kMaxPosition, "the table has the wrong shape");
-  for (float frequency : frequencies) require(frequency >= 0 && frequency <= 4, "a frequency is out of range");
-  for (int position = 0; position < table.count; ++position) {
-    float* turn = table.row(position);
-    for (int i = 0; i < half; ++i) cos_sin(float(position) * frequencies[i], turn[i], turn[half + i]);
-  }
+Rope::Rope(std::vector<float> frequencies, float factor) : frequencies_(std::move(frequencies)), factor_(factor) {
+  for (float frequency : frequencies_) require(frequency >= 0 && frequency <= 4, "a frequency is out of range");
+  require(std::isfinite(factor), "RoPE's factor is out of range");
+}
+
+void Rope::turn(int position, float* y) const {
+  for (int i = 0; i < pairs(); ++i) cos_sin(float(position) * frequencies_[i], y[i], y[pairs() + i]);
+  for (int i = 0; i < 2 * pairs(); ++i) y[i] *= factor_;
+}
+
+void rope_table(const Rope& rope, Rows table) {
+  require(table.width == 2 * rope.pairs() && table.count <= kMaxPosition, "the table has the wrong shape");
+  for (int position = 0; position < table.count; ++position) rope.turn(position, table.row(position));
 }
 
 Cache::Cache(int pages, int layers, int heads, int dim, Dtype dtype)
-    : pages(checked(pages, 1 << 24)), layers(checked(layers, 1 << 10)), heads(checked(heads, 1 << 10)),
-      dim(checked(dim, 1 << 10)), page_size(trueroll::page_size(dtype)), dtype(dtype),
+    : pages(within(pages, 0, 1 << 24)), layers(within(layers, 0, 1 << 10)), heads(within(heads, 1, 1 << 10)),
+      dim(within(dim, 1, 1 << 10)), page_size(trueroll::page_size(dtype)), dtype(dtype),
       key_bytes(Matrix::bytes(kChainPage, dim, dtype, dtype != Dtype::kFloat32, false)),
       value_panel_bytes(Matrix::bytes(kPanel, kChainPage, dtype, dtype != Dtype::kFloat32, false)),
       head_bytes(dtype == Dtype::kInt16 ? PageLayout(dim).words * 4 : key_bytes + parts_of(dim, kPanel) * value_panel_bytes),
       // An odd number of heads' worth, so that one head's pages spread over the CPU cache's sets.
-      page_bytes((size_t(layers) * heads | 1) * head_bytes), memory_(pages * page_bytes),
+      page_bytes(layers ? (size_t(layers) * heads | 1) * head_bytes : 0), memory_(pages * page_bytes),
       data_(memory_.take(pages * page_bytes)) {
   require(dim % 2 == 0, "the head dimension must be even");
   require(dtype != Dtype::kInt16 || dim <= kMaxHeadDim, "the head dimension is too large for exact sums");
 }
 
 void Cache::copy_page(int from, int to) {
+  if (layers == 0) return;
   require(from >= 0 && from < pages && to >= 0 && to < pages, "a page is outside the cache");
   std::memmove(data_ + to * page_bytes, data_ + from * page_bytes, page_bytes);
 }
 
-Attention::Attention(Context& context, Cache& cache, std::vector<Sequence> sequences)
-    : context_(context), cache_(cache), sequences_(std::move(sequences)) {
-  for (Sequence& s : sequences_) {
-    require(s.start >= 0 && s.count > 0 && s.count <= kMaxPosition - s.start, "a position is out of range");
-    require(s.count <= kMaxPosition - tokens(), "the batch is too large");
-    require(s.outputs >= 0 && s.outputs <= s.count, "a sequence has more outputs than tokens");
+Attention::Attention(Context& context, Cache& cache, const Batch& batch, PageTables tables)
+    : context_(context), cache_(cache), batch_(batch), tables_(std::move(tables)) {
+  if (cache.layers == 0) return;
+  require(tables_.size() == batch.sequences.size(), "a batch needs one page table per sequence");
+  for (size_t index = 0; index < tables_.size(); ++index) {
+    const Sequence& s = batch.sequences[index];
+    std::vector<int32_t>& pages = tables_[index];
     const size_t used = parts_of(s.start + s.count, cache_.page_size);
-    require(used <= s.pages.size(), "a page table is too short");
-    s.pages.resize(used);
-    for (int32_t page : s.pages) require(page >= 0 && page < cache.pages, "a page is outside the cache");
-    for (int i = 0; i < s.count; ++i) {
-      if (i >= s.count - s.outputs) output_rows_.push_back(tokens());
-      slots_.push_back({s.pages[(s.start + i) / cache_.page_size], s.start + i});
-    }
+    require(used <= pages.size(), "a page table is too short");
+    pages.resize(used);
+    for (int32_t page : pages) require(page >= 0 && page < cache.pages, "a page is outside the cache");
+    for (int i = s.start; i < s.start + s.count; ++i) slots_.push_back({pages[i / cache_.page_size], i});
   }
 }
 
-const float* Attention::turns(const std::vector<float>& frequencies) {
-  std::vector<float>& table = turns_[frequencies];
+const float* Attention::turns(const Rope& rope) {
+  std::vector<float>& table = turns_[rope];
   if (!table.empty()) return table.data();
-  const int half = cache_.dim / 2;
-  require(int(frequencies.size()) == half, "RoPE needs one frequency per pair of the head dimension");
-  for (float frequency : frequencies) require(frequency >= 0 && frequency <= 4, "a frequency is out of range");
+  require(rope.pairs() <= cache_.dim / 2, "RoPE has more frequencies than the head dimension has pairs");
   table.resize(slots_.size() * cache_.dim);
-  context_.each_row(Dtype::kFloat32, tokens(), cache_.dim * 4, [&](int row) {
-    float* turn = table.data() + size_t(row) * cache_.dim;
-    for (int i = 0; i < half; ++i) cos_sin(float(slots_[row].position) * frequencies[i], turn[i], turn[half + i]);
+  context_.each_row(Dtype::kFloat32, batch_.tokens, cache_.dim * 4, [&](int row) {
+    rope.turn(slots_[row].position, table.data() + size_t(row) * cache_.dim);
   });
   return table.data();
 }
 
 std::vector<Attention::Task> Attention::cut(bool outputs_only, int group) const {
-  const int queries = outputs_only ? int(output_rows_.size()) : tokens();
+  const int queries = outputs_only ? int(batch_.output_rows.size()) : batch_.tokens;
   const int most = std::max(1, int(std::min<int64_t>(kTaskRows / group,
                                                      int64_t(queries) * cache_.heads / context_.pool.threads())));
   std::vector<Task> tasks;
-  int row = 0, y_row = 0;
-  for (const Sequence& s : sequences_) {
+  int y_row = 0;
+  for (size_t index = 0; index < tables_.size(); ++index) {
+    const Sequence& s = batch_.sequences[index];
     for (int i = outputs_only ? s.count - s.outputs : 0; i < s.count; i += most) {
-      const Span span{s.pages.data(), s.start + i, std::min(most, s.count - i), row + i, y_row};
+      const Span span{tables_[index].data(), s.start + i, std::min(most, s.count - i), s.row + i, y_row};
       const int before = span.position / cache_.page_size;
       y_row += span.count;
       if (!tasks.empty() && tasks.back().tokens + span.count <= most) {
@@ -115,31 +111,31 @@ std::vector<Attention::Task> Attention::cut(bool outputs_only, int group) const 
       }
       tasks.push_back({{span}, span.count, before});
     }
-    row += s.count;
   }
   return tasks;
 }
 
 void Attention::run(const AttentionLayer& layer, Rows qkv, bool outputs_only, Rows y) {
-  const int dim = cache_.dim;
+  const int dim = cache_.dim, tokens = batch_.tokens;
+  require(layer.score_divisor > 0, "the scores' divisor is out of range");
   require(layer.index >= 0 && layer.index < cache_.layers && layer.window >= 0, "the layer is out of range");
   require(layer.heads > 0 && layer.heads <= 1 << 10 && layer.heads % cache_.heads == 0,
           "query heads must be a multiple of KV heads");
   require(cache_.dtype != Dtype::kInt16 || layer.heads / cache_.heads <= kMaxQueries,
           "too many query heads share a KV head");
-  require(qkv.count == tokens() && qkv.width == (layer.heads + 2 * cache_.heads) * dim, "qkv has the wrong shape");
-  require(y.count == (outputs_only ? int(output_rows_.size()) : tokens()) && y.width == layer.heads * dim,
+  require(qkv.count == tokens && qkv.width == (layer.heads + 2 * cache_.heads) * dim, "qkv has the wrong shape");
+  require(y.count == (outputs_only ? int(batch_.output_rows.size()) : tokens) && y.width == layer.heads * dim,
           "the output has the wrong shape");
   for (auto* norm : {&layer.query_norm, &layer.key_norm}) {
     require(norm->empty() || int(norm->size()) == dim, "a head norm has the wrong size");
   }
   // Two tokens share each word of a page's values, so one thread stores a page's tokens, in order.
   std::vector<int> edges;
-  for (int row = 0; row < tokens(); ++row) {
+  for (int row = 0; row < tokens; ++row) {
     if (row == 0 || slots_[row].page != slots_[row - 1].page) edges.push_back(row);
   }
-  edges.push_back(tokens());
-  const float* turn = turns(layer.frequencies);
+  edges.push_back(tokens);
+  const float* turn = turns(layer.rope);
   context_.run(cache_.dtype, int(edges.size()) - 1, [&](int item) {
     for (int row = edges[item]; row < edges[item + 1]; ++row) store(layer, turn + size_t(row) * dim, qkv.row(row), row);
   });
@@ -159,7 +155,7 @@ void Attention::store(const AttentionLayer& layer, const float* turn, float* qkv
   for (int head = 0; head < layer.heads + cache_.heads; ++head) {
     const std::vector<float>& norm = head < layer.heads ? layer.query_norm : layer.key_norm;
     if (!norm.empty()) context_.rms_norm(cache_.dtype, qkv + head * dim, norm.data(), dim, layer.eps, qkv + head * dim);
-    isa.rotate(qkv + head * dim, turn, turn + dim / 2, dim / 2);
+    isa.rotate(qkv + head * dim, turn, turn + layer.rope.pairs(), layer.rope.pairs());
   }
   float* key = qkv + layer.heads * dim;
   float* value = key + cache_.heads * dim;
@@ -197,7 +193,7 @@ void Attention::attend_exactly(const AttentionLayer& layer, const Task& task, in
   Queries& q = *queries;
   const ExactSums& exact = context_.exact_sums;
   const int dim = cache_.dim, group = layer.heads / cache_.heads;
-  const float scale = float(0x1.71547652b82fep0 / std::sqrt(double(dim)));  // Scores are in bits: log2(e).
+  const float scale = float(0x1.71547652b82fep0 / layer.score_divisor);  // Scores are in bits: log2(e).
   auto first_seen = [&](int position) { return layer.window ? std::max(0, position + 1 - layer.window) : 0; };
   // Rows [top, top + rows) take in pages [begin, end) of a table. `after` is the page that this thread reads next.
   auto pass = [&](int top, int rows, const int32_t* pages, int begin, int end, int32_t after) {
@@ -279,7 +275,7 @@ void Attention::attend_in_chains(const AttentionLayer& layer, const Task& task, 
       });
     }
   });
-  const float scale = 1.f / std::sqrt(float(dim));
+  const float scale = 1.f / float(layer.score_divisor);
   each_query(task, head, group, [&](int row, const Span& span, int token, int) {
     const int end = span.position + token + 1, first = layer.window ? std::max(0, end - layer.window) : 0;
     totals[row] = isa.softmax(dtype, scores + row * score_stride, first, end,

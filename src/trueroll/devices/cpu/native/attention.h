@@ -1,12 +1,14 @@
 // Causal attention over paged KV, with the head norms and RoPE that come before it.
 //
 // In arithmetic 1, a score is one chain over the head dimension. A weight is exp((score - the row's maximum) /
-// sqrt(dim)). An output is one chain of weight x value over key position, divided by the row sum of the weights.
+// the divisor). An output is one chain of weight x value over key position, divided by the row sum of the weights.
 // In arithmetic 2, a running softmax takes in page after page, counted from the sequence's first token.
 // So in both, neither the split into chunks nor reading shared pages once for many sequences shows in the bits.
 #pragma once
 #include <map>
+#include <tuple>
 
+#include "batch.h"
 #include "linear.h"
 
 namespace trueroll {
@@ -15,9 +17,25 @@ namespace trueroll {
 constexpr int kChainPage = kPanel;
 constexpr int page_size(Dtype dtype) { return dtype == Dtype::kInt16 ? kExactPage : kChainPage; }
 
-// Row p becomes the cosines and then the sines by which RoPE turns position p. Other devices look them up.
-void rope_table(const std::vector<float>& frequencies, Rows table);
+class Rope {
+ public:
+  Rope(std::vector<float> frequencies, float factor);
+  int pairs() const { return int(frequencies_.size()); }
+  // Writes the cosines and then the sines by which a position turns, times the factor.
+  void turn(int position, float* y) const;
+  bool operator<(const Rope& other) const {
+    return std::tie(factor_, frequencies_) < std::tie(other.factor_, other.frequencies_);
+  }
 
+ private:
+  std::vector<float> frequencies_;
+  float factor_;
+};
+
+// Row p becomes the turn of position p. Other devices look them up.
+void rope_table(const Rope&, Rows table);
+
+// The KV pages of some layers, or of none.
 class Cache {
  public:
   Cache(int pages, int layers, int heads, int dim, Dtype dtype);
@@ -38,15 +56,12 @@ class Cache {
   char* data_;
 };
 
-struct Sequence {
-  int start, count;  // It feeds positions [start, start + count),
-  int outputs;       // of which the last `outputs` need a result.
-  std::vector<int32_t> pages;
-};
+using PageTables = std::vector<std::vector<int32_t>>;  // One for each sequence.
 
 struct AttentionLayer {
   int index, heads, window;  // A window of 0 sees every earlier key.
-  std::vector<float> frequencies;  // RoPE's.
+  Rope rope;
+  double score_divisor;
   std::vector<float> query_norm, key_norm;  // Empty: no norm.
   float eps;
 };
@@ -54,14 +69,13 @@ struct AttentionLayer {
 // One step's sequences, checked against the cache and cut into tasks. It serves every layer.
 class Attention {
  public:
-  Attention(Context&, Cache&, std::vector<Sequence>);
+  Attention(Context&, Cache&, const Batch&, PageTables);
 
   // A row of `qkv` holds a token's query heads, key heads and value heads; it is rotated in place. Stores
   // every token's KV, and then writes a row of `y` per token, or per output.
   void run(const AttentionLayer&, Rows qkv, bool outputs_only, Rows y);
 
-  int tokens() const { return int(slots_.size()); }
-  const std::vector<int>& output_rows() const { return output_rows_; }
+  const Cache& cache() const { return cache_; }
 
  private:
   struct Slot {
@@ -78,7 +92,7 @@ class Attention {
   };
 
   std::vector<Task> cut(bool outputs_only, int group) const;
-  const float* turns(const std::vector<float>& frequencies);
+  const float* turns(const Rope&);
   void store(const AttentionLayer&, const float* turn, float* qkv, int row) const;
   void attend_in_chains(const AttentionLayer&, const Task&, int head, Rows qkv, Rows y) const;
   void attend_exactly(const AttentionLayer&, const Task&, int head, Rows qkv, Rows y) const;
@@ -87,11 +101,10 @@ class Attention {
 
   Context& context_;
   Cache& cache_;
-  std::vector<Sequence> sequences_;
+  const Batch& batch_;
+  PageTables tables_;
   std::vector<Slot> slots_;
-  std::vector<int> output_rows_;
-  // By RoPE's frequencies. Per token: dim / 2 cosines, then the sines.
-  std::map<std::vector<float>, std::vector<float>> turns_;
+  std::map<Rope, std::vector<float>> turns_;  // Each token's.
   std::vector<Task> tasks_[2];  // By outputs_only.
 };
 

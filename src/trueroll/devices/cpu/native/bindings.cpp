@@ -22,6 +22,7 @@ using In = Array<const float, 2>;
 using Out = Array<float, 2>;
 using Vector = Array<const float, 1>;
 using Ints = Array<const int32_t, 1>;
+using Table = Array<const int32_t, 2>;
 using NoGil = nb::gil_scoped_release;
 
 // An array that is written must be the caller's own, never a converted copy.
@@ -42,9 +43,9 @@ Rows same_shape(const Out& y, const In& x) {
   return rows_of(y);
 }
 
-template <class T>
-std::vector<T> copy_of(const Array<const T, 1>& array) {
-  return {array.data(), array.data() + array.size()};
+template <class AnyArray>
+auto copy_of(const AnyArray& array) {
+  return std::vector(array.data(), array.data() + array.size());
 }
 
 template <class T>
@@ -55,17 +56,42 @@ nb::ndarray<nb::numpy, T, nb::ndim<1>> to_numpy(std::vector<T> values) {
   return {owned->data(), {owned->size()}, owner};
 }
 
-std::vector<Sequence> sequences_of(const Ints& starts, const Ints& counts, const Ints& outputs,
-                                   const Array<const int32_t, 2>& pages) {
-  const size_t size = starts.size(), width = pages.shape(1);
-  require(counts.size() == size && outputs.size() == size && pages.shape(0) == size,
-          "a batch needs one start, count, output count and page table per sequence");
-  std::vector<Sequence> sequences;
-  for (size_t s = 0; s < size; ++s) {
-    const int32_t* table = pages.data() + s * width;
-    sequences.push_back({starts(s), counts(s), outputs(s), {table, table + width}});
+Batch batch_of(const Ints& starts, const Ints& counts, const Ints& outputs) {
+  require(counts.size() == starts.size() && outputs.size() == starts.size(),
+          "a batch needs one start, count and output count per sequence");
+  Batch batch;
+  for (size_t s = 0; s < starts.size(); ++s) batch.add(starts(s), counts(s), outputs(s));
+  return batch;
+}
+
+PageTables tables_of(const Table& pages) {
+  PageTables tables;
+  const size_t width = pages.shape(1);
+  for (size_t s = 0; s < pages.shape(0); ++s) tables.emplace_back(pages.data() + s * width, pages.data() + (s + 1) * width);
+  return tables;
+}
+
+const Operand& operand_of(Context& context, Dtype dtype, const In& x) {
+  thread_local Operand operand;
+  to_operand(context, rows_of(x), nullptr, 0, dtype, operand);
+  return operand;
+}
+
+void run(Program& program, Ints token_ids, Ints starts, Ints counts, Ints outputs, Table pages, Table window_pages,
+         std::optional<Ints> slots, std::optional<Array<int32_t, 3>> routing, Cache& cache, Cache& window_cache,
+         States& states, Out y) {
+  require(!routing || routing->shape(0) == token_ids.size(), "the routing has the wrong shape");
+  NoGil released;
+  const Batch batch = batch_of(starts, counts, outputs);
+  Attention full(program.context(), cache, batch, tables_of(pages));
+  Attention windowed(program.context(), window_cache, batch, tables_of(window_pages));
+  Step step{copy_of(token_ids), batch, full, windowed, {}, states, nullptr, 0, 0, rows_of(y)};
+  if (slots) step.slots = copy_of(*slots);
+  if (routing) {
+    step.routing = routing->data();
+    step.routed_layers = length(routing->shape(1)), step.per_token = length(routing->shape(2));
   }
-  return sequences;
+  program.run(step);
 }
 
 template <class T>
@@ -109,11 +135,12 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // An engine's daemon thread may outlive the module.
   nb::enum_<Dtype>(m, "Dtype").value("float32", Dtype::kFloat32).value("bfloat16", Dtype::kBfloat16)
       .value("int16", Dtype::kInt16);
+  nb::enum_<Activation>(m, "Activation").value("silu", Activation::kSilu).value("gelu", Activation::kGelu);
   m.def("page_size", &page_size);
-  m.def("rope_table", [](std::vector<float> frequencies, Out table) {
+  m.def("rope_table", [](std::vector<float> frequencies, Out table, float factor) {
     NoGil released;
-    rope_table(frequencies, rows_of(table));
-  }, nb::arg(), kOut);
+    rope_table(Rope(frequencies, factor), rows_of(table));
+  }, nb::arg(), kOut, nb::arg("factor") = 1.f);
   m.attr("MAX_VOCABULARY") = kMaxVocabulary;
   m.attr("DRAW_BYTES") = sizeof(Draw);
   m.def("available_isas", [] {
@@ -140,8 +167,20 @@ NB_MODULE(_native, m) {
       .def_ro("page_bytes", &Cache::page_bytes)
       .def("copy_page", &Cache::copy_page);
 
-  nb::class_<AttentionLayer>(m, "AttentionLayer")
-      .def(nb::init<int, int, int, std::vector<float>, std::vector<float>, std::vector<float>, float>());
+  nb::class_<States>(m, "States")
+      .def(nb::init<int, int, size_t>())
+      .def_ro("slot_bytes", &States::slot_bytes)
+      .def("copy", &States::copy);
+
+  using Floats = std::vector<float>;
+  nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
+  nb::class_<AttentionLayer>(m, "AttentionLayer").def(nb::init<int, int, int, Rope, double, Floats, Floats, float>());
+  nb::class_<DeltaShape>(m, "DeltaShape")
+      .def(nb::init<int, int, int, int, int>())
+      .def_prop_ro("state_floats", &DeltaShape::state_floats);
+  nb::class_<DeltaLayer>(m, "DeltaLayer").def(nb::init<int, DeltaShape, Floats, Floats, Floats, Floats, float>());
+  nb::class_<Router>(m, "Router").def(nb::init<int, bool, bool, int, int, float, Floats>());
+  nb::class_<Expert>(m, "Expert").def(nb::init<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>());
 
   nb::class_<Context>(m, "Context")
       .def("__init__", [](Context* self, const std::string& name, int threads) {
@@ -153,23 +192,44 @@ NB_MODULE(_native, m) {
       })
       .def("linear", [](Context& self, In x, const Matrix& w, Out y) {
         NoGil released;
-        thread_local Operand operand;
-        to_operand(self, rows_of(x), nullptr, 0, w.dtype, operand);
-        linear(self, operand, w, false, rows_of(y));
+        const Operand& operand = operand_of(self, w.dtype, x);
+        linear(self, operand, {{&w, 0, operand.rows}}, false, rows_of(y));
       }, nb::arg(), nb::arg(), kOut)
       .def("rms_norm", [](Context& self, Dtype dtype, In x, Vector weight, float eps, Out y) {
         require(weight.size() == x.shape(1), "the norm has the wrong size");
         NoGil released;
         rms_norm(self, dtype, rows_of(x), weight.data(), eps, rows_of(y));
       }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
-      .def("swiglu", [](Context& self, Dtype dtype, In x, Out y) {
+      .def("swiglu", [](Context& self, Dtype dtype, Activation activation, In x, Out y) {
         const Rows in = rows_of(x), out = rows_of(y);
         require(in.count == out.count && in.width == 2 * out.width, "a row must hold its gates and then its ups");
         NoGil released;
         self.each_row(dtype, in.count, in.width, [&](int row) {
-          self.isa.swiglu(in.row(row), in.row(row) + out.width, out.width, out.row(row));
+          self.isa.swiglu(activation, in.row(row), in.row(row) + out.width, out.width, out.row(row));
         });
-      }, nb::arg(), nb::arg(), kOut)
+      }, nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("gate", [](Context& self, Dtype dtype, In x, In gates, Out y) {
+        NoGil released;
+        gate(self, dtype, rows_of(x), rows_of(gates), rows_of(y));
+      }, nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("route", [](Context& self, Dtype dtype, const Router& router, In logits) {
+        Routes routes;
+        {
+          NoGil released;
+          routes = route(self, dtype, router, rows_of(logits));
+        }
+        return nb::make_tuple(to_numpy(std::move(routes.ids)), to_numpy(std::move(routes.weights)));
+      })
+      .def("mix", [](Context& self, Dtype dtype, In x, Table ids, In weights, const std::vector<Expert>& experts, Out y) {
+        NoGil released;
+        const Routes routes{length(ids.shape(1)), copy_of(ids), copy_of(weights)};
+        mix(self, operand_of(self, dtype, x), routes, experts, rows_of(y));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("gated_delta", [](Context& self, Dtype dtype, In x, Ints starts, Ints counts, Ints slots, States& states,
+                             const DeltaLayer& layer, Out y) {
+        NoGil released;
+        gated_delta(self, dtype, layer, batch_of(starts, counts, counts), copy_of(slots), states, rows_of(x), rows_of(y));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
       .def("round_weights", [](Context& self, Dtype dtype, Out x) {
         const Rows rows = rows_of(x);
         NoGil released;
@@ -178,11 +238,11 @@ NB_MODULE(_native, m) {
           if (dtype == Dtype::kInt16) self.exact_sums.round_weights(rows.row(row), rows.width, nullptr, 0);
         });
       }, nb::arg(), kOut)
-      .def("attention", [](Context& self, Out qkv, Ints starts, Ints counts, Array<const int32_t, 2> pages,
-                           Cache& cache, const AttentionLayer& layer, Out y) {
-        auto sequences = sequences_of(starts, counts, counts, pages);
+      .def("attention", [](Context& self, Out qkv, Ints starts, Ints counts, Table pages, Cache& cache,
+                           const AttentionLayer& layer, Out y) {
         NoGil released;
-        Attention(self, cache, std::move(sequences)).run(layer, rows_of(qkv), false, rows_of(y));
+        const Batch batch = batch_of(starts, counts, counts);
+        Attention(self, cache, batch, tables_of(pages)).run(layer, rows_of(qkv), false, rows_of(y));
       }, kOut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
       .def("sample", &draw)
       .def("log_softmax", [](Context& self, In logits, Out y) {
@@ -198,16 +258,20 @@ NB_MODULE(_native, m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Context>, Dtype>())
       .def("embed", &Program::embed)
+      .def("rms_norm", &Program::rms_norm)
       .def("operand", &Program::operand)
       .def("linear", &Program::linear)
       .def("gated_linear", &Program::gated_linear)
       .def("attention", &Program::attention)
+      .def("gated_delta", &Program::gated_delta)
+      .def("experts", &Program::experts)
+      .def("columns", &Program::columns)
+      .def("concat", &Program::concat)
+      .def("scale", &Program::scale)
+      .def("add", &Program::add)
+      .def("gate", &Program::gate)
       .def("keep_outputs", &Program::keep_outputs)
       .def("finish", &Program::finish)
-      .def("run", [](Program& self, Ints token_ids, Ints starts, Ints counts, Ints outputs,
-                     Array<const int32_t, 2> pages, Cache& cache, Out y) {
-        auto sequences = sequences_of(starts, counts, outputs, pages);
-        NoGil released;
-        self.run(copy_of(token_ids), std::move(sequences), cache, rows_of(y));
-      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut);
+      .def("run", &run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().noconvert().none(), nb::arg(), nb::arg(), nb::arg(), kOut);
 }

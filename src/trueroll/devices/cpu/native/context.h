@@ -53,6 +53,12 @@ inline void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
+template <class T>
+T within(T size, T least, T most) {
+  require(size >= least && size <= most, "a size of the cache is out of range");
+  return size;
+}
+
 constexpr int parts_of(int total, int size) { return (total + size - 1) / size; }
 
 // Zeroed address space, on huge pages where the system has them. It costs memory only once touched.

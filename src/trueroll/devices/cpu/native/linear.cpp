@@ -23,64 +23,79 @@ size_t plane_words(int panels, int inputs) {
   return (size_t(panels) * parts_of(inputs, kGroup) * kPlaneGroup + 1023) / 1024 * 1024 + 256;
 }
 
-// Calls work(first row, row count, panel, next matrix, next panel) for bands of at most `most` rows. The last two
+// Calls work(band, panel, next matrix, next panel), for the groups cut into bands of at most `most` rows. The last two
 // name the panel that this thread takes after this one.
 template <class Work>
-void each_band(Context& context, int rows, int most, const Matrix& w, const Matrix* next, const Work& work) {
-  if (rows == 0) return;
-  const int band = parts_of(parts_of(rows, parts_of(rows, most)), kMaxTileRows) * kMaxTileRows;
-  const int items = parts_of(rows, band) * w.panels, threads = context.pool.threads();
-  context.run(w.dtype, items, [&](int item) {
-    const int panel = item % w.panels, top = item / w.panels * band;
+void each_band(Context& context, const std::vector<Group>& groups, int most, const Matrix* next, const Work& work) {
+  std::vector<Group> bands;
+  for (const auto& [w, first, rows] : groups) {
+    if (rows == 0) continue;
+    const int size = parts_of(parts_of(rows, parts_of(rows, most)), kMaxTileRows) * kMaxTileRows;
+    for (int top = 0; top < rows; top += size) bands.push_back({w, first + top, std::min(size, rows - top)});
+  }
+  const int panels = groups[0].w->panels, items = int(bands.size()) * panels, threads = context.pool.threads();
+  context.run(groups[0].w->dtype, items, [&](int item) {
+    const Group& band = bands[item / panels];
     const int thread = int((int64_t(item + 1) * threads + items - 1) / items);
     const bool last = next && context.pool.share(items, thread) == item + 1;
-    if (last) work(top, std::min(band, rows - top), panel, *next, context.pool.share(next->panels, thread - 1));
-    else work(top, std::min(band, rows - top), panel, w, (panel + 1) % w.panels);
+    if (last) work(band, item % panels, *next, context.pool.share(next->panels, thread - 1));
+    else work(band, item % panels, *bands[(item + 1) % items / panels].w, (item + 1) % panels);
   });
 }
 
-// Both call finish(tile, first row, row count, panel) with every tile of x times w.
+// Both call finish(tile, first row, row count, panel, its bias) with every tile of the product.
 // `y` is where `finish` will write, `columns` for each panel.
 template <class Finish>
-void multiply_exactly(Context& context, const Operand& x, const Matrix& w, const Matrix* next, Rows y, int columns,
-                      const Finish& finish) {
-  each_band(context, x.rows, kBandRows, w, next, [&](int top, int rows, int panel, const Matrix& after, int ahead) {
+void multiply_exactly(Context& context, const Operand& x, const std::vector<Group>& groups, const Matrix* next, Rows y,
+                      int columns, const Finish& finish) {
+  each_band(context, groups, kBandRows, next, [&](const Group& band, int panel, const Matrix& after, int ahead) {
     alignas(kLine) float sums[kBandRows * kPanel];
-    for (int row = top; row < top + rows; ++row) {
+    for (int row = band.first; row < band.first + band.rows; ++row) {
       for (int i = 0; i < columns; i += kLine / 4) __builtin_prefetch(y.row(row) + panel * columns + i, 1, 2);
     }
-    context.exact_sums.multiply({reinterpret_cast<const InputBlock*>(x.at(top)), x.stride / sizeof(InputBlock), rows,
-                                 w.exact_panel(panel), after.exact_panel(ahead), sums});
-    finish(sums, top, rows, panel);
+    context.exact_sums.multiply({reinterpret_cast<const InputBlock*>(x.at(band.first)), x.stride / sizeof(InputBlock),
+                                 band.rows, band.w->exact_panel(panel), after.exact_panel(ahead), sums});
+    finish(sums, band.first, band.rows, panel, band.w->bias(panel));
   });
 }
 
 template <class Finish>
-void multiply_in_chains(Context& context, const Operand& x, const Matrix& w, const Matrix* next, const Finish& finish) {
+void multiply_in_chains(Context& context, const Operand& x, const std::vector<Group>& groups, const Matrix* next,
+                        const Finish& finish) {
   const Primitives& isa = context.isa;
-  const Product product = w.dtype == Dtype::kBfloat16 ? Product::kBf16 : w.narrow ? Product::kNarrow : Product::kWide;
   const int most = std::max(4 * kMaxTileRows, int(kBandBytes / (size_t(x.blocks) * x.row_bytes)));
-  const int panel_lines = int(w.panel_bytes / kLine / x.blocks);  // Per block.
-  each_band(context, x.rows, most, w, next, [&](int top, int rows, int panel, const Matrix& after, int next_panel) {
+  each_band(context, groups, most, next, [&](const Group& band, int panel, const Matrix& after, int next_panel) {
+    const Matrix& w = *band.w;
+    const Product product = w.dtype == Dtype::kBfloat16 ? Product::kBf16 : w.narrow ? Product::kNarrow : Product::kWide;
+    const int panel_lines = int(w.panel_bytes / kLine / x.blocks);  // Per block.
     const char* ahead = after.panel(next_panel);
     const int32_t run = 0;
     alignas(kLine) float sums[kMaxTileRows * kPanel];
     // While this panel is multiplied, the tiles between them fetch the next.
     int lines_left = panel_lines;
-    const int lines = parts_of(panel_lines, parts_of(rows, isa.tile_rows));
-    each_tile(isa, rows, [&](int first, int count) {
+    const int lines = parts_of(panel_lines, parts_of(band.rows, isa.tile_rows));
+    each_tile(isa, band.rows, [&](int first, int count) {
       const int fetch = std::min(lines, lines_left);
       isa.tile(product, count,
-               {x.at(top + first), x.stride, x.blocks, w.panel(panel), &run, 0, x.blocks, sums, kPanel, false,
+               {x.at(band.first + first), x.stride, x.blocks, w.panel(panel), &run, 0, x.blocks, sums, kPanel, false,
                 ahead + size_t(panel_lines - lines_left) * x.blocks * kLine, fetch});
       lines_left -= fetch;
-      finish(sums, top + first, count, panel);
+      finish(sums, band.first + first, count, panel, w.bias(panel));
     });
   });
 }
 
-void check_input(const Operand& x, const Matrix& w) {
-  require(x.width == w.inputs && x.dtype == w.dtype, "the input does not fit the matrix");
+// Returns the first group's matrix, which stands for the shape of all.
+const Matrix& checked(const Operand& x, const std::vector<Group>& groups, bool gated) {
+  int covered = 0;
+  for (const auto& [w, first, rows] : groups) {
+    require(x.width == w->inputs && x.dtype == w->dtype, "the input does not fit the matrix");
+    require(w->gated == gated && w->outputs == groups[0].w->outputs, "the matrix is of the wrong kind");
+    require(first == covered, "the groups are out of order");
+    covered += rows;
+  }
+  require(!groups.empty() && covered == x.rows, "the groups do not cover the input");
+  return *groups[0].w;
 }
 
 }  // namespace
@@ -116,8 +131,7 @@ Matrix::Matrix(std::shared_ptr<Memory> memory, int outputs, int inputs, Dtype dt
 
 bool Matrix::place(Context& context, const void* rows, bool rows_bf16, int count, int first, const float* bias,
                    uint32_t* sums) {
-  require(first >= 0 && (gated ? first <= 1 && count == outputs : count <= outputs - first),
-          "the rows do not fit the matrix");
+  require(first >= 0 && count <= (gated ? 2 : 1) * outputs - first, "the rows do not fit the matrix");
   require(dtype != Dtype::kFloat32 || !narrow || rows_bf16, "narrow storage would round these weights");
   if (bias) bias_.resize(size_t(panels) * kPanel);
   const Primitives& isa = context.isa;
@@ -128,7 +142,8 @@ bool Matrix::place(Context& context, const void* rows, bool rows_bf16, int count
     for (int row = item * kPanel; row < std::min(count, (item + 1) * kPanel); ++row) {
       if (rows_bf16) isa.widen(static_cast<const uint16_t*>(rows) + size_t(row) * inputs, inputs, values);
       else std::memcpy(values, static_cast<const float*>(rows) + size_t(row) * inputs, size_t(inputs) * 4);
-      const int slot = gated ? row / kBlock * kPanel + first * kBlock + row % kBlock : first + row;
+      const int output = (first + row) % outputs, half = (first + row) / outputs;
+      const int slot = gated ? output / kBlock * kPanel + half * kBlock + output % kBlock : output;
       if (dtype == Dtype::kInt16) {
         const Panel to = exact_panel(slot / kPanel);
         context.exact_sums.round_weights(values, inputs, &to, slot % kPanel);
@@ -168,6 +183,30 @@ void Matrix::get(int output, float* y) const {
   }
 }
 
+float tree_sum(float* x, int n) {
+  int half = 1;
+  while (2 * half < n) half *= 2;
+  for (; half > 0; n = half, half /= 2) {
+    for (int i = half; i < n; ++i) x[i - half] += x[i];
+  }
+  return x[0];
+}
+
+void sigmoid(const Primitives& isa, const float* x, int n, float* y) {
+  std::fill_n(y, n, 1.f);
+  isa.gate(y, x, n, y);
+}
+
+void gate(Context& context, Dtype dtype, Rows x, Rows gates, Rows y) {
+  require(gates.count == x.count && (gates.width == x.width || gates.width == 1), "the gates have the wrong shape");
+  require(y.count == x.count && y.width == x.width, "the output has the wrong shape");
+  context.each_row(dtype, x.count, x.width, [&](int row) {
+    const bool one = gates.width == 1;
+    if (one) std::fill_n(y.row(row), y.width, *gates.row(row));
+    context.isa.gate(x.row(row), one ? y.row(row) : gates.row(row), x.width, y.row(row));
+  });
+}
+
 void rms_norm(Context& context, Dtype dtype, Rows x, const float* weight, float eps, Rows y) {
   require(y.count == x.count && y.width == x.width, "the output has the wrong shape");
   context.each_row(dtype, x.count, x.width, [&](int row) {
@@ -186,35 +225,36 @@ void to_operand(Context& context, Rows x, const float* norm, float eps, Dtype dt
   });
 }
 
-void linear(Context& context, const Operand& x, const Matrix& w, bool add, Rows y, const Matrix* next) {
-  require(!w.gated && y.count == x.rows && y.width == w.outputs, "the output does not fit the matrix");
-  check_input(x, w);
-  auto finish = [&](const float* sums, int first, int count, int panel) {
+void linear(Context& context, const Operand& x, const std::vector<Group>& groups, bool add, Rows y, const Matrix* next) {
+  const Matrix& w = checked(x, groups, false);
+  require(y.count == x.rows && y.width == w.outputs, "the output does not fit the matrix");
+  auto finish = [&](const float* sums, int first, int count, int panel, const float* bias) {
     const int column = panel * kPanel;
-    context.isa.finish(sums, count, std::min(kPanel, y.width - column), w.bias(panel), add, y.row(first) + column,
-                       y.width);
+    context.isa.finish(sums, count, std::min(kPanel, y.width - column), bias, add, y.row(first) + column, y.width);
   };
-  if (w.dtype == Dtype::kInt16) multiply_exactly(context, x, w, next, y, kPanel, finish);
-  else multiply_in_chains(context, x, w, next, finish);
+  if (w.dtype == Dtype::kInt16) multiply_exactly(context, x, groups, next, y, kPanel, finish);
+  else multiply_in_chains(context, x, groups, next, finish);
 }
 
-void gated_linear(Context& context, const Operand& x, const Matrix& w, Operand& y, const Matrix* next) {
-  require(w.gated && &x != &y, "a gated product needs a gated matrix and an output of its own");
-  check_input(x, w);
+void gated_linear(Context& context, const Operand& x, const std::vector<Group>& groups, Activation activation, Operand& y,
+                  const Matrix* next) {
+  require(&x != &y, "a gated product needs an output of its own");
+  const Matrix& w = checked(x, groups, true);
   if (w.dtype == Dtype::kInt16) {  // A block's step depends on eight panels' outputs, so it waits for them all.
     thread_local Scratch scratch;
     const Rows gated{scratch.hold(size_t(x.rows) * w.panels * kBlock), x.rows, w.panels * kBlock};  // Padded with zeros.
-    multiply_exactly(context, x, w, next, gated, kBlock, [&](const float* sums, int first, int count, int panel) {
+    auto finish = [&](const float* sums, int first, int count, int panel, const float* bias) {
       char* to = reinterpret_cast<char*>(gated.row(first) + panel * kBlock);
-      context.isa.finish_gated(w.dtype, sums, count, w.bias(panel), to, gated.width * sizeof(float));
-    });
+      context.isa.finish_gated(w.dtype, activation, sums, count, bias, to, gated.width * sizeof(float));
+    };
+    multiply_exactly(context, x, groups, next, gated, kBlock, finish);
     to_operand(context, gated, nullptr, 0, w.dtype, y);
     y.width = w.outputs;
     return;
   }
   y.shape(context.isa, w.dtype, x.rows, w.outputs);
-  multiply_in_chains(context, x, w, next, [&](const float* sums, int first, int count, int panel) {
-    context.isa.finish_gated(w.dtype, sums, count, w.bias(panel), y.at(first, panel), y.row_bytes);
+  multiply_in_chains(context, x, groups, next, [&](const float* sums, int first, int count, int panel, const float* bias) {
+    context.isa.finish_gated(w.dtype, activation, sums, count, bias, y.at(first, panel), y.row_bytes);
   });
 }
 

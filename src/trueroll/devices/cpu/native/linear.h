@@ -34,7 +34,7 @@ class Matrix {
   Matrix(std::shared_ptr<Memory> memory, int outputs, int inputs, Dtype dtype, bool narrow, bool gated);
   static size_t bytes(int outputs, int inputs, Dtype dtype, bool narrow, bool gated);
 
-  // Packs `count` rows of fp32 or bf16 as outputs `first`, ...; or, if gated, as the gate (0) or up (1) rows.
+  // Packs `count` rows of fp32 or bf16 as rows `first`, ...; a gated matrix counts all its gate rows first.
   // Writes a checksum per row of the values as they are held. False if one is not finite.
   bool place(Context&, const void* rows, bool rows_bf16, int count, int first, const float* bias, uint32_t* sums);
   void get(int output, float* y) const;
@@ -64,11 +64,24 @@ void each_tile(const Primitives& isa, int rows, const Visit& visit) {
   }
 }
 
+// Adds the second half of x to the first, again and again, as if it were padded to a power of two. x is used up.
+float tree_sum(float* x, int n);
+void sigmoid(const Primitives&, const float* x, int n, float* y);  // x and y lie apart.
+void gate(Context&, Dtype, Rows x, Rows gates, Rows y);  // The gates are as wide as x, or of width 1.
 void rms_norm(Context&, Dtype, Rows x, const float* weight, float eps, Rows y);
 // `norm`, if given, is the weight of an RMS norm to apply first.
 void to_operand(Context&, Rows x, const float* norm, float eps, Dtype dtype, Operand& y);
-// `next`, if given, is the matrix that will be used next: its first panels are prefetched.
-void linear(Context&, const Operand& x, const Matrix& w, bool add, Rows y, const Matrix* next = nullptr);
-void gated_linear(Context&, const Operand& x, const Matrix& w, Operand& y, const Matrix* next = nullptr);
+
+// Consecutive rows of an input that one matrix multiplies: all of them, or one expert's.
+struct Group {
+  const Matrix* w;
+  int first, rows;
+};
+
+// The groups cover x in order, with matrices of one shape. `next`, if given, is the matrix that will be used next:
+// its first panels are prefetched.
+void linear(Context&, const Operand& x, const std::vector<Group>&, bool add, Rows y, const Matrix* next = nullptr);
+void gated_linear(Context&, const Operand& x, const std::vector<Group>&, Activation, Operand& y,
+                  const Matrix* next = nullptr);
 
 }  // namespace trueroll

@@ -42,10 +42,19 @@ INLINE Vec exp_negative(Vec x) {
   return x < -40.f ? Vec{} : p * Vec((Bits(shifted) << 23) + 0x3f800000u);
 }
 
-INLINE Vec gated(Vec gate, Vec up) {
-  Vec e = exp_negative(-magnitude(gate));
-  return (gate < 0.f ? gate * e : gate) / (1.f + e) * up;
+INLINE Vec times_sigmoid(Vec x, Vec t) {
+  Vec e = exp_negative(-magnitude(t));
+  return (t < 0.f ? x * e : x) / (1.f + e);
 }
+
+// GELU by tanh is gate * sigmoid(a cubic of the gate).
+INLINE Vec gated(Activation activation, Vec gate, Vec up) {
+  if (activation == Activation::kSilu) return times_sigmoid(gate, gate) * up;
+  return times_sigmoid(gate, gate * fused(gate * gate, splat(0.07135481627f), splat(1.595769122f))) * up;
+}
+
+// For the input of a function that saturates, and so would turn an overflow into a sound-looking value.
+INLINE Vec finite_or_nan(Vec x) { return magnitude(x) < kInfinity ? x : splat(__builtin_nanf("")); }
 
 INLINE bool rounds(Dtype dtype) { return dtype == Dtype::kBfloat16; }
 
@@ -155,10 +164,11 @@ void finish(const float* tile, int rows, int columns, const float* bias, bool ad
   }
 }
 
-void finish_gated(Dtype dtype, const float* tile, int rows, const float* bias, char* operand, size_t stride) {
+void finish_gated(Dtype dtype, Activation activation, const float* tile, int rows, const float* bias, char* operand,
+                  size_t stride) {
   for (int r = 0; r < rows; ++r, tile += kPanel, operand += stride) {
     UNROLL for (int part = 0; part < kParts; ++part) {
-      Vec y = gated(biased(tile, bias, part * kWidth), biased(tile, bias, kBlock + part * kWidth));
+      Vec y = gated(activation, biased(tile, bias, part * kWidth), biased(tile, bias, kBlock + part * kWidth));
       put(dtype, operand, part, rounds(dtype) ? without_tiny(y) : y);
     }
   }
@@ -224,8 +234,24 @@ uint32_t checksum(const float* x, int n) {
 
 // ---- Rows ----
 
-void swiglu(const float* gate, const float* up, int n, float* y) {
-  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, gated(load(gate + i, n - i), load(up + i, n - i)));
+void swiglu(Activation activation, const float* gate, const float* up, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, gated(activation, load(gate + i, n - i), load(up + i, n - i)));
+}
+
+void gate(const float* x, const float* gates, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) {
+    store(y + i, n - i, times_sigmoid(load(x + i, n - i), finite_or_nan(load(gates + i, n - i))));
+  }
+}
+
+void add_scaled(const float* x, float factor, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) store(y + i, n - i, fused(load(x + i, n - i), splat(factor), load(y + i, n - i)));
+}
+
+void add_products(const float* x, const float* factors, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) {
+    store(y + i, n - i, fused(load(x + i, n - i), load(factors + i, n - i), load(y + i, n - i)));
+  }
 }
 
 void rms_norm(const float* x, const float* weight, int n, float eps, float* y) {
@@ -277,6 +303,65 @@ float softmax(Dtype dtype, float* scores, int first, int end, int blocks, float 
   return sum_lanes(sums);
 }
 
+// ---- Gated DeltaNet ----
+
+// log(1 + e) = 2 * atanh(e / (2 + e)), by its series.
+INLINE Vec softplus(Vec x) {
+  const Vec e = exp_negative(-magnitude(x)), s = e / (2.f + e);
+  Vec series = splat(2.f / 13);
+  UNROLL for (int odd = 11; odd > 0; odd -= 2) series = fused(series, s * s, splat(2.f / float(odd)));
+  return fused(series, s, larger(x, Vec{}));
+}
+
+void decays(const float* a, const float* a_log, const float* dt_bias, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) {
+    const Vec log = load(a_log + i, n - i), e = exp_negative(-magnitude(log)), rate = log > 0.f ? 1.f / e : e;
+    const Vec step = softplus(finite_or_nan(load(a + i, n - i) + load(dt_bias + i, n - i)));
+    store(y + i, n - i, exp_negative(-(rate * step)));
+  }
+}
+
+// The sum of term(0), ..., term(n - 1) for a power of two: the second half is added to the first, again and again.
+// The first three such steps stay in registers.
+template <class Term>
+INLINE Vec tree_of(int n, const Term& term) {
+  Vec sums[kMaxKeyDim / 8];
+  if (n < 8) {
+    for (int i = 0; i < n; ++i) sums[i] = term(i);
+  } else {
+    n /= 8;
+    for (int i = 0; i < n; ++i) {
+      Vec four[4];
+      UNROLL for (int j = 0; j < 4; ++j) four[j] = term(i + j * n) + term(i + (j + 4) * n);
+      sums[i] = (four[0] + four[2]) + (four[1] + four[3]);
+    }
+  }
+  while ((n /= 2) > 0) {
+    for (int i = 0; i < n; ++i) sums[i] += sums[i + n];
+  }
+  return sums[0];
+}
+
+// Values are independent, so one vector of them takes every token while its part of the state is in L1.
+void recur(const Recurrence& given) {
+  const Recurrence r = given;
+  for (int value = 0; value < r.value_dim; value += kWidth) {
+    float* state = r.state + size_t(value / kBlock) * r.key_dim * kBlock + value % kBlock;
+    for (size_t t = 0; t < size_t(r.tokens); ++t) {
+      const float *q = r.q + t * r.stride, *k = r.k + t * r.stride;
+      const float beta = r.beta[t * r.stride], decay = r.decay[t * r.stride];
+      const Vec recalled = tree_of(r.key_dim, [&](int i) { return read<Vec>(state + i * kBlock) * decay * k[i]; });
+      const Vec delta = (load(r.v + t * r.stride + value, r.value_dim - value) - recalled) * beta;
+      const Vec y = tree_of(r.key_dim, [&](int i) {
+        const Vec updated = fused(delta, splat(k[i]), read<Vec>(state + i * kBlock) * decay);
+        write(state + i * kBlock, updated);
+        return updated * q[i];
+      });
+      store(r.y + t * r.y_stride + value, r.value_dim - value, y);
+    }
+  }
+}
+
 // ---- Sampling ----
 
 bool peaks(const float* z, int n, float* peaks, int buckets) {
@@ -320,9 +405,9 @@ uint64_t mass(const float* z, int n, float peak) {
 
 extern const Primitives TABLE;
 const Primitives TABLE = {
-    kTileRows, kPairs ? 2 : 4, tile<>,   finish,   finish_gated, swiglu, to_operand, round_bf16,
-    to_column, to_row,    widen,          finite,   checksum, rms_norm,     rotate, divide,     softmax,
-    peaks,     at_least,  exp_below,      mass,
+    kTileRows, kPairs ? 2 : 4, tile<>, finish, finish_gated, swiglu, gate, add_scaled, add_products, decays, recur,
+    to_operand, round_bf16, to_column, to_row, widen, finite, checksum, rms_norm, rotate, divide, softmax,
+    peaks, at_least, exp_below, mass,
 };
 
 }  // namespace trueroll

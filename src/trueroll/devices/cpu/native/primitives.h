@@ -13,8 +13,10 @@ constexpr int kBlock = 16;  // Inputs are laid out in blocks of this many k, pad
 constexpr int kPanel = 32;  // Outputs per weight panel.
 constexpr int kLine = 64;   // Bytes per cache line.
 constexpr int kMaxTileRows = 12;
+constexpr int kMaxKeyDim = 1024;  // Of linear attention.
 
 enum class Dtype { kFloat32, kBfloat16, kInt16 };
+enum class Activation { kSilu, kGelu };
 
 // A panel holds the weights of kPanel outputs, k by k. Wide: float[k][kPanel]. Narrow: uint32[k / 2][kPanel],
 // each word a pair of bf16 with the odd k in its high half.
@@ -41,15 +43,30 @@ struct Tile {
   int ahead_lines;
 };
 
+// Some tokens of one head of a Gated DeltaNet. Each pointer is the first token's.
+struct Recurrence {
+  float* state;  // [block of values][key][kBlock]
+  int key_dim, value_dim, tokens;
+  const float *q, *k, *v, *beta, *decay;
+  size_t stride;  // Floats from token to token, in those five.
+  float* y;
+  size_t y_stride;
+};
+
 struct Primitives {
   int tile_rows;           // The most rows that `tile` takes.
   int bf16_operand_bytes;  // 2 where the CPU multiplies bf16 pairs itself, else 4.
   void (*tile)(Product, int rows, const Tile&);
   // y = (tile + bias) [+ y], for `rows` rows of a tile that is kPanel wide. `bias` may be null.
   void (*finish)(const float* tile, int rows, int columns, const float* bias, bool add, float* y, size_t stride);
-  // 16 of silu(gate) * up for each row, `stride` bytes apart, from a tile whose rows hold 16 gates and then 16 ups.
-  void (*finish_gated)(Dtype, const float* tile, int rows, const float* bias, char* operand, size_t stride);
-  void (*swiglu)(const float* gate, const float* up, int n, float* y);
+  // 16 of activation(gate) * up for each row, `stride` bytes apart, from a tile whose rows hold 16 gates and then 16 ups.
+  void (*finish_gated)(Dtype, Activation, const float* tile, int rows, const float* bias, char* operand, size_t stride);
+  void (*swiglu)(Activation, const float* gate, const float* up, int n, float* y);
+  void (*gate)(const float* x, const float* gates, int n, float* y);  // x * sigmoid(gates); NaN at an infinite gate.
+  void (*add_scaled)(const float* x, float factor, int n, float* y);  // y += x * factor, with one rounding,
+  void (*add_products)(const float* x, const float* factors, int n, float* y);  // and with a factor for each.
+  void (*decays)(const float* a, const float* a_log, const float* dt_bias, int n, float* y);
+  void (*recur)(const Recurrence&);
   void (*to_operand)(Dtype, const float* x, int n, char* operand, size_t stride);
   void (*round_bf16)(float* x, int n);
   // Writes x as column `column` of a panel. Narrow panels take values that are already bf16.

@@ -3,93 +3,171 @@
 #include <cstring>
 
 namespace trueroll {
-namespace {
-
-void check_buffers(int x, int y) {
-  require(x >= 0 && x < Program::kBuffers && y >= 0 && y < Program::kBuffers, "there is no such buffer");
-}
-
-}  // namespace
 
 Program::Program(std::shared_ptr<Context> context, Dtype dtype)
     : context_(std::move(context)), dtype_(dtype) {}
 
-Rows Program::reshape(int buffer, int count, int width) {
-  rows_[buffer] = {};
-  return rows_[buffer] = {storage_[buffer].hold(size_t(count) * width), count, width};
+// For a call that reshapes y, which would lose an input that lay there.
+template <class Call>
+void Program::append(const std::vector<int>& inputs, int y, Call call) {
+  require(!std::count(inputs.begin(), inputs.end(), y), "an op needs an output of its own");
+  calls_.push_back(std::move(call));
 }
 
-const Matrix* Program::after(size_t product) const {
-  return product + 1 < products_.size() ? products_[product + 1].get() : nullptr;
+Rows Program::reshape(int buffer, int count, int width) {
+  rows(buffer) = {};
+  return rows(buffer) = {buffers_[buffer].storage.hold(size_t(count) * width), count, width};
 }
+
+const Matrix* Program::product(size_t index) const { return index < products_.size() ? products_[index].get() : nullptr; }
 
 void Program::embed(Weights table, int y) {
-  check_buffers(y, y);
   calls_.push_back([=](Step& step) {
     for (int32_t id : step.token_ids) require(id >= 0 && id < table->outputs, "a token id is out of vocabulary");
-    const Rows rows = reshape(y, int(step.token_ids.size()), table->inputs);
-    context_->each_row(dtype_, rows.count, rows.width, [&](int row) { table->get(step.token_ids[row], rows.row(row)); });
+    const Rows out = reshape(y, int(step.token_ids.size()), table->inputs);
+    context_->each_row(dtype_, out.count, out.width, [&](int row) { table->get(step.token_ids[row], out.row(row)); });
+  });
+}
+
+void Program::rms_norm(int x, std::vector<float> norm, float eps, int y) {
+  append({x}, y, [=](Step&) {
+    const Rows in = rows(x);
+    require(int(norm.size()) == in.width, "a norm has the wrong size");
+    trueroll::rms_norm(*context_, dtype_, in, norm.data(), eps, reshape(y, in.count, in.width));
   });
 }
 
 void Program::operand(int x, std::vector<float> norm, float eps, int y) {
-  check_buffers(x, y);
   calls_.push_back([=](Step&) {
-    require(norm.empty() || int(norm.size()) == rows_[x].width, "a norm has the wrong size");
-    to_operand(*context_, rows_[x], norm.empty() ? nullptr : norm.data(), eps, dtype_, operands_[y]);
+    require(norm.empty() || int(norm.size()) == rows(x).width, "a norm has the wrong size");
+    to_operand(*context_, rows(x), norm.empty() ? nullptr : norm.data(), eps, dtype_, operands_[y]);
   });
 }
 
 void Program::linear(int x, Weights w, bool add, int y) {
-  check_buffers(x, y);
-  calls_.push_back([=, product = products_.size()](Step&) {
-    const Rows rows = add ? rows_[y] : reshape(y, operands_[x].rows, w->outputs);
-    trueroll::linear(*context_, operands_[x], *w, add, rows, after(product));
-  });
   products_.push_back(w);
+  calls_.push_back([=, next = products_.size()](Step&) {
+    const Operand& in = operands_[x];
+    const Rows out = add ? rows(y) : reshape(y, in.rows, w->outputs);
+    trueroll::linear(*context_, in, {{w.get(), 0, in.rows}}, add, out, product(next));
+  });
 }
 
-void Program::gated_linear(int x, Weights w, int y) {
-  check_buffers(x, y);
-  calls_.push_back([=, product = products_.size()](Step&) {
-    trueroll::gated_linear(*context_, operands_[x], *w, operands_[y], after(product));
-  });
+void Program::gated_linear(int x, Weights w, Activation activation, int y) {
   products_.push_back(w);
+  calls_.push_back([=, next = products_.size()](Step&) {
+    const Operand& in = operands_[x];
+    trueroll::gated_linear(*context_, in, {{w.get(), 0, in.rows}}, activation, operands_[y], product(next));
+  });
 }
 
 void Program::attention(int qkv, AttentionLayer layer, bool outputs_only, int y) {
-  check_buffers(qkv, y);
-  require(qkv != y && layer.heads > 0 && layer.heads <= 1 << 10, "attention needs heads and an output of its own");
-  calls_.push_back([=](Step& step) {
-    const int count = outputs_only ? int(step.attention.output_rows().size()) : step.attention.tokens();
-    step.attention.run(layer, rows_[qkv], outputs_only, reshape(y, count, layer.heads * step.head_dim));
+  require(layer.heads > 0 && layer.heads <= 1 << 10, "attention needs heads");
+  append({qkv}, y, [=](Step& step) {
+    Attention& attention = layer.window ? step.windowed : step.full;
+    require(attention.cache().dtype == dtype_, "the cache has another dtype");
+    const int count = outputs_only ? int(step.batch.output_rows.size()) : step.batch.tokens;
+    attention.run(layer, rows(qkv), outputs_only, reshape(y, count, layer.heads * attention.cache().dim));
+  });
+}
+
+void Program::gated_delta(int x, DeltaLayer layer, int y) {
+  append({x}, y, [=](Step& step) {
+    const Rows out = reshape(y, step.batch.tokens, layer.shape.output_width());
+    trueroll::gated_delta(*context_, dtype_, layer, step.batch, step.slots, step.states, rows(x), out);
+  });
+}
+
+void Program::experts(int x, int logits, Router router, std::vector<Expert> experts, int y) {
+  append({logits}, y, [=, layer = routed_layers_++, next = products_.size()](Step& step) {
+    const Operand& in = operands_[x];
+    const Routes routes = route(*context_, dtype_, router, rows(logits));
+    mix(*context_, in, routes, experts, reshape(y, in.rows, in.width), product(next));
+    if (!step.routing) return;
+    const size_t k = routes.per_token;
+    require(in.rows == step.batch.tokens && step.per_token == routes.per_token, "the routing has the wrong shape");
+    for (size_t token = 0; token < size_t(in.rows); ++token) {
+      std::copy_n(&routes.ids[token * k], k, step.routing + (token * routed_layers_ + layer) * k);
+    }
+  });
+}
+
+void Program::columns(int x, std::vector<int> indices, int y) {
+  require(!indices.empty() && *std::min_element(indices.begin(), indices.end()) >= 0, "there is no such column");
+  append({x}, y, [=, last = *std::max_element(indices.begin(), indices.end())](Step&) {
+    const Rows in = rows(x), out = reshape(y, in.count, int(indices.size()));
+    require(last < in.width, "there is no such column");
+    context_->each_row(dtype_, out.count, out.width, [&](int row) {
+      std::transform(indices.begin(), indices.end(), out.row(row), [from = in.row(row)](int i) { return from[i]; });
+    });
+  });
+}
+
+void Program::concat(std::vector<int> parts, int y) {
+  require(!parts.empty(), "there is nothing to join");
+  append(parts, y, [=](Step&) {
+    std::vector<Rows> ins;
+    int width = 0;
+    for (int part : parts) {
+      ins.push_back(rows(part));
+      require(ins.back().count == ins[0].count, "the parts' rows differ");
+      width += ins.back().width;
+    }
+    const Rows out = reshape(y, ins[0].count, width);
+    context_->each_row(dtype_, out.count, out.width, [&](int row) {
+      float* to = out.row(row);
+      for (const Rows& in : ins) to = std::copy_n(in.row(row), in.width, to);
+    });
+  });
+}
+
+void Program::scale(int x, float factor, int y) {
+  append({x}, y, [=](Step&) {
+    const Rows in = rows(x), out = reshape(y, in.count, in.width);
+    context_->each_row(dtype_, out.count, out.width, [&](int row) {
+      std::transform(in.row(row), in.row(row + 1), out.row(row), [factor](float value) { return value * factor; });
+    });
+  });
+}
+
+void Program::add(int a, int b, int y) {
+  append({a, b}, y, [=](Step&) {
+    const Rows left = rows(a), right = rows(b), out = reshape(y, left.count, left.width);
+    require(right.count == left.count && right.width == left.width, "the terms' shapes differ");
+    context_->each_row(dtype_, out.count, out.width, [&](int row) {
+      std::transform(left.row(row), left.row(row + 1), right.row(row), out.row(row), std::plus());
+    });
+  });
+}
+
+void Program::gate(int x, int gates, int y) {
+  append({x, gates}, y, [=](Step&) {
+    const Rows in = rows(x);
+    trueroll::gate(*context_, dtype_, in, rows(gates), reshape(y, in.count, in.width));
   });
 }
 
 void Program::keep_outputs(int x) {
-  check_buffers(x, x);
   calls_.push_back([=](Step& step) {
-    Rows& rows = rows_[x];
-    require(rows.count == step.attention.tokens(), "the outputs were already selected");
-    rows.count = 0;
-    for (int row : step.attention.output_rows()) std::memmove(rows.row(rows.count++), rows.row(row), rows.width * 4u);
+    Rows& kept = rows(x);
+    require(kept.count == step.batch.tokens, "the outputs were already selected");
+    kept.count = 0;
+    for (int row : step.batch.output_rows) std::memmove(kept.row(kept.count++), kept.row(row), kept.width * 4u);
   });
 }
 
-void Program::finish(int x, std::vector<float> norm, float eps) {
-  check_buffers(x, x);
+void Program::finish(int x) {
   calls_.push_back([=](Step& step) {
-    require(int(norm.size()) == rows_[x].width, "a norm has the wrong size");
-    rms_norm(*context_, dtype_, rows_[x], norm.data(), eps, step.result);
+    const Rows in = rows(x);
+    require(step.result.count == in.count && step.result.width == in.width, "the output has the wrong shape");
+    std::copy(in.row(0), in.row(in.count), step.result.data);
   });
 }
 
-void Program::run(std::vector<int32_t> token_ids, std::vector<Sequence> sequences, Cache& cache, Rows y) {
-  require(cache.dtype == dtype_, "the cache has another dtype");
+void Program::run(Step& step) {
+  require(step.batch.tokens == int(step.token_ids.size()), "the sequences' counts do not add up to the tokens");
+  require(!step.routing || step.routed_layers == routed_layers_, "the routing has the wrong shape");
   std::lock_guard lock(running_);
-  Attention attention(*context_, cache, std::move(sequences));
-  require(attention.tokens() == int(token_ids.size()), "the sequences' counts do not add up to the tokens");
-  Step step{token_ids, attention, cache.dim, y};
   for (const auto& call : calls_) call(step);
 }
 
