@@ -135,10 +135,15 @@ def machine_limits(probe: Path, threads: int) -> tuple[float, float]:
 def least_work(config: ModelConfig, workload: Workload) -> tuple[float, float]:
     """The GFLOP that a workload needs, and the GB of 16-bit weights and KV that its steps must read."""
     shapes = weight_shapes(config)
-    layers = sum(math.prod(shape) for name, shape in shapes.items() if ".layers." in name)
+    sizes = {name: math.prod(shape) for name, shape in shapes.items() if ".layers." in name}
+    experts = sum(size for name, size in sizes.items() if name.endswith("_proj"))
+    chosen = max((spec.per_token / spec.count for spec in config.expert_layers.values()), default=0)
+    layers = sum(sizes.values()) - experts * (1 - chosen)  # The weights that one token reads.
     head = math.prod(shapes[f"{output_layer(config)}.weight"])
-    per_key = 4 * config.num_hidden_layers * config.head_dim  # Times heads: FLOP, or bytes of KV.
+    per_key = 4 * len(config.attention_layers) * config.head_dim  # Times heads: FLOP, or bytes of KV.
     prompts, length, n, new, turns = workload
+    # Those that a step reads, if its tokens choose their experts evenly and independently.
+    stepped = sum(sizes.values()) - experts * (1 - chosen) ** (prompts * n)
     flop = read = 0.0
     for turn in range(turns):
         context = turn * (length + new) + length
@@ -147,7 +152,7 @@ def least_work(config: ModelConfig, workload: Workload) -> tuple[float, float]:
         decode = 2 * (layers + head) + per_key * config.num_attention_heads * (context + new / 2)
         flop += prompts * (length * prefill + n * (new - 1) * decode)
         read += new * (
-            2 * (layers + head) + per_key * config.num_key_value_heads * prompts * (context + n * new / 2)
+            2 * (stepped + head) + per_key * config.num_key_value_heads * prompts * (context + n * new / 2)
         )
     return flop / 1e9, read / 1e9
 
