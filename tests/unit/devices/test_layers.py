@@ -1,4 +1,4 @@
-"""Gates, experts, Gated DeltaNet and attention's settings: every instruction set gives the reference's bits."""
+"""Gates, experts, Gated DeltaNet and attention's settings: the reference's bits on each instruction set."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -92,7 +92,13 @@ def mixture(arithmetic):
     logits = normal(0, 70, 12)
     logits[:, 4], logits[:, 7] = 4, -50
     ids, weights = experts.route(logits, SOFTMAX)
-    inputs = (normal(1, 70, 133), ids.astype(np.int32), weights, normal(2, 12, 42, 133), normal(3, 12, 133, 21))
+    inputs = (
+        normal(1, 70, 133),
+        ids.astype(np.int32),
+        weights,
+        normal(2, 12, 42, 133),
+        normal(3, 12, 133, 21),
+    )
     return inputs, experts.mix(*inputs, LINEAR[arithmetic])
 
 

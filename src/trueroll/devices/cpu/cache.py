@@ -1,4 +1,4 @@
-"""The three stores of a `Cache`, in the host's memory. A page or a slot costs memory only once it is written."""
+"""The three stores of a `Cache`, on the host. A page or a slot costs memory only once it is written."""
 
 from typing import Any
 

@@ -67,7 +67,9 @@ def page_size(arithmetic: Arithmetic) -> int:
 def weight_memory(shapes: Sequence[tuple[int, ...]], arithmetic: Arithmetic) -> Any:
     """Room for these matrices, or stacks of them, on shared huge pages. What is not written costs nothing."""
     dtype, narrow = native_dtype(arithmetic), arithmetic != FLOAT32
-    sizes = (math.prod(shape[:-2]) * native.Matrix.bytes(*shape[-2:], dtype, narrow, False) for shape in shapes)
+    sizes = (
+        math.prod(shape[:-2]) * native.Matrix.bytes(*shape[-2:], dtype, narrow, False) for shape in shapes
+    )
     return native.Memory(sum(sizes))
 
 
@@ -162,7 +164,7 @@ class Kernels:
     def route(
         self, logits: Floats, spec: ExpertsSpec, bias: Floats | None, arithmetic: Arithmetic
     ) -> tuple[Ints, Floats]:
-        """Each token's experts, in the order of their ids, and their weights: NaN if a logit is not finite."""
+        """Each token's experts, by ascending id, and their weights: NaN if a logit is not finite."""
         ids, weights = self.context.route(native_dtype(arithmetic), layers.router(spec, bias), logits)
         return ids.reshape(-1, spec.per_token), weights.reshape(-1, spec.per_token)
 

@@ -65,7 +65,9 @@ class Packer:
     def _pack_experts(self, name: str, gated: bool) -> list[Matrix]:
         weights = self._checkpoint.read(name)
         matrices = [
-            self._kernels.pack([self._merged(name, weight, expert)], self._arithmetic, gated=gated, memory=self._memory)
+            self._kernels.pack(
+                [self._merged(name, weight, expert)], self._arithmetic, gated=gated, memory=self._memory
+            )
             for expert, weight in enumerate(weights)
         ]
         checksums = np.concatenate([matrix.checksums[0] for matrix in matrices])
