@@ -15,7 +15,7 @@ from trueroll.core import ModelError
 from trueroll.core.arithmetic import FLOAT32, Arithmetic
 from trueroll.core.files import ModelFiles
 from trueroll.models.config import ModelConfig
-from trueroll.models.decoder import EMBEDDING, is_matrix, weight_shapes
+from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 # A weight's name -> LoRA's (A, B, scale): the weight becomes weight + (B @ A) * scale.
