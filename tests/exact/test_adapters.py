@@ -73,10 +73,14 @@ def test_an_adapter_packs_only_what_it_touches_and_an_unload_frees_it(tiny_model
         engine.add_adapter("a", folders["a"])
         assert len(packed) - len(merged) == 4  # qkv and down, in two layers. A merge packs its A.
         engine.generate(prompt(5), PARAMS, lora_name="a")
-        held = [weakref.ref(one) for one in gc.get_objects() if type(one) is type(engine.model)]
+        gc.collect()
+        models = (one for one in gc.get_objects() if type(one) is type(engine.model))
+        [held] = [
+            weakref.ref(one) for one in models if one.base is engine.model.base and one is not engine.model
+        ]
         engine.remove_adapter("a")
         engine.generate(prompt(5), PARAMS)
-        assert sum(one() is None for one in held) == 1
+        assert held() is None
 
 
 def interrupted(engine, change):

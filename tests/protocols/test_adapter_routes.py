@@ -7,6 +7,8 @@ from tests.support.collecting import read_jsonl, write_jsonl
 from tests.support.routes import MESSAGES, ROUTES, outcome_of, request_for
 from tests.support.served import serve_process, serving
 from trueroll import Engine, SamplingParams
+from trueroll.chat import Tokenizer
+from trueroll.chat.local import local_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +84,9 @@ def test_a_failed_load_never_leaves_its_name_to_the_base(server, tmp_path):
 
 
 def test_the_command_serves_an_adapter_as_the_model_and_others_beside_it(folders):
-    with serve_process(folders[0], "--lora-modules", f"b={folders[1]}", "--api-key", "k") as (_, http, _):
+    with serve_process(
+        folders[0], "--lora-modules", f"b={folders[1]}", "--api-key", "k", "--return-sampling-mask"
+    ) as (_, http, _):
         assert http.post("/v1/unload_lora_adapter", json={"lora_name": "b"}).status_code == 401
         body = request_for(ROUTES[3], (), **SEEDED)
         for model, folder in zip((None, "b"), folders, strict=True):
@@ -100,3 +104,15 @@ def test_collect_and_verify_take_an_adapter(trueroll, folders, tmp_path):
     assert len(read_jsonl(out)) == 1
     assert "EXACT: every" in trueroll("verify", out, "--model", folders[0])[1]
     assert "other weights" in trueroll("verify", out, "--model", folders[1])[1]
+
+
+def test_an_adapters_own_tokenizer_outranks_its_bases(engine, tiny_chat_model, tmp_path):
+    from transformers import AutoTokenizer
+
+    saved = AutoTokenizer.from_pretrained(tiny_chat_model)
+    saved.chat_template = "Asked: {{ messages[0].content }}"
+    saved.save_pretrained(write_adapter(tmp_path, tiny_chat_model))
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.render(MESSAGES) == engine.tokenizer.encode("Asked: Name a colour.")
+    assert tokenizer.stop_ids == engine.tokenizer.stop_ids
+    assert local_tokenizer(str(tmp_path)).render(MESSAGES) == tokenizer.render(MESSAGES)

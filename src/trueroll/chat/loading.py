@@ -73,7 +73,7 @@ def _needs_trust(files: ModelFiles) -> ModelError:
 
 def read_plain(files: ModelFiles, config: Mapping[str, Any]) -> Loaded | None:
     """None unless the layout is plain, and the other files only repeat what tokenizer.json says."""
-    layout = (config.get("tokenizer_class"), files.read_json("config.json").get("model_type"))
+    layout = (config.get("tokenizer_class"), files.of_base().read_json("config.json").get("model_type"))
     if layout not in PLAIN_LAYOUTS or not config.keys() <= _PLAIN_SETTINGS or config.get("add_prefix_space"):
         return None
     if "added_tokens_decoder" not in config and any(map(files.find, _OLDER_FILES)):

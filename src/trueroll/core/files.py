@@ -113,11 +113,17 @@ class ModelFiles:
 
     @contextmanager
     def in_utf8(self) -> Iterator[str]:
-        """What to give transformers, which reads only UTF-8: the model, or its folder with files recoded."""
+        """What to give transformers, which reads only UTF-8: the model, or its folder with files recoded.
+
+        An adapter's folder gets its base's config, by which transformers chooses a tokenizer's class.
+        """
         entries = list(self.folder.absolute().iterdir()) if self.folder else []
+        lacks_config = bool(entries) and self.is_adapter and self.find("config.json") is None
+        if lacks_config:
+            entries.append(self.of_base().require("config.json").absolute())
         texts = [path for path in entries if path.suffix in (".json", ".jinja") and path.is_file()]
         recoded = [path for path in texts if _encoding(path) != "utf-8"]
-        if not recoded:
+        if not recoded and not lacks_config:
             yield str(self.folder or self.name)
             return
         with TemporaryDirectory() as copy:
