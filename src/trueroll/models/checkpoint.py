@@ -15,6 +15,7 @@ from trueroll.core import ModelError
 from trueroll.core.arithmetic import FLOAT32, Arithmetic
 from trueroll.core.files import ModelFiles
 from trueroll.models.config import ModelConfig
+from trueroll.models.names import canonical, expert_part, prediction_layers
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -28,11 +29,16 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     source: Any  # An open file, or the tensor itself.
+    key: str = ""  # In that file.
     path: Path | None = None
+    parts: tuple["_Entry", ...] = ()  # In place of a source: the experts' matrices, one by one.
 
 
 class Checkpoint:
-    """Reads one tensor at a time, so that loading never holds two copies of a model."""
+    """Reads one tensor at a time, so that loading never holds two copies of a model.
+
+    Whatever names the tensors came under, they go by those of `weight_shapes`.
+    """
 
     def __init__(self, name: str, entries: dict[str, _Entry]) -> None:
         self.name = name
@@ -53,19 +59,17 @@ class Checkpoint:
                         f"{name} is in both {entries[name].path} and {path}. Save the model again."
                     )
                 view = shard.get_slice(name)
-                entries[name] = _Entry(tuple(view.get_shape()), view.get_dtype(), shard, path)
-        return cls(f"The checkpoint of {files.name}", entries)
+                entries[name] = _Entry(tuple(view.get_shape()), view.get_dtype(), shard, name, path)
+        title = f"The checkpoint of {files.name}"
+        return cls(title, _renamed(title, entries))
 
     @classmethod
     def from_memory(cls, tensors: NamedTensors) -> Self:
         entries = {}
         for name, tensor in dict(tensors).items():
-            if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
-                raise ModelError(
-                    f"{name} is a {type(tensor).__name__}; give a NumPy array or a torch tensor."
-                )
+            check_tensor(name, tensor)
             entries[name] = _Entry(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor)
-        return cls("The update", entries)
+        return cls("The update", _renamed("The update", entries))
 
     def with_tensors(self, tensors: NamedTensors) -> Self:
         """With these in place of its own."""
@@ -76,13 +80,7 @@ class Checkpoint:
 
     def tensor(self, name: str) -> Any:
         """An array; or a torch tensor, on the device where it was given."""
-        entry = self._entries[name]
-        if entry.path is None:
-            return entry.source
-        try:
-            return np.asarray(entry.source.get_tensor(name))
-        except (SafetensorError, OSError) as error:
-            raise _unreadable(entry.path, error) from None
+        return _fetch(self._entries[name])
 
     def held_bytes(self, config: ModelConfig, arithmetic: Arithmetic, shared: Collection[str] = ()) -> int:
         """What the weights take once packed: 16 bits each, unless float32 must keep more."""
@@ -98,8 +96,7 @@ class Checkpoint:
         if missing := [name for name in shapes if name not in self._entries]:
             raise ModelError(f"{self.name} lacks {_some(missing)}. {remedy}")
         shapes.setdefault("lm_head.weight", shapes[f"{EMBEDDING}.weight"])
-        # Older checkpoints store RoPE's frequencies, which follow from the config.
-        given = {name: entry for name, entry in self._entries.items() if not name.endswith(".inv_freq")}
+        given = self._entries
         if unknown := [name for name in given if name not in shapes]:
             raise ModelError(
                 f"{self.name} holds {_some(unknown)}, for which the config has no place. {remedy}"
@@ -121,6 +118,11 @@ class Checkpoint:
                     f"{self.name} has an lm_head.weight that differs from {EMBEDDING}.weight, but the config "
                     "ties them. Tie the weights, or set tie_word_embeddings to false."
                 )
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
+        raise ModelError(f"{name} is a {type(tensor).__name__}; give a NumPy array or a torch tensor.")
 
 
 def check_adapters(adapters: Adapters, config: ModelConfig) -> None:
@@ -149,6 +151,54 @@ def as_array(tensor: Any) -> NDArray[Any]:
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return np.asarray(tensor.numpy())
+
+
+def _renamed(title: str, given: dict[str, _Entry]) -> dict[str, _Entry]:
+    entries: dict[str, _Entry] = {}
+    experts: dict[tuple[str, int], dict[int, _Entry]] = {}
+
+    def put(place: dict[Any, _Entry], key: object, entry: _Entry, name: str) -> None:
+        if place.setdefault(key, entry) is not entry:
+            raise ModelError(f"{title} holds {name} under two names. Give each tensor once.")
+
+    unused = prediction_layers(list(given))
+    for original, entry in given.items():
+        if (name := canonical(original)) is None or original.startswith(unused):
+            continue
+        if part := expert_part(name):
+            put(experts.setdefault((part.tensor, part.per_expert), {}), part.place, entry, name)
+        else:
+            put(entries, name, entry, name)
+    for (name, per_expert), parts in experts.items():
+        put(entries, name, _stacked(f"{title} has {name}", parts, per_expert), name)
+    return entries
+
+
+def _stacked(subject: str, parts: dict[int, _Entry], per_expert: int) -> _Entry:
+    count, first = max(parts) // per_expert + 1, parts[min(parts)]
+    for index in range(count * per_expert):
+        part = parts.get(index)
+        if part is None or len(part.shape) != 2 or (part.shape, part.dtype) != (first.shape, first.dtype):
+            raise ModelError(
+                f"{subject} expert by expert, but a matrix of expert {index // per_expert} is missing, or "
+                "unlike the first in shape or dtype. Save the model again."
+            )
+    shape = (count, per_expert * first.shape[0], first.shape[1])
+    return _Entry(shape, first.dtype, None, parts=tuple(parts[index] for index in sorted(parts)))
+
+
+def _fetch(entry: _Entry) -> Any:
+    if entry.parts:
+        parts, torch = [_fetch(part) for part in entry.parts], sys.modules.get("torch")
+        if torch and all(isinstance(part, torch.Tensor) and part.device == parts[0].device for part in parts):
+            return torch.stack([part.detach() for part in parts]).reshape(entry.shape)
+        return np.stack([as_array(part) for part in parts]).reshape(entry.shape)
+    if entry.path is None:
+        return entry.source
+    try:
+        return np.asarray(entry.source.get_tensor(entry.key))
+    except (SafetensorError, OSError) as error:
+        raise _unreadable(entry.path, error) from None
 
 
 def _place(tensor: Any) -> object:

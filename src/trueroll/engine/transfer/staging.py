@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from trueroll.core import ModelError
 from trueroll.core.resources import require_memory
-from trueroll.models import Checkpoint, NamedTensors
+from trueroll.models import NamedTensors
+from trueroll.models.checkpoint import as_array, check_tensor
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -34,7 +35,8 @@ class StagedUpdate:
         for name, tensor in tensors.items() if hasattr(tensors, "items") else tensors:
             if name in staged:
                 raise ModelError(f"The update has {name} already. Send each tensor once.")
-            array = Checkpoint.from_memory({name: tensor}).read(name)
+            check_tensor(name, tensor)
+            array = as_array(tensor)
             require_memory(array.nbytes, "the staged weights")
             staged[name] = np.array(array, order="C")
 
