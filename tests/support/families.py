@@ -1,6 +1,6 @@
 """A tiny model of each family but the four of tiny.py, with weights from a generator whose bits never change.
 
-`family_folder` needs NumPy alone. `save_with_transformers` gives the same weights as transformers stores them.
+`family_folder` needs NumPy alone. `save_with_transformers` stores the same weights in their way.
 """
 
 import json

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self
 
@@ -81,6 +81,16 @@ class Checkpoint:
     def tensor(self, name: str) -> Any:
         """An array; or a torch tensor, on the device where it was given."""
         return _fetch(self._entries[name])
+
+    def experts(self, name: str) -> Iterator[Any]:
+        """Each expert's matrix in turn, as `tensor` would give it. Those stored apart are read apart."""
+        entry = self._entries[name]
+        if not entry.parts:
+            yield from _fetch(entry)
+            return
+        per_expert = len(entry.parts) // entry.shape[0]
+        for start in range(0, len(entry.parts), per_expert):
+            yield _fetch(entry._replace(shape=entry.shape[1:], parts=entry.parts[start : start + per_expert]))
 
     def held_bytes(self, config: ModelConfig, arithmetic: Arithmetic, shared: Collection[str] = ()) -> int:
         """What the weights take once packed: 16 bits each, unless float32 must keep more."""
