@@ -8,6 +8,7 @@ from trueroll.core.call import ModelCall
 from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.openai import Context, TextRequest, Writer
+from trueroll.protocols.routing import gym_experts
 from trueroll.protocols.wire import Json, wire_logprob
 
 
@@ -62,7 +63,7 @@ class ConversationRequest(TextRequest):
             "prompt_token_ids": whole.prompt_token_ids,
             "generation_token_ids": whole.token_ids,
             "generation_log_probs": list(map(wire_logprob, whole.logprobs)),
-        } | _given({"routed_experts": whole.routed_experts_as("npy", "nrlre1", "lists")})
+        } | _given({"routed_experts": gym_experts(whole, self.routed_experts_prompt_start)})
 
     def logprob_entries(self, piece: Sample, context: Context) -> list[Json]:
         """One per id. As in vLLM, the k alternatives begin with the sampled token."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict
 
 from trueroll.core import RequestError, Sample
+from trueroll.protocols.routing import dynamo_experts
 from trueroll.protocols.sampling import USE_A_PROCESSOR
 from trueroll.protocols.wire import Json, Name, Wire, wire_logprob
 
@@ -55,7 +56,7 @@ class Nvext(Wire):
                 "nvext.extra_fields",
             )
 
-    def reply_fields(self, piece: Sample, whole: Sample | None) -> Json:
+    def reply_fields(self, piece: Sample, whole: Sample | None, experts_start: int) -> Json:
         """For the top level of a reply or chunk. Only completion_token_ids is a delta."""
         if not self.extra_fields:
             return {}
@@ -70,8 +71,7 @@ class Nvext(Wire):
                     "finished": True,  # False would mean an error, and those are not replies here.
                 },
                 "stop_reason": whole.stop_reason,
-                # Dynamo's vLLM workers send the first, and its SGLang workers the second.
-                "routed_experts": whole.routed_experts_as("object", "int32"),
+                "routed_experts": dynamo_experts(whole, experts_start),
             }
         asked = {name: fields[name] for name in self.extra_fields if fields.get(name) is not None}
         return {"nvext": asked} if asked else {}

@@ -10,6 +10,7 @@ from trueroll.core import Grammar, Request, RequestError, Sample
 from trueroll.core.messages import Delta
 from trueroll.protocols import vllm
 from trueroll.protocols.dynamo import Nvext
+from trueroll.protocols.routing import sglang_experts, vllm_experts
 from trueroll.protocols.sampling import USE_A_PROCESSOR, SamplingFields, StreamOptions, json_grammar
 from trueroll.protocols.wire import Fault, Json, Name, Wire
 
@@ -79,7 +80,6 @@ class TextRequest(SamplingFields):
 
     def ending(self, whole: Sample) -> Json:
         """What a finished sample adds to any protocol's reply."""
-        self.check_experts(whole)
         fields = {"seed": whole.seed, "logprobs_mode": whole.logprobs_mode}
         if self.return_weight_versions:
             return fields | {"weight_versions": vllm.weight_spans(whole.weight_versions)}
@@ -170,7 +170,12 @@ class ChoicesWriter(Writer):
     def choice(self, parsed: ParsedPiece, streaming: bool) -> Json: ...
 
     def top_level(self, parsed: ParsedPiece, streaming: bool) -> Json:
-        return self._fields.nvext.reply_fields(parsed.piece, parsed.whole)
+        body, whole = self._fields, parsed.whole
+        fields = body.nvext.reply_fields(parsed.piece, whole, body.routed_experts_prompt_start)
+        # The field is SGLang's, whose clients read the first sample's experts here.
+        if body.return_routed_experts and whole and parsed.position == whole.index == 0:
+            fields["sglext"] = {"routed_experts": sglang_experts(whole, 0)}
+        return fields
 
     def reply(self, samples: Sequence[ParsedPiece]) -> Json:
         choices = [self._counted_choice(parsed, streaming=False) for parsed in samples]
@@ -206,7 +211,7 @@ class ChoicesWriter(Writer):
             "finish_reason": piece.finish_reason,
             "stop_reason": piece.stop_reason,
             "token_ids": piece.token_ids if body.return_token_ids else None,
-            "routed_experts": vllm.routed_experts(parsed.whole or piece),
+            "routed_experts": vllm_experts(parsed.whole or piece, body.routed_experts_prompt_start),
             **(body.ending(parsed.whole) if parsed.whole else {}),
             **self.choice(parsed, streaming),
         }

@@ -4,8 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from trueroll.core import Grammar, RequestError, Sample, SamplingParams
-from trueroll.core.params import refusal
+from trueroll.core import Grammar, RequestError, SamplingParams
 from trueroll.protocols.wire import Json, Wire
 
 USE_A_PROCESSOR = "start the server with a logits processor that does this (--logits-processors)"
@@ -120,11 +119,6 @@ class SamplingFields(Wire):
             "return_sampling_mask": False,
         }
         return SamplingParams(**settings | overrides)
-
-    def check_experts(self, sample: Sample) -> None:
-        """Clients send this field to any model. It matters only behind a gateway to a mixture of experts."""
-        if sample.routed_experts is not None and (start := self.routed_experts_prompt_start):
-            raise refusal("routed_experts_prompt_start", start, "0: the experts cover the whole prompt here")
 
 
 _AS_THEY_ARE = SamplingFields.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()

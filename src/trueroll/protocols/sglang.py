@@ -138,6 +138,7 @@ class NativeRequest(Wire):
     return_flat_raw_sampling_mask_b64: bool = False
     return_prompt_token_ids: bool = False
     return_routed_experts: bool = False
+    routed_experts_start_len: int = 0
     cache_salt: Name | list[Name | None] | None = None
     extra_key: Name | list[Name | None] | None = None
     lora_path: Name | list[Name | None] | None = None
@@ -165,7 +166,6 @@ class NativeRequest(Wire):
                 "return_hidden_states",
                 "return_entropy",
                 "return_indexer_topk",
-                "routed_experts_start_len",
                 "token_ids_logprob_rows",
                 "require_reasoning",
                 "bidir_prefix_len",

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.core import Alternatives, BackendError, BackendInfo, Candidate, Mask, Sample
+from trueroll.protocols.routing import sglang_experts
 from trueroll.protocols.sglang import NativePrompt, NativeRequest
 from trueroll.protocols.vllm import weight_spans
 from trueroll.protocols.wire import Json, wire_logprob
@@ -49,7 +50,7 @@ class Replies:
         if sample.finish_reason:
             meta["e2e_latency"] = seconds
         if sample.routed_experts is not None:
-            meta["routed_experts"] = sample.routed_experts_as("int32")
+            meta["routed_experts"] = sglang_experts(sample, self.body.routed_experts_start_len)
         if prompt.logprobs:
             meta |= self._logprobs(prompt, shown) | {"output_token_logprobs_length": length}
         if prompt.mask:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal
 
 from trueroll.core import Alternatives, Candidate, Request, RequestError, Sample, WeightSpan
+from trueroll.protocols.routing import vllm_experts
 from trueroll.protocols.sampling import SamplingFields, StreamOptions
 from trueroll.protocols.wire import Fault, Json, Name, Wire, wire_logprob
 
@@ -87,11 +88,6 @@ def chosen_first(scores: Alternatives) -> list[Candidate]:
     return list(unique.values())
 
 
-def routed_experts(sample: Sample) -> object:
-    """prime-rl's build of vLLM sends an object instead, and its client reads only that."""
-    return sample.routed_experts_as("npy", "object")
-
-
 def weight_spans(spans: Sequence[WeightSpan]) -> list[Json]:
     return [{"version": span.version, "start": span.start, "end": span.end} for span in spans]
 
@@ -143,7 +139,6 @@ def choice(
     body: GenerateRequest, request: Request, sample: Sample, spans: Sequence[WeightSpan] | None
 ) -> Json:
     """A whole sample or a piece of a stream. `spans` cover the whole output, once it has ended."""
-    body.sampling_params.check_experts(sample)
     mask = sample.mask if request.params.return_sampling_mask else None
     fields = {
         "index": sample.index - request.sample_index,
@@ -153,7 +148,7 @@ def choice(
         "logprobs": None if request.params.logprobs is None else _logprobs(sample),
         "sampling_mask": list(map(mask.row, range(len(mask)))) if mask else None,
         "weight_versions": None if spans is None else weight_spans(spans),
-        "routed_experts": routed_experts(sample),
+        "routed_experts": vllm_experts(sample, body.sampling_params.routed_experts_prompt_start),
     }
     if sample.finish_reason:
         fields["seed"] = sample.seed
