@@ -48,7 +48,10 @@ class EngineFlags:
     device: Annotated[str | None, Option(help="cpu (the default), cuda, cuda:N or auto.")] = None
     dtype: Annotated[
         str | None,
-        Option(help="int16 (recommended; a GPU's only one), bfloat16 (a CPU's default) or float32."),
+        Option(
+            help="int16 (the default), float32, or bfloat16 (for Llama, Mistral, Qwen2 and Qwen3, and their "
+            "default on a CPU). A GPU runs only int16."
+        ),
     ] = None
     threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None
     max_model_len: Annotated[int | None, Option(help="Longest prompt plus output, in tokens.")] = None
@@ -68,6 +71,10 @@ class EngineFlags:
         int | None, Option(help="Most tokens guessed per sample and step; 0 is off. Never changes a bit.")
     ] = None
     enable_prefix_caching: Annotated[bool, Option(help="Reuse the KV of prefixes seen before.")] = True
+    enable_return_routed_experts: Annotated[
+        bool,
+        Option("--enable-return-routed-experts", help="Report the experts that each token used."),
+    ] = False
     logprobs_mode: Annotated[str | None, Option(help="The distribution that logprobs belong to.")] = None
     skip_tokenizer_init: Annotated[
         bool, Option("--skip-tokenizer-init", help="Ids in, ids out: load no tokenizer.")

@@ -40,8 +40,7 @@ class Batch(NamedTuple):
     # Per sequence: its state slot, which linear-attention layers read and then overwrite. A sequence that
     # starts at position 0 starts from zeros, whatever its slot holds.
     slots: Ints | None = None
-    # If given, the device writes the chosen experts to it: [tokens, layers with experts, k]. Every token is
-    # then an output, so none leaves the last layer early.
+    # If given, the device writes the chosen experts to it: [tokens, layers with experts, k].
     routing: Ints | None = None
 
 

@@ -26,7 +26,6 @@ from trueroll.core import (
     SamplingParams,
     UpdateResult,
 )
-from trueroll.core.arithmetic import Arithmetic
 from trueroll.core.mask_budget import MaskBudget
 from trueroll.core.params import check_choice, is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
@@ -41,14 +40,16 @@ from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
 from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
 from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requests
+from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.step import ModelRunner
 from trueroll.engine.transfer import EngineReceiver, StagedUpdate
+from trueroll.models import ModelConfig
 from trueroll.sampling.grammar import GrammarCompiler
 from trueroll.sampling.plugins import Plugin, find_processors
 from trueroll.sampling.processors import Logits, ProcessorConfig
 from trueroll.sampling.state import SamplingSpec
 from trueroll.sampling.thinking import ThinkingBudget
-from trueroll.scheduling import PagePool, Scheduler
+from trueroll.scheduling import Scheduler
 
 _LOGITS_CHUNK = 128  # Tokens.
 
@@ -80,6 +81,7 @@ class Engine(Backend):
         trust_remote_code: bool = False,
         mask_memory_mb: int | None = None,
         lora_modules: Mapping[str, str | Path] | None = None,
+        enable_return_routed_experts: bool = False,
     ) -> None:
         check_sizes(
             threads=threads,
@@ -99,7 +101,14 @@ class Engine(Backend):
 
         self.kernels = Kernels(threads=threads, isa=isa)
         opened = open_device(device, self.kernels, dtype, gpu_memory_utilization)
-        arithmetic = opened.default_arithmetic if dtype is None else Arithmetic.of(dtype)
+        config = ModelConfig.load(model)
+        arithmetic = config.arithmetic(dtype, opened.default_arithmetic)
+        if speculative_tokens and config.delta_layers:
+            wanted = "0 for a model with linear attention, whose state cannot take back a wrong guess"
+            raise refusal("speculative_tokens", speculative_tokens, wanted)
+        if enable_return_routed_experts and not config.expert_layers:
+            wanted = f"false for this {config.model_type} model, which has no experts"
+            raise refusal("enable_return_routed_experts", True, wanted)
         batched_tokens = max_num_batched_tokens or opened.default_batched_tokens
         require_exact(opened)
         loaded = Model.load(model, arithmetic, opened)
@@ -112,6 +121,7 @@ class Engine(Backend):
         self._capacity = capacity = Capacity.plan(
             loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens
         )
+        routing = RoutingPages(loaded, capacity.pages.count) if enable_return_routed_experts else None
         self.mask_budget = MaskBudget.of(mask_memory_mb)
         vocab_size = loaded.config.vocab_size
         listed = dict.fromkeys([*loaded.config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None])
@@ -131,6 +141,8 @@ class Engine(Backend):
             kind="trueroll",
             reads_output_start=True,
             returns_mask_logprobs=True,
+            returns_routed_experts=routing is not None,
+            routing_shape=routing_shape(config),
             logprobs_mode=logprobs_mode,
             arithmetic=loaded.arithmetic.version,
             dtype=loaded.dtype,
@@ -138,14 +150,16 @@ class Engine(Backend):
             logits_processors=tuple(plugin.name for plugin in self._plugins),
         )
         scheduler: Scheduler[SampleSequence] = Scheduler(
-            PagePool(capacity.pages, loaded.page_size, capacity.max_idle_pages),
+            capacity.pages,
+            windows=capacity.windows,
+            slots=capacity.slots,
             max_seqs=max_num_seqs,
             max_tokens=batched_tokens,
             prefix_caching=enable_prefix_caching,
         )
         # A processor sees one token of each sample in a step, which leaves no room for drafts.
         runner = ModelRunner(
-            loaded, weight_version, scheduler, self._plugins, 0 if processors else speculative_tokens
+            loaded, weight_version, scheduler, self._plugins, 0 if processors else speculative_tokens, routing
         )
         self.loop = EngineLoop(runner)
         self._adapters, self._updating = adapters, threading.Lock()
@@ -234,7 +248,8 @@ class Engine(Backend):
             fed = tokens[start : start + _LOGITS_CHUNK]
             rows = np.clip(start + len(fed) - len(request.prompt_ids) + 1, 0, len(fed))
             starts, counts, wanted = np.array([[start], [len(fed)], [rows]], np.int32)
-            outputs = device.forward(model, cache, Batch(fed, starts, counts, wanted, pages[None]))
+            batch = Batch(fed, starts, counts, wanted, pages[None], slots=np.zeros(1, np.int32))
+            outputs = device.forward(model, cache, batch)
             if rows:
                 yield device.sampler.download(device.logits(model, outputs))
 
@@ -400,7 +415,7 @@ class Engine(Backend):
             await self._command(self.loop.resume)
 
     async def reset_prefix_cache(self) -> bool:
-        await self._command(self.loop.scheduler.pool.clear_cache)
+        await self._command(self.loop.scheduler.clear_cache)
         return True
 
     async def load_weights(
@@ -431,8 +446,11 @@ class Engine(Backend):
         if forced_ids is None:
             request.check_fits(info.vocab_size, info.max_model_len, self._capacity.flag)
         weights = self._weights(request.lora_name)
-        if request.return_routed_experts:
-            raise refusal("return_routed_experts", True, "false: this engine runs no mixture of experts")
+        if request.return_routed_experts and not info.returns_routed_experts:
+            wanted = "false: this engine runs no mixture of experts"
+            if info.routing_shape:
+                wanted = "false, or start the engine with --enable-return-routed-experts"
+            raise refusal("return_routed_experts", True, wanted)
         if params.extra_args and not self._plugins:
             raise RequestError(
                 f"extra_args holds {next(iter(params.extra_args))!r:.80}, but no logits processor is "

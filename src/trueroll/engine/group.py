@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from trueroll.chat import TextStream, Tokenizer
 from trueroll.core import Alternatives, BackendInfo, FinishReason, Sample, TruerollError, WeightSpan
 from trueroll.devices import Model, Outputs
+from trueroll.engine.routing import RoutingLog, RoutingPages
 from trueroll.sampling.state import SampleState, SamplingSpec
 from trueroll.scheduling import Sequence
 from trueroll.scheduling.pages import root_key
@@ -130,6 +131,7 @@ class SampleSequence(Sequence):
         self._weights: WeightsLabel | None = None
         self._weights_from: list[tuple[int, WeightsLabel]] = []  # By output position.
         self._stale_kv_start: int | None = None
+        self._routing: RoutingLog | None = None
         # Replaced whole, so that a reader never sees half of it.
         self.progress: _Progress = (0, None, None)
         self.delivered: _Progress = self.progress
@@ -173,6 +175,14 @@ class SampleSequence(Sequence):
         self.state.truncate(self.output_length)
         return is_last
 
+    def log_routing(self, pages: RoutingPages) -> None:
+        """Before its new draws are accepted. A position that led to a token keeps that pass's routing."""
+        if self.state.error:
+            return
+        kept = self.prompt_length + self.output_length - 1 if self.output_length else 0
+        self._routing = self._routing or pages.new_log()
+        self._routing.write(kept, pages.read(self, kept, self.prompt_length + len(self.state.token_ids) - 1))
+
     def end(self, reason: FinishReason) -> None:
         self.progress = (self.output_length, reason, None)
 
@@ -199,6 +209,7 @@ class SampleSequence(Sequence):
             if weights and low < high:
                 spans.append(WeightSpan(weights.version, low, high, weights.fingerprint))
         first_stale = end if self._stale_kv_start is None else max(self._stale_kv_start, start)
+        routing = self._routing if finish_reason else None
         return self.state.piece(
             start,
             end,
@@ -207,6 +218,7 @@ class SampleSequence(Sequence):
             stale_kv_start=first_stale - start if first_stale < end else None,
             prompt_logprobs=None if start else self.group.prompt_logprobs,
             cached_tokens=min(self.num_cached or 0, self.prompt_length),
+            routed_experts=routing.encode(self.prompt_length + end - 1) if routing else None,
             finish_reason=finish_reason,
             stop_reason=stop_reason,
         )

@@ -97,14 +97,15 @@ class EngineLoop:
             self._thread.join()
 
     def stats(self) -> BackendStats:
-        scheduler, runner, pool = self.scheduler, self.runner, self.scheduler.pool
+        scheduler, runner = self.scheduler, self.runner
+        kv_tokens_used, kv_tokens_total = runner.kv_tokens()
         running = len(scheduler.running)
         return BackendStats(
             running=running,
             waiting=max(sum([group.unfinished for group in self._unanswered()]) - running, 0),
             paused=self._pause is not None,
-            kv_tokens_used=pool.used * pool.page_size,
-            kv_tokens_total=pool.count * pool.page_size,
+            kv_tokens_used=kv_tokens_used,
+            kv_tokens_total=kv_tokens_total,
             preemptions=scheduler.preemptions,
             **runner.token_counts.copy(),
         )
@@ -152,7 +153,7 @@ class EngineLoop:
             label = WeightsLabel(weights.label.version if version is None else version, model.fingerprint)
             self._swap(weights, model, label, mode)
         if self.runner.base in models:
-            self.scheduler.pool.clear_cache()
+            self.scheduler.clear_cache()
 
     def relabel(self, relabelled: Iterable[Weights], version: str) -> None:
         for weights in relabelled:

@@ -18,12 +18,14 @@ from numpy.typing import NDArray
 
 from trueroll.core import TruerollError
 from trueroll.devices import Batch, Cache, Model, Outputs
+from trueroll.devices.base import Ints
 from trueroll.devices.draws import Indices
 from trueroll.engine.drafts import add_drafts
 from trueroll.engine.group import SampleSequence, Weights, WeightsLabel
+from trueroll.engine.routing import RoutingPages
 from trueroll.sampling.drawing import DueDraws, draw_tokens, score_prompt
 from trueroll.sampling.plugins import Plugin
-from trueroll.scheduling import Plan, Scheduler
+from trueroll.scheduling import Copy, Plan, Scheduler
 
 _Plan = Plan[SampleSequence]
 
@@ -43,13 +45,15 @@ class ModelRunner:
         scheduler: Scheduler[SampleSequence],
         plugins: list[Plugin],
         speculative_tokens: int,
+        routing: RoutingPages | None,
     ) -> None:
         self.scheduler = scheduler
         self.base = Weights(model, WeightsLabel(version, model.fingerprint))
         self.token_counts: Counter[str] = Counter()  # By their names in BackendStats.
         self._plugins, self._speculative_tokens = plugins, speculative_tokens
-        self._device = model.device
-        self._cache: Cache | None = model.device.new_cache(model, scheduler.pool.count)
+        self._device, self._routing = model.device, routing
+        self._cache: Cache | None = None
+        self.take_cache()
 
     @property
     def model(self) -> Model:
@@ -63,8 +67,22 @@ class ModelRunner:
 
     def take_cache(self) -> Cache:
         if self._cache is None:
-            self._cache = self._device.new_cache(self.model, self.scheduler.pool.count)
+            others = {"window_pages": self.scheduler.windows, "slots": self.scheduler.slots}
+            sizes = {name: pool.count for name, pool in others.items() if pool}
+            self._cache = self._device.new_cache(self.model, self.scheduler.pool.count, **sizes)
         return self._cache
+
+    def kv_tokens(self) -> tuple[int, int]:
+        """In use, and in all. A token that only some layers hold counts for their share of the bytes."""
+        pool, windows, model = self.scheduler.pool, self.scheduler.windows, self.model
+        used, total = pool.used, pool.count
+        if not windows:
+            return used * pool.page_size, total * pool.page_size
+        share = model.window_bytes_per_token / (model.window_bytes_per_token + model.kv_bytes_per_token)
+        return (
+            round((used + share * (windows.used - used)) * pool.page_size),
+            round((total + share * (windows.count - total)) * pool.page_size),
+        )
 
     def close(self) -> None:
         """A stopped engine may stay referenced, and its KV pool may be most of a GPU."""
@@ -80,7 +98,7 @@ class ModelRunner:
         result = StepResult([], [])
         # Adapters are merged, so each needs a pass of its own. All run in every step, and none can starve.
         for weights, part in plan.split(attrgetter("group.weights")).items():
-            batch = _batch(part)
+            batch = _batch(part, self.scheduler)
             outputs = self._forward(weights.model, part, batch)
             drawn, finished_undrawn = self._draw(weights.model, part, batch, outputs)
             updated, finished = self._commit(weights.label, part, drawn, finished_undrawn)
@@ -90,9 +108,27 @@ class ModelRunner:
 
     def _forward(self, model: Model, plan: _Plan, batch: Batch) -> Outputs | None:
         cache = self.take_cache()
-        for source, target in plan.copies:
-            cache.copy_page(source, target)
-        return self._device.forward(model, cache, batch) if plan.sequences else None
+        self._copy(plan.copies)
+        if not plan.sequences:
+            return None
+        if not self._routing:
+            return self._device.forward(model, cache, batch)
+        batch = batch._replace(routing=self._routing.new_buffer(len(batch.token_ids)))
+        outputs = self._device.forward(model, cache, batch)
+        self._routing.store(batch)
+        return outputs
+
+    def _copy(self, copies: list[Copy]) -> None:
+        cache = self.take_cache()
+        for store, source, target in copies:
+            if store == "slots":
+                cache.copy_state(source, target)
+            elif store == "window_pages":
+                cache.copy_window_page(source, target)
+            else:
+                cache.copy_page(source, target)
+                if self._routing:
+                    self._routing.copy_page(source, target)
 
     def _draw(
         self, model: Model, plan: _Plan, batch: Batch, outputs: Outputs | None
@@ -136,6 +172,9 @@ class ModelRunner:
     ) -> StepResult:
         distinct = list(dict.fromkeys(drawn))
         updated = distinct + finished
+        if self._routing:  # First, as a stream's reader may see a sample end as soon as it accepts a token.
+            for sequence in updated:
+                sequence.log_routing(self._routing)
         if len(distinct) == len(drawn):
             finished += [one for one in distinct if one.state.error or one.accept(weights)]
         else:
@@ -149,7 +188,7 @@ class ModelRunner:
             drafted = sum(map(len, drafts.values()))
             self.token_counts.update(drafted_tokens=drafted, accepted_tokens=extra, generated_tokens=extra)
         self.token_counts["generated_tokens"] += sum([not one.group.spec.is_scoring for one in distinct])
-        self.scheduler.commit(plan, finished)
+        self._copy(self.scheduler.commit(plan, finished))
         return StepResult(updated, finished)
 
     def _count_prefill(self, sequence: SampleSequence, fed: int) -> None:
@@ -183,7 +222,7 @@ class ModelRunner:
         return ~in_prompt
 
 
-def _batch(plan: _Plan) -> Batch:
+def _batch(plan: _Plan, scheduler: Scheduler[SampleSequence]) -> Batch:
     starts, counts, outputs = (
         np.frombuffer(array("i", one), np.int32) for one in (plan.starts, plan.counts, plan.outputs)
     )
@@ -194,8 +233,16 @@ def _batch(plan: _Plan) -> Batch:
         else:
             token_ids += sequence.tokens[start : start + count]
             token_ids.extend(plan.drafts.get(at, ()))
-    tables = [sequence.pages for sequence in plan.sequences]
+    pages, window_pages, slots = _padded([sequence.pages for sequence in plan.sequences]), None, None
+    if scheduler.windows:
+        window_pages = _padded([sequence.window_pages for sequence in plan.sequences], pages.shape[1])
+    if scheduler.slots:
+        slots = np.array([sequence.slot for sequence in plan.sequences], np.int32)
+    return Batch(np.frombuffer(token_ids, np.int32), starts, counts, outputs, pages, window_pages, slots)
+
+
+def _padded(tables: "list[array[int]]", width: int = 0) -> Ints:
     widths = np.fromiter(map(len, tables), np.intp)
-    pages = np.zeros((len(tables), widths.max(initial=0)), np.int32)
+    pages = np.zeros((len(tables), widths.max(initial=width)), np.int32)
     pages[np.arange(pages.shape[1]) < widths[:, None]] = np.frombuffer(b"".join(tables), np.int32)
-    return Batch(np.frombuffer(token_ids, np.int32), starts, counts, outputs, pages)
+    return pages

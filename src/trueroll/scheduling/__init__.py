@@ -1,6 +1,7 @@
-"""Which tokens run in each step, and on which KV pages. Integers only: no model, clock or thread."""
+"""Which tokens run in each step, on which KV pages and states. Integers only: no model, clock or thread."""
 
-from trueroll.scheduling.pages import PagePool
-from trueroll.scheduling.scheduler import Plan, Scheduler, Sequence
+from trueroll.scheduling.pages import PagePool, WindowPool
+from trueroll.scheduling.plan import Copy, Plan, Sequence
+from trueroll.scheduling.scheduler import Scheduler
 
-__all__ = ["PagePool", "Plan", "Scheduler", "Sequence"]
+__all__ = ["Copy", "PagePool", "Plan", "Scheduler", "Sequence", "WindowPool"]

@@ -1,8 +1,8 @@
-"""KV pages and the prefix cache. A page is in use, idle (unused but cached) or free."""
+"""Pools of KV pages, or of state slots. Each is in use, idle (unused but in the prefix cache) or free."""
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Reversible
 from hashlib import sha256
 
 
@@ -55,7 +55,7 @@ class PagePool:
             self._idle.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1
 
-    def release(self, pages: "array[int]") -> None:
+    def release(self, pages: Reversible[int]) -> None:
         for page in reversed(pages):  # A prefix must outlast its continuations in the cache.
             self._users[page] -= 1
             if not self._users[page]:
@@ -89,3 +89,20 @@ class PagePool:
         assert self._touched <= self.count
         assert {page: key for key, page in self._page_of.items()} == self._key_of
         assert self._idle.keys() == self._key_of.keys() - self._users.keys()
+
+
+class WindowPool(PagePool):
+    """Pages of the layers in which a token attends to itself and the `window - 1` before it."""
+
+    def __init__(self, count: int, page_size: int, max_idle: int | None = None, *, window: int) -> None:
+        super().__init__(count, page_size, max_idle)
+        self.span = window_span(window, page_size)
+
+    def first_seen(self, page: int) -> int:
+        """The first of a sequence's pages that tokens from its page number `page` on attend to."""
+        return max(page + 1 - self.span, 0)
+
+
+def window_span(window: int, page_size: int) -> int:
+    """How many pages a decoding sequence holds, at most."""
+    return -(-(window - 1) // page_size) + 1

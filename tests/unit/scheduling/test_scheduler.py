@@ -1,4 +1,4 @@
-"""The scheduler against a model of integers, in which a KV slot holds all that its value depends on."""
+"""The scheduler against a model of integers, in which KV and states hold all that they depend on."""
 
 import random
 from array import array
@@ -7,7 +7,8 @@ from itertools import groupby
 
 import pytest
 
-from trueroll.scheduling import PagePool, Scheduler, Sequence
+from trueroll.scheduling import PagePool, Scheduler, Sequence, WindowPool
+from trueroll.scheduling.pages import window_span
 
 PAGE = 4
 
@@ -35,12 +36,26 @@ def alone(prompt, new, place):
 
 
 class World:
-    def __init__(self, pages=100, max_seqs=8, max_tokens=64, max_idle=None, guesser=None, **options):
-        self.guesser = guesser
+    def __init__(
+        self,
+        pages=100,
+        max_seqs=8,
+        max_tokens=64,
+        max_idle=None,
+        guesser=None,
+        window=0,
+        window_pages=100,
+        slots=0,
+        **options,
+    ):
+        self.guesser, self.window = guesser, window
+        options["windows"] = WindowPool(window_pages, PAGE, max_idle, window=window) if window else None
+        options["slots"] = PagePool(slots, 1, max_idle) if slots else None
         self.max_seqs, self.max_tokens = max_seqs, max_tokens
         pool = PagePool(pages, PAGE, max_idle)
         self.scheduler = Scheduler(pool, max_seqs=max_seqs, max_tokens=max_tokens, **options)
-        self.kv = {}
+        self.kv = {}  # By store, page and place.
+        self.states = {}
         self.version = 0
         self.fed = Counter()
         self.done = {}
@@ -50,11 +65,33 @@ class World:
         self.scheduler.add(toy := Toy(self, name, prompt, new, pending_forks=n - 1, **options))
         return toy
 
-    def slots(self, toy, start, end, draft):
+    def value(self, toy, tokens):
+        return self.version, toy.salt, tuple(tokens)
+
+    def places(self, toy, start, end, draft, looking_back=False):
         tokens = [*toy.tokens, *draft]
-        for position in range(start, end):
-            value = (self.version, toy.salt, tuple(tokens[: position + 1]))
-            yield (toy.pages[position // PAGE], position % PAGE), value
+        stores = [("pages", 0 if looking_back else start)]
+        if self.window:
+            stores.append(("window_pages", max(start + 1 - self.window, 0) if looking_back else start))
+        for store, first in stores:
+            for position in range(first, end):
+                page = getattr(toy, store)[position // PAGE]
+                yield (store, page, position % PAGE), self.value(toy, tokens[: position + 1])
+
+    def copy(self, copies):
+        for store, source, target in copies:
+            if store == "slots":
+                self.states[target] = self.states[source]
+            else:
+                self.kv |= {(store, target, at): self.kv.get((store, source, at)) for at in range(PAGE)}
+
+    def advance_state(self, toy, start, end):
+        if start:
+            stale = toy.has_stale_kv
+            assert self.states[toy.slot][stale:] == self.value(toy, toy.tokens[:start])[stale:]
+        self.states[toy.slot] = self.value(toy, toy.tokens[:end])
+        if toy.has_stale_kv:
+            self.states[toy.slot] = ("stale", *self.states[toy.slot][1:])
 
     def step(self):
         self.plans.append(plan := self.scheduler.plan())
@@ -68,13 +105,12 @@ class World:
         assert plan.sequences or plan.forked
         assert sum(plan.counts) <= self.max_tokens and min(plan.counts, default=1) >= 1
         assert len(plan.sequences) + len(plan.forked) == len(self.scheduler.running) <= self.max_seqs
-        for source, target in plan.copies:
-            self.kv |= {(target, slot): self.kv.get((source, slot)) for slot in range(PAGE)}
+        self.copy(plan.copies)
         chunks = list(zip(plan.sequences, plan.starts, plan.counts, plan.outputs, strict=True))
         written = [
             item
             for toy, start, count, _ in chunks
-            for item in self.slots(toy, start, start + count, drafts.get(toy, []))
+            for item in self.places(toy, start, start + count, drafts.get(toy, []))
         ]
         assert len(dict(written)) == len(written)
         self.kv.update(written)
@@ -82,8 +118,10 @@ class World:
         finished = []
         for toy, start, count, outputs in chunks + [(toy, toy.num_computed, 0, 0) for toy in plan.forked]:
             end, draft = start + count, drafts.get(toy, [])
-            for slot, value in self.slots(toy, 0, end, draft):
-                assert self.kv[slot][toy.has_stale_kv :] == value[toy.has_stale_kv :]
+            for place, value in self.places(toy, start, end, draft, looking_back=True):
+                assert self.kv[place][toy.has_stale_kv :] == value[toy.has_stale_kv :]
+            if self.scheduler.slots:
+                self.advance_state(toy, start, end)
             self.fed.update((toy.name, position) for position in range(start, min(end, len(toy.prompt))))
             assert outputs <= count
             toy.scored += range(end - outputs, end)
@@ -97,7 +135,7 @@ class World:
                     assert (toy.name, toy.order.index_in_group) not in self.done
                     self.done[toy.name, toy.order.index_in_group] = list(toy.tokens)
                     finished.append(toy)
-        self.scheduler.commit(plan, finished)
+        self.copy(self.scheduler.commit(plan, finished))
         self.scheduler.check_invariants()
 
     def drain(self):
@@ -109,17 +147,25 @@ class World:
         pytest.fail("livelock")
 
 
-@pytest.mark.parametrize("seed", range(150))
+KINDS = {"full": {}, "window": {"window": 6}, "state": {"slots": 20}, "both": {"window": 6, "slots": 20}}
+each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+
+
+@pytest.mark.parametrize("seed", range(200))
 def test_any_load_ends_with_each_sample_as_if_alone(seed):
     rng = random.Random(seed)
     longest = rng.choice([8, 16, 32])
+    window, slots = rng.choice([0, 0, 0, 1, 4, 5, 6, 11, 40]), rng.choice([0, 0, 0, 2, 3, 8, 50])
     world = World(
         pages=longest // PAGE + rng.choice([1, 1, 2, 5, 40]),
+        window=window,
+        window_pages=min(window_span(window, PAGE), longest // PAGE) + rng.choice([1, 1, 2, 5, 40]),
+        slots=slots,
         max_seqs=rng.choice([1, 2, 5, 16]),
         max_tokens=rng.choice([1, 3, 8, 64]),
         max_idle=rng.choice([None, 0, 3]),
         prefix_caching=rng.random() < 0.7,
-        guesser=rng.choice([None, rng]),
+        guesser=None if slots else rng.choice([None, rng]),
     )
     scheduler, expected, updates = world.scheduler, {}, rng.random() < 0.4
     for name in range(14):
@@ -143,7 +189,7 @@ def test_any_load_ends_with_each_sample_as_if_alone(seed):
             world.version += 1
             scheduler.invalidate(keep_running=rng.random() < 0.5)
         if rng.random() < 0.05:
-            scheduler.pool.clear_cache()
+            scheduler.clear_cache()
         scheduler.check_invariants()
     world.drain()
     assert world.done == expected
@@ -151,10 +197,11 @@ def test_any_load_ends_with_each_sample_as_if_alone(seed):
         assert max(world.fed.values()) == 1
 
 
+@each_kind
 @pytest.mark.parametrize("prefix_caching", [True, False])
 @pytest.mark.parametrize(("pages", "max_seqs"), [(100, 8), (100, 1), (5, 8)])
-def test_a_group_prefills_once_however_little_room_there_is(pages, max_seqs, prefix_caching):
-    world = World(pages, max_seqs, prefix_caching=prefix_caching)
+def test_a_group_prefills_once_however_little_room_there_is(pages, max_seqs, prefix_caching, kind):
+    world = World(pages, max_seqs, prefix_caching=prefix_caching, **kind)
     world.add("group", [1] * 10, 6, n=20)
     world.drain()
     assert len(world.done) == 20
@@ -169,9 +216,10 @@ def test_requests_that_arrive_together_share_full_pages_in_their_first_step():
     assert toys[0].pages[:2] == toys[1].pages[:2]
 
 
+@each_kind
 @pytest.mark.parametrize(("salt", "cached"), [(None, 13), ("", 0), ("other", 0)])
-def test_the_next_turn_finds_the_last_output_cached_under_the_same_salt(salt, cached):
-    world = World()
+def test_the_next_turn_finds_the_last_output_cached_under_the_same_salt(salt, cached, kind):
+    world = World(**kind)
     world.add("first", [1] * 5, 9)
     world.drain()
     second = world.add("second", [*world.done["first", 0], 1], 1, salt=salt)
@@ -210,4 +258,52 @@ def test_a_large_pool_reuses_idle_pages_rather_than_touch_new_ones():
     for name in range(50):
         world.add(name, [name] * 9, 3)
         world.drain()
-    assert max(page for page, _ in world.kv) < 6 + 3 + 1
+    assert max(page for _, page, _ in world.kv) < 6 + 3 + 1
+
+
+def test_a_long_sequence_touches_only_a_windows_worth_of_window_pages():
+    world = World(max_tokens=8, window=9)
+    world.add("long", [1] * 100, 200)
+    world.drain()
+    # Three for the window, and three that stay cached at the prompt's end.
+    assert len({page for store, page, _ in world.kv if store == "window_pages"}) == 6
+
+
+@each_kind
+def test_a_repeated_prompt_is_found_up_to_its_last_page_edge(kind):
+    world = World(**kind)
+    together = [world.add(name, [1] * 23, 30) for name in range(3)]
+    world.drain()
+    later = world.add("later", [1] * 23, 1)
+    world.drain()
+    assert [toy.num_cached for toy in (*together, later)] == [0, 20, 20, 20]
+
+
+@pytest.mark.parametrize("together", [True, False])
+@pytest.mark.parametrize("kind", ["window", "state", "both"])
+def test_a_shared_system_prompt_is_computed_twice_and_then_found(kind, together):
+    world, toys = World(max_tokens=200, **KINDS[kind]), []
+    for name in range(4):
+        toys.append(world.add(name, [1] * 17 + [2 + name] * 20, 2))
+        if not together:
+            world.drain()
+    world.drain()
+    assert [toy.num_cached for toy in toys] == [0, 0, 16, 16]
+
+
+def test_snapshots_are_bounded_and_the_one_in_use_stays():
+    world = World(pages=1000, slots=1000, max_idle=30)
+    for name in range(60):
+        world.add(name, [name] * 2, 2)
+        popular = world.add(("popular", name), [-1] * 4 + [name], 1)
+        world.drain()
+        assert popular.num_cached == (4 if name else 0)
+    assert len(world.states) <= 30 + 3
+
+
+def test_parents_leave_slots_for_their_forks():
+    world = World(slots=4)
+    for name in range(6):
+        world.add(name, [name] * 3, 5, n=4)
+    world.drain()
+    assert not world.scheduler.preemptions
