@@ -27,7 +27,6 @@ class CpuCache:
 
     def copy_page(self, source: int, target: int) -> None:
         self.full.copy_page(source, target)
-        self.window.copy_page(source, target)
 
     def copy_window_page(self, source: int, target: int) -> None:
         self.window.copy_page(source, target)

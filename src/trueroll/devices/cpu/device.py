@@ -44,7 +44,8 @@ class CpuDevice(Device):
             device=self,
             fingerprint=weights.fingerprint.hexdigest(),
             page_size=page,
-            kv_bytes_per_token=(smallest.full.page_bytes + smallest.window.page_bytes) // page,
+            kv_bytes_per_token=smallest.full.page_bytes // page,
+            window_bytes_per_token=smallest.window.page_bytes // page,
             state_bytes=smallest.states.slot_bytes,
             packed=_Packed(program, output_layer),
         )
