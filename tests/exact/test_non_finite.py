@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support.engines import all_bits, prompt, seeded, small_engine
-from tests.support.tiny import tiny_config, tiny_tensors
+from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll import Request
 from trueroll.core import BackendError, ModelError
 from trueroll.core.arithmetic import DTYPES
+from trueroll.devices import Batch
 from trueroll.devices.cpu import available_isas
 
 POISON = 1
@@ -64,6 +65,27 @@ def test_an_overflow_fails_its_request_and_leaves_no_trace_in_the_pages(tiny_mod
             engine.generate([POISON] * (POOL - 1), seeded(max_tokens=1))
         check_sound(engine.generate(request) for request in SOUND)
         assert engine.stats().kv_tokens_used == 0
+
+
+@pytest.mark.parametrize("where", ["k_proj", "v_proj"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_poison_in_the_page_that_stands_for_those_behind_a_window_is_not_seen(tmp_path, dtype, where):
+    def run(*sequences):
+        tokens, starts, pages = zip(*sequences, strict=True)
+        counts = [len(one) for one in tokens]
+        arrays = np.concatenate(tokens), starts, counts, [1] * len(counts), pages
+        outputs = device.forward(model, cache, Batch(*(np.array(one, np.int32) for one in arrays)))
+        return device.sampler.download(device.logits(model, outputs))[-1].tobytes()
+
+    folder = write_tiny_model(tmp_path, model_type="mistral", sliding_window=20)
+    with small_engine(folder, dtype=dtype) as engine:
+        engine.update_weights(overflowing(where))
+        model, device, size = engine.model, engine.model.device, engine.model.page_size
+        cache, end = device.new_cache(model, 6), 2 * size + 1
+        run(([POISON] * end, 0, [0, 1, 2]), (prompt(end), 0, [3, 4, 5]))
+        expected = run(([7], end, [3, 4, 5]))
+        assert run(([7], end, [0, 4, 5])) == expected
+        assert run(([7], size, [0, 1, 2]), ([7], end, [0, 4, 5])) == expected  # The two seem to share it.
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
