@@ -63,13 +63,10 @@ class Packer:
         return matrix
 
     def _pack_experts(self, name: str, gated: bool) -> list[Matrix]:
-        weights = self._checkpoint.read(name)
-        matrices = [
-            self._kernels.pack(
-                [self._merged(name, weight, expert)], self._arithmetic, gated=gated, memory=self._memory
-            )
-            for expert, weight in enumerate(weights)
-        ]
+        matrices = []
+        for expert, weight in enumerate(self._checkpoint.experts(name)):
+            merged = self._merged(name, as_array(weight), expert)
+            matrices.append(self._kernels.pack([merged], self._arithmetic, gated=gated, memory=self._memory))
         checksums = np.concatenate([matrix.checksums[0] for matrix in matrices])
         self.fingerprint.add(name, checksums, all(matrix.finite[0] for matrix in matrices))
         return matrices
