@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import resource
 from contextlib import AsyncExitStack, suppress
@@ -13,6 +14,8 @@ from typer import Argument, Option
 
 from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend, with_flag_groups
 from trueroll.core import BackendError, RequestError
+from trueroll.core.params import refusal
+from trueroll.core.transfer import Collective
 
 logger = logging.getLogger("trueroll.server")
 
@@ -38,6 +41,14 @@ class ServerFlags:
     incremental_streaming_output: Annotated[
         bool, Option("--incremental-streaming-output", help="Stream deltas on SGLang's /generate.")
     ] = False
+    weight_transfer_config: Annotated[
+        str | None,
+        Option(help="""Turn on vLLM's weight-transfer routes: '{"backend": "nccl"}', or gloo."""),
+    ] = None
+    enable_memory_saver: Annotated[
+        bool, Option("--enable-memory-saver", help="Only reported, for slime's and miles's check.")
+    ] = False
+    base_gpu_id: Annotated[int, Option(min=0, help="Only reported, for miles's check; see --device.")] = 0
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
     ] = 30.0
@@ -84,6 +95,16 @@ def serve(
         runner.run(_serve(model, server, episodes, replace(engine, logprobs_mode=mode), upstreams))
 
 
+def _transfer_backend(config: str | None) -> Collective | None:
+    if config is None:
+        return None
+    with suppress(ValueError):
+        match json.loads(config):
+            case {"backend": "nccl" | "gloo" as backend, **more} if not more:
+                return backend
+    raise refusal("--weight-transfer-config", config, """'{"backend": "nccl"}' or '{"backend": "gloo"}'""")
+
+
 async def _serve(
     model: str, server: ServerFlags, flags: EpisodeFlags, engine: EngineFlags, upstreams: UpstreamFlags
 ) -> None:
@@ -97,6 +118,9 @@ async def _serve(
         api_key=server.api_key,
         return_sampling_mask=server.return_sampling_mask,
         incremental_streaming_output=server.incremental_streaming_output,
+        weight_transfer_backend=_transfer_backend(server.weight_transfer_config),
+        enable_memory_saver=server.enable_memory_saver,
+        base_gpu_id=server.base_gpu_id,
         recording=flags.record is not None,
     )
     async with AsyncExitStack() as stack:

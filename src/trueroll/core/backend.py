@@ -151,6 +151,11 @@ class Backend(ABC):
     def receiver(self) -> WeightReceiver:
         raise self._unsupported("weight transfer")
 
+    @property
+    def trainer_groups(self) -> list[str]:
+        """The names of the trainers' groups that its receiver is in."""
+        return []
+
     def sleep(
         self, level: int = 1, *, tags: Collection[str] | None = None, running: PauseMode = "abort"
     ) -> None:

@@ -49,9 +49,6 @@ class WeightReceiver(ABC):
     def leave(self, group: str) -> None: ...
 
     @abstractmethod
-    def has_joined(self, group: str) -> bool: ...
-
-    @abstractmethod
     def begin(self) -> None:
         """Drops an update that was never finished."""
 
@@ -80,11 +77,6 @@ class WeightReceiver(ABC):
 
     @abstractmethod
     def finish(self, version: str | None = None) -> None: ...
-
-    @property
-    @abstractmethod
-    def max_bytes(self) -> int:
-        """No file of this model's tensors is larger."""
 
     @abstractmethod
     def check(self, action: Literal["snapshot", "reset_tensors", "compare", "checksum"]) -> str:

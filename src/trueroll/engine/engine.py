@@ -363,6 +363,10 @@ class Engine(Backend):
         return self._receiver
 
     @property
+    def trainer_groups(self) -> list[str]:
+        return self._receiver.groups
+
+    @property
     def info(self) -> BackendInfo:
         info, (version, fingerprint), paths = self._info, self.loop.runner.base.label, self._adapters.paths
         if (info.weight_version, info.fingerprint, info.adapters) != (version, fingerprint, paths):

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
-from trueroll.core import RequestError
+from trueroll.core import RequestError, Sample
 from trueroll.core.call import ModelCall, ToolMode
 from trueroll.core.items import function_of, to_chat_tools
 from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.conversation import ConversationRequest
 from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, Context, ParsedPiece
-from trueroll.protocols.wire import Json, MessageList, Name, Wire
+from trueroll.protocols.wire import Json, MessageList, Name, Wire, wire_logprob
 
 # Clients read one key or the other.
 _KEYS = {"content": ("content",), "reasoning": ("reasoning", "reasoning_content")}
@@ -70,11 +70,14 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
     verbosity: str | None = None
     thinking: _ThinkingOptions | None = None  # SGLang's.
     documents: list[Json] | None = None
+    input_ids: list[int] | None = None  # SGLang's: the prompt, in place of the rendered messages.
+    return_meta_info: bool = False  # SGLang's.
     modalities: list[Literal["text"]] = []
     conversation_params: _ConversationParams = _ConversationParams()
 
     id_prefix: ClassVar = "chatcmpl-"
     refused: ClassVar = {
+        **dict.fromkeys(("input_ids", "return_meta_info"), ""),
         "functions": "use tools",
         "function_call": "use tool_choice",
         "echo": "use /v1/completions",
@@ -87,6 +90,10 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
             raise RequestError("top_logprobs needs logprobs; set logprobs to true.", "top_logprobs")
         if not self.messages:
             raise RequestError("messages is empty; send at least one message.", "messages")
+        if self.return_meta_info and self.stream:
+            raise refusal("return_meta_info", True, "false in a stream")
+        if self.input_ids is not None and self.nvext.token_data is not None:
+            raise RequestError("input_ids and nvext.token_data both give the prompt; send one.", "input_ids")
         self.nvext.check(self.n)
         return ModelCall(
             messages=self.messages,
@@ -101,7 +108,7 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
             continue_final_message=self.continue_final_message,
             add_generation_prompt=self.add_generation_prompt,
             include_reasoning=self.include_reasoning,
-            prompt_ids=self.nvext.token_data,
+            prompt_ids=self.nvext.token_data if self.input_ids is None else self.input_ids,
             episode=self.conversation_params.conversation_id,
             overrides=self.overrides(self.top_logprobs if self.logprobs else None)
             | {"max_tokens": self.output_limit("max_completion_tokens", self.max_completion_tokens)},
@@ -146,7 +153,29 @@ class ChatWriter(ChoicesWriter):
                 fields |= {"finish_reason": "length", "stop_reason": "abort"}
             elif piece.finish_reason == "stop" and parsed.message.get("tool_calls"):
                 fields["finish_reason"] = "tool_calls"
+            if body.return_meta_info:  # SGLang's client: it knows "abort", and takes no null content.
+                fields["meta_info"] = self._meta_info(parsed.whole, scored)
+                message["content"] = message["content"] or ""
+                if piece.finish_reason == "abort":
+                    fields["finish_reason"] = "abort"
         return fields | {"delta" if streaming else "message": message}
+
+    def _meta_info(self, whole: Sample, scored: bool) -> Json:
+        """The token fields of SGLang's /generate."""
+        meta: Json = {
+            "prompt_tokens": len(whole.prompt_token_ids),
+            "completion_tokens": len(whole.token_ids),
+            "cached_tokens": whole.cached_tokens,
+            "weight_versions": vllm.weight_spans(whole.weight_versions),
+        }
+        if whole.weight_versions:
+            meta["weight_version"] = whole.weight_versions[-1].version
+        if scored:
+            pairs = zip(whole.logprobs, whole.token_ids, strict=True)
+            meta["output_token_logprobs"] = [[wire_logprob(logprob), token, None] for logprob, token in pairs]
+        if whole.routed_experts is not None:
+            meta["routed_experts"] = whole.routed_experts_as("int32")
+        return meta
 
     def _prompt_fields(self, parsed: ParsedPiece) -> Json:
         return {

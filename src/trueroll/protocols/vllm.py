@@ -1,6 +1,7 @@
 """vLLM's token-in, token-out route, and the error body that all its routes share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from trueroll.core import Alternatives, Candidate, Request, RequestError, Sample, WeightSpan
@@ -86,6 +87,14 @@ def chosen_first(scores: Alternatives) -> list[Candidate]:
     for candidate in (scores.chosen, *scores.top, *scores.named):
         unique.setdefault(candidate.token_id, candidate)
     return list(unique.values())
+
+
+def skyrl_routed_experts(sample: Sample) -> object:
+    """SkyRL's client takes only the narrowest dtype that holds the ids."""
+    if (routing := sample.routing) is None:
+        return None
+    fits_a_byte = routing.ids.min(initial=0) >= 0 and routing.ids.max(initial=0) < 2**8
+    return replace(routing, ids=routing.ids.astype("uint8" if fits_a_byte else "int16")).encode("object")
 
 
 def weight_spans(spans: Sequence[WeightSpan]) -> list[Json]:

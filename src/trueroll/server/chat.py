@@ -34,8 +34,8 @@ class ServedTurn:
         self._parsers: dict[int, ReplyParser] = {}  # By sample index.
         if call.prompt_ids is not None and (self._episode or body.required_prefix_token_ids):
             raise RequestError(
-                "nvext.token_data replaces the messages, so it cannot go on from an episode or from "
-                "required_prefix_token_ids. Send one or the other.",
+                "input_ids or nvext.token_data replaces the messages, so it cannot go on from an episode or "
+                "from required_prefix_token_ids. Send one or the other.",
                 "nvext.token_data",
             )
 

@@ -3,6 +3,8 @@
 import ipaddress
 from dataclasses import dataclass, field
 
+from trueroll.core.transfer import Collective
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
@@ -35,6 +37,10 @@ class Settings:
     return_sampling_mask: bool = False
     incremental_streaming_output: bool = False
     recording: bool = False
+    weight_transfer_backend: Collective | None = None  # For vLLM's routes, whose requests name none.
+    # Only reported, to trainers that compare /server_info with their own arguments.
+    enable_memory_saver: bool = False
+    base_gpu_id: int = 0
     limits: Limits = Limits()
 
     @property

@@ -1,6 +1,5 @@
 """The engine's side of a trainer's weight sync: its groups, and the one update that is open."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,14 +17,13 @@ from trueroll.core.transfer import Rendezvous, TensorSpec, WeightReceiver
 from trueroll.engine.transfer import layout
 from trueroll.engine.transfer.literals import tensors_by_dtype
 from trueroll.engine.transfer.staging import Arrays
-from trueroll.models.decoder import weight_shapes
 
 if TYPE_CHECKING:
     from trueroll.engine.engine import Engine
     from trueroll.engine.transfer.groups import Group
 
 _SAFETENSORS_DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
-_HEADER_BYTES = 2**26
+_MAX_COUNT = 2**26  # Of layers, or of the bytes that describe one.
 
 
 @dataclass(eq=False)
@@ -77,12 +75,13 @@ class EngineReceiver(WeightReceiver):
         if member and member.turn.acquire(blocking=False):  # Else the bucket under way closes it.
             member.group.close()
 
-    def has_joined(self, group: str) -> bool:
-        return group in self._groups
+    @property
+    def groups(self) -> list[str]:
+        return list(self._groups)
 
     def close(self) -> None:
         self.abandon()
-        for group in list(self._groups):
+        for group in self.groups:
             self.leave(group)
 
     @contextmanager
@@ -152,11 +151,6 @@ class EngineReceiver(WeightReceiver):
             return self._add_bucket(lambda: _deserialize(safetensors), version, running)
         self._engine.update_weights(_deserialize(safetensors), version=version, running=running)
         return True
-
-    @property
-    def max_bytes(self) -> int:
-        sizes = [math.prod(shape) for shape in weight_shapes(self._engine.model.config).values()]
-        return 4 * (sum(sizes) + max(sizes)) + _HEADER_BYTES  # In float32, with a tied table twice.
 
     def _add_bucket(self, take: Callable[[], Arrays], version: str | None, running: PauseMode) -> bool:
         with self._lock:
@@ -261,7 +255,7 @@ def _receive(group: "Group", planned: layout.Layout) -> Arrays:
 def _receive_count(group: "Group") -> int:
     count = np.full(1, -1, np.int64)
     group.receive(count.view(np.uint8))
-    if not 0 <= count[0] <= _HEADER_BYTES:
+    if not 0 <= count[0] <= _MAX_COUNT:
         raise ModelError(f"The trainer sent {count[0]} where prime-rl sends a count. Make the group again.")
     return int(count[0])
 

@@ -1,6 +1,17 @@
 """One module per protocol or concern."""
 
-from trueroll.server.routes import adapters, episodes, sglang, status, text, tokens, vllm, weights
+from trueroll.server.routes import (
+    adapters,
+    episodes,
+    sglang,
+    sleep,
+    status,
+    text,
+    tokens,
+    transfer,
+    vllm,
+    weights,
+)
 
 ROUTERS = [
     status.health,
@@ -15,4 +26,10 @@ ROUTERS = [
     adapters.sglang_router,
     weights.vllm_router,
     weights.sglang_router,
+    transfer.vllm_router,
+    transfer.sglang_router,
+    transfer.raw_router,
+    sleep.vllm_router,
+    sleep.sglang_router,
+    sleep.status_router,
 ]

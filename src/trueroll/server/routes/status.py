@@ -102,7 +102,7 @@ async def model_info(service: Served) -> Response:
 
 @router.get("/server_info")
 @router.get("/get_server_info")
-async def server_info(service: Served) -> Response:
+async def server_info(service: Served, http: HttpRequest) -> Response:
     """vLLM's nested shape and SGLang's flat one together, and our own facts under `trueroll`."""
     info, stats, settings = service.backend.info, service.backend.stats(), service.settings
     shared = {"dtype": info.dtype, "skip_tokenizer_init": service.tokenizer is None}
@@ -115,12 +115,13 @@ async def server_info(service: Served) -> Response:
         "generation_config": "vllm",  # Its word for "generation_config.json sets no sampling default".
         "max_logprobs": -1,
     }
+    transfer_backend = settings.weight_transfer_backend
     nested = {
         "vllm_config": {
             "model_config": model_config,
             "lora_config": _LORA_CONFIG if info.bit_exact else None,
             "scheduler_config": {"max_num_seqs": info.max_num_seqs},
-            "weight_transfer_config": None,
+            "weight_transfer_config": transfer_backend and {"backend": transfer_backend},
         },
         "vllm_env": {},
         "system_env": {},
@@ -132,8 +133,14 @@ async def server_info(service: Served) -> Response:
         "max_running_requests": info.max_num_seqs,
         "max_total_num_tokens": stats.kv_tokens_total,
         "incremental_streaming_output": settings.incremental_streaming_output,
-        "tp_size": 1,
-        "dp_size": 1,
+        # slime and miles compare these with their own arguments.
+        **dict.fromkeys(("tp_size", "dp_size", "pp_size", "ep_size", "nnodes", "gpu_id_step"), 1),
+        "node_rank": 0,
+        "host": http.url.hostname,
+        "port": http.url.port,
+        "base_gpu_id": settings.base_gpu_id,
+        "enable_memory_saver": settings.enable_memory_saver,
+        "enable_return_routed_experts": info.returns_routed_experts,
         "internal_states": [],
     }
     ours = {"version": __version__, "limits": asdict(settings.limits), "stats": asdict(stats)}

@@ -9,6 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from trueroll.core import Request
+from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
@@ -49,6 +50,26 @@ async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: Htt
         }
         | dict.fromkeys(_NEVER_FILLED)
     )
+
+
+@router.post("/skyrl/v1/generate")
+async def generate_for_skyrl(body: vllm.GenerateRequest, service: Served, http: HttpRequest) -> Response:
+    """SkyRL's route for a mixture of experts: the same, with the routing as it packs it."""
+    if body.stream:
+        raise refusal("stream", True, "false, or use /inference/v1/generate")
+    service.check_prompt_length(body.token_ids)
+    request = body.to_request(
+        vllm.REQUEST_ID_PREFIX + (body.request_id or uuid.uuid4().hex),
+        masks=False,
+        routing_key=http.headers.get("x-session-id"),
+        lora_name=service.lora_name(body.model),
+    )
+    choices = []
+    async for progress in service.generate([request], streaming=False, text=False):
+        sample = progress.piece
+        packed = {"routed_experts": vllm.skyrl_routed_experts(sample)}
+        choices.append(vllm.choice(body, request, sample, sample.weight_versions) | packed)
+    return reply({"choices": choices})
 
 
 _NEVER_FILLED = (

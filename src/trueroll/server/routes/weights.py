@@ -1,21 +1,23 @@
 """Pauses, weight updates, weight versions and the prefix cache, in vLLM's, prime-rl's and SGLang's forms."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import PurePath
-from typing import ClassVar, Literal
+from typing import Literal
 
 from starlette.responses import PlainTextResponse, Response
 
 from trueroll.core import PauseMode, RequestError, UpdateResult
 from trueroll.protocols import sglang, vllm
-from trueroll.protocols.wire import Fault, Json, Name, StatusError, Wire, not_overflow
+from trueroll.protocols.transfer import PRIME_RL_GROUP, VllmBucket
+from trueroll.protocols.wire import Fault, Json, Name, Wire, not_overflow
 from trueroll.server.frame import ErrorBody, Served, protocol_router, reply
+from trueroll.server.operations import in_thread, succeeded
+from trueroll.server.routes.transfer import receive_vllm_bucket
 from trueroll.server.service import Service
 
 vllm_router = protocol_router(vllm.error_body, "operator")
 sglang_router = protocol_router(sglang.error_body, "operator")
-
-_FROM_DISK = "save a checkpoint and post its folder to /update_weights_from_disk or /update_weights"
 
 
 @vllm_router.post("/pause")
@@ -56,18 +58,27 @@ async def update_weight_version(body: NewVersion, service: Served) -> Response:
     return _outcome(await service.backend.set_weight_version(version), fields, vllm.error_body)
 
 
-class WeightDir(Wire):
-    weight_dir: Name
+class Update(Wire):
+    weight_dir: Name | None = None  # prime-rl's.
+    update_info: VllmBucket | None = None  # vLLM's.
     weight_version: Name | int | None = None
     running: PauseMode = "recompute"
 
-    refused: ClassVar = {"update_info": _FROM_DISK}
-
 
 @vllm_router.post("/update_weights")
-async def update_weights(body: WeightDir, service: Served) -> Response:
-    """prime-rl's route. It sends no version, so the folder's name stands in for one."""
-    version = PurePath(body.weight_dir).name if body.weight_version is None else body.weight_version
+async def update_weights(body: Update, service: Served) -> Response:
+    """vLLM's route for a bucket, and prime-rl's for a folder, whose name stands in for a version."""
+    version = None if body.weight_version is None else str(body.weight_version)
+    if body.update_info is not None and body.weight_dir is None:
+        return await receive_vllm_bucket(service, body.update_info, version, body.running)
+    if body.update_info is not None or body.weight_dir is None:
+        raise RequestError("Give either weight_dir or update_info.", "weight_dir")
+    version = PurePath(body.weight_dir).name if version is None else version
+    if PRIME_RL_GROUP in service.backend.trainer_groups:  # The folder then holds no weights.
+        await in_thread(
+            partial(service.backend.receiver.receive_layers, PRIME_RL_GROUP, version, body.running)
+        )
+        return succeeded("The weights are updated.", status="ok")
     results = await _update(service, body.weight_dir, version, body.running)
     return _outcome(results, {"status": "ok"}, vllm.error_body)
 
@@ -142,20 +153,3 @@ def _outcome(results: list[UpdateResult] | None, fields: Json, error_body: Error
     message = " ".join(f"{one.target}: {one.message}" for one in failed or results)
     report = {"success": not failed, "message": message, "results": list(map(asdict, results))}
     return reply(error_body(Fault(400, message)) | report, 400) if failed else reply(report | fields)
-
-
-async def no_transfer() -> Response:
-    raise StatusError(404, f"This server takes weights from disk only: {_FROM_DISK}.")
-
-
-for _path in (
-    "/init_weight_transfer_engine",
-    "/start_weight_update",
-    "/finish_weight_update",
-    "/init_broadcaster",
-    "/init_weights_update_group",
-    "/update_weights_from_tensor",
-    "/update_weights_from_distributed",
-    "/update_weights_from_ipc",
-):
-    vllm_router.add_api_route(_path, no_transfer, methods=["POST"], include_in_schema=False)
