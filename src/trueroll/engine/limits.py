@@ -6,7 +6,7 @@ from typing import Self
 from trueroll.core import ModelError
 from trueroll.core.params import is_integer, refusal
 from trueroll.devices import Model
-from trueroll.scheduling import PagePool, WindowPool
+from trueroll.scheduling import PagePool, SlotPool, WindowPool
 from trueroll.scheduling.pages import window_span
 
 # In a pool of the default size, the prefix cache takes new memory only up to this many tokens and states.
@@ -28,7 +28,7 @@ class Capacity:
     flag: str  # The one that would raise max_model_len.
     pages: PagePool
     windows: WindowPool | None
-    slots: PagePool | None
+    slots: SlotPool | None
 
     @classmethod
     def plan(
@@ -53,7 +53,8 @@ class Capacity:
         if kv_cache_tokens is not None and kv_cache_tokens > affordable:
             raise refusal("kv_cache_tokens", kv_cache_tokens, f"at most {affordable}, under {room.limit}")
         if kv_cache_tokens:
-            slots = _count_slots(model, share - kv_cache_tokens * token_bytes, seqs)
+            running = min(seqs, _pages(kv_cache_tokens, model.page_size))  # Each has a page of its own.
+            slots = _count_slots(model, share - kv_cache_tokens * token_bytes, running)
             budget = kv_cache_tokens
         else:
             slots = _count_slots(model, max(share // 2, share - wanted * token_bytes), seqs)
@@ -81,7 +82,7 @@ class Capacity:
             flag="--kv-cache-tokens" if tokens < longest else "--max-model-len",
             pages=PagePool(_pages(tokens, size), size, max_idle),
             windows=windows,
-            slots=PagePool(slots, 1, _IDLE_STATES if on_use else None) if slots else None,
+            slots=SlotPool(slots, _IDLE_STATES if on_use else None) if slots else None,
         )
 
 

@@ -33,7 +33,8 @@ def _experts_from(sample: Sample, field: str, start: int, *encodings: RoutingEnc
         return sample.routed_experts_as(*encodings)
     if (routing := sample.routing) is None:
         raise refusal(field, start, "0, since the upstream's routed experts cannot be decoded and cut")
-    if not routing.start <= start <= (length := len(sample.prompt_token_ids)):
+    length = len(sample.prompt_token_ids)
+    if not routing.start <= start <= length:
         raise refusal(field, start, f"a position from {routing.start} to the prompt's length, {length}")
     encoding = routing.encoding if routing.encoding in encodings else encodings[0]
     rest = routing.ids[start - routing.start :]

@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Collection
 from itertools import chain
 
-from trueroll.scheduling.pages import PagePool, WindowPool
+from trueroll.scheduling.pages import PagePool, SlotPool, WindowPool
 from trueroll.scheduling.plan import Copy, Plan, S, Sequence
 from trueroll.scheduling.prefixes import Hit, PrefixCache
 
@@ -21,7 +21,7 @@ _GIVEN_BACK = array("i", [0])  # In a window's table. Kernels mask it, but it mu
 
 class CacheManager:
     def __init__(
-        self, pool: PagePool, windows: WindowPool | None, slots: PagePool | None, prefix_caching: bool
+        self, pool: PagePool, windows: WindowPool | None, slots: SlotPool | None, prefix_caching: bool
     ) -> None:
         self.prefixes = PrefixCache(pool, windows, slots, prefix_caching)
         self._pool, self._windows, self._slots = pool, windows, slots
@@ -29,8 +29,11 @@ class CacheManager:
 
     def admit(self, sequence: Sequence, running: Collection[Sequence], copies: list[Copy]) -> bool:
         """Give it what it needs to start after its cached prefix, unless it has to wait."""
-        hit, resume_points = self.prefixes.find(sequence)
-        num_new = -(-len(sequence.tokens) // self._size) - len(hit.pages)
+        needed, cached = -(-len(sequence.tokens) // self._size), self.prefixes.find_pages(sequence)
+        if not _has_room(self._pool, needed - len(cached), running):  # Spares a full pool's steps the search.
+            return False
+        hit, resume_points = self.prefixes.find(sequence, cached)
+        num_new = needed - len(hit.pages)
         if not self._can_admit(hit, num_new, running) or self.prefixes.is_coming(sequence, hit, running):
             return False
         self._start_from(hit, sequence, copies)
@@ -143,9 +146,9 @@ class CacheManager:
             if hit.window_page is not None:
                 copies.append(Copy("window_pages", hit.window_page, sequence.window_pages[-1]))
         if slots := self._slots:
-            if hit.state is not None:  # It is now the most recently used.
-                slots.share([hit.state])
-                slots.release([hit.state])
+            # A snapshot at an edge may serve many more. A turn's end has had its next turn, and may go first.
+            if hit.state is not None and hit.page is None:
+                slots.touch(hit.state)
             sequence.slot = slots.allocate()
             if hit.state is not None:
                 copies.append(Copy("slots", hit.state, sequence.slot))

@@ -65,6 +65,10 @@ class PagePool:
                 else:
                     self._free.append(page)
 
+    def touch(self, page: int) -> None:
+        if page in self._idle:
+            self._idle.move_to_end(page)
+
     def count_idle(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
 
@@ -89,6 +93,18 @@ class PagePool:
         assert self._touched <= self.count
         assert {page: key for key, page in self._page_of.items()} == self._key_of
         assert self._idle.keys() == self._key_of.keys() - self._users.keys()
+
+
+class SlotPool(PagePool):
+    """States. `max_idle` counts beyond the most ever in use, as each of those may get a next turn."""
+
+    def __init__(self, count: int, max_idle: int | None = None) -> None:
+        super().__init__(count, 1, max_idle)
+        self._spare = self._max_idle
+
+    def allocate(self) -> int:
+        self._max_idle = max(self._max_idle, self.used + self._spare)
+        return super().allocate()
 
 
 class WindowPool(PagePool):

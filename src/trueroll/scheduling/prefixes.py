@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from trueroll.scheduling.pages import PagePool, WindowPool, page_key
+from trueroll.scheduling.pages import PagePool, SlotPool, WindowPool, page_key
 from trueroll.scheduling.plan import Copy, Sequence
 
 
@@ -29,7 +29,7 @@ class Hit(NamedTuple):
 
 class PrefixCache:
     def __init__(
-        self, pool: PagePool, windows: WindowPool | None, slots: PagePool | None, enabled: bool
+        self, pool: PagePool, windows: WindowPool | None, slots: SlotPool | None, enabled: bool
     ) -> None:
         self._pool, self._windows, self._slots = pool, windows, slots
         self._enabled = enabled
@@ -43,13 +43,17 @@ class PrefixCache:
 
     # Finding.
 
-    def find(self, sequence: Sequence) -> tuple[Hit, tuple[int, ...]]:
+    def find_pages(self, sequence: Sequence) -> "array[int]":
+        """Its cached full pages. Other kinds of layer may not be able to go on from all of them."""
+        count = sequence.logits_from // self._size if self._enabled else 0
+        return self._run_of(self._pool, sequence, range(count))
+
+    def find(self, sequence: Sequence, pages: "array[int]") -> tuple[Hit, tuple[int, ...]]:
         """The longest prefix that it can go on from, and its resume points after that."""
         miss = Hit(0, array("i"), array("i"))
         if not self._enabled:
             return miss, ()
         last_edge = sequence.logits_from // self._size
-        pages = self._run_of(self._pool, sequence, range(last_edge))
         hit = next(self._hits(sequence, pages), miss)
         edges = {len(pages) * self._size, last_edge * self._size}
         return hit, tuple(sorted(edge for edge in edges if edge > hit.tokens))

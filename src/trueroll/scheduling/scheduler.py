@@ -25,7 +25,7 @@ from operator import attrgetter
 from typing import Generic
 
 from trueroll.scheduling.memory import CacheManager
-from trueroll.scheduling.pages import PagePool, WindowPool
+from trueroll.scheduling.pages import PagePool, SlotPool, WindowPool
 from trueroll.scheduling.plan import Copy, Plan, S
 
 _order = attrgetter("order")
@@ -39,7 +39,7 @@ class Scheduler(Generic[S]):
         pool: PagePool,
         *,
         windows: WindowPool | None = None,
-        slots: PagePool | None = None,
+        slots: SlotPool | None = None,
         max_seqs: int,
         max_tokens: int,
         prefix_caching: bool = True,

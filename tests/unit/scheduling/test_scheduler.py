@@ -7,7 +7,7 @@ from itertools import groupby
 
 import pytest
 
-from trueroll.scheduling import PagePool, Scheduler, Sequence, WindowPool
+from trueroll.scheduling import PagePool, Scheduler, Sequence, SlotPool, WindowPool
 from trueroll.scheduling.pages import window_span
 
 PAGE = 4
@@ -46,11 +46,12 @@ class World:
         window=0,
         window_pages=100,
         slots=0,
+        max_idle_states=None,
         **options,
     ):
         self.guesser, self.window = guesser, window
         options["windows"] = WindowPool(window_pages, PAGE, max_idle, window=window) if window else None
-        options["slots"] = PagePool(slots, 1, max_idle) if slots else None
+        options["slots"] = SlotPool(slots, max_idle_states) if slots else None
         self.max_seqs, self.max_tokens = max_seqs, max_tokens
         pool = PagePool(pages, PAGE, max_idle)
         self.scheduler = Scheduler(pool, max_seqs=max_seqs, max_tokens=max_tokens, **options)
@@ -164,6 +165,7 @@ def test_any_load_ends_with_each_sample_as_if_alone(seed):
         max_seqs=rng.choice([1, 2, 5, 16]),
         max_tokens=rng.choice([1, 3, 8, 64]),
         max_idle=rng.choice([None, 0, 3]),
+        max_idle_states=rng.choice([None, 0, 3]),
         prefix_caching=rng.random() < 0.7,
         guesser=None if slots else rng.choice([None, rng]),
     )
@@ -292,13 +294,23 @@ def test_a_shared_system_prompt_is_computed_twice_and_then_found(kind, together)
 
 
 def test_snapshots_are_bounded_and_the_one_in_use_stays():
-    world = World(pages=1000, slots=1000, max_idle=30)
+    world = World(pages=1000, slots=1000, max_idle_states=5)
     for name in range(60):
         world.add(name, [name] * 2, 2)
         popular = world.add(("popular", name), [-1] * 4 + [name], 1)
         world.drain()
         assert popular.num_cached == (4 if name else 0)
-    assert len(world.states) <= 30 + 3
+    assert len(world.states) <= 5 + 2 * 2 + 2
+
+
+def test_every_agent_of_a_full_batch_finds_its_last_turn():
+    world = World(pages=1000, max_seqs=30, max_tokens=1000, slots=62, max_idle_states=2)
+    histories = {name: [name] for name in range(30)}
+    for turn in range(4):
+        toys = {name: world.add((name, turn), so_far + [7] * 6, 2) for name, so_far in histories.items()}
+        world.drain()
+        assert [toy.num_cached for toy in toys.values()] == [len(one) - 1 for one in histories.values()]
+        histories = {name: world.done[(name, turn), 0] for name in histories}
 
 
 def test_parents_leave_slots_for_their_forks():
