@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.engines import small_engine
+from tests.support.families import FAMILIES, family_folder
 from tests.support.tiny import LONG, SMOL, write_tiny_model
 from trueroll import SamplingParams
 from trueroll.core.arithmetic import DTYPES
@@ -38,6 +39,7 @@ TINY = {
     "long": LONG,
 }
 TINY_CASES = [(name, dtype) for name in TINY for dtype in DTYPES if name != "long" or dtype == "int16"]
+TINY_CASES += [(name, dtype) for name in FAMILIES for dtype in ("int16", "float32")]
 REAL_CASES = [("real", dtype) for dtype in DTYPES]
 PROMPT_LENGTHS = {"real": (35, 9, 1, 6, 4), "long": (1000, 1060, 1, 64, 20)}  # A segment ends at 1,024.
 SETTINGS = (
@@ -50,9 +52,12 @@ SETTINGS = (
 
 
 def digest(name, dtype, isa=None):
-    """Of the ids, logprobs and masks of a few rollouts. `name` is a key of TINY, or "real"."""
+    """Of the ids, logprobs and masks of a few rollouts. `name` is a key of TINY or FAMILIES, or "real"."""
     with tempfile.TemporaryDirectory() as folder:
-        model = SMOL if name == "real" else write_tiny_model(folder, **TINY[name])
+        if name in TINY:
+            model = write_tiny_model(folder, **TINY[name])
+        else:
+            model = SMOL if name == "real" else family_folder(name)
         with small_engine(model, dtype=dtype, isa=isa, threads=None) as engine:
             lengths, new = PROMPT_LENGTHS.get(name, (97, 33, 1, 64, 20)), 6 if name == "real" else 40
             prompts = [[(3 + 7 * i * i + length) % 200 for i in range(length)] for length in lengths]
@@ -85,7 +90,7 @@ def main():
             continue
         key, found = f"{name} {dtype}", digest(name, dtype)
         differs |= found != pins.get(key)
-        print(f"{key:18} {found} {'ok' if found == pins.get(key) else f'DIFFERS from {pins.get(key)}'}")
+        print(f"{key:20} {found} {'ok' if found == pins.get(key) else f'DIFFERS from {pins.get(key)}'}")
         pins[key] = found
     if flags.pin:
         PINS.write_text(json.dumps(pins, indent=2) + "\n")

@@ -78,7 +78,12 @@ FAMILIES = {
         "sliding_window": 70,
     },
     "yarn": {"model_type": "qwen3", "head_dim": 16, "rope_scaling": YARN},
-    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 70},
+    "mixtral": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 104,
+        "sliding_window": 70,
+    },
     "olmoe": {"num_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40},
     "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 40},
     "glm4_moe": _EXPERTS

@@ -16,7 +16,6 @@ from trueroll.models.specs import Architecture
 
 # Settings that would change the forward pass, and the one value of each that is implemented.
 _FIXED = {
-    "hidden_act": "silu",
     "quantization_config": None,
     "rope_interleaved": False,
     "is_causal": True,
@@ -56,11 +55,15 @@ class ModelConfig(Architecture):
         whole = Settings(config, name)
         model_type = _family_of(whole)
         family = FAMILIES[model_type]
-        text = config if model_type == config["model_type"] else whole.section("text_config").values
-        read = Reader({**family.defaults, **text}, name)
+        text = whole if model_type == config["model_type"] else whole.section("text_config")
+        if text.get("model_type") not in (None, model_type, config["model_type"]):
+            text.unimplemented("model_type", text.get("model_type"), model_type)
+        read = Reader({**family.defaults, **text.values}, name)
         for settings in (whole, read):
             settings.require(_FIXED)
         architecture = family.read(read)
+        if architecture.activation == "silu":  # Gemma has a key of its own, and passes over this one.
+            read.require({"hidden_act": "silu"})
         vocab_size = read.size("vocab_size", 2**23 - 1)
         places = (read, whole, Settings(generation or {}, name))
         eos = dict.fromkeys(token for settings in places for token in settings.ids("eos_token_id"))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trueroll.models.reader import FULL, LINEAR, SLIDING, Reader
-from trueroll.models.specs import Architecture, AttentionSpec, ExpertsSpec, MlpSpec
+from trueroll.models.reader import FULL, LINEAR, SLIDING, PerLayer, Reader
+from trueroll.models.rope import kind_of
+from trueroll.models.specs import Architecture, AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
 
 
 class Family(NamedTuple):
@@ -111,7 +112,7 @@ def _smollm3(read: Reader) -> Architecture:
 def _phi3(read: Reader) -> Architecture:
     for key in ("rope_scaling", "rope_parameters"):  # In this family, transformers takes yarn for longrope.
         rope = read.section(key)
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) not in ("default", "longrope"):
+        if (kind := kind_of(rope)) not in ("default", "longrope"):
             rope.unimplemented("rope_type", kind, "default, longrope")
     attention = read.attention(read.rope(partial=True), read.window(), fused=True)
     return read.stack(read.alike(attention), read.mlp(fused=True))
@@ -192,12 +193,13 @@ def _with_shared_expert(read: Reader, renormalize: bool) -> ExpertsSpec:
     )
 
 
-def _hybrid(read: Reader, mlp: object, interleaved: bool = False) -> Architecture:
-    read.require({"attn_output_gate": True, "use_sliding_window": False})
+def _hybrid(read: Reader, mlp: PerLayer[MlpSpec | ExpertsSpec], interleaved: bool = False) -> Architecture:
+    read.require({"attn_output_gate": True, "output_gate_type": "swish", "use_sliding_window": False})
     # A text token has the same position in all three of M-RoPE's sections.
     rope = read.rope(partial=True, ignored=("mrope_section", "mrope_interleaved"))
     attention = read.attention(rope, head_norms=True, gated=True, **read.biases())
-    specs = {FULL: attention, LINEAR: read.delta(interleaved=interleaved)}
+    delta = read.delta(interleaved=interleaved)
+    specs: dict[str, AttentionSpec | DeltaSpec] = {FULL: attention, LINEAR: delta}
     layers = read.by_kind(specs, _every(read.size("full_attention_interval", 1024, 4), LINEAR))
     if attention not in layers:
         read.unimplemented("layer_types", f"{LINEAR} alone", f"models with a layer of {FULL}")

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from trueroll.models.rope import Rope, read_rope
+from trueroll.models.rope import ORIGINAL, Rope, kind_of, read_rope
 from trueroll.models.settings import Settings
 from trueroll.models.specs import Architecture, AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+Spec = TypeVar("Spec")
+PerLayer = Spec | Sequence[Spec]  # One for all layers, or one for each.
 
 
 class Reader(Settings):
@@ -25,10 +28,14 @@ class Reader(Settings):
         if self.head_dim % 2:
             self.broken("head_dim", self.head_dim, "even")
 
-    def stack(self, attention: Any, mlp: Any, **rest: Any) -> Architecture:
-        """`attention` and `mlp` are each a spec for all layers, or a list with one for each."""
-        parts = (part if isinstance(part, list) else [part] * len(self.layers) for part in (attention, mlp))
-        return Architecture(layers=tuple(map(LayerSpec, *parts)), **rest)
+    def stack(
+        self,
+        attention: Sequence[AttentionSpec | DeltaSpec],
+        mlp: PerLayer[MlpSpec | ExpertsSpec],
+        **rest: Any,
+    ) -> Architecture:
+        mlps = mlp if isinstance(mlp, Sequence) else [mlp] * len(self.layers)
+        return Architecture(layers=tuple(map(LayerSpec, attention, mlps)), **rest)
 
     def attention(self, rope: Rope | None = None, window: int = 0, **rest: Any) -> AttentionSpec:
         frequencies, factor, _ = rope or self.rope()
@@ -65,7 +72,7 @@ class Reader(Settings):
     def window(self, used: bool = True) -> int:
         return self.size("sliding_window", 2**24) if used and self.get("sliding_window") else 0
 
-    def by_kind(self, specs: Mapping[str, Any], usual: Callable[[int], str]) -> list[Any]:
+    def by_kind(self, specs: Mapping[str, Spec], usual: Callable[[int], str]) -> list[Spec]:
         """A spec for each layer, by layer_types; `usual` gives a layer's kind where those are left out."""
         if self.get("layer_types") is None:
             return [specs[usual(layer)] for layer in self.layers]
@@ -91,9 +98,13 @@ class Reader(Settings):
         key = "rope_scaling" if self.get("rope_scaling") else "rope_parameters"
         outer = {"rope_theta": 10000, "partial_rotary_factor": 1}
         rope = self.section(key, {name: self.get(name, default) for name, default in outer.items()})
-        original = "original_max_position_embeddings"
-        if self.get(original) and rope.get("rope_type", rope.get("type")) in ("yarn", "longrope"):
-            rope.values = {**rope.values, original: self.get(original)}  # As in transformers, it wins.
+        if self.get(ORIGINAL) and kind_of(rope) in ("yarn", "longrope"):
+            rope.values = {**rope.values, ORIGINAL: self.get(ORIGINAL)}  # As in transformers, it wins.
+        if key == "rope_scaling" and kind_of(rope) in ("yarn", "longrope", "linear"):
+            # Added to a newer config, it makes transformers drop the model's theta without a word.
+            theta = self.section("rope_parameters").get("rope_theta", rope.get("rope_theta"))
+            if theta != rope.get("rope_theta"):
+                self.broken(key, self.get(key), "moved into rope_parameters, beside its rope_theta")
         return self._rope(rope, partial, ignored)
 
     def rope_by_kind(self, full_theta: float, sliding_theta: float) -> tuple[Rope, Rope]:
@@ -104,8 +115,11 @@ class Reader(Settings):
                 kinds.unimplemented(key, value, f"an object for each of {FULL} and {SLIDING}")
         full = kinds.section(FULL, {"rope_theta": full_theta})
         if self.get("rope_scaling"):
-            full = self.section("rope_scaling", full.values)
-        return self._rope(full), self._rope(kinds.section(SLIDING, {"rope_theta": sliding_theta}))
+            full = self.section("rope_scaling", {"rope_type": "default", **full.values})
+        sliding = kinds.section(SLIDING, {"rope_theta": sliding_theta})
+        for rope in (full, sliding):
+            rope.require({"truncate": True})  # In these families, transformers passes over it.
+        return self._rope(full), self._rope(sliding)
 
     def _rope(self, settings: Settings, partial: bool = False, ignored: Sequence[str] = ()) -> Rope:
         if not partial:

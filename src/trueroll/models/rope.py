@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trueroll.models.settings import Settings
 
 _TWO_PI = Decimal("6.283185307179586476925286766559")
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 
 
 class Rope(NamedTuple):
@@ -17,10 +17,13 @@ class Rope(NamedTuple):
     positions: int  # How many it holds for.
 
 
+def kind_of(rope: Settings) -> str:
+    return str(rope.get("rope_type", rope.get("type", "default")))
+
+
 def read_rope(rope: Settings, dim: int, positions: int, ignored: tuple[str, ...] = ()) -> Rope:
     """`dim` of a head's dimensions turn. `positions` is max_position_embeddings."""
-    kind = str(rope.get("rope_type", rope.get("type", "default")))
-    if kind not in _KINDS:
+    if (kind := kind_of(rope)) not in _KINDS:
         rope.unimplemented("rope_type", kind, ", ".join(_KINDS))
     scale, keys = _KINDS[kind]
     for key, value in rope.values.items():
@@ -43,7 +46,7 @@ def _linear(rope: Settings, rates: list[Decimal], positions: int) -> Rope:
 def _llama3(rope: Settings, rates: list[Decimal], positions: int) -> Rope:
     """Pairs that turn under `low` times in the original context slow down; those over `high` do not."""
     factor, low = Decimal(rope.number("factor", 1)), Decimal(rope.number("low_freq_factor", 0))
-    high, context = Decimal(rope.number("high_freq_factor", 0)), Decimal(rope.number(_ORIGINAL, 0))
+    high, context = Decimal(rope.number("high_freq_factor", 0)), Decimal(rope.number(ORIGINAL, 0))
     if high <= low:
         rope.broken("high_freq_factor", float(high), "above low_freq_factor")
     kept = [(context * rate / _TWO_PI - low) / (high - low) for rate in rates]
@@ -52,7 +55,7 @@ def _llama3(rope: Settings, rates: list[Decimal], positions: int) -> Rope:
 
 def _yarn(rope: Settings, rates: list[Decimal], positions: int) -> Rope:
     """As Llama 3's, but the blend is linear in the pair's index, and the scores grow."""
-    context, dim = rope.size(_ORIGINAL, 2**24, positions), 2 * len(rates)
+    context, dim = rope.size(ORIGINAL, 2**24, positions), 2 * len(rates)
     factor = Decimal(rope.number("factor", 1, positions / context))
     log_theta = Decimal(rope.number("rope_theta", 2)).ln()
 
@@ -78,9 +81,9 @@ def _longrope(rope: Settings, rates: list[Decimal], positions: int) -> Rope:
 
     A token's logprob would then depend on what follows it. So sequences end there, unless the factors agree.
     """
-    context = rope.size(_ORIGINAL, 2**24, positions, low=2)
+    context = rope.size(ORIGINAL, 2**24, positions, low=2)
     short, long = (rope.items(key, len(rates)) for key in ("short_factor", "long_factor"))
-    if not all(type(one) in (int, float) and 0 < one < math.inf for one in short):
+    if not all(type(one) in (int, float) and 1e-9 < one < 1e38 for one in short):
         rope.broken("short_factor", short, "a list of positive numbers")
     factor = Decimal(rope.factor("factor", positions / context)).max(1)
     usual = (1 + factor.ln() / Decimal(context).ln()).sqrt()
@@ -95,11 +98,14 @@ def _blend(rates: list[Decimal], kept: list[Decimal], factor: Decimal) -> list[D
     return [rate * (share + (1 - share) / factor) for rate, share in zip(rates, shares, strict=True)]
 
 
-_STRETCH = ("factor", "attention_factor", _ORIGINAL)
+_STRETCH = ("factor", "attention_factor", ORIGINAL)
 _KINDS: dict[str, tuple[Callable[[Settings, list[Decimal], int], Rope], tuple[str, ...]]] = {
     "default": (_default, ()),
-    "linear": (_linear, ("factor",)),
-    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL)),
-    "yarn": (_yarn, (*_STRETCH, "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim")),
+    "linear": (_linear, ("factor", ORIGINAL)),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor", ORIGINAL)),
+    "yarn": (
+        _yarn,
+        (*_STRETCH, "beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned"),
+    ),
     "longrope": (_longrope, (*_STRETCH, "short_factor", "long_factor")),
 }

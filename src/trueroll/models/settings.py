@@ -1,10 +1,11 @@
 """The values of a config.json, each checked as it is read."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from trueroll.core import ModelError
+
+_LARGEST = 1e38  # Kernels hold numbers in float32.
 
 
 class Settings:
@@ -26,7 +27,7 @@ class Settings:
 
     def number(self, key: str, low: float, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not low <= value < math.inf:
+        if type(value) not in (int, float) or not low <= value < _LARGEST:
             self.broken(key, value, f"a number of at least {low}")
         return float(value)
 
