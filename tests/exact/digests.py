@@ -42,6 +42,7 @@ TINY_CASES = [(name, dtype) for name in TINY for dtype in DTYPES if name != "lon
 TINY_CASES += [(name, dtype) for name in FAMILIES for dtype in ("int16", "float32")]
 REAL_CASES = [("real", dtype) for dtype in DTYPES]
 PROMPT_LENGTHS = {"real": (35, 9, 1, 6, 4), "long": (1000, 1060, 1, 64, 20)}  # A segment ends at 1,024.
+PROMPT_LENGTHS |= dict.fromkeys(FAMILIES, (75, 60, 1, 6, 4))  # Short, since emulated CPUs run them too.
 SETTINGS = (
     {"top_k": 50, "top_p": 0.95, "n": 3},
     {"temperature": 1.3, "prompt_logprobs": 0},
@@ -59,7 +60,7 @@ def digest(name, dtype, isa=None):
         else:
             model = SMOL if name == "real" else family_folder(name)
         with small_engine(model, dtype=dtype, isa=isa, threads=None) as engine:
-            lengths, new = PROMPT_LENGTHS.get(name, (97, 33, 1, 64, 20)), 6 if name == "real" else 40
+            lengths, new = PROMPT_LENGTHS.get(name, (97, 33, 1, 64, 20)), 40 if name in TINY else 6
             prompts = [[(3 + 7 * i * i + length) % 200 for i in range(length)] for length in lengths]
             params = [
                 SamplingParams(seed=seed, max_tokens=new, ignore_eos=True, **settings)

@@ -3,12 +3,15 @@
 import pytest
 
 from tests.exact.digests import REAL_CASES, TINY_CASES, digest, pinned
+from tests.support.families import FAMILIES
 from trueroll.core.arithmetic import DTYPES
 from trueroll.devices.cpu import available_isas
 
+CASES = [pytest.param(*case, marks=[pytest.mark.slow] if case[0] in FAMILIES else []) for case in TINY_CASES]
+
 
 @pytest.mark.parametrize("isa", available_isas())
-@pytest.mark.parametrize(("name", "dtype"), TINY_CASES)
+@pytest.mark.parametrize(("name", "dtype"), CASES)
 def test_tiny_models_give_the_pinned_bits(name, dtype, isa):
     assert digest(name, dtype, isa) == pinned()[f"{name} {dtype}"]
 
