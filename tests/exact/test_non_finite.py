@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support.engines import all_bits, prompt, seeded, small_engine
+from tests.support.families import family_folder, family_tensors
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll import Request
 from trueroll.core import BackendError, ModelError
@@ -38,33 +39,63 @@ def overflowing(where):
     return tensors
 
 
-@pytest.mark.parametrize("where", ["norm", "q_proj", "k_proj", "v_proj"])
-@pytest.mark.parametrize(
-    ("dtype", "isa"), [("bfloat16", None), ("float32", None), *(("int16", isa) for isa in available_isas())]
-)
-def test_an_overflow_fails_its_request_and_leaves_no_trace_in_the_pages(tiny_model, dtype, isa, where):
+def check_only_the_spoilt_fail(engine):
     async def together(engine, requests):
         return await asyncio.gather(*map(engine.complete, requests), return_exceptions=True)
 
     def check_sound(groups):
         assert all_bits([sample for group in groups for sample in group]) == expected
 
+    expected = all_bits(engine.generate(SOUND))
+    asyncio.run(engine.reset_prefix_cache())
+
+    for _ in range(2):  # Cold, and then on cached pages.
+        results = asyncio.run(together(engine, SPOILT + SOUND))
+        assert all(isinstance(error, BackendError) and "NaN" in str(error) for error in results[:2])
+        check_sound(results[2:])
+
+    # The slots past a sequence's end now hold poison, whichever pages it is given.
+    asyncio.run(engine.reset_prefix_cache())
+    with pytest.raises(BackendError, match="NaN"):
+        engine.generate([POISON] * (POOL - 1), seeded(max_tokens=1))
+    check_sound(engine.generate(request) for request in SOUND)
+    assert engine.stats().kv_tokens_used == 0
+
+
+@pytest.mark.parametrize("where", ["norm", "q_proj", "k_proj", "v_proj"])
+@pytest.mark.parametrize(
+    ("dtype", "isa"), [("bfloat16", None), ("float32", None), *(("int16", isa) for isa in available_isas())]
+)
+def test_an_overflow_fails_its_request_and_leaves_no_trace_in_the_pages(tiny_model, dtype, isa, where):
     with small_engine(tiny_model, dtype=dtype, isa=isa, kv_cache_tokens=POOL) as engine:
         engine.update_weights(overflowing(where))
-        expected = all_bits(engine.generate(SOUND))
-        asyncio.run(engine.reset_prefix_cache())
+        check_only_the_spoilt_fail(engine)
 
-        for _ in range(2):  # Cold, and then on cached pages.
-            results = asyncio.run(together(engine, SPOILT + SOUND))
-            assert all(isinstance(error, BackendError) and "NaN" in str(error) for error in results[:2])
-            check_sound(results[2:])
 
-        # The slots past a sequence's end now hold poison, whichever pages it is given.
-        asyncio.run(engine.reset_prefix_cache())
-        with pytest.raises(BackendError, match="NaN"):
-            engine.generate([POISON] * (POOL - 1), seeded(max_tokens=1))
-        check_sound(engine.generate(request) for request in SOUND)
-        assert engine.stats().kv_tokens_used == 0
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "where",
+    [
+        "linear_attn.in_proj_qkvz.weight",
+        "linear_attn.in_proj_ba.weight",
+        "mlp.gate.weight",
+        "mlp.experts.gate_up_proj",
+        "mlp.shared_expert_gate.weight",
+    ],
+)
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+def test_an_overflow_in_a_state_a_router_or_a_gate_fails_only_its_request(dtype, where):
+    tensors = {name: tensor.astype(np.float32) for name, tensor in family_tensors("qwen3_next").items()}
+    table = tensors["model.embed_tokens.weight"]
+    table[:, 0] = table[POISON] = tensors[f"{LAYER}.linear_attn.out_proj.weight"][0] = 0
+    table[POISON, 0] = 1
+    for name, tensor in tensors.items():
+        if name.startswith(LAYER) and tensor.shape[-1] == table.shape[1]:
+            tensor[..., 0] = 1e30 if name.endswith("layernorm.weight") else 0
+    tensors[f"{LAYER}.{where}"][..., 0, 0] = -1e10  # A sigmoid or a softmax would make a sound 0 of this.
+    with small_engine(family_folder("qwen3_next"), dtype=dtype, kv_cache_tokens=POOL) as engine:
+        engine.update_weights(tensors)
+        check_only_the_spoilt_fail(engine)
 
 
 @pytest.mark.parametrize("where", ["k_proj", "v_proj"])

@@ -11,6 +11,8 @@ from trueroll.devices.base import Batch, Model
 from trueroll.devices.cpu import CpuDevice, Kernels, available_isas
 from trueroll.models import ModelConfig
 
+pytestmark = pytest.mark.slow
+
 IDS = prompt(75)  # More than a page, and than any window.
 CHUNKS = [(0, 2), (2, 66), (66, 67), (67, 75)]
 
