@@ -21,8 +21,7 @@ from tests.support.browser import open_page, start_chromium, wait_for  # noqa: E
 
 LAST_GROUP = """
 const done = arguments[0], started = performance.now();
-selected = groups.at(-1);
-drawGroup().then(() => done(performance.now() - started));
+drawTask(tasks.at(-1)).then(() => done(performance.now() - started));
 """
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -39,14 +40,16 @@ def compare(
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    vocabulary = Tokenizer.load(tokenizer) if tokenizer else None
-    if vocabulary is None and report["equal_seeds"]["earliest"]:
-        vocabulary = local_tokenizer(report["a"]["model"])
+    given = Tokenizer.load(tokenizer) if tokenizer else None
 
-    def text(ids: list[int]) -> str:
-        if vocabulary is None:
+    @cache
+    def vocabulary(side: str) -> Tokenizer | None:
+        return given or local_tokenizer(report[side]["model"])
+
+    def text(side: str, ids: list[int]) -> str:
+        if (own := vocabulary(side)) is None:
             return str(ids)
-        return repr(b"".join(map(vocabulary.token_bytes, ids)).decode(errors="replace"))
+        return repr(b"".join(map(own.token_bytes, ids)).decode(errors="replace"))
 
     sections = (_runs(report), _metrics(report), _tasks(report), _seeds(report["equal_seeds"], text))
     print("\n\n".join(filter(None, map("\n".join, sections))))
@@ -91,7 +94,7 @@ def _tasks(report: Json) -> Iterator[str]:
         yield f"  task {_printable(task['task'])}: {change}  {task['question'][:60]!r}"
 
 
-def _seeds(seeds: Json, text: Callable[[list[int]], str]) -> Iterator[str]:
+def _seeds(seeds: Json, text: Callable[[str, list[int]], str]) -> Iterator[str]:
     if not seeds["pairs"]:
         yield "No two episodes of a task share a seed, so their tokens are not compared."
         return
@@ -106,11 +109,15 @@ def _seeds(seeds: Json, text: Callable[[list[int]], str]) -> Iterator[str]:
             yield f"{where}: only one run has this turn"
         else:
             one, other = (
-                "nothing" if token is None else f"{text([token])} (logprob {logprob:.2f})"
-                for token, logprob in zip(found["token_ids"], found["logprobs"], strict=True)
+                "nothing" if token is None else text(side, [token]) + _logprob(logprob)
+                for side, token, logprob in zip("ab", found["token_ids"], found["logprobs"], strict=True)
             )
-            after = f" after {text(found['before'])}," if found["before"] else ""
+            after = f" after {text('a', found['before'])}," if found["before"] else ""
             yield f"{where}, token {found['position']}:{after} A has {one} and B {other}"
+
+
+def _logprob(value: float | None) -> str:
+    return "" if value is None else f" (logprob {value:.2f})"
 
 
 def _printable(name: str) -> str:

@@ -1,9 +1,9 @@
-"""`trueroll view FILE`."""
+"""`trueroll view FILE [OTHER]`."""
 
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -16,24 +16,30 @@ from trueroll.core import RequestError
 def view(
     file: Annotated[Path, Argument(help="Rollouts of trueroll or NeMo Gym.")],
     scoring: ScoringFlags,
+    other: Annotated[Path | None, Argument(help="A second run, to show beside the first.")] = None,
+    by: Annotated[
+        Literal["group", "prompt"] | None, Option(help="What makes two episodes one task, as in compare.")
+    ] = None,
     out: Annotated[Path | None, Option(help="The page to write. Default: FILE, ending in .html.")] = None,
     tokenizer: Annotated[str | None, Option(help="The model whose tokenizer gives the text.")] = None,
     show: Annotated[bool, Option("--open/--no-open", help="Open the page in a browser.")] = True,
 ) -> None:
-    """Write a rollout file as one self-contained web page. With --model, it also shows each token's gap."""
+    """Write one or two rollout files as a self-contained web page. --model adds each token's gap."""
     from collections.abc import Iterator
+    from contextlib import nullcontext
+    from functools import partial
 
     from trueroll.chat import Tokenizer
     from trueroll.rollouts import read_rollouts
-    from trueroll.viewer.page import write_page
+    from trueroll.viewer.page import Source, write_page
 
     notes: list[str] = []
     skipped = 0
 
-    def skip(line: int, reason: str) -> None:
+    def skip(path: Path, line: int, reason: str) -> None:
         nonlocal skipped
         if not skipped:
-            notes.append(f"Line {line} is left out: {reason}.")
+            notes.append(f"Line {line}{f' of {path.name}' if other else ''} is left out: {reason}.")
         skipped += 1
 
     def all_notes() -> Iterator[str]:
@@ -43,16 +49,19 @@ def view(
 
     if not scoring.model and scoring != ScoringFlags():
         raise RequestError("The scoring flags apply to the gap view only. Add --model, or leave them out.")
-    out = out or file.parent / f"{file.stem}.html"
-    rollouts = read_rollouts(file, on_error=skip, on_note=notes.append)
+    paths = [file] if other is None else [file, other]
+    out = out or file.parent / f"{'-vs-'.join(path.stem for path in paths)}.html"
     vocabulary = Tokenizer.load(tokenizer) if tokenizer else None
-    if scoring.model:
-        with scoring.open_verifier() as verifier:
-            gaps, vocabulary = verifier.check(rollouts), vocabulary or verifier.tokenizer
-            count = write_page(gaps, out, title=file.name, tokenizer=vocabulary, notes=all_notes())
-    else:
-        plain = ((rollout, None) for rollout in rollouts)
-        count = write_page(plain, out, title=file.name, tokenizer=vocabulary, notes=all_notes())
+    with scoring.open_verifier() if scoring.model else nullcontext() as verifier:
+        sources = []
+        for path in paths:
+            rollouts = read_rollouts(path, on_error=partial(skip, path), on_note=notes.append)
+            name = str(path) if other and other.name == file.name else path.name
+            sources.append(
+                Source(name, verifier.check(rollouts) if verifier else ((r, None) for r in rollouts))
+            )
+        vocabulary = vocabulary or (verifier.tokenizer if verifier else None)
+        count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=all_notes())
     for note in all_notes():
         print(note, file=sys.stderr)
     print(f"Wrote {count:,} rollouts to {out}")

@@ -25,13 +25,13 @@ _SHOWN_BEFORE = 8  # Sampled tokens before a difference.
 
 
 class _Sampled(NamedTuple):
-    """What is kept of a turn: eight bytes a token."""
+    """What is kept of a turn: twelve bytes a token."""
 
     id: int
     seed: tuple[int, int] | None  # With the sample's index.
     prompt: int  # A hash.
     token_ids: NDArray[np.int32]
-    logprobs: NDArray[np.float32]
+    logprobs: NDArray[np.float64]
 
     @classmethod
     def of(cls, turn: Turn) -> "_Sampled":
@@ -41,7 +41,7 @@ class _Sampled(NamedTuple):
             None if seed is None else (seed, turn.sample_index),
             hash(tuple(turn.prompt_token_ids)),
             np.array(turn.token_ids, np.int32),
-            np.array(turn.logprobs).clip(-1e30, 1e30).astype(np.float32),
+            np.array(turn.logprobs),
         )
 
 
@@ -303,7 +303,7 @@ def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Dive
     for turn, (one, other) in enumerate(zip(a, b, strict=False)):
         if one.prompt != other.prompt:
             return Divergence(**place, turn=turn, cause="prompt", position=0, shared=shared, before=[])
-        position = first_difference(one.token_ids, other.token_ids)
+        position = _first_difference(one.token_ids, other.token_ids)
         if position is not None:
             ids = [_at(side.token_ids, position) for side in (one, other)]
             return Divergence(
@@ -322,7 +322,7 @@ def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Dive
     return Divergence(**place, turn=min(len(a), len(b)), cause="end", position=0, shared=shared, before=[])
 
 
-def first_difference(a: NDArray[np.int32], b: NDArray[np.int32]) -> int | None:
+def _first_difference(a: NDArray[np.int32], b: NDArray[np.int32]) -> int | None:
     common = min(len(a), len(b))
     if len(unequal := np.flatnonzero(a[:common] != b[:common])):
         return int(unequal[0])
@@ -330,4 +330,5 @@ def first_difference(a: NDArray[np.int32], b: NDArray[np.int32]) -> int | None:
 
 
 def _at(values: NDArray[Any], position: int) -> Any:
-    return values[position].item() if position < len(values) else None
+    """None past the end, and for what JSON cannot hold."""
+    return values[position].item() if position < len(values) and np.isfinite(values[position]) else None

@@ -1,67 +1,87 @@
-"""One rollout as the page's script reads it."""
+"""One episode as the page's script reads it."""
 
 import json
 import math
 from collections.abc import Sequence
-from itertools import takewhile
-from operator import eq
-from typing import Any
 
 import numpy as np
 
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout, Turn
+from trueroll.viewer.tree import Tree
 
 # For each turn of a rollout: each token's recomputed logprob less the recorded one, or None if unscored.
 Gaps = Sequence[Sequence[float] | None]
 
-_SHOWN_ELSEWHERE = ("responses_create_params", "response", "reward", "mask_sample", "agent_ref", "trueroll")
+OUTSIDE = "outside"  # The gap of a token that the replay could not have drawn. JSON has no infinity.
 _FIELDS, _FIELD_CHARS = 12, 160
+_Message = tuple[str, str, bool]  # Its label, its text, and whether the model wrote it.
 
 
-def episode(rollout: Rollout, gaps: Gaps | None) -> Json:
-    request = rollout.row.get("responses_create_params") or {}
-    inputs = [["system", _text(request["instructions"]), False]] if request.get("instructions") else []
-    inputs += [_message(item, sampled=False) for item in rollout.input]
-    outputs = [_message(item, sampled=True) for item in rollout.output]
-    if rollout.failure:
-        outputs.append(["failure", rollout.failure, False])
-    turns = []
-    seen: list[int] = []
-    for place, turn in enumerate(rollout.turns):
-        turns.append(_turn(turn, seen, gaps[place] if gaps else None))
-        seen = [*turn.prompt_token_ids, *turn.token_ids]
+def episode(rows: Sequence[tuple[Rollout, Gaps | None]]) -> Json:
+    """From the rows of its branches. The trees' `turn`s are places in `turns`."""
+    first = rows[0][0]
+    found = [(turn, row, gaps, place) for row, gaps in rows for place, turn in enumerate(row.turns)]
+    found.sort(key=lambda entry: entry[0].id)
+    numbers = {turn.id: number for number, (turn, *_) in enumerate(found)}
+    tokens, messages = Tree(), Tree()
+    conversations = {id(row): _conversation(row) for row, _ in rows}
+    for number, (turn, row, _, place) in enumerate(found):
+        fork = turn.fork and turn.fork.replace("_", " ")
+        parent = None if turn.parent is None else numbers.get(turn.parent)
+        tokens.add(number, turn.prompt_token_ids, turn.token_ids, fork, parent)
+        conversation = conversations[id(row)]
+        end = len(_instructions(row)) + sum(len(t.context) + len(t.items) for t in row.turns[: place + 1])
+        reply = conversation[end - len(turn.items) : None if place == len(row.turns) - 1 else end]
+        messages.add(number, conversation[: end - len(turn.items)], reply, fork, parent)
+    if not found:
+        inputs = len(_instructions(first)) + len(first.input)
+        messages.add(0, conversations[id(first)][:inputs], conversations[id(first)][inputs:], None, None)
     return {
-        "line": rollout.line,
-        "branch": f"branch {rollout.branch + 1} of {rollout.branches}" if rollout.branches > 1 else None,
-        "unused": rollout.unused,
-        "inputs": len(inputs),
-        "messages": inputs + outputs,
-        "turns": turns,
-        "fields": _fields(rollout.row),
-        "settings": _settings(rollout.turns[0]) if rollout.turns else "",
+        "name": first.episode if first.rollout_index is None else None,  # Else it only repeats the numbers.
+        "line": first.line,
+        "interrupted": first.interrupted,
+        "tokens": tokens.outline(),
+        "messages": messages.outline(),
+        "turns": [_turn(turn, row, gaps[place] if gaps else None) for turn, row, gaps, place in found],
+        "fields": _fields(first),
+        "settings": list(dict.fromkeys(_settings(turn) for turn, *_ in found)),
     }
 
 
-def _fields(row: Json) -> list[str]:
+def _instructions(row: Rollout) -> list[_Message]:
+    instructions = (row.row.get("responses_create_params") or {}).get("instructions")
+    return [("system", _text(instructions), False)] if instructions else []
+
+
+def _conversation(row: Rollout) -> list[_Message]:
+    conversation = [*_instructions(row), *map(_message, [*row.input, *row.output])]
+    if row.failure:
+        conversation.append(("failure", row.failure, False))
+    if body := row.row.get("_ng_failure_response_body"):
+        conversation.append(("failure's response", _text(body), False))
+    return conversation
+
+
+def _fields(rollout: Rollout) -> list[str]:
     """The task's data and the verifier's further keys: what a reader needs to judge a reward."""
-    keys = [key for key in row if key not in _SHOWN_ELSEWHERE and key[:4] != "_ng_" and row[key] is not None]
-    texts = (f"{key}: {json.dumps(row[key], ensure_ascii=False)}" for key in keys[:_FIELDS])
+    own = rollout.extra
+    keys = [key for key in own if key != "agent_ref" and key[:4] != "_ng_" and own[key] is not None]
+    texts = (f"{key}: {json.dumps(own[key], ensure_ascii=False)}" for key in keys[:_FIELDS])
     return [text if len(text) <= _FIELD_CHARS else text[:_FIELD_CHARS] + "…" for text in texts]
 
 
-def _turn(turn: Turn, seen: list[int], gaps: Sequence[float] | None) -> Json:
-    kept = sum(takewhile(bool, map(eq, seen, turn.prompt_token_ids)))
-    broken = f"its prompt leaves the earlier ids at position {kept}" if kept < len(seen) else None
+def _turn(turn: Turn, row: Rollout, gaps: Sequence[float] | None) -> Json:
+    seed = None if turn.params is None else turn.params.seed
     return {
-        "kept": kept,  # The prompt's first ids, which the turn before has shown.
-        "context": turn.prompt_token_ids[kept:],
-        "ids": turn.token_ids,
+        "id": turn.id,
+        "seed": None if seed is None else f"{seed}/{turn.sample_index}",
+        "reward": turn.reward,
+        "unused": row.unused,
+        "promptLength": len(turn.prompt_token_ids),
         "logprobs": np.array(turn.logprobs).clip(-1e30, 1e30).astype(np.float32),
         "widths": None if turn.mask is None else np.diff(turn.mask.offsets),
-        # JSON has no infinity, which is the gap of a token that the replay could not have drawn.
-        "gaps": gaps and [gap if math.isfinite(gap) else "outside" for gap in gaps],
-        "fork": turn.fork.replace("_", " ") if turn.fork else broken,
+        "gaps": gaps and [gap if math.isfinite(gap) else OUTSIDE for gap in gaps],
         "versions": [list(span[:3]) for span in turn.weight_versions],
     }
 
@@ -76,20 +96,20 @@ def _settings(turn: Turn) -> str:
     return " · ".join([f"temperature {params.temperature:g}", *used, params.logprobs_mode or "unlabelled"])
 
 
-def _message(item: Json, *, sampled: bool) -> list[Any]:
-    """Its label, its text, and whether the model wrote it in this rollout. Any item can be shown."""
+def _message(item: Json) -> _Message:
+    """Any item can be shown."""
     match item.get("type") or "message":
         case "message":
             role = _text(item.get("role"))
-            return [role, _text(item.get("content")), sampled and role == "assistant"]
+            return role, _text(item.get("content")), role == "assistant"
         case "reasoning":
-            return ["reasoning", _text(item.get("content") or item.get("summary")), sampled]
+            return "reasoning", _text(item.get("content") or item.get("summary")), True
         case "function_call":
-            return ["tool call", f"{_text(item.get('name'))}({_text(item.get('arguments'))})", sampled]
+            return "tool call", f"{_text(item.get('name'))}({_text(item.get('arguments'))})", True
         case "function_call_output":
-            return ["tool result", _text(item.get("output")), False]
+            return "tool result", _text(item.get("output")), False
         case other:
-            return [_text(other), _text(item), False]
+            return _text(other), _text(item), False
 
 
 def _text(content: object, depth: int = 0) -> str:

@@ -1,4 +1,4 @@
-"""Writes the page: markup, an index of all rollouts, the script, then the rollouts in chunks.
+"""Writes the page: markup, an index of all episodes, the script, then the episodes in chunks.
 
 All that comes from the file is compressed and in base64, so none of it can be read as markup.
 """
@@ -10,11 +10,12 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import orjson
 
@@ -23,85 +24,71 @@ from trueroll.chat.local import local_tokenizer
 from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
+from trueroll.rollouts.compare import PairBy, Run, compare
+from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.rollouts.writer import writing
 from trueroll.viewer.episode import Gaps, episode
+from trueroll.viewer.index import Index
 
-_CHUNK = 64  # Rollouts that the page unpacks together.
+_CHUNK = 64  # Episodes that the page unpacks together.
+_SCRIPTS = ("data", "episode", "tokens", "tasks", "summary", "page")
+_END = b'<template id="end"></template>\n'  # By which the script knows that the page is whole.
 _OPENING = b'<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="trueroll view">\n'
 
 
-class _Index:
-    """What the page needs for its summary, filters and sorting: a few numbers per rollout."""
-
-    def __init__(self) -> None:
-        names = ("task", "repeat", "reward", "counted", "tokens", "truncated", "forks", "gap")
-        self.columns: dict[str, list[Any]] = {name: [] for name in names}
-        self.tasks: list[tuple[int, str]] = []
-        self.token_ids: set[int] = set()
-        self.has = {"logprob": False, "mask": False, "gap": False}
-        self.model: str | None = None
-        self._places: dict[object, int] = {}
-        self._sizes: list[int] = []
-
-    def add(self, rollout: Rollout, shown: Json) -> None:
-        inputs, turns = shown["messages"][: shown["inputs"]], shown["turns"]
-        # Older Gym files and served episodes have no task index: equal prompts are one task.
-        key = (hash(str(inputs)),) if rollout.task_index is None else rollout.task_index
-        task = self._places.setdefault(key, len(self.tasks))
-        if task == len(self.tasks):
-            title = next((text for role, text, _ in reversed(inputs) if role == "user"), "")
-            self.tasks.append((task if rollout.task_index is None else rollout.task_index, title[:120]))
-            self._sizes.append(0)
-        gaps = [abs(gap) for turn in turns for gap in turn["gaps"] or () if not isinstance(gap, str)]
-        values = {
-            "task": task,
-            "repeat": self._sizes[task] if rollout.rollout_index is None else rollout.rollout_index,
-            "reward": rollout.reward,
-            "counted": int(rollout.branch == 0),  # An episode's branches all carry its one reward.
-            "tokens": sum(len(turn["ids"]) for turn in turns),
-            "truncated": int(rollout.truncated),
-            "forks": sum(turn["fork"] is not None for turn in turns),
-            "gap": max(gaps, default=None),
-        }
-        for name, value in values.items():
-            self.columns[name].append(value)
-        self._sizes[task] += 1
-        for turn in turns:
-            self.token_ids.update(turn["context"], turn["ids"])
-            self.has["logprob"] = True
-            self.has["mask"] |= turn["widths"] is not None
-        self.has["gap"] |= bool(gaps)
-        if self.model is None and rollout.turns:
-            self.model = rollout.turns[0].model or str(rollout.row["response"].get("model") or "")
+class Source(NamedTuple):
+    name: str
+    rollouts: Iterable[tuple[Rollout, Gaps | None]]
 
 
 def write_page(
-    rollouts: Iterable[tuple[Rollout, Gaps | None]],
+    sources: Sequence[Source],
     out: Path,
     *,
-    title: str,
+    by: PairBy | None = None,
     tokenizer: Tokenizer | None = None,
     notes: Iterable[str] = (),
 ) -> int:
-    """Returns the number of rollouts. `notes` is read after them. Only a page of ours is ever replaced."""
-    index, rest = _Index(), iter(rollouts)
+    """One run, or two side by side. Returns the number of episodes. `notes` is read after them.
+
+    Only a page of ours is ever replaced.
+    """
+    index, runs = Index(), [Run(source.name) for source in sources if len(sources) > 1]
+    episodes = _episodes(sources, index, runs)
     with writing(out):
         _check_replaceable(out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".trueroll-") as folder:
             with Path(folder, "chunks").open("w+b") as chunks, Path(folder, "page").open("wb") as page:
-                while batch := [(one, episode(one, gaps)) for one, gaps in islice(rest, _CHUNK)]:
-                    name = f"chunk-{len(index.columns['task']) // _CHUNK}"
-                    chunks.write(_packed(name, [shown for _, shown in batch]))
-                    for rollout, shown in batch:
-                        index.add(rollout, shown)
-                if not index.tasks:
-                    raise DataError(" ".join([f"{title} holds no rollouts.", *notes]))
-                page.write(_head(index, title, tokenizer or local_tokenizer(index.model), list(notes)))
+                while batch := list(islice(episodes, _CHUNK)):
+                    chunks.write(_packed(f"chunk-{(len(index) - 1) // _CHUNK}", batch))
+                for run, source in enumerate(sources):
+                    if run not in index.columns["run"]:
+                        raise DataError(" ".join([f"{source.name} holds no rollouts.", *notes]))
+                report = compare(runs[0], runs[1], by, top=0) if runs else None
+                data = index.to_json(report["paired_by"] if report else by or "group")
+                data |= {"runs": [source.name for source in sources], "report": report}
+                page.write(_head(index, data, tokenizer, list(notes)))
                 chunks.seek(0)
                 shutil.copyfileobj(chunks, page)
+                page.write(_END)
             os.replace(page.name, out)
-    return len(index.columns["task"])
+    return sum(index.columns["counted"])
+
+
+def _episodes(sources: Sequence[Source], index: Index, runs: Sequence[Run]) -> Iterator[Json]:
+    """Each is added to the index, and to its run if there are two to compare."""
+    for run, source in enumerate(sources):
+        numbers, seen = EpisodeNumbers(), 0
+        numbered = ((numbers.of(pair[0]), pair) for pair in source.rollouts)
+        for number, adjacent in groupby(numbered, itemgetter(0)):
+            branches = [pair for _, pair in adjacent]
+            rows, shown = [row for row, _ in branches], episode(branches)
+            index.add(run, rows, shown, counted=number == seen)
+            seen += number == seen
+            for row in rows if runs else ():
+                runs[run].add(row)
+            yield shown | {"run": run}
 
 
 def _check_replaceable(out: Path) -> None:
@@ -113,21 +100,18 @@ def _check_replaceable(out: Path) -> None:
         raise DataError(f"{out} exists and is not a page of trueroll view. Name another file with --out.")
 
 
-def _head(index: _Index, title: str, tokenizer: Tokenizer | None, notes: list[str]) -> bytes:
-    if index.has["logprob"] and tokenizer is None:
+def _head(index: Index, data: Json, tokenizer: Tokenizer | None, notes: list[str]) -> bytes:
+    tokenizers = {run: tokenizer or local_tokenizer(model) for run, model in index.models.items()}
+    if None in tokenizers.values():
         notes.append("Tokens are shown as ids: --tokenizer MODEL shows their text.")
-    pieces = {token: tokenizer.token_bytes(token) for token in index.token_ids} if tokenizer else {}
-    data = index.columns | {
-        "title": title,
-        "subtitle": " · ".join(filter(None, [index.model, *notes])),
+    data = data | {
+        "subtitle": " · ".join(filter(None, [*dict.fromkeys(index.models.values()), *notes])),
         "chunk": _CHUNK,
-        "tasks": index.tasks,
-        "has": index.has | {"text": tokenizer is not None},
-        "vocabulary": {str(token): piece.decode("latin-1") for token, piece in pieces.items() if piece},
+        "has": index.has | {"text": None not in tokenizers.values()},
+        "vocabularies": {str(run): _vocabulary(own, index.token_ids[run]) for run, own in tokenizers.items()},
     }
-    markup, style, script = (
-        files("trueroll.viewer").joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    markup, style = _resource("page.html"), _resource("page.css")
+    script = '"use strict";\n' + "".join(_resource(f"{name}.js") for name in _SCRIPTS)
     policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
     top = (
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
@@ -135,6 +119,16 @@ def _head(index: _Index, title: str, tokenizer: Tokenizer | None, notes: list[st
         f"<title>Rollouts</title>\n<style>{style}</style>\n{markup}"
     )
     return _OPENING + top.encode() + _packed("index", data) + f"<script>{script}</script>\n".encode()
+
+
+def _vocabulary(tokenizer: Tokenizer | None, token_ids: set[int]) -> dict[str, str]:
+    """Each token's bytes, as the characters of Latin-1."""
+    pieces = {token: tokenizer.token_bytes(token) for token in token_ids} if tokenizer else {}
+    return {str(token): piece.decode("latin-1") for token, piece in pieces.items() if piece}
+
+
+def _resource(name: str) -> str:
+    return files("trueroll.viewer").joinpath(name).read_text("utf-8")
 
 
 def _digest(source: str) -> str:

@@ -8,9 +8,11 @@ import pytest
 
 from tests.support.collecting import write_jsonl
 from tests.support.rows import gym_row, run, sampled_rows, tokens_of
+from tests.support.served import serving
 from trueroll import Engine, SamplingParams
 from trueroll.chat import Tokenizer
-from trueroll.rollouts import Turn, episode_rows
+from trueroll.episodes import Episodes
+from trueroll.rollouts import Recorder, Turn, episode_rows
 
 MARKUP = '</script><img src="x" onerror="document.title=1"><b id="injected">&amp;</b><!-- \u2028 ${1}'
 
@@ -49,6 +51,12 @@ class Page:
 
     def click(self, selector):
         self.redraw(self.find(selector).click)
+
+    def choose(self, select, value):
+        self.click(f"#{select} [value={value}]")
+
+    def press(self, *keys):
+        self.browser.switch_to.active_element.send_keys(*keys)
 
     @property
     def stats(self):
@@ -111,9 +119,9 @@ def test_the_summary_groups_and_filters(view):
         "forked": [],
         "all": [0, 1, 2, 3],
     }.items():
-        page.click(f"#show [value={kind}]")
+        page.choose("show", kind)
         assert tasks() == shown
-    page.click("#sort [value=low]")
+    page.choose("sort", "low")
     assert tasks() == [2, 1, 0, 3]
     page.click("#histogram :enabled")
     assert (tasks(), page.all(".episode .badge")) == ([2, 1], ["reward 0"])
@@ -184,13 +192,154 @@ def test_context_and_forks_are_marked(view, tiny_chat_model):
     broken = gym_row(([1, 2], [419, 1223], [-1.0, -2.0]), ([1, 2, 5941], [369], [-1.0]))
     rows = [*episode_rows([first, second, edited], episode="e", reward=0.0), broken]
     page = view([row | {"_ng_task_index": 0} for row in rows], "--tokenizer", tiny_chat_model)
-    assert page.all(".episode:first-child .tokens", "e.classList[1] + ' ' + e.textContent") == [
+    assert page.all(".episode:first-child > .tokens", "e.classList[1] + ' ' + e.textContent") == [
         "sampled under",
         "context ab",
         "sampled under",
     ]
-    assert page.all(".fork") == ["Fork: edited", "Fork: its prompt leaves the earlier ids at position 2"]
+    assert page.all(".fork") == ["Fork: edited", "Fork: its history leaves the earlier one at position 2"]
     assert (page.stats["Forks"], page.stats["Mean reward"]) == ("2", "0.5")  # An episode counts once.
+
+
+@pytest.fixture(scope="module")
+def recorded(tiny_chat_model, tmp_path_factory):
+    """Two episodes of one group, from a real server. The first has a dropped retry and an edit."""
+    path = tmp_path_factory.mktemp("recorded") / "episodes.jsonl"
+    with (
+        Engine(tiny_chat_model, threads=1) as engine,
+        Recorder(path) as recorder,
+        serving(engine, engine.tokenizer, Episodes(engine.tokenizer, recorder), recording=True) as server,
+    ):
+
+        def ask(episode, messages, text, seed=0):
+            messages = [*messages, {"role": "user", "content": text}]
+            body = {"messages": messages, "max_tokens": 5, "seed": seed, "temperature": 1 + seed / 4}
+            reply = server.post(f"/episodes/{episode}/v1/chat/completions", body)
+            return [*messages, reply["choices"][0]["message"]]
+
+        first = ask("try/1", [], "One")
+        ask("try/1", first, "Two", seed=1)
+        second = ask("try/1", first, "Two", seed=2)
+        ask("try/1", ask("try/1", second, "Three and more"), "Four")
+        ask("try/1", second, "Three or less")
+        ask("try/2", [], "One, said otherwise")
+        server.post("/episodes/try/1/reward", {"reward": -1, "turn": 1})
+        for reward, episode in enumerate(["try/1", "try/2"]):
+            server.post(f"/episodes/{episode}/close", {"reward": reward, "group": "counting"})
+    return path
+
+
+def test_a_recorded_episode_is_one_tree_with_each_fork_where_it_happened(view, recorded):
+    page = view(recorded)
+    assert (page.all("#heading"), page.all(".name")) == (["Task counting"], ["try/1", "try/2"])
+    assert (page.stats["Rollouts"], page.stats["Forks"], page.all("#count")) == (
+        "2",
+        "2",
+        ["1 task, 2 rollouts"],
+    )
+    assert page.all(".episode:first-child > .turn") == ["turn 0", "turn 2", "turn 3", "turn 4"]
+    assert page.all(".branch .turn") == ["turn 1 · its own reward -1 · unused", "turn 5"]
+    before = page.all(".branch", "e.previousElementSibling.textContent")
+    assert before[0].endswith("Two<|im_end|>\n<|im_start|>assistant\n") and before[1].endswith("user\nThree")
+    assert page.all(".fork", "e.textContent + e.nextElementSibling.textContent.slice(0, 8)") == [
+        "Fork: retryturn 2",
+        "Fork: edited or less",
+    ]
+    assert [text.count("temperature") for text in page.all(".settings")] == [3, 1]
+    page.click("#modes [value=messages]")
+    assert page.all(".branch > .fork + .message p") == ["Three or less"]
+    assert page.all(".episode:first-child > .message:not(.model) p") == [
+        "One",
+        "Two",
+        "Three and more",
+        "Four",
+    ]
+
+
+def test_the_state_lives_in_the_url(view):
+    page = view(graded([[1, 1], [0, 1], [0, 0.5]]))
+    page.redraw(lambda: page.find("#low").send_keys("1"))
+    page.click(".task:last-child")  # The first click after typing.
+    assert (page.all("#heading"), page.browser.current_url.partition("#")[2]) == (["Task 1"], "task=1&low=1")
+    page.browser.refresh()
+    page.wait_for("document.body.dataset.readyMs")
+    assert (page.all("#heading"), page.all("#low", "e.value"), len(page.all(".task"))) == (
+        ["Task 1"],
+        ["1"],
+        2,
+    )
+    page.find("#search").send_keys("n 0")
+    page.wait_for("document.querySelector('mark')?.textContent == 'n 0'")
+    page.redraw(page.browser.back)
+    assert (page.all("#search", "e.value"), page.all("mark"), len(page.all(".task"))) == ([""], [], 2)
+    page.redraw(lambda: page.browser.execute_script("location.hash = 'mode=gap&sort=constructor&task=9'"))
+    assert (page.all("#heading"), page.all("[aria-pressed=true]")) == (["Task 0"], ["Messages"])
+
+
+def test_tasks_and_tokens_are_reached_by_keyboard(view, engine_rows):
+    from selenium.webdriver import Keys
+
+    page = view([row | {"_ng_task_index": task} for task, row in enumerate(engine_rows)])
+    page.press("/")
+    assert page.browser.switch_to.active_element == page.find("#search")
+    while "task" not in page.browser.switch_to.active_element.get_attribute("class"):
+        page.press(Keys.TAB)
+    page.redraw(lambda: page.press(Keys.DOWN))
+    assert page.all("#heading") == ["Task 1"]
+    for _ in range(5):  # Past the three modes and the prompt.
+        page.press(Keys.TAB)
+    page.press(Keys.END, Keys.LEFT)
+    assert (
+        f"id {tokens_of(engine_rows[1])['generation_token_ids'][-2]}\n" in page.all("#tip:not([hidden])")[0]
+    )
+    page.redraw(lambda: page.press("j"))
+    assert page.all("#heading") == ["Task 2"]
+
+
+def test_a_search_marks_the_tokens_that_it_found(view, recorded):
+    page = view(recorded)
+    page.find("#search").send_keys("OR LE")
+    page.wait_for("[...document.querySelectorAll('.hit')].map((e) => e.textContent).join('') == ' or less'")
+
+
+def test_two_runs_stand_side_by_side(view, engine_rows, tmp_path):
+    rows = [row | {"_ng_task_index": 0, "_ng_rollout_index": place} for place, row in enumerate(engine_rows)]
+    later = json.loads(json.dumps(rows[1:]))
+    later[0]["reward"], tokens_of(later[0])["generation_token_ids"][3] = 0, 7
+    page = view(rows, write_jsonl(tmp_path / "later.jsonl", later))
+    assert page.all(".episode b") == ["A #0", "A #1", "B #1", "A #2", "B #2"]
+    assert page.all(".episode", "e.offsetTop")[1] == page.all(".episode", "e.offsetTop")[2]
+    assert page.all(".parting", "[...e.parentNode.children].indexOf(e)") == [3, 3]
+    assert page.all(".episode .badge").count("same tokens") == 2
+    assert page.all("#comparison tr:nth-of-type(2) > *") == ["reward", "1.000", "0.500", "-0.500"]
+    assert page.all(".task b") == ["1.00", "0.50"]
+
+
+def test_a_token_outside_its_mask_is_the_largest_gap(view, engine_rows, tiny_chat_model):
+    rows = json.loads(json.dumps(engine_rows))
+    item = tokens_of(rows[0])
+    item["generation_token_ids"][-1] = next(t for t in range(99) if t not in item["sampling_mask"][-1])
+    assert view(rows, "--model", tiny_chat_model, "--threads", 1).stats["Largest gap"] == "outside a mask"
+
+
+def test_small_shares_failures_and_tasks_that_begin_alike(view):
+    opening = "You are a careful assistant. Read the question, think, and answer it: "
+    rows = [gym_row(prompt=f"{opening}{['cats', 'dogs'][place % 2]}?") for place in range(600)]
+    rows[0]["response"]["incomplete_details"] = {"reason": "max_output_tokens"}
+    rows[2] |= {"_ng_failure_class": "agent_run_error", "_ng_failure_response_body": "No such tool."}
+    page = view(rows)
+    assert page.stats["Truncated"] == "<1%" and "No such tool." in page.all(".message p")
+    assert page.all(".task > :first-child") == ["#0…answer it: cats?", "#1…answer it: dogs?"]
+
+
+def test_a_page_that_is_cut_short_says_so(view, tmp_path):
+    browser = view(graded([[0, 1]] * 40)).browser
+    whole = (tmp_path / "page.html").read_bytes()
+    (tmp_path / "cut.html").write_bytes(whole[:-100])
+    page = Page(browser, tmp_path / "cut.html")
+    assert "cut short" in page.all("#damage:not([hidden])")[0]
+    page.click(".task:nth-child(2)")
+    assert page.all("#heading") == ["Task 1"] and page.all(".episode") == [] and page.all(".error")
 
 
 def test_text_stays_text(view, tiny_chat_model):

@@ -1,0 +1,80 @@
+// The figures at the top: of one run, or of two and their difference.
+
+const BINS = 20, OUTSIDE_GAP = 1e30;
+const VERDICTS = {
+  better: "B is better",
+  worse: "B is worse",
+  unclear: "No clear change",
+  too_few_tasks: "Too few tasks to tell",
+  unscored: "No task has a reward in both runs",
+};
+
+let rewardRange;
+
+function rewardTint(element, reward) {
+  const [low, high] = rewardRange;
+  if (reward === null) element.classList.add("unscored");
+  else element.style.background = `rgb(50 135 230 / ${(reward - low) / (high - low) / (element.textContent ? 3 : 1)})`;
+  return element;
+}
+
+function statistics(rows, run) {
+  const rewards = rewardsOf(rows), counted = countedOf(rows), gap = largest(rows.map((row) => index.gap[row] ?? 0));
+  const compared = tasks.filter((task) => task.mixed[run] || task.flat[run]);
+  const total = (column) => sum(rows.map((row) => index[column][row]));
+  return {
+    Rollouts: counted.length.toLocaleString("en"),
+    Tasks: new Set(rows.map((row) => index.task[row])).size.toLocaleString("en"),
+    "Mean reward": number(mean(rewards)),
+    "No variance": percent(compared.filter((task) => task.flat[run]).length, compared.length),
+    Truncated: percent(counted.filter((row) => index.truncated[row]).length, counted.length),
+    "Sampled tokens": index.has.logprob ? total("tokens").toLocaleString("en") : "no ids",
+    Forks: total("forks").toLocaleString("en"),
+    Unscored: (counted.length - rewards.length).toLocaleString("en"),
+    "Largest gap": gap === OUTSIDE_GAP ? "outside a mask" : number(gap),
+  };
+}
+
+function drawSummary() {
+  const rows = [...index.task.keys()], rewards = rewardsOf(rows), runs = byRun(rows).map(statistics);
+  const hidden = {
+    Unscored: runs.every((run) => run.Unscored === "0"),
+    "Largest gap": !index.has.gap,
+    "Mean reward": twoRuns(), // The comparison has these two, over the tasks of both runs.
+    Truncated: twoRuns(),
+  };
+  for (const name of Object.keys(runs[0]).filter((name) => !hidden[name]))
+    $("stats").append(make("div", "", make("dt", "", name), make("dd", "", runs.map((run) => run[name]).join(" → "))));
+  rewardRange = [Math.min(0, smallest(rewards)), Math.max(1, largest(rewards))];
+  if (index.report) drawComparison(index.report);
+  else drawHistogram(rewards);
+}
+
+function drawComparison({ verdict, metrics, tasks: paired }) {
+  const line = (name, cells, tag) => make("tr", "", make("th", "", name), ...cells.map((text) => make(tag, "", text)));
+  const rows = Object.entries(metrics).map(([name, { a, b, change }]) => {
+    const fixed = (x) => x.toFixed(name === "tokens" ? 1 : 3), signed = (x) => (x < 0 ? "" : "+") + fixed(x);
+    const interval = change.low === null ? "" : ` (${signed(change.low)} to ${signed(change.high)})`;
+    return line(name, [fixed(a.mean), fixed(b.mean), signed(change.mean) + interval], "td");
+  });
+  const caption = make("caption", "", `${VERDICTS[verdict]}, on ${count(paired, "paired task")}`);
+  $("comparison").append(caption, line("", ["A", "B", "B − A (95% interval)"], "th"), ...rows);
+  $("comparison").hidden = false;
+  $("histogram").parentElement.hidden = true;
+}
+
+function drawHistogram(rewards) {
+  const [low, high] = rewardRange, bins = Array.from({ length: BINS }, () => []);
+  for (const x of rewards) bins[Math.min(BINS - 1, Math.floor(((x - low) / (high - low)) * BINS))].push(x);
+  const tallest = largest(bins.map((bin) => bin.length));
+  for (const bin of bins) {
+    const bar = make("i", ""), button = make("button", "", bar);
+    $("histogram").append(button);
+    if ((button.disabled = !bin.length)) continue;
+    const from = smallest(bin), to = largest(bin);
+    bar.style.height = `max(2px, ${(100 * bin.length) / tallest}%)`;
+    button.title = `${count(bin.length, "rollout")} with reward ${number(from)}${to > from ? ` to ${number(to)}` : ""}`;
+    button.onclick = () => go({ low: String(from), high: String(to) });
+  }
+  $("axis").append(...[number(low), "Reward", number(high)].map((text) => make("span", "", text)));
+}
