@@ -66,6 +66,8 @@ class VerifyReport:
     tokens: int = 0
     masks_checked: int = 0
     draws_checked: int = 0
+    routing_checked: int = 0  # Positions, those of prompts too.
+    routing_differing: int = 0
     stale_tokens: int = 0  # Scored, but sampled on KV of other weights: their gap proves nothing.
     gap: Gap = field(default_factory=Gap)
     unverified: Counter[str] = field(default_factory=Counter)  # Tokens, by weight version.
@@ -106,11 +108,13 @@ class VerifyReport:
 
     def to_json(self) -> dict[str, Any]:
         counts = ("rows", "turns", "tokens", "masks_checked", "draws_checked", "stale_tokens")
+        routing = {"positions": self.routing_checked, "differing": self.routing_differing}
         return {
             "verdict": self.verdict,
             **{name: getattr(self, name) for name in counts},
             "scorers": sorted(self.scorers),
             "gap": self.gap.to_json() if self.gap.tokens else None,
+            "routing": routing if self.routing_checked else None,
             "first_difference": self.first_difference and self.first_difference._asdict(),
             "causes": [cause._asdict() for cause in self.causes],
             "problems": [problem._asdict() for problem in self.problems],
@@ -126,6 +130,9 @@ class VerifyReport:
             entries.append(("Scored", f"with {' and '.join(sorted(self.scorers))}"))
         if self.gap.equal < self.gap.tokens:
             entries.append(("Gap", self._gap()))
+        if self.routing_differing:
+            counts = f"{self.routing_differing:,} of {self.routing_checked:,} positions"
+            entries.append(("Routing", f"{counts} go to another expert in some layer"))
         if self.first_difference not in (None, *self.problems):
             entries.append(("First", str(self.first_difference)))
         if self.verdict != "no_token_ids":
@@ -153,6 +160,8 @@ class VerifyReport:
         proved = [f"{self.tokens:,} logprobs"]
         proved += [f"{self.masks_checked:,} masks"] if self.masks_checked else []
         proved += [f"{self.draws_checked:,} seeded draws"] if self.draws_checked else []
+        if self.routing_checked and not self.routing_differing:
+            proved.append(f"{self.routing_checked:,} routed positions")
         return {
             "exact": f"EXACT: every bit agrees ({', '.join(proved)}).",
             "well_formed": "WELL FORMED: lengths and contiguity hold. Add --model to check the logprobs.",

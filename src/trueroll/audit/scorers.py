@@ -27,6 +27,7 @@ from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.core.request import check_vocabulary
 from trueroll.devices.cpu import Kernels
 from trueroll.engine import Engine
+from trueroll.models import ModelConfig
 from trueroll.rollouts import Turn
 from trueroll.sampling import score_logits
 
@@ -153,7 +154,11 @@ def _within(mask: Mask, position: int, chunks: Iterable[Logits]) -> Iterator[Log
 
 class EngineScorer(Scorer):
     def __init__(self, model: str, adapter: str | None = None, **flags: Any) -> None:
-        self._engine = Engine(model, lora_modules={adapter: adapter} if adapter else None, **flags)
+        self._routes = bool(ModelConfig.load(model).expert_layers)
+        adapters = {adapter: adapter} if adapter else None
+        self._engine = Engine(
+            model, lora_modules=adapters, enable_return_routed_experts=self._routes, **flags
+        )
         self._adapter = adapter
         info = self._engine.info
         self.name = f"the engine in {info.dtype}"
@@ -174,7 +179,14 @@ class EngineScorer(Scorer):
     def _score_all(self, spans: Sequence[Span]) -> list[Sample]:
         whole = [(self._request(span), span.token_ids) for span in spans if span.given_mask is None]
         scored = iter(self._engine.score_batch(whole) if whole else ())
-        return [next(scored) if s.given_mask is None else self.replay(s, self.logits(s)) for s in spans]
+        return [next(scored) if span.given_mask is None else self._within_given_mask(span) for span in spans]
+
+    def _within_given_mask(self, span: Span) -> Sample:
+        scored = self.replay(span, self.logits(span))
+        if not self._routes or span.turn.routed_experts is None:
+            return scored
+        routed = self._engine.score(span.request.prompt_ids, span.token_ids, lora_name=self._adapter)
+        return replace(scored, routed_experts=routed.routed_experts)
 
     def _request(self, span: Span) -> Request:
         params = replace(

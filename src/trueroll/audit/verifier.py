@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from trueroll.audit.causes import Diagnosis
 from trueroll.audit.checkpoints import Checkpoints
+from trueroll.audit.experts import compare_routing
 from trueroll.audit.report import VerifyReport
 from trueroll.audit.scorers import Scorer, Span
 from trueroll.audit.settings import replay_settings
@@ -160,8 +161,20 @@ class Verifier:
             )
             if exact:
                 report.add(difference)
+        if span.turn.routed_experts is not None and not span.stale:
+            self._check_routing(span, scored, exact)
         self._diagnosis.observe(span, gaps, scorer)
         return gaps
+
+    def _check_routing(self, span: Span, scored: Sample, exact: bool) -> None:
+        report = self.report
+        positions, differing, problem = compare_routing(span, scored.routing, exact)
+        report.routing_checked += positions
+        report.routing_differing += differing
+        if problem:
+            report.add(problem)
+        elif not positions:
+            report.note("Routed experts are checked only by the engine, and where they have its shape.")
 
 
 def _weight_spans(turn: Turn) -> Iterator[WeightSpan]:

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -79,6 +80,7 @@ def collect(
         sampling={name: value for name, value in given.items() if value is not None},
         max_turns=max_turns,
         reasoning=reasoning_history,
+        routed_experts=engine.enable_return_routed_experts,
         concurrency=concurrency,
         retries=retries,
         timeout=timeout,
@@ -101,6 +103,8 @@ def collect(
         logging.lastResort.setLevel(logging.INFO)
     if not upstreams.upstream and engine.logprobs_mode not in (None, "processed_logprobs"):
         print("--logprobs-mode changes nothing here: rows hold the distribution drawn from.", file=sys.stderr)
+    if upstreams.upstream:  # Each request asks them for the routing.
+        engine = replace(engine, enable_return_routed_experts=False)
     world = World(env, reward)
     columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
     with (

@@ -52,6 +52,8 @@ class Collector:
             "max_turns": options.max_turns,
             "reasoning": options.reasoning,
         }
+        if options.routed_experts or "routed_experts" in (output.earlier_run or ()):
+            self._run["routed_experts"] = options.routed_experts
         output.check_run(self._run)
 
     async def run(self, backend: Backend, tokenizer: Tokenizer) -> Summary:

@@ -28,6 +28,7 @@ class RunOptions:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # SamplingParams fields; they beat a task's.
     max_turns: int | None = None
     reasoning: Any = "keep"  # Or "fork".
+    routed_experts: bool = False  # Ask for each turn's routing.
 
     # These never change a row.
     concurrency: int | None = None  # Rollouts in flight. None: four times what the backend runs at once.

@@ -67,7 +67,11 @@ class Policy:
         )
         routing_key = f"{self._run.seed}/{self._task.index}"
         request = chat.request(
-            prompt.token_ids, prompt.prefix_length, sample_index=repeats.start, routing_key=routing_key
+            prompt.token_ids,
+            prompt.prefix_length,
+            sample_index=repeats.start,
+            routing_key=routing_key,
+            return_routed_experts=self._run.routed_experts,
         )
         samples = await self._backend.complete(request)
         finished = [sample.index for sample in samples if sample.finish_reason in ("stop", "length")]

@@ -12,6 +12,7 @@ from trueroll.core import ModelError
 from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.checkpoint import Adapters
 from trueroll.models.config import ModelConfig
+from trueroll.models.names import canonical
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -114,8 +115,7 @@ class _Reader:
 
     def _weight_of(self, module: str, a: Any, b: Any) -> str:
         """Stacked experts have two weights in one module, which PEFT's names do not tell apart."""
-        own = _own_name(module)
-        for name in (f"{own}.weight", f"{own}.gate_up_proj", f"{own}.down_proj"):
+        for name in (_own_name(f"{module}.{kind}") for kind in ("weight", "gate_up_proj", "down_proj")):
             shape = self._shapes.get(name, ())
             if a.ndim == b.ndim == 2 and is_matrix(name, shape) and shape[-2:] == (len(b), a.shape[1]):
                 return name
@@ -157,4 +157,4 @@ class _Reader:
 
 
 def _own_name(name: str) -> str:
-    return name.replace(".base_layer", "").replace("model.language_model.", "model.")
+    return canonical(name.replace(".base_layer", "")) or name

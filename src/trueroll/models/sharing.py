@@ -31,9 +31,10 @@ class Sharing:
         if one and self._is_plain(one):
             fingerprint.digests |= one.digests
             return one.matrix  # type: ignore[no-any-return]
-        before = set(fingerprint.digests)
+        earlier, fingerprint.digests = fingerprint.digests, {}
         matrix = pack()
-        one = _Packed(matrix, {name: d for name, d in fingerprint.digests.items() if name not in before})
+        one = _Packed(matrix, fingerprint.digests)
+        fingerprint.digests = earlier | one.digests
         if self._is_plain(one):
             self.packed[key] = one
         return matrix
