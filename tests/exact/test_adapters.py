@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.adapters import write_adapter
 from tests.support.engines import Hold, all_bits, bits, prompt, seeded, small_engine
+from tests.support.families import family_folder
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll.core import ModelError, Request, RequestError
 from trueroll.devices.cpu import Kernels
@@ -200,3 +201,30 @@ def test_an_adapter_needs_its_base_and_leaves_tied_embeddings_alone(tmp_path):
     shutil.rmtree(base)
     with pytest.raises(ModelError, match=r"needs its base.*base_model_name_or_path"):
         small_engine(tmp_path / "a")
+
+
+def test_an_adapter_comes_back_with_the_update_after_a_sleep(tiny_model, folders):
+    def sleep_and_update():
+        engine.sleep(2, running="recompute")
+        with pytest.raises(RequestError, match="Unload it afterwards"):
+            engine.remove_adapter("a")
+        engine.update_weights(tiny_model)
+        engine.wake_up()
+
+    with small_engine(tiny_model, lora_modules={"a": folders["a"]}) as engine:
+        ours, _ = interrupted(engine, sleep_and_update)
+    assert bits(ours) == bits(alone(folders["a"], prompt(70))[0])
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_window_pages_states_and_routing_are_each_adapters_own(tmp_path, family):
+    base, ids = family_folder(family), prompt(150)
+    models = {None: base, "a": write_adapter(tmp_path, base, targets=("o_proj", "out_proj"))}
+    flags, params = {"enable_return_routed_experts": "moe" in family}, replace(PARAMS, n=2)
+    wanted = [sample for model in models.values() for sample in alone(model, ids, params, **flags)]
+    with small_engine(base, lora_modules={"a": models["a"]}, **flags) as engine:
+        for _ in ("cold", "cached"):
+            samples = engine.generate([Request(ids, params, lora_name=name) for name in models])
+            assert all_bits(samples) == all_bits(wanted)
+            assert [one.routing for one in samples] == [one.routing for one in wanted]
+        assert all(sample.cached_tokens for sample in samples)

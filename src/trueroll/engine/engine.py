@@ -298,6 +298,9 @@ class Engine(Backend):
     def remove_adapter(self, name: str) -> None:
         """Requests that have been accepted finish with it, and new ones are refused."""
         with self._updating:
+            stats, is_away = self.stats(), self.model.packed is None or "weights" in self.loop.asleep
+            if is_away and stats.running + stats.waiting:  # Nothing would bring its weights back for them.
+                raise RequestError("Requests are waiting for weights that are asleep. Unload it afterwards.")
             self._adapters.remove(name)
 
     def fingerprint(self, lora_name: str | None = None) -> str:

@@ -87,7 +87,18 @@ def test_collect_asks_for_routing_and_export_keeps_it(trueroll, verify, tmp_path
     ends_soon = {"extra_body": {"logit_bias": {"2": 100}, "min_tokens": 3}}
     task = {"responses_create_params": {"input": "Hi", "metadata": ends_soon}}
     tasks, out = write_jsonl(tmp_path / "tasks.jsonl", [task]), tmp_path / "out.jsonl"
-    command = ["collect", tasks, "--model", model, "--out", out, "--max-tokens=8", "--threads=1", "-n2", "--seed=1"]
+    command = [
+        "collect",
+        tasks,
+        "--model",
+        model,
+        "--out",
+        out,
+        "--max-tokens=8",
+        "--threads=1",
+        "-n2",
+        "--seed=1",
+    ]
     command += ["--env", f"{__name__}:Twice"]
     with (
         Engine(model, threads=1, enable_return_routed_experts=True) as engine,
