@@ -23,7 +23,7 @@ REQUESTS = [
     *(Request(SHARED[:70] + prompt(70, seed), seeded(max_tokens=3)) for seed in (1, 2)),
     Request(prompt(1), seeded(n=2, max_tokens=5)),
     Request(prompt(61, 3), seeded(n=6, max_tokens=6)),  # All need a new page at once.
-    Request(prompt(9, 4), seeded(n=2, max_tokens=0)),
+    *(Request(prompt(length, 4), seeded(n=2, max_tokens=0)) for length in (1, 9)),
     # These two start together in a small pool, and outgrow it.
     *(Request(prompt(120, seed), seeded(max_tokens=20), priority=-1) for seed in (5, 6)),
 ]

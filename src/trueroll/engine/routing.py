@@ -54,12 +54,13 @@ class RoutingLog:
     """One sample's, which outlasts its pages."""
 
     def __init__(self, one_position: NDArray[np.integer]) -> None:
-        self._dtype = np.dtype((one_position.dtype, one_position.shape))
+        self._like = one_position
         self._data = bytearray()
 
     def write(self, start: int, data: bytes) -> None:
         """In place of all from position `start` on, such as the routing of wrong guesses."""
-        self._data[start * self._dtype.itemsize :] = data
+        self._data[start * self._like.nbytes :] = data
 
     def encode(self, positions: int) -> str:
-        return str(Routing(np.frombuffer(self._data, self._dtype)[:positions]).encode("npy"))
+        ids = np.frombuffer(self._data, self._like.dtype).reshape(-1, *self._like.shape)
+        return str(Routing(ids[:positions]).encode("npy"))

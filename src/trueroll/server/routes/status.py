@@ -105,7 +105,7 @@ async def model_info(service: Served) -> Response:
 async def server_info(service: Served, http: HttpRequest) -> Response:
     """vLLM's nested shape and SGLang's flat one together, and our own facts under `trueroll`."""
     info, stats, settings = service.backend.info, service.backend.stats(), service.settings
-    shared = {"dtype": info.dtype, "skip_tokenizer_init": service.tokenizer is None}
+    shared: Json = {"dtype": info.dtype, "skip_tokenizer_init": service.tokenizer is None}
     shared["enable_return_routed_experts"] = info.returns_routed_experts
     model_config = shared | {
         "model": info.model,
