@@ -54,7 +54,7 @@ def flags():
 
 def routes():
     for router in ROUTERS:
-        yield from (f"{method} {route.path}" for route in router.routes for method in route.methods)
+        yield from (f"{method} {route.path_format}" for route in router.routes for method in route.methods)
 
 
 def current():
