@@ -5,52 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.support.arrays import by_head
 from tests.support.engines import all_bits, prompt, seeded, small_engine
+from tests.support.reference import ReferenceOps
 from tests.support.tiny import LONG, tiny_config, tiny_tensors, write_tiny_model
 from tests.support.training import load, placed_policy, same_bits
 from trueroll import Request
 from trueroll.core import ModelError
 from trueroll.devices.cpu import available_isas
-from trueroll.devices.reference import chains, exact_sums
 from trueroll.models import ModelConfig, decoder
 from trueroll.train import ExactPolicy, RolloutBatch
-
-
-class ReferenceOps:
-    """`decoder.Ops` in NumPy, over one whole sequence."""
-
-    def __init__(self, config, tensors, ids):
-        self.config, self.tensors, self.ids = config, tensors, ids
-
-    def embed(self, table):
-        return exact_sums.rounded_weights(self.tensors[f"{table}.weight"])[self.ids]
-
-    def rms_norm(self, x, norm):
-        return exact_sums.rms_norm(x, self.tensors[f"{norm}.weight"], self.config.rms_norm_eps)
-
-    def linear(self, x, *projections, add=None):
-        parts = [(self.tensors[f"{name}.weight"], self.tensors.get(f"{name}.bias")) for name in projections]
-        y = np.hstack([exact_sums.linear(x, weight, bias) for weight, bias in parts])
-        return y if add is None else y + add
-
-    def swiglu(self, x, gate, up):
-        return chains.swiglu(self.linear(x, gate), self.linear(x, up))
-
-    def attention(self, qkv, layer, head_norms, outputs_only):
-        spec = self.config.layers[layer].attention
-        rates = np.array(spec.rope_frequencies, np.float32)
-
-        def attend(q, k, v):
-            if head_norms:
-                q, k = map(self.rms_norm, (q, k), head_norms)
-            return exact_sums.attend(chains.rotate(q, rates), chains.rotate(k, rates), v, spec.window)
-
-        heads = qkv.reshape(len(qkv), -1, self.config.head_dim)
-        return by_head(attend, heads, [len(qkv)], self.config.num_attention_heads)
-
-    def outputs(self, x):
-        return x
 
 
 @pytest.mark.parametrize(
