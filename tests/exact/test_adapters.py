@@ -38,6 +38,7 @@ def alone(model, ids, params=PARAMS, **flags):
     [{"dtype": "int16"}, {"kv_cache_tokens": 200, "max_num_batched_tokens": 17}, {"speculative_tokens": 3}],
     ids=["int16", "preempted", "drafts"],
 )
+@pytest.mark.slow
 def test_adapters_that_run_together_keep_their_own_bits(tiny_model, folders, flags):
     ids, params = prompt(10) * 7, replace(PARAMS, n=2, max_tokens=40, prompt_logprobs=None)
     models = {None: tiny_model, **folders, "twin": folders["a"]}
@@ -217,6 +218,7 @@ def test_an_adapter_comes_back_with_the_update_after_a_sleep(tiny_model, folders
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+@pytest.mark.slow
 def test_window_pages_states_and_routing_are_each_adapters_own(tmp_path, family):
     base, ids = family_folder(family), prompt(150)
     models = {None: base, "a": write_adapter(tmp_path, base, targets=("o_proj", "out_proj"))}

@@ -98,7 +98,8 @@ class EngineFlags:
         adapters = named_adapters(self.lora_modules)
         if len(dict(adapters)) < len(adapters):
             raise RequestError("--lora-modules gives one name twice. Give each adapter its own.")
-        return Engine(model, **given | {"lora_modules": dict(adapters)})
+        given["lora_modules"] = dict(adapters)
+        return Engine(model, **given)
 
 
 def named_adapters(modules: list[str] | None) -> list[tuple[str, str]]:
