@@ -210,6 +210,20 @@ def test_groups_that_cannot_form_are_refused_at_once(http):
     refused(http.post("/collective_rpc", json={"method": "save_sharded_state"}), "skyrl_start_weight_update")
 
 
+def test_prime_rls_layers_come_under_their_folders_name(http, models):
+    new = models[1]
+    trainer = sender(http, prime_rl=True)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(http.post, "/update_weights", json={"weight_dir": "broadcasts/step_4"})
+        trainer.broadcast([torch.tensor([2])])
+        for half in new.halves:
+            listed = pickle.dumps({torch.bfloat16: [(k, v.shape, v.numel()) for k, v in half.items()]})
+            sent = torch.tensor([len(listed)]), torch.tensor(list(listed), dtype=torch.uint8), as_bytes(half)
+            trainer.broadcast(sent)
+        ok(reply.result())
+    assert sampled(http) == (new.bits, "step_4")
+
+
 def test_a_body_of_safetensors_whole_or_in_buckets(http, models):
     old, first, second = models
     whole = save(first.tensors)

@@ -20,13 +20,16 @@ def specs(tensors, dtypes="dtypes"):
 
 
 class Sender:
-    """Rank 0 of SGLang's update group, or with `vllm` of vLLM's. `post(path, body)` reaches the server."""
+    """Rank 0 of SGLang's update group, or of vLLM's or prime-rl's. `post(path, body)` reaches the server."""
 
-    def __init__(self, post, *, vllm=None, **fields):
+    def __init__(self, post, *, vllm=None, prime_rl=False, **fields):
         self._post, self._pool = post, ThreadPoolExecutor(2)
         self._store = store = dist.TCPStore("127.0.0.1", 0, 2, True, TIMEOUT, wait_for_workers=False)
         where = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1, "world_size": 2}
-        if vllm is None:
+        if prime_rl:
+            body = {"host": "127.0.0.1", "port": store.port, "rank_offset": 0, "inference_world_size": 1}
+            joined = self._pool.submit(post, "/init_broadcaster", body)
+        elif vllm is None:
             body = where | {"backend": "gloo", "group_name": "g"} | fields
             joined = self._pool.submit(post, "/init_weights_update_group", body)
             store = dist.PrefixStore("cpu/", dist.PrefixStore("g/", dist.PrefixStore("g", store)))

@@ -15,6 +15,8 @@ from trueroll.protocols.wire import Json, MessageList, Name, Wire, wire_logprob
 
 # Clients read one key or the other.
 _KEYS = {"content": ("content",), "reasoning": ("reasoning", "reasoning_content")}
+# Only SGLang's clients ask for meta_info, and they expect the numbers of its /generate.
+_AS_SGLANG = {"convention": "sglang", "logprobs_mode": "unfiltered_logprobs"}
 
 
 class ToolChoice(Wire):
@@ -111,7 +113,8 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
             prompt_ids=self.nvext.token_data if self.input_ids is None else self.input_ids,
             episode=self.conversation_params.conversation_id,
             overrides=self.overrides(self.top_logprobs if self.logprobs else None)
-            | {"max_tokens": self.output_limit("max_completion_tokens", self.max_completion_tokens)},
+            | {"max_tokens": self.output_limit("max_completion_tokens", self.max_completion_tokens)}
+            | (_AS_SGLANG if self.return_meta_info else {}),
         )
 
     def writer(self, context: Context) -> "ChatWriter":

@@ -1,0 +1,84 @@
+"""Each trainer's own client code attaches, samples, syncs weights and samples again. See trainers/."""
+
+import json
+import os
+import random
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support.isolated import loopback_only, running
+from tests.support.served import serve_process
+from tests.support.tiny import write_tiny_model
+from trueroll.core.transfer import TensorSpec
+from trueroll.engine.transfer import layout
+from trueroll.engine.transfer.literals import nccl_id
+
+PYTHON = os.environ.get("TRUEROLL_TRAINERS_PYTHON")
+pytestmark = pytest.mark.skipif(
+    not (PYTHON and os.environ.get("TRUEROLL_TRAINERS_SOURCES") and sys.platform == "linux"),
+    reason="Set TRUEROLL_TRAINERS_PYTHON and TRUEROLL_TRAINERS_SOURCES.",
+)
+SCRIPTS = Path(__file__).parent / "trainers"
+GLOO = "--weight-transfer-config", '{"backend": "gloo"}'
+
+
+def run(script, log, *arguments):
+    command = [PYTHON, SCRIPTS / f"run_{script}.py", *arguments]
+    settings = {"PYTHONPATH": str(SCRIPTS), "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
+    with running(command, log, HOME=str(log.parent), **settings) as process:
+        assert process.wait(240) == 0, log.read_text()[-5000:]
+    return json.loads(log.read_text().partition("FINDINGS")[2].splitlines()[0])
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [write_tiny_model(tmp_path_factory.mktemp("model"), seed=seed, tokenizer=True) for seed in (0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "engines"),
+    [
+        *((name, 1) for name in ("trl", "slime", "miles", "skyrl", "prime_rl")),
+        *((name, 2) for name in ("trl", "slime", "skyrl", "prime_rl")),
+    ],
+)
+def test_after_a_sync_it_samples_what_a_fresh_engine_does(trainer, engines, folders, tmp_path):
+    old, new = folders
+    with loopback_only(), ExitStack() as stack:
+
+        def serve(model, *flags):
+            served = serve_process(model, "--served-model-name", "policy", *flags, GLOO_SOCKET_IFNAME="lo")
+            return stack.enter_context(served)[1]
+
+        fresh, synced = serve(new), [serve(old, *GLOO) for _ in range(engines)]
+        front = synced[0]
+        if engines > 1:
+            upstreams = [f"--upstream={url(engine)}" for engine in synced]
+            front = serve(old, *upstreams)
+        found = run(trainer, tmp_path / "log", url(front), url(fresh), old, new)
+        assert len(found["after"][0]) == len(found["after"][1]) == 8
+        assert found["before"] != found["after"] == found["fresh"]
+        assert {fingerprint(engine) for engine in synced} == {fingerprint(fresh)}
+
+
+def url(http):
+    return str(http.base_url).rstrip("/")
+
+
+def fingerprint(http):
+    return http.get("/server_info").json()["trueroll"]["backend"]["fingerprint"]
+
+
+@pytest.mark.parametrize(("version", "lay_out"), [("0.26", layout.concatenated), ("0.35", layout.chunked)])
+def test_we_expect_the_broadcasts_that_vllm_makes(version, lay_out, tmp_path):
+    draw = random.Random(0)
+    cases = [(draw.choices(range(1, 90), k=draw.randint(1, 9)), draw.randint(16, 200)) for _ in range(300)]
+    with loopback_only():
+        found = run("vllm", tmp_path / "log", version, json.dumps(cases))
+    for (lengths, limit), sizes in zip(cases, found["sizes"], strict=True):
+        planned = lay_out([TensorSpec("name", "bfloat16", [length]) for length in lengths], limit)
+        assert [end - start for start, end in planned.broadcasts] == sizes
+    assert nccl_id(bytes.fromhex(found["pickled_id"])) == bytes(range(128))
