@@ -7,7 +7,6 @@ import numpy as np
 
 from tests.support.engines import all_bits, prompt, seeded, small_engine
 from trueroll import Request
-from trueroll.core import RequestError
 from trueroll.sampling import AdapterLogitsProcessor
 
 model, kind = sys.argv[1:]
@@ -43,14 +42,9 @@ def built_in_settings(i):
 
 
 banning = crowd(lambda i: {"extra_args": {"ban": i % 4}})
-for name in ("ByHand", "WithHelper", "Adapted"):
+for name in ("ByHand", "WithHelper", "Adapted", "Slotted"):
     assert run(banning, name) == run(banning, Native), name
 through_built_ins = run(crowd(lambda i: {"extra_args": built_in_settings(i)}), "Bias", "MinTokens", "MinP")
 assert through_built_ins == run(crowd(built_in_settings)) != run(crowd(lambda i: {}))
-try:
-    run(banning, "Slotted")
-except RequestError as error:
-    assert "Slotted" in str(error) and "slot interface" in str(error), error
-else:
-    raise AssertionError("a slot processor was accepted")
+assert run(crowd(lambda i: {"presence_penalty": 2}), "Flattening") == run(crowd(lambda i: {}), "Flattening")
 assert hasattr(sys.modules["vllm"], "__version__") == (kind == "real")

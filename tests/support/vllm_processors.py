@@ -107,5 +107,29 @@ class MinP(FromExtraArgs, MinPLogitsProcessor):
 
 
 class Slotted(slots.LogitsProcessor):
+    def __init__(self, vllm_config: VllmConfig, req_states: slots.LogitsProcRequestState):
+        self.states, self.staged = req_states, {}
+        self.first = torch.full([req_states.max_num_reqs], -1)
+
+    def add_request(self, req_idx, sampling_params):
+        self.staged[req_idx] = sampling_params.extra_args["ban"]
+        return True
+
+    def apply_staged_writes(self):
+        self.first[list(self.staged)] = torch.tensor(list(self.staged.values()))
+        self.staged.clear()
+
     def apply(self, logits, ctx: slots.LogitsContext):
+        for row, slot in enumerate(ctx.expanded_idx_mapping.tolist()):
+            ids = self.states.all_token_ids.gpu[slot, : self.states.total_len.gpu[slot]].tolist()
+            assert (ids[-1], len(ids)) == (ctx.input_ids[row], ctx.pos[row] + 1)
+            output_ids = ids[self.states.prompt_len.np[slot] :]
+            logits[row, banned(int(self.first[slot]), output_ids, self.states.vocab_size)] = -torch.inf
         return logits
+
+
+class Flattening(slots.LogitsProcessor):
+    """If it runs after the penalties, as in vLLM, they leave no trace."""
+
+    def apply(self, logits, ctx):
+        return torch.zeros_like(logits)

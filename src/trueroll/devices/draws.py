@@ -54,6 +54,7 @@ class HostProcessor(NamedTuple):
     apply: Callable[[Array], None]
     argmax_invariant: bool
     on_device: bool = False  # It takes the device's own array, and not a NumPy copy.
+    after_penalties: bool = False
 
 
 class Report(NamedTuple):

@@ -1,7 +1,7 @@
 """The sampler's one order, and the distribution that each kind of logprob belongs to.
 
     1. grammar                                         -> raw_logits, raw_logprobs
-    2. allowed ids, then edits.py, around the processors that can change the argmax
+    2. allowed ids, then edits.py, around the processors that can change the argmax; then slot processors
     3. temperature, then argmax-invariant processors   -> unfiltered_logprobs (temperature 1 if greedy)
     4. min-p, top-k, top-p (in the kernel)             -> processed_logits, processed_logprobs, the mask
     5. the draw, from (seed, sample index, position)
@@ -119,9 +119,11 @@ class Sampler:
             edited = self.upload(batch.edits.draws), self.upload(batch.edits.ids)
             edits = LogitEdits(*map(self.upload, batch.edits.edits))
             logits[edited] = edits.before_processors(self.xp, logits[edited])
-        self._process(logits, [one for one in batch.processors if not one.argmax_invariant])
+        early = [one for one in batch.processors if not (one.argmax_invariant or one.after_penalties)]
+        self._process(logits, early)
         if batch.edits:
             logits[edited] = edits.after_processors(self.xp, logits[edited])
+        self._process(logits, [one for one in batch.processors if one.after_penalties])
 
         if invariant := [one for one in batch.processors if one.argmax_invariant]:
             # They must see the temperature, so it is applied here and not in the kernel, to the same bits.

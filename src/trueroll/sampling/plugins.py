@@ -24,6 +24,7 @@ from trueroll.sampling.processors import (
     check_returned,
 )
 from trueroll.sampling.state import SampleState
+from trueroll.sampling.vllm_slots import uses_slots
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Plugin:
         self._class, self._config, self._torch_device = cls, config, torch_device
         self._rows: list[SampleState] = []
         self._native = issubclass(cls, LogitsProcessor)
+        self._uses_slots = uses_slots(cls)
         self._directions = MoveDirectionality if self._native else vllm_compat.directions()
         try:
             self._start()
@@ -80,7 +82,8 @@ class Plugin:
         """After `update`. A processor that is written per request is handed only its requests' rows."""
         rows = sorted(self._processor.req_info) if type(self._processor).apply is RowAdapter.apply else None
         draws = np.arange(len(self._rows)) if rows is None else np.array(rows, np.intp)
-        return HostProcessor(draws, partial(self._apply, rows), self.argmax_invariant, not self._native)
+        apply = partial(self._apply, rows)
+        return HostProcessor(draws, apply, self.argmax_invariant, not self._native, self._uses_slots)
 
     def _apply(self, rows: list[int] | None, logits: Logits) -> None:
         try:
@@ -98,6 +101,8 @@ class Plugin:
     def _start(self) -> None:
         if self._native:
             self._processor = self._class(self._config)
+        elif self._uses_slots:
+            self._processor = vllm_compat.slot_runner(self._class, self._config, self._torch_device)
         else:
             self._processor = self._class(
                 *vllm_compat.constructor_arguments(self._config, self._torch_device)
@@ -152,11 +157,9 @@ def _find(given: Any) -> type:
     found = _import(given) if isinstance(given, str) else given
     if not isinstance(found, type):
         raise _refusal(given, "is not a class", "Give the class itself, or module:Class.")
-    if hasattr(found, "apply") and not hasattr(found, "update_state"):
+    if hasattr(found, "apply") and not (hasattr(found, "update_state") or uses_slots(found)):
         raise _refusal(
-            given,
-            "is written for vLLM's slot interface (add_request, apply(logits, ctx)), which is not supported",
-            "Port it to the batch-update interface (update_state, apply(logits)).",
+            given, "has neither update_state nor add_request", "Subclass trueroll.LogitsProcessor."
         )
     if not hasattr(found, "apply"):
         raise _refusal(given, "has no apply method", "Subclass trueroll.LogitsProcessor.")

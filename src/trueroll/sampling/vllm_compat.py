@@ -1,8 +1,10 @@
-"""Runs processors written for vLLM's batch-update interface, with stand-ins for the modules they import.
+"""Runs processors written for vLLM's two interfaces, with stand-ins for the modules they import.
 
     vllm.v1.sample.logits_processor, .interface, .builtin
         LogitsProcessor, AdapterLogitsProcessor, BatchUpdate, MoveDirectionality, process_dict_updates, the
         type aliases, and the min-p, bias and min_tokens built-ins without their private attributes
+    vllm.v1.worker.gpu.sample.logits_processor, .interface
+        LogitsProcessor, LogitsContext, LogitsProcRequestState
     vllm, vllm.sampling_params, vllm.config, vllm.logger
         SamplingParams, VllmConfig, init_logger
     vllm_config
@@ -34,6 +36,7 @@ from trueroll.sampling.processors import (
     RowAdapter,
     process_dict_updates,
 )
+from trueroll.sampling.vllm_slots import SlotProcessor, SlotRunner
 
 _BATCH_UPDATE = "vllm.v1.sample.logits_processor"
 _SLOT = "vllm.v1.worker.gpu.sample.logits_processor"
@@ -113,12 +116,8 @@ class MinPLogitsProcessor(_BuiltIn):
         return cut if params.min_p else None
 
 
-class _SlotProcessor:
-    """Lets a slot-interface module import, so that the refusal can name its class."""
-
-
 def provide_vllm_modules() -> None:
-    """Make the imports of a vLLM batch-update processor resolve. Modules that vLLM really has are kept."""
+    """Make the imports of a vLLM processor resolve. Modules that vLLM really has are kept."""
     interface = {
         "LogitsProcessor": LogitsProcessor,
         "BatchUpdate": BatchUpdate,
@@ -132,7 +131,8 @@ def provide_vllm_modules() -> None:
         cls.__name__: cls for cls in (LogitBiasLogitsProcessor, MinTokensLogitsProcessor, MinPLogitsProcessor)
     }
     helper = {"process_dict_updates": process_dict_updates}
-    slot = {"LogitsProcessor": _SlotProcessor, "LogitsContext": object, "LogitsProcRequestState": object}
+    slot: dict[str, Any] = {"LogitsProcessor": SlotProcessor}
+    slot |= dict.fromkeys(("LogitsContext", "LogitsProcRequestState"), SimpleNamespace)
     modules: dict[str, Mapping[str, Any]] = {
         "vllm": {"SamplingParams": SamplingParams},
         "vllm.sampling_params": {"SamplingParams": SamplingParams},
@@ -183,6 +183,11 @@ def constructor_arguments(config: ProcessorConfig, torch_device: Any = "cpu") ->
         speculative_config=None,
     )
     return vllm_config, _torch().device(torch_device), False
+
+
+def slot_runner(cls: type, config: ProcessorConfig, torch_device: Any) -> SlotRunner:
+    vllm_config, device, _ = constructor_arguments(config, torch_device)
+    return SlotRunner(cls, config, vllm_config, _torch(), device)
 
 
 def as_tensor(logits: Logits) -> Any:
