@@ -11,14 +11,14 @@ from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from unittest.mock import MagicMock
 
-GPU_ONLY = ("torchvision", "sgl_kernel", "sglang.srt.multimodal.exact_gpu_image_preprocess")
+UNUSED = ("torchvision", "soundfile", "sgl_kernel", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
 
 class StandIns:
     """For packages that SGLang imports, and that only a model would use."""
 
     def find_spec(self, name, path=None, target=None):
-        return ModuleSpec(name, self, is_package=True) if name.startswith(GPU_ONLY) else None
+        return ModuleSpec(name, self, is_package=True) if name.startswith(UNUSED) else None
 
     def create_module(self, spec):
         return MagicMock(__name__=spec.name, __path__=[], __spec__=spec)

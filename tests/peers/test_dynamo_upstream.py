@@ -57,7 +57,7 @@ async def pool_for(engine, name, **options):
 
 @pytest.mark.parametrize("name", ["full", "bare"])
 @run(seconds=600)
-async def test_the_engines_bits_come_through(engine, name):
+async def test_the_engines_bits_come_through(engine, name, caplog):
     prompt = engine.tokenizer.render([{"role": "user", "content": "What is 2+2?"}])
     cases = [
         {"temperature": 1.3, "top_k": 50, "top_p": 0.9, "min_p": 0.01},
@@ -71,7 +71,7 @@ async def test_the_engines_bits_come_through(engine, name):
     ]
     async with await pool_for(engine, name) as pool:
         assert (pool.info.kind, pool.info.logprobs_mode) == ("dynamo", "processed_logprobs")
-        assert pool._router.members[0].client.profile.has_tokenizer
+        assert "does not tokenize" not in caplog.text
         for settings in cases:
             asked = request(prompt, seed=0, **settings)
             (want,) = engine.generate(prompt, asked.params)

@@ -50,18 +50,19 @@ def mean_gap(vllm, samples, params, mode):
 
 @pytest.mark.parametrize("kind", [None, "chat"])
 @run(seconds=600)
-async def test_the_logprobs_belong_to_the_distribution_that_they_are_labelled_with(vllm, kind):
+async def test_the_logprobs_belong_to_the_distribution_that_they_are_labelled_with(vllm, kind, caplog):
+    caplog.set_level("INFO", "trueroll.upstream")
     async with pool_for(vllm, kind=kind) as pool:
-        client = pool._router.members[0].client
         route = "/inference/v1/generate" if vllm.mode == "raw_logprobs" else "/v1/completions"
-        assert client.dialect.path == ("/v1/chat/completions" if kind else route)
+        route = "/v1/chat/completions" if kind else route
+        assert f"{route} is " in caplog.text
         assert (pool.info.logprobs_mode, pool.info.max_model_len) == (vllm.mode, 512)
-        assert client.profile.has_tokenizer and not pool.info.returns_masks
+        assert "does not tokenize" not in caplog.text and not pool.info.returns_masks
         asked = turn(vllm, n=4, seed=0, temperature=1.6, logprobs=2)
         samples = await pool.complete(asked)
     other = "raw_logprobs" if vllm.mode == "processed_logprobs" else "processed_logprobs"
     gap, control = (mean_gap(vllm, samples, asked.params, mode) for mode in (vllm.mode, other))
-    print(f"{client.dialect.path} {vllm.mode}: mean gap {gap:.3f}; against {other} {control:.3f}")
+    print(f"{route} {vllm.mode}: mean gap {gap:.3f}; against {other} {control:.3f}")
     assert gap < MEAN_GAP < control / 3
     assert len({tuple(one.token_ids) for one in samples}) == 4
     assert {len(position.top) for one in samples for position in one.alternatives} == {2}
@@ -113,15 +114,14 @@ async def test_stock_vllm_ignores_the_required_prefix_and_is_caught(vllm):
 
 
 @run(seconds=600)
-async def test_a_cut_stream_goes_on_from_the_ids_so_far(vllm):
-    async with Cable(vllm) as cable, pool_for(vllm, [cable.url, URL]) as pool:
-        asked, pieces = turn(vllm, max_tokens=24, ignore_eos=True, seed=1, routing_key="e"), []
-        pool._router._homes["e"] = pool._router.members[0]
+async def test_a_cut_stream_goes_on_from_the_ids_so_far(vllm, caplog):
+    async with Cable(vllm) as cable, pool_for(vllm, [URL, cable.url]) as pool:  # The second goes first.
+        asked, pieces = turn(vllm, max_tokens=24, ignore_eos=True, seed=1), []
         async for piece in pool.stream(asked):
             pieces.append(piece)
             if len(pieces) == 3:
                 await cable.__aexit__()
-        assert pool._router._homes["e"].client.url == URL
+        assert f"The upstream {cable.url} " in caplog.text
     sample = Sample.join(pieces)
     assert len(sample.token_ids) == 24 and mean_gap(vllm, [sample], asked.params, vllm.mode) < MEAN_GAP
 

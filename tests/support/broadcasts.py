@@ -22,12 +22,18 @@ def specs(tensors, dtypes="dtypes"):
 class Sender:
     """Rank 0 of SGLang's update group, or of vLLM's or prime-rl's. `post(path, body)` reaches the server."""
 
-    def __init__(self, post, *, vllm=None, prime_rl=False, **fields):
+    def __init__(self, post, *, vllm=None, prime_rl=False, size=2, **fields):
         self._post, self._pool = post, ThreadPoolExecutor(2)
-        self._store = store = dist.TCPStore("127.0.0.1", 0, 2, True, TIMEOUT, wait_for_workers=False)
-        where = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1, "world_size": 2}
+        self._store = store = dist.TCPStore("127.0.0.1", 0, size, True, TIMEOUT, wait_for_workers=False)
+        where = {"master_address": "127.0.0.1", "master_port": store.port, "rank_offset": 1}
+        where["world_size"] = size
         if prime_rl:
-            body = {"host": "127.0.0.1", "port": store.port, "rank_offset": 0, "inference_world_size": 1}
+            body = {
+                "host": "127.0.0.1",
+                "port": store.port,
+                "rank_offset": 0,
+                "inference_world_size": size - 1,
+            }
             joined = self._pool.submit(post, "/init_broadcaster", body)
         elif vllm is None:
             body = where | {"backend": "gloo", "group_name": "g"} | fields
@@ -35,7 +41,7 @@ class Sender:
             store = dist.PrefixStore("cpu/", dist.PrefixStore("g/", dist.PrefixStore("g", store)))
         else:
             joined = self._pool.submit(post, "/init_weight_transfer_engine", {"init_info": where | vllm})
-        self.group = dist.ProcessGroupGloo(store, 0, 2, TIMEOUT)
+        self.group = dist.ProcessGroupGloo(store, 0, size, TIMEOUT)
         assert joined.result().status_code == 200, joined.result().text
 
     def announce(self, tensors, **fields):

@@ -115,7 +115,9 @@ def named_adapters(modules: list[str] | None) -> list[tuple[str, str]]:
 @dataclass(frozen=True)
 class UpstreamFlags:
     upstream: Annotated[list[str] | None, Option(help="URL of a server to sample from; repeatable.")] = None
-    upstream_kind: Annotated[str | None, Option(help="vllm, sglang, dynamo or chat; else detected.")] = None
+    upstream_kind: Annotated[
+        str | None, Option(help="vllm, sglang, sglang-router, dynamo or chat; else detected.")
+    ] = None
     upstream_model: Annotated[
         str | None, Option(help="The upstreams' name for the model, if they serve several.")
     ] = None
@@ -126,6 +128,9 @@ class UpstreamFlags:
         float, Option(min=0.001, max=1e9, help="Seconds for which an upstream may be silent on a request.")
     ] = 300.0
     upstream_retries: Annotated[int, Option(min=0, max=100, help="Retries for each sample.")] = 4
+    upstream_seeds: Annotated[
+        bool, Option(help="Pass seeds on. Without them vLLM and SGLang sample faster, but cannot repeat.")
+    ] = True
 
 
 # What the gateway can act on. The other engine flags are the upstreams' business.
@@ -143,11 +148,11 @@ _GATEWAY_FLAGS = {
 
 
 async def open_backend(
-    model: str, flags: EngineFlags, upstreams: UpstreamFlags
+    model: str, flags: EngineFlags, upstreams: UpstreamFlags, *, serving: bool = False
 ) -> tuple["Backend", "Tokenizer | None"]:
     """Call it on the event loop that will use the backend, and `aclose` the backend there."""
     if upstreams.upstream:
-        return await _open_gateway(model, flags, upstreams)
+        return await _open_gateway(model, flags, upstreams, serving)
     if upstreams.upstream_kind or upstreams.upstream_model:
         raise RequestError("--upstream-kind and --upstream-model describe an upstream; add --upstream URL.")
     engine = flags.open_engine(model)
@@ -155,7 +160,7 @@ async def open_backend(
 
 
 async def _open_gateway(
-    model: str, flags: EngineFlags, upstreams: UpstreamFlags
+    model: str, flags: EngineFlags, upstreams: UpstreamFlags, serving: bool
 ) -> tuple["Backend", "Tokenizer | None"]:
     from trueroll.chat import Tokenizer
     from trueroll.core.mask_budget import MaskBudget
@@ -188,7 +193,9 @@ async def _open_gateway(
             max_running=flags.max_num_seqs or PoolLimits.max_running,
             timeout=upstreams.upstream_timeout,
             retries=upstreams.upstream_retries,
+            sends_seeds=upstreams.upstream_seeds,
         ),
+        announced=serving,
     )
     pool.mask_budget = MaskBudget.of(flags.mask_memory_mb)
     return pool, tokenizer

@@ -49,6 +49,10 @@ class ServerFlags:
         bool, Option("--enable-memory-saver", help="Only reported, for slime's and miles's check.")
     ] = False
     base_gpu_id: Annotated[int, Option(min=0, help="Only reported, for miles's check; see --device.")] = 0
+    allow_upstream_code: Annotated[
+        bool,
+        Option("--allow-upstream-code", help="Pass /collective_rpc and pickled tensors on to the upstreams."),
+    ] = False
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
     ] = 30.0
@@ -77,7 +81,8 @@ def serve(
     """Serve MODEL over the vLLM, SGLang, OpenAI, Anthropic and Dynamo protocols."""
     import uvloop
 
-    mode = engine.logprobs_mode or ("processed_logprobs" if server.return_sampling_mask else "raw_logprobs")
+    default_mode = None if upstreams.upstream else "raw_logprobs"  # A gateway takes the best that it gets.
+    mode = engine.logprobs_mode or ("processed_logprobs" if server.return_sampling_mask else default_mode)
     if server.return_sampling_mask and mode != "processed_logprobs":
         raise RequestError(
             f"--return-sampling-mask needs processed_logprobs, and --logprobs-mode is {mode}. Leave out one."
@@ -121,6 +126,7 @@ async def _serve(
         weight_transfer_backend=_transfer_backend(server.weight_transfer_config),
         enable_memory_saver=server.enable_memory_saver,
         base_gpu_id=server.base_gpu_id,
+        allow_upstream_code=server.allow_upstream_code,
         recording=flags.record is not None,
     )
     async with AsyncExitStack() as stack:
@@ -128,7 +134,7 @@ async def _serve(
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
         logging.getLogger("trueroll").setLevel(logging.INFO)
         recorder = stack.enter_context(Recorder(flags.record)) if flags.record else None
-        backend, tokenizer = await open_backend(model, engine, upstreams)
+        backend, tokenizer = await open_backend(model, engine, upstreams, serving=True)
         stack.push_async_callback(backend.aclose)
         if server.return_sampling_mask and not backend.info.returns_masks:
             raise RequestError(

@@ -9,6 +9,7 @@ from contextlib import aclosing, contextmanager
 
 from trueroll.chat import Tokenizer
 from trueroll.core import Backend, ContextLengthError, OverloadedError, Request, RequestError
+from trueroll.core.control import Gateway
 from trueroll.episodes import Episodes
 from trueroll.protocols.wire import StatusError
 from trueroll.server.budget import ReplyBudget
@@ -72,6 +73,13 @@ class Service:
             return None
         served = ", ".join((*self.model_names, *info.adapters))
         raise StatusError(404, f"The model `{model:.200}` does not exist. Served here: {served}.", "model")
+
+    async def agent_lora_name(self, lora_name: str | None) -> str | None:
+        """A gateway's `lora_name` may be any name at all. None if no upstream knows it, as with gpt-4o."""
+        if lora_name is None or not isinstance(self.backend, Gateway):
+            return lora_name
+        in_sglang_form = lora_name.startswith(tuple(f"{name}:" for name in self.model_names))
+        return lora_name if in_sglang_form or await self.backend.may_be_adapter(lora_name) else None
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

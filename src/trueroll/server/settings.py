@@ -10,6 +10,7 @@ from trueroll.core.transfer import Collective
 class Limits:
     header_bytes: int = 2**20
     body_bytes: int = 64 * 2**20
+    forwarded_bytes: int = 2**30  # Of a JSON body that a gateway passes on: it may hold tensors.
     nesting: int = 100
     # In one body. Parsed, each costs far more than its few bytes, so their punctuation is counted first.
     objects: int = 2**18
@@ -37,6 +38,7 @@ class Settings:
     return_sampling_mask: bool = False
     incremental_streaming_output: bool = False
     recording: bool = False
+    allow_upstream_code: bool = False  # Whether a gateway passes on calls that can run code there.
     weight_transfer_backend: Collective | None = None  # For vLLM's routes, whose requests name none.
     # Only reported, to trainers that compare /server_info with their own arguments.
     enable_memory_saver: bool = False

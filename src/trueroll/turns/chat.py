@@ -18,6 +18,8 @@ class ChatTurn:
     ) -> None:
         self._call, self._tokenizer, self._info = call, tokenizer, info
         self.warnings: list[str] = []  # What the call asks for, and will not get.
+        # No chat protocol says how top_p and top_k combine, so they mean what they do to the backend.
+        params = replace(params, convention=info.convention)
         self._params = self._with_thinking_budget(self._with_grammar(params))
 
     def request(self, prompt_ids: tuple[int, ...], prefix_length: int, **options: Any) -> Request:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 from trueroll.core import (
@@ -43,6 +44,10 @@ class Profile:
     returns_routed_experts: bool = False  # Unasked, as a vLLM with that flag does.
     has_tokenizer: bool = False  # It has one, and it was compared with ours.
     seed_by_position: bool = False  # A draw depends on seed and position alone, so a sample can move.
+    needs_seed: bool = False  # Its unseeded samples may all be alike, or a seed costs it nothing.
+    largest_masked_top_k: int = 4096  # SGLang's --sampling-mask-max-tokens.
+    grammar_backend: str | None = None  # SGLang's.
+    adapters: tuple[str, ...] = ()  # The other models that it listed at the start.
     weight_version: str | None = None  # None: its replies name none.
 
 
@@ -57,6 +62,7 @@ class Client(ABC):
     def __init__(self, connection: Connection, profile: Profile) -> None:
         self.connection = connection
         self.profile = profile
+        self.in_broadcast_group = False  # prime-rl's. Its "folders" then hold no weights.
 
     @property
     def url(self) -> str:
@@ -240,9 +246,10 @@ class Client(ABC):
     async def load_weights(self, path: str, version: str) -> bool:
         """Returns whether that was all. If not, `finish_update` must follow."""
         # Never vLLM's reload_weights RPC: it loads in place, so a failure leaves half of each.
-        with suppress(NoRouteError):
-            await self.control("/update_weights_from_disk", model_path=path, weight_version=version)
-            return True
+        if not self.in_broadcast_group:
+            with suppress(NoRouteError):
+                await self.control("/update_weights_from_disk", model_path=path, weight_version=version)
+                return True
         try:
             await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
         except RequestError as error:
@@ -259,7 +266,16 @@ class Client(ABC):
 
     async def control(self, route: str, **body: Any) -> None:
         timeout = _UPDATE_SECONDS if route.startswith("/update_weights") else None
-        answer = await self.connection.call(route, body, timeout=timeout)
+        self._check_success(route, await self.connection.call(route, body, timeout=timeout))
+
+    async def relay(self, method: str, route: str, query: str, body: bytes | Path) -> Any:
+        """A trainer's own call. Returns the answer."""
+        path = f"{route}?{query}" if query else route
+        answer = await self.connection.call(path, body or None, timeout=_UPDATE_SECONDS, method=method)
+        self._check_success(route, answer)
+        return answer
+
+    def _check_success(self, route: str, answer: Any) -> None:
         if isinstance(answer, dict) and (answer.get("success") is False or answer.get("status") == "error"):
             raise BackendError(f"The upstream {self.url}{route} failed: {self.connection.quote(answer)}")
 

@@ -3,7 +3,8 @@
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -61,9 +62,14 @@ class Connection:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def call(self, path: str, body: Any = None, *, timeout: float | None = None) -> Any:
-        """GET, or POST if there is a body. Returns the reply's JSON, or its text if it is not JSON."""
-        async with self._open(path, body, timeout or self.timeout) as response:
+    async def call(
+        self, path: str, body: Any = None, *, timeout: float | None = None, method: str | None = None
+    ) -> Any:
+        """GET, or POST if there is a body. Returns the reply's JSON, or its text if it is not JSON.
+
+        A body of bytes is sent as it is, and a Path stands for that file's bytes.
+        """
+        async with self._open(path, body, timeout or self.timeout, method) as response:
             data = await self._read(response)
         try:
             return orjson.loads(data)
@@ -118,7 +124,7 @@ class Connection:
         """Our error for an upstream's, whichever of the servers' shapes its body has."""
         detail = body.get("error", body) if isinstance(body, dict) else body
         if isinstance(detail, dict) and "details" not in detail:
-            detail = detail.get("message") or detail.get("detail") or detail
+            detail = detail.get("message") or detail.get("detail") or detail.get("error_message") or detail
         text = self.quote(detail)
         message = f"The upstream {self.url}{path} answered {status}: {text}"
         if status in _RETRY_STATUSES:
@@ -136,17 +142,18 @@ class Connection:
 
     @asynccontextmanager
     async def _open(
-        self, path: str, body: Any, timeout: float | None
+        self, path: str, body: Any, timeout: float | None, method: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        files = ExitStack()
         try:
-            data = None if body is None else orjson.dumps(body)
+            data = body if body is None or isinstance(body, bytes | Path) else orjson.dumps(body)
         except orjson.JSONEncodeError as error:
             raise RequestError(f"The request cannot be sent upstream as JSON: {error}.") from None
         try:
             async with self._session.request(
-                "GET" if data is None else "POST",
+                method or ("GET" if data is None else "POST"),
                 self.url + path,
-                data=data,
+                data=files.enter_context(data.open("rb")) if isinstance(data, Path) else data,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(sock_connect=min(10.0, self.timeout), sock_read=timeout),
             ) as response:
@@ -163,6 +170,8 @@ class Connection:
             self.refusals += isinstance(error, aiohttp.ClientConnectorError)
             cause = self.quote(str(error) or type(error).__name__)
             raise UnavailableError(f"The upstream {self.url} did not answer in full: {cause}") from None
+        finally:
+            files.close()
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytearray:
         data = bytearray()

@@ -4,7 +4,7 @@ Nothing here adds a setting or judges an answer. The gateway's clients send ever
 answer; `trueroll audit` leaves settings out on purpose, and a faulty answer is its evidence.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trueroll.protocols.sglang import NATIVE_NAMES
@@ -69,6 +69,11 @@ async def model_cards(connection: Connection) -> list[Json]:
     if not isinstance(listed, list):
         return []
     return [card for card in listed if isinstance(card, dict) and "id" in card]
+
+
+def other_models(cards: Sequence[Json], base: str) -> tuple[str, ...]:
+    """The names that are served beside `base`: its adapters, mostly."""
+    return tuple(str(card["id"]) for card in cards if card["id"] != base)
 
 
 def stated_kind(card: Json) -> str | None:

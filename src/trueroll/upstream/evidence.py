@@ -53,7 +53,7 @@ async def find_sources(client: Client) -> list[Source]:
     """The routes on which this upstream tells something. None of them samples, so they work under a pause."""
     candidates: list[Source] = [_dynamo_workers if client.kind == "dynamo" else _start_time]
     if client.profile.weight_version is not None:
-        candidates.append(_sglang_version if client.kind == "sglang" else _vllm_version)
+        candidates.append(_sglang_version if client.kind.startswith("sglang") else _vllm_version)
     if "trueroll" in await client.connection.find("/version"):
         candidates = [_trueroll]
     return [source for source in candidates if await source(client.connection)]

@@ -88,6 +88,6 @@ async def _probe_again(
     profile = await probe(trial, tokenizer)
     if behaviour(trial) != expected:
         raise BackendError(f"The upstream {client.url} was {expected} and is now {behaviour(trial)}.")
-    client.profile = profile
+    client.profile, member.settings = profile, None
     if profile.weight_version is not None:
         await weights.heard(member, profile.weight_version, started)

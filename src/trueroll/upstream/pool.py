@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Collection, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from trueroll.core import (
     BackendError,
@@ -22,19 +22,21 @@ from trueroll.core import (
 from trueroll.core.params import check_choice, refusal
 from trueroll.turns.resume import depends_on_output
 from trueroll.upstream.client import Client
-from trueroll.upstream.connection import Connection
-from trueroll.upstream.control import PoolControl
+from trueroll.upstream.connection import Connection, UnavailableError, root_url
+from trueroll.upstream.dialects import model_cards
+from trueroll.upstream.forward import PoolForwarding
 from trueroll.upstream.health import behaviour, watch_health, watch_silence
-from trueroll.upstream.probe import detect, probe
+from trueroll.upstream.probe import detect, probe, router_workers
 from trueroll.upstream.relay import Relay
 from trueroll.upstream.router import Member, PoolLimits
 from trueroll.upstream.served import ServedModel
 from trueroll.upstream.weights import WAY_BACK, check_same_weights, new_member
 
 log = logging.getLogger("trueroll.upstream")
+T = TypeVar("T")
 
 
-class UpstreamPool(PoolControl):
+class UpstreamPool(PoolForwarding):
     """Make one with `open`, on the event loop that will use it."""
 
     def __init__(
@@ -45,15 +47,22 @@ class UpstreamPool(PoolControl):
         limits: PoolLimits,
         *,
         strict: bool,
+        announced: bool = False,
+        connect: Callable[[str], Awaitable[Member]] | None = None,
     ) -> None:
         super().__init__(members, limits)
         self._info = info
         self._strict = strict
+        self._announced = announced
+        self._connect = connect
+        self._tokenizer = model.tokenizer
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
-        watches = [watch_health(self._router, self._weights, member, model.tokenizer) for member in members]
-        watches += map(self._weights.watch_canary, members)
-        watches.append(watch_silence(self._router, self._relays))
-        self._tasks = [asyncio.create_task(watch) for watch in watches]
+        self._watches = {member: self._watch(member) for member in members}
+        self._silence = asyncio.create_task(watch_silence(self._router, self._relays))
+
+    def _watch(self, member: Member) -> list[asyncio.Task[None]]:
+        health = watch_health(self._router, self._weights, member, self._tokenizer)
+        return [asyncio.create_task(health), asyncio.create_task(self._weights.watch_canary(member))]
 
     @classmethod
     async def open(
@@ -67,47 +76,106 @@ class UpstreamPool(PoolControl):
         logprobs_mode: LogprobsMode | None = None,
         max_model_len: int | None = None,
         limits: PoolLimits | None = None,
+        announced: bool = False,
     ) -> Self:
         """Probe each upstream, and refuse any that is unfit.
 
         With no `logprobs_mode`, each sample has the logprobs of the distribution drawn from where the
         upstreams can give them, and otherwise the upstreams' own; its `logprobs_mode` says which.
+        `announced` is for a server, whose clients are told one mode. It stays raw_logprobs where the
+        upstreams give those, and a request that asks for logprobs gets that mode or a refusal.
         """
         limits = limits or PoolLimits()
         if logprobs_mode is not None:
             check_choice("--logprobs-mode", logprobs_mode, LogprobsMode)
 
-        async def examine(connection: Connection) -> Member:
-            client = await detect(connection, kind, served_name or model.name, exact_name=bool(served_name))
-            client.profile = replace(
-                client.profile, vocab_size=model.vocab_size, eos_token_ids=model.eos_token_ids
-            )
-            await probe(client, model.tokenizer)
-            log.info("The upstream %s%s is %s.", client.url, client.dialect.path, behaviour(client))
-            return await new_member(client)
+        async def connect(url: str, kind: str | None = kind) -> Member:
+            connection = Connection(url, api_key, timeout=limits.timeout)
+            try:
+                name = served_name or model.name
+                client = await detect(connection, kind, name, exact_name=bool(served_name))
+                client.profile = replace(
+                    client.profile, vocab_size=model.vocab_size, eos_token_ids=model.eos_token_ids
+                )
+                await probe(client, model.tokenizer)
+                log.info("The upstream %s%s is %s.", client.url, client.dialect.path, behaviour(client))
+                return await new_member(client)
+            except BaseException:
+                await connection.aclose()
+                raise
 
-        connections: list[Connection] = []
-        tasks: list[asyncio.Task[Member]] = []
+        if not urls or len(set(map(root_url, urls))) < len(urls):
+            raise RequestError("Give each upstream once with --upstream, and at least one.")
+        found = await asyncio.gather(*(_behind_router(url, kind, api_key, limits) for url in urls))
+        kinds = {url: own for targets in found for url, own in targets.items()}
+        tasks = [asyncio.create_task(connect(url, own)) for url, own in kinds.items()]
         try:
-            connections.extend(Connection(url, api_key, timeout=limits.timeout) for url in urls)
-            if not connections or len({one.url for one in connections}) < len(connections):
-                raise RequestError("Give each upstream once with --upstream, and at least one.")
-            tasks = [asyncio.create_task(examine(connection)) for connection in connections]
             members = await asyncio.gather(*tasks)
-            info = _describe([one.client for one in members], model, logprobs_mode, max_model_len, limits)
+            clients = [member.client for member in members]
+            mode = logprobs_mode or _best_mode(clients[0], announced)
+            info = _describe(clients, model, mode, max_model_len, limits)
             check_same_weights(members)
         except BaseException:
             await _cancel(tasks)
-            for connection in connections:
-                await connection.aclose()
+            for task in tasks:
+                if not (task.cancelled() or task.exception()):
+                    await task.result().client.connection.aclose()
             raise
-        return cls(members, info, model, limits, strict=logprobs_mode is not None)
+        if logprobs_mode is None:
+            log.info("With no --logprobs-mode, the gateway returns %s.", mode)
+        strict = logprobs_mode is not None or (announced and mode == "raw_logprobs")
+        return cls(members, info, model, limits, strict=strict, announced=announced, connect=connect)
+
+    async def add_upstream(self, url: str, own_instance: str = "") -> None:
+        async def add() -> None:
+            members = self._router.members
+            if self._connect is None:
+                raise self._unsupported("new upstreams")
+            if any(member.client.url == root_url(url) for member in members):
+                return
+            if self._router.paused:
+                raise OverloadedError("The pool is paused, asleep or in an update. Add the upstream later.")
+            new = await self._connect(url)
+            is_ourselves = own_instance in (new.seen.processes or ())
+            try:
+                if not is_ourselves:
+                    _check_fits_pool(new.client, members[0].client, self._info)
+                    members.append(new)
+            finally:
+                if new not in members:
+                    await new.client.connection.aclose()
+            if not is_ourselves:
+                self._weights.admit(new)
+                self._watches[new] = self._watch(new)
+
+        await self._alone(add())
+
+    async def remove_upstream(self, url: str) -> None:
+        """Its samples go on elsewhere; those that cannot move end with `abort`."""
+
+        async def remove() -> None:
+            members = self._router.members
+            member = next((one for one in members if one.client.url == root_url(url)), None)
+            if member is None or len(members) == 1:
+                problem = "is the last upstream; add another first" if member else "is none of the upstreams"
+                raise RequestError(f"{root_url(url)} {problem}.", "url")
+            members.remove(member)
+            await _cancel(self._watches.pop(member))
+            await self._evict([member])
+            await member.client.connection.aclose()
+
+        await self._alone(remove())
 
     @property
     def info(self) -> BackendInfo:
         version = self._weights.version if self._router.candidates() else "unknown"
-        if version != self._info.weight_version:
-            self._info = replace(self._info, weight_version=version)
+        now = {
+            "weight_version": version,
+            "adapters": self._adapters.loaded,
+            "max_num_seqs": self._router.limits.max_running * len(self._router.members),
+        }
+        if any(getattr(self._info, name) != value for name, value in now.items()):
+            self._info = replace(self._info, **now)  # type: ignore[arg-type]
         return self._info
 
     def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
@@ -164,9 +232,14 @@ class UpstreamPool(PoolControl):
             )
         clients = [member.client for member in self._router.members]
         mode = params.logprobs_mode or info.logprobs_mode
-        if not (params.logprobs_mode or self._strict or clients[0].gives(mode, params)):
+        is_promised = self._strict or (self._announced and params.logprobs is not None)
+        if not (params.logprobs_mode or is_promised or clients[0].gives(mode, params)):
             mode = clients[0].profile.logprobs_mode
-        seed = secrets.randbits(63) if params.seed is None else params.seed
+        # One seeded request takes a whole batch of vLLM's or SGLang's off the fused sampler.
+        seed = params.seed if limits.sends_seeds else None
+        if any(client.profile.needs_seed for client in clients):
+            seed = secrets.randbits(63) if params.seed is None else params.seed
+        self._adapters.check(request.lora_name)
         experts = request.return_routed_experts or info.returns_routed_experts
         params = replace(params, seed=seed, logprobs_mode=mode)
         request = replace(request, params=params, return_routed_experts=experts)
@@ -191,7 +264,7 @@ class UpstreamPool(PoolControl):
         return BackendStats(
             running=running,
             waiting=max(len(self._relays) - running, 0),
-            paused=self._router.paused,
+            paused=self._paused,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
@@ -222,28 +295,70 @@ class UpstreamPool(PoolControl):
 
     async def aclose(self) -> None:
         await self.abort()
-        await _cancel(self._tasks)
+        await _cancel([self._silence, *(task for tasks in self._watches.values() for task in tasks)])
         for member in self._router.members:
             await member.client.connection.aclose()
+
+
+async def _behind_router(
+    url: str, kind: str | None, api_key: str | None, limits: PoolLimits
+) -> dict[str, str | None]:
+    """The servers to use for this URL, with their kinds. SGLang's router has no control routes."""
+
+    async def ask(url: str, question: Callable[[Connection], Awaitable[T]]) -> T:
+        connection = Connection(url, api_key, timeout=limits.timeout)
+        try:
+            return await question(connection)
+        finally:
+            await connection.aclose()
+
+    workers = await ask(url, router_workers) if kind in (None, "sglang") else None
+    if workers is None:
+        return {root_url(url): kind}
+    with suppress(UnavailableError):
+        if workers and all([await ask(worker, model_cards) for worker in workers]):
+            log.info("%s is SGLang's router. Its workers are used directly: %s.", url, ", ".join(workers))
+            return dict.fromkeys(map(root_url, workers), "sglang")
+    log.warning(
+        "%s is SGLang's router, and its workers cannot be used directly. Through it there are no masks, "
+        "logit_bias, cache_salt, routed experts or weight updates.",
+        url,
+    )
+    return {root_url(url): "sglang-router"}
+
+
+def _best_mode(client: Client, announced: bool) -> LogprobsMode:
+    own = client.profile.logprobs_mode
+    if announced and own == "raw_logprobs":
+        return own
+    return "processed_logprobs" if client.offers("processed_logprobs") else own
+
+
+def _check_alike(first: Client, other: Client) -> None:
+    if behaviour(other) != behaviour(first):
+        raise BackendError(
+            f"The upstreams differ: {first.url} is {behaviour(first)}, but {other.url} is "
+            f"{behaviour(other)}. Start them with the same flags."
+        )
+
+
+def _check_fits_pool(new: Client, first: Client, info: BackendInfo) -> None:
+    _check_alike(first, new)
+    if (limit := new.profile.max_model_len) and limit < info.max_model_len:
+        raise RequestError(f"{new.url} takes {limit} tokens, and the pool {info.max_model_len}.", "url")
 
 
 def _describe(
     clients: Sequence[Client],
     model: ServedModel,
-    mode: LogprobsMode | None,
+    mode: LogprobsMode,
     max_model_len: int | None,
     limits: PoolLimits,
 ) -> BackendInfo:
     first = clients[0]
     for other in clients:
-        if behaviour(other) != behaviour(first):
-            raise BackendError(
-                f"The upstreams differ: {first.url} is {behaviour(first)}, but {other.url} is "
-                f"{behaviour(other)}. Start them with the same flags."
-            )
+        _check_alike(first, other)
     own = first.profile.logprobs_mode
-    if mode is None:
-        mode = "processed_logprobs" if first.offers("processed_logprobs") else own
     if not first.offers(mode):
         raise BackendError(
             f"The gateway is to return {mode}, but the upstream {first.url} gives {own}. {first.remedy(mode)}"

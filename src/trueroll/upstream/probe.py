@@ -8,7 +8,9 @@ no tokenizer, or if Dynamo, which reads tokenizer.json without transformers, spl
 import asyncio
 import logging
 import math
+import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
@@ -18,10 +20,10 @@ from trueroll.core import BackendError, LogprobsMode, Request, RequestError, Sam
 from trueroll.upstream.chat import ChatClient
 from trueroll.upstream.client import Client, Profile
 from trueroll.upstream.connection import Connection, NoRouteError, UnavailableError
-from trueroll.upstream.dialects import model_cards, sglang_info, stated_kind
+from trueroll.upstream.dialects import model_cards, other_models, sglang_info, stated_kind
 from trueroll.upstream.dynamo import DynamoClient
 from trueroll.upstream.reply import token_ids
-from trueroll.upstream.sglang import SglangClient
+from trueroll.upstream.sglang import SglangClient, SglangRouterClient
 from trueroll.upstream.vllm import CompletionsClient, VllmClient
 
 log = logging.getLogger("trueroll.upstream")
@@ -31,6 +33,7 @@ T = TypeVar("T")
 KINDS: dict[str, tuple[type[Client], ...]] = {
     "vllm": (VllmClient, CompletionsClient),
     "sglang": (SglangClient,),
+    "sglang-router": (SglangRouterClient,),
     "dynamo": (DynamoClient,),
     "chat": (ChatClient,),
 }
@@ -54,7 +57,9 @@ async def detect(
     cards = await _patiently(lambda: model_cards(connection))
     card = _pick_card(connection, cards, model, exact_name)
     routes = KINDS[kind] if kind else _routes_to_try(card)
-    profile = Profile(model=card["id"], seed_by_position=card.get("owned_by") == "trueroll")
+    is_ours = card.get("owned_by") == "trueroll"
+    adapters = other_models(cards, card["id"])
+    profile = Profile(model=card["id"], seed_by_position=is_ours, needs_seed=is_ours, adapters=adapters)
     refusals = []
     for route in routes:
         client = route(connection, profile)
@@ -66,13 +71,18 @@ async def detect(
         except RequestError:
             pass  # The route is there. The probe will say what is wrong with it.
         limits = [card.get("max_model_len"), card.get("context_window")]
-        if route is SglangClient:
+        if issubclass(route, SglangClient):
             stated = await sglang_info(connection, "server_info")
             limits += [stated.get("context_length"), stated.get("max_req_len")]
             if isinstance(longest := stated.get("max_req_input_len"), int):
                 # Only this one, less a fixed margin, shows the room that speculative decoding reserves.
                 limits.append(longest + (6 if "max_req_len" in stated else 5))
-            profile = replace(profile, convention="sglang", seed_by_position=True)
+            if isinstance(cap := stated.get("sampling_mask_max_tokens"), int):
+                profile = replace(profile, largest_masked_top_k=cap)
+            profile = replace(profile, grammar_backend=stated.get("grammar_backend"))
+            # In its deterministic mode every unseeded request gets the same seed.
+            needs_seed = is_ours or stated.get("enable_deterministic_inference", True) is not False
+            profile = replace(profile, convention="sglang", seed_by_position=True, needs_seed=needs_seed)
         known = [limit for limit in limits if isinstance(limit, int) and limit > 0]
         client.profile = replace(profile, max_model_len=min(known, default=None))
         return client
@@ -80,6 +90,18 @@ async def detect(
         f"{connection.url} has no route of a {kind or 'vLLM, SGLang, Dynamo or chat'} server for the model "
         f"{card['id']!r}. Check the URL, --upstream-kind and --upstream-model. {refusals[0]}"
     )
+
+
+async def router_workers(connection: Connection) -> list[str] | None:
+    """None unless this is SGLang's router. Else its workers' URLs, if each of them can serve a request."""
+    with suppress(UnavailableError):  # `detect` says what is wrong.
+        if (await connection.find("/get_server_info")).get("router_manager") is not None:
+            workers = (await connection.find("/workers")).get("workers") or []
+            if not all(one.get("worker_type", "regular") == "regular" for one in workers):
+                return []  # Prefill and decode are apart.
+            urls = (re.sub(r"@\d+$", "", one["url"]) for one in workers)  # One for each data-parallel rank.
+            return sorted(set(urls))
+    return None
 
 
 async def probe(client: Client, tokenizer: Tokenizer | None = None) -> Profile:
@@ -92,7 +114,7 @@ async def probe(client: Client, tokenizer: Tokenizer | None = None) -> Profile:
         raise BackendError(f"A request that every {client.kind} server takes was refused. {error}") from None
     mode = logprobs_mode(hot.logprobs, cold.logprobs, client.profile.vocab_size)
     if client.kind == "dynamo" and mode == "unfiltered_logprobs":  # Only SGLang workers report those.
-        found["convention"] = "sglang"
+        found |= {"convention": "sglang", "needs_seed": True}
     client.profile = replace(
         client.profile,
         logprobs_mode=mode,

@@ -36,7 +36,7 @@ _LONGEST_BACKOFF = 10.0
 class Relay:
     """`run` fetches the sample and `drain` hands out what has come, so a slow reader holds nothing up.
 
-    `request` has a seed and a logprobs mode. `on_tokens` is None if only the whole sample is wanted.
+    `request` has a logprobs mode. `on_tokens` is None if only the whole sample is wanted.
     """
 
     def __init__(
@@ -179,7 +179,7 @@ class Relay:
         # A generator that starts afresh with each request would repeat the noise of the first tokens.
         position = 0 if member.client.profile.seed_by_position else sample.num_output_tokens
         return sample.rest(
-            seed=_upstream_seed(params.seed or 0, sample.index, position),
+            seed=None if params.seed is None else _upstream_seed(params.seed, sample.index, position),
             min_tokens=max(params.min_tokens - sample.num_output_tokens, 0),
         )
 

@@ -94,6 +94,7 @@ class UpstreamReply:
     prompt_ids: Sequence[int] | None = None  # Where the upstream makes the prompt.
     prompt_logprobs: list[Alternatives | None] | None = None
     spans: list[WeightSpan] | None = None  # Over the whole output, as the upstream reports them.
+    event_spans: list[dict[str, Any]] = field(default_factory=list)  # By the version that each event named.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     routed_experts: Any = None

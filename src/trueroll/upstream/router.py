@@ -7,6 +7,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from trueroll.core import Request
 from trueroll.core.canary import Canary
@@ -27,6 +28,7 @@ class PoolLimits:
     retries: int = 4  # For each sample.
     backoff: float = 0.25  # Seconds before the first retry on an upstream that has failed it; it doubles.
     health_interval: float = 5.0
+    sends_seeds: bool = True  # If not, a request's own seed is dropped too, where the upstream allows.
 
 
 @dataclass(eq=False)
@@ -41,11 +43,13 @@ class Member:
     stale: str | None = None  # Why its weights do not count as the pool's.
     paused: bool = False  # By us.
     avoid_until: float = 0.0  # After a failed request, until a health check can have a say.
+    settings: dict[str, Any] | None = None  # Its /server_info, once that has been read.
 
     # What PoolWeights judges it by, with `seen`.
     canary: Canary | None = None  # Its latest. None if it has a fingerprint, or gives no canary.
     scores_apart: bool = False
     missed_update: bool = False
+    lacks: set[str] = field(default_factory=set)  # Tensors that a transfer did not bring, or a sleep lost.
     outages: int = 0  # Times that its health checks took it out.
     trusted_processes: frozenset[str] = frozenset()  # Those known to have had the pool's weights.
     looked: float = 0.0  # When the last look at it began.
@@ -74,7 +78,7 @@ class _Waiter:
 
 class Router:
     def __init__(self, members: Sequence[Member], limits: PoolLimits) -> None:
-        self.members = members
+        self.members = list(members)
         self.limits = limits
         self.paused = False
         self._homes: OrderedDict[Hashable, Member] = OrderedDict()

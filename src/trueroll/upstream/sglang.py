@@ -18,9 +18,13 @@ from trueroll.core import (
 from trueroll.upstream.client import Client, edits_logits, given
 from trueroll.upstream.dialects import SGLANG
 from trueroll.upstream.reply import MalformedError, UpstreamReply, candidate, ranked
+from trueroll.upstream.structural_tag import structural_tag
 from trueroll.upstream.vllm import structured_output
 
-_LARGEST_MASKED_TOP_K = 4096  # The default of --sampling-mask-max-tokens.
+_PER_TOKEN = (
+    *("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs"),
+    *("output_token_sampling_mask", "output_token_sampling_logprobs"),
+)
 _GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
@@ -34,7 +38,7 @@ class SglangClient(Client):
         params = request.params
         yield "allowed_token_ids", params.allowed_token_ids
         yield "extra_args", params.extra_args  # Only a pickled processor would read them.
-        yield "grammar", is_lark(params.grammar)
+        yield "grammar", is_lark(params.grammar) and not self._grammar(params.grammar)
         yield "stop_token_ids", params.ignore_eos and params.stop_token_ids  # Its ignore_eos turns them off.
         yield "return_mask_logprobs", params.return_mask_logprobs and not self._can_mask(params)
         # Only the drawn token's processed logprob comes with the mask.
@@ -53,15 +57,16 @@ class SglangClient(Client):
     def remedy(self, mode: LogprobsMode) -> str:
         return (
             "SGLang gives unfiltered_logprobs; processed_logprobs under a filter only with top_k up to "
-            f"{_LARGEST_MASKED_TOP_K}; and raw_logprobs only with SGLANG_RETURN_ORIGINAL_LOGPROB=1 and no "
-            "penalty or bias. Start the gateway with a --logprobs-mode that fits."
+            f"{self.profile.largest_masked_top_k} (its --sampling-mask-max-tokens); and raw_logprobs only "
+            "with SGLANG_RETURN_ORIGINAL_LOGPROB=1 and no penalty or bias. "
+            "Start the gateway with a --logprobs-mode that fits."
         )
 
     def wants_mask(self, params: SamplingParams) -> bool:
         return self._can_mask(params) and (params.return_sampling_mask or self._by_mask(params))
 
     def _can_mask(self, params: SamplingParams) -> bool:
-        bounded = params.greedy or 0 < self.top_k(params) <= _LARGEST_MASKED_TOP_K
+        bounded = params.greedy or 0 < self.top_k(params) <= self.profile.largest_masked_top_k
         filtered = params.has_filter(self.profile.vocab_size)
         return self.profile.returns_masks and filtered and (bounded or not self.profile.masks_need_top_k)
 
@@ -69,12 +74,19 @@ class SglangClient(Client):
         """Whether the logprobs that were asked for are the mask's."""
         return params.logprobs_mode == "processed_logprobs" and self._can_mask(params)
 
+    def _grammar(self, grammar: Grammar | None) -> dict[str, str]:
+        """Empty if there is none, or if it cannot be written for this server."""
+        if grammar is None or not is_lark(grammar) or self.profile.grammar_backend == "llguidance":
+            return _native_grammar(grammar)
+        is_xgrammar = self.profile.grammar_backend == "xgrammar"
+        return given(structural_tag=structural_tag(grammar.spec)) if is_xgrammar else {}
+
     def body(self, reply: UpstreamReply) -> dict[str, Any]:
         request, params = reply.request, reply.request.params
         counts = (params.logprobs or 0, params.prompt_logprobs or 0)
         top_logprobs = self.profile.vocab_size if -1 in counts else max(counts)
         body = self.dialect.body(
-            request.prompt_ids, self.settings(reply) | _grammar(params.grammar), top_logprobs
+            request.prompt_ids, self.settings(reply) | self._grammar(params.grammar), top_logprobs
         )
         body |= {"stream": True, "return_sampling_mask": reply.masked, "logprob_start_len": -1}
         if params.prompt_logprobs is not None:
@@ -96,10 +108,15 @@ class SglangClient(Client):
         # Events hold all tokens so far or only the new ones, and nothing but the count tells which. An
         # abort may repeat the last id.
         fresh = count - len(reply.ids)
+        if not ending and len(ids) > count:
+            # A cumulative event holds lists that have grown since it was counted. The next has the rest.
+            ids = ids[:count]
+            meta = meta | {name: meta[name][:count] for name in _PER_TOKEN if meta.get(name)}
         if fresh > 0:
             if len(ids) not in (fresh, count) or (len(ids) > fresh and ids[:-fresh] != reply.ids):
                 raise MalformedError(f"counts {count} tokens, which its output ids do not add up to")
             self._add(reply, ids, meta, len(ids) - fresh)
+            _note_version(reply, meta.get("weight_version"), count - fresh, count)
         elif not (ending and ending["type"] == "abort") and ids not in ([], reply.ids):
             raise MalformedError("has output ids that its completion_tokens does not count")
         scores_prompt = reply.request.params.prompt_logprobs is not None
@@ -108,9 +125,7 @@ class SglangClient(Client):
         if ending:
             if scores_prompt and reply.prompt_logprobs is None and reply.ids:
                 raise MalformedError("lacks the prompt logprobs that were asked for")
-            spans = meta.get("weight_versions")
-            if not spans and meta.get("weight_version") is not None:  # Older servers name only the last.
-                spans = [{"version": meta["weight_version"], "start": 0, "end": count}]
+            spans = meta.get("weight_versions") or reply.event_spans
             reply.set_spans(spans if reply.ids and fresh >= 0 else None)
             reply.routed_experts = meta.get("routed_experts")
             reply.finish(ending["type"], ending.get("matched"))
@@ -157,12 +172,33 @@ class SglangClient(Client):
         await self.control("/flush_cache")
 
 
+class SglangRouterClient(SglangClient):
+    """SGLang's router writes each request anew, without the fields that it does not know."""
+
+    kind = "sglang-router"
+
+    def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
+        yield from super().unsupported(request)
+        yield "logit_bias", request.params.logit_bias
+        yield "cache_salt", request.cache_salt
+        yield "return_routed_experts", request.return_routed_experts
+
+
+def _note_version(reply: UpstreamReply, version: Any, start: int, end: int) -> None:
+    """Older servers give no spans, only the version at the time of each event."""
+    spans = reply.event_spans
+    if version is not None:
+        if spans and spans[-1]["version"] == version:
+            start = spans.pop()["start"]
+        spans.append({"version": version, "start": start if spans else 0, "end": end})
+
+
 def is_lark(grammar: Grammar | None) -> bool:
-    """A grammar of the kind "lark" may also be written in GBNF, the only notation that SGLang reads."""
+    """A grammar of the kind "lark" may also be written in GBNF, which every grammar backend reads."""
     return grammar is not None and grammar.kind == "lark" and not _GBNF_ROOT.search(grammar.spec)
 
 
-def _grammar(grammar: Grammar | None) -> dict[str, str]:
+def _native_grammar(grammar: Grammar | None) -> dict[str, str]:
     if grammar is None:
         return {}
     if grammar.kind != "choice":

@@ -60,6 +60,7 @@ class PoolWeights:
         self.fingerprint = first.seen.fingerprint
         self.canary = first.canary
         self.pinned = False  # Then an update that is made without us does not move the pool.
+        self.unsettled = False  # In a transfer or asleep. What the upstreams say then proves nothing.
         self._router = router
         self._launch_versions = {"default", first.version}  # Those that a restart may bring back.
         self._launch_canary = first.canary
@@ -85,15 +86,22 @@ class PoolWeights:
 
     async def check(self, member: Member) -> None:
         async with member.lock:
-            await self._look(member)
-            self._settle()
+            if not self.unsettled:
+                await self._look(member)
+                self._settle()
+
+    def admit(self, member: Member) -> None:
+        """A newcomer to the pool. It is believed if nothing tells its weights from the pool's."""
+        member.scores_apart = _apart(member.canary, self.canary)
+        member.missed_update = self._updated and not self._is_proven(member)
+        self._settle()
 
     async def watch_canary(self, member: Member) -> None:
         """While pinned, look for an update that changed no label. It holds no lock: it may queue."""
         limits = self._router.limits
         while member.canary:
             await asyncio.sleep(limits.health_interval)
-            if self.pinned and not (member.stale or member.problem):
+            if self.pinned and not (member.stale or member.problem or self.unsettled):
                 with suppress(TruerollError):
                     member.scores_apart = _apart(
                         await take_canary(member.client, limits.timeout), self.canary
@@ -123,22 +131,29 @@ class PoolWeights:
             except TruerollError as error:
                 member.looked, member.problem = 0.0, str(error)
 
+        async with self.held():
+            await asyncio.gather(*map(look, self._router.members))
+            self._settle()
+            yield
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Let no upstream be judged until the block ends."""
         async with AsyncExitStack() as locks:
             for member in self._router.members:
                 await locks.enter_async_context(member.lock)
-            await asyncio.gather(*map(look, self._router.members))
-            self._settle()
             try:
                 yield
             finally:
                 self._settle()
 
     async def move(self, version: str, holders: Collection[Member], vouched: Collection[Member] = ()) -> None:
-        """These upstreams have just taken `version`. Call it inside `changing`."""
+        """These upstreams have just taken `version`. Call it inside `held`."""
         for member in self._router.members:
             member.missed_update = member not in holders
         for member in holders:
             member.version, member.scores_apart = version, False
+            member.lacks.clear()
             member.trusted_processes = member.processes  # As they were before the change.
             if member.seen.version is not None:
                 member.seen = replace(member.seen, version=version)
@@ -189,11 +204,15 @@ class PoolWeights:
             member.missed_update |= leader is None
 
     async def _look(self, member: Member, *, named: str | None = None, resuming: bool = False) -> None:
+        if self.unsettled:
+            return
         started = time.monotonic()
         self._record(member, await _ask(member, named))
+        if self.fingerprint and member.seen.fingerprint == self.fingerprint:
+            member.lacks.clear()
         paused = self._router.paused and not resuming  # A trainer may be at work on the weights.
         can_sample = not (paused or member.paused or self._canaries_due)
-        known_wrong = member.missed_update or member.version != self.version
+        known_wrong = member.missed_update or member.lacks or member.version != self.version
         if member.canary and can_sample and (member.stale or member.restarted) and not known_wrong:
             await self._score(member)
         still_at_launch = not (self._updated or paused)
@@ -224,7 +243,7 @@ class PoolWeights:
             member.missed_update = False
         elif (relabelled or reloaded) and (member.version, seen.fingerprint) != self._identity():
             restarted = member.restarted or (relabelled and seen.version in self._launch_versions)
-            if not (restarted or member.stale or member.problem or self.pinned):
+            if not (restarted or member.stale or member.lacks or member.problem or self.pinned):
                 log.info(
                     "The upstream %s was updated to %r; the pool follows.", member.client.url, seen.version
                 )
@@ -247,6 +266,8 @@ class PoolWeights:
             if member.seen.fingerprint == self.fingerprint:
                 return None
             return f"has weights with the fingerprint {member.seen.fingerprint}, not {self.fingerprint}"
+        if member.lacks:
+            return "failed a part of a weight update, or has discarded its weights and got no new ones"
         if member.missed_update:
             return "is not known to have taken the last weight update"
         if member.scores_apart:

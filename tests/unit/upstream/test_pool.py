@@ -71,11 +71,11 @@ async def test_samples_of_a_group_and_of_adjacent_seeds_get_different_seeds():
         groups = [await pool.complete(request(n=4, seed=seed)) for seed in (-1, 0, 1, 2**64 - 1)]
         (third,) = await pool.complete(request(seed=1, sample_index=2))
         (unseeded,) = await pool.complete(request())
-    *seeds, again, drawn = [body["sampling_params"]["seed"] for body in fake.bodies]
+    *seeds, again, drawn = [body["sampling_params"].get("seed") for body in fake.bodies]
     assert len(set(seeds)) == 16 and all(0 <= seed < 2**63 for seed in seeds)
     assert [sample.index for sample in groups[0]] == [0, 1, 2, 3]
     assert third.index == 2 and again in seeds[8:12]
-    assert unseeded.seed == drawn
+    assert unseeded.seed is drawn is None  # A seed would slow the upstream's whole batch.
 
 
 @run

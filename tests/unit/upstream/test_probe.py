@@ -54,7 +54,7 @@ async def test_the_kind_is_detected(routes, found):
     ("routes", "options", "words"),
     [
         ({GENERATE: None}, {}, "has no route"),
-        ({}, {"kind": "tgi"}, "set it to vllm, sglang, dynamo, chat"),
+        ({}, {"kind": "tgi"}, "set it to vllm, sglang, sglang-router, dynamo, chat"),
         ({}, {"logprobs_mode": "processed_logprobs"}, "--logprobs-mode raw_logprobs"),
         ({}, {"logprobs_mode": "raw"}, "--logprobs-mode is 'raw'"),
         ({}, {"max_model_len": 513}, "at most the upstreams' limit, 512"),

@@ -11,6 +11,7 @@ from trueroll.server.routes import (
     transfer,
     vllm,
     weights,
+    workers,
 )
 
 ROUTERS = [
@@ -22,6 +23,8 @@ ROUTERS = [
     text.anthropic_router,
     episodes.router,
     tokens.router,
+    workers.router,
+    workers.operator_router,
     adapters.vllm_router,
     adapters.sglang_router,
     weights.vllm_router,

@@ -104,6 +104,10 @@ async def model_info(service: Served) -> Response:
 @router.get("/get_server_info")
 async def server_info(service: Served, http: HttpRequest) -> Response:
     """vLLM's nested shape and SGLang's flat one together, and our own facts under `trueroll`."""
+    return reply(own_server_info(service, http))
+
+
+def own_server_info(service: Service, http: HttpRequest) -> Json:
     info, stats, settings = service.backend.info, service.backend.stats(), service.settings
     shared: Json = {"dtype": info.dtype, "skip_tokenizer_init": service.tokenizer is None}
     shared["enable_return_routed_experts"] = info.returns_routed_experts
@@ -147,7 +151,7 @@ async def server_info(service: Served, http: HttpRequest) -> Response:
     ours = {"version": __version__, "limits": asdict(settings.limits), "stats": asdict(stats)}
     ours["instance"] = service.instance
     ours["backend"] = asdict(info) | {"bit_exact": info.bit_exact}
-    return reply(_model_info(service) | nested | flat | {"trueroll": ours})
+    return _model_info(service) | nested | flat | {"trueroll": ours}
 
 
 @router.get("/weight_info")
@@ -180,9 +184,3 @@ async def loads(service: Served) -> Response:
         "max_total_num_tokens": stats.kv_tokens_total,
     }
     return reply({"loads": [load]})
-
-
-@router.get("/workers")
-async def workers(http: HttpRequest) -> Response:
-    """As an SGLang router with one worker, this server. slime aborts through the list."""
-    return reply({"workers": [{"url": str(http.base_url).rstrip("/")}]})

@@ -85,6 +85,8 @@ async def _completion(body: CompletionRequest, service: Service, http: HttpReque
     options: Json = _options(body, "cmpl-", service, http) | {
         "routing_key": episode_id(http, body.session_id)
     }
+    if "episode" in http.path_params:  # Elsewhere this is a trainer's route, where a wrong name must fail.
+        options["lora_name"] = await service.agent_lora_name(options["lora_name"])
     prompts, params = body.prompts(), body.params()
     service.check_sample_count(len(prompts) * params.n)
     requests, echoes = [], []
@@ -100,6 +102,7 @@ async def _completion(body: CompletionRequest, service: Service, http: HttpReque
 @asynccontextmanager
 async def _turn(body: ConversationRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
     options = _options(body, body.id_prefix, service, http)
+    options["lora_name"] = await service.agent_lora_name(options["lora_name"])
     turn = ServedTurn(service, body, episode_id(http, body.session_id))
     async with turn.started(options) as request:
         yield _Answer([request], body.writer(_context([request], body, service)), turn)

@@ -1,0 +1,107 @@
+"""A gateway before two real engines, which a trainer takes for one engine of two ranks."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import pytest
+from safetensors.torch import load_file, save
+
+from tests.support.broadcasts import Sender
+from tests.support.engines import prompt, small_engine
+from tests.support.served import serve_process, serving
+from tests.support.tiny import write_tiny_model
+from trueroll.core.control import ROUTES
+from trueroll.server.routes import adapters, sleep, transfer
+
+pytestmark = pytest.mark.slow
+
+REQUEST = {"token_ids": prompt(9), "sampling_params": {"seed": 3, "max_tokens": 6, "logprobs": 0}}
+
+
+def ok(reply):
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def sampled(http):
+    (choice,) = ok(http.post("/inference/v1/generate", json=REQUEST))["choices"]
+    (span,) = choice["weight_versions"]
+    return choice["token_ids"], [one["logprob"] for one in choice["logprobs"]["content"]], span["version"]
+
+
+@pytest.fixture(scope="module")
+def pool(tiny_model):
+    with ExitStack() as stack:
+        engines = [stack.enter_context(small_engine(tiny_model)) for _ in range(2)]
+        servers = [stack.enter_context(serving(one, weight_transfer_backend="gloo")) for one in engines]
+        flags = ["--skip-tokenizer-init", *(f"--upstream={server.url}" for server in servers)]
+        _, http, _ = stack.enter_context(serve_process(tiny_model, *flags))
+        yield SimpleNamespace(
+            http=http, servers=servers, post=lambda path, body=None: http.post(path, json=body)
+        )
+
+
+@pytest.fixture
+def new(tmp_path, request):
+    """Weights that no other test has, with what a fresh engine samples from them."""
+    folder = write_tiny_model(tmp_path, seed=sum(request.node.name.encode()))
+    with small_engine(folder) as engine, serving(engine) as server:
+        return SimpleNamespace(
+            tensors=load_file(f"{folder}/model.safetensors"), bits=sampled(server.http)[:2]
+        )
+
+
+def assert_all_sample(pool, bits, version):
+    for http in (pool.http, *(server.http for server in pool.servers)):
+        assert sampled(http) == (*bits, version)
+    assert [one["problem"] for one in ok(pool.http.get("/weight_info"))["upstreams"]] == [None, None]
+
+
+def halves(tensors):
+    items = list(tensors.items())
+    return dict(items[::2]), dict(items[1::2])
+
+
+def test_the_gateway_passes_on_every_transfer_route_of_the_engine():
+    routers = [one for module in (adapters, sleep, transfer) for one in vars(module).values()]
+    paths = {route.path for router in routers for route in getattr(router, "routes", ())}
+    assert len(paths) > 20 and paths <= ROUTES.keys()
+
+
+def test_slimes_buckets_around_a_sleep(pool, new):
+    trainer = Sender(pool.post, size=1 + ok(pool.http.get("/server_info"))["num_gpus"])
+    ok(pool.post("/release_memory_occupation"))
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(sampled, pool.http)
+        ok(pool.post("/resume_memory_occupation", {"tags": ["weights"]}))
+        ok(pool.post("/pause_generation"))
+        for half in halves(new.tensors):
+            ok(trainer.send(half, weight_version="1", flush_cache=False))
+        ok(pool.post("/continue_generation"))
+        ok(pool.post("/resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]}))
+        assert waiting.result() == (*new.bits, "1")
+    assert_all_sample(pool, new.bits, "1")
+
+
+def test_trls_update_with_no_pause_and_no_version(pool, new):
+    before = ok(pool.http.get("/weight_info"))["weight_version"]
+    trainer = Sender(pool.post, vllm={}, size=1 + ok(pool.http.get("/get_world_size"))["world_size"])
+    ok(pool.post("/start_weight_update"))
+    reply = trainer.announce_to_vllm(new.tensors)
+    trainer.broadcast(new.tensors.values())
+    ok(reply.result())
+    ok(pool.post("/finish_weight_update"))
+    assert_all_sample(pool, new.bits, f"{before}+1")
+
+
+def test_a_body_of_safetensors(pool, new):
+    ok(pool.http.post("/update_weights_from_safetensors?weight_version=3", content=save(new.tensors)))
+    assert_all_sample(pool, new.bits, "3")
+
+
+def test_half_an_update_that_both_refuse_changes_nothing(pool, new):
+    *bits, version = sampled(pool.http)
+    reply = Sender(pool.post, size=3).send(halves(new.tensors)[0], weight_version="4")
+    assert reply.status_code == 400 and all(one.url in reply.json()["message"] for one in pool.servers)
+    assert_all_sample(pool, bits, version)
