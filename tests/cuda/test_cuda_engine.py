@@ -238,3 +238,16 @@ def test_the_kv_pool_leaves_room_for_work_and_for_a_weight_update():
     assert 20 - weights - 3 < size < 20 - weights - 1 and "free memory, 20,000 MB" in limit
     assert 1 < room(0.1, 76)[0] < 8 - weights  # Too tight for an update, but enough to serve.
     assert room(0.04, 76)[0] == 0
+
+
+def test_a_sleep_moves_the_weights_to_the_host_and_back(model):
+    def places():
+        return {matrix.integers.device for matrix in engine.model.packed.matrices.values()}
+
+    with small_engine(model, device="cuda", dtype="int16", **SMALL) as engine:
+        before = all_bits(engine.generate([prompt(5)], seeded(max_tokens=2)))
+        engine.sleep(1)
+        assert places() == {torch.device("cpu")}
+        engine.wake_up()
+        assert places() == {engine.model.device.torch_device}
+        assert all_bits(engine.generate([prompt(5)], seeded(max_tokens=2))) == before

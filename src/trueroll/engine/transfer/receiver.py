@@ -154,8 +154,11 @@ class EngineReceiver(WeightReceiver):
 
     def _add_bucket(self, take: Callable[[], Arrays], version: str | None, running: PauseMode) -> bool:
         with self._lock:
-            if self._update is None and self._engine.stats().paused:
+            paused = self._engine.stats().paused
+            if self._update is None and paused:
                 self._update = _OpenUpdate(ends_at_resume=True)
+            elif self._update and self._update.ends_at_resume and not paused:  # It just missed its resume.
+                self._update = None
             update = self._update
         if update is None:
             self._apply_alone(take(), version, running)
