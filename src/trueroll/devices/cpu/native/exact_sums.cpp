@@ -212,9 +212,9 @@ INLINE void tile(const uint32_t* x, PanelRows panel, int groups, Prefetcher& ahe
     PairSums sums[R][V] = {};
     PanelRows w = panel;
     w.words += column;
-    ahead.some();
     int group = 0;
     do {
+      ahead.some();
       add_group<kByWinograd, kRowWords>(sums, x + group * kGroupWords, w);
       w.words += w.kGroupStride;
     } while (++group < groups);
@@ -246,7 +246,7 @@ INLINE void each_tile(int rows, const Visit& visit) {
   }
 }
 
-// How often those tiles call `some` between them.
+// How often those tiles call `some` between them, for each group.
 template <bool kByWinograd, int kMost>
 INLINE int passes(int rows) {
   const int tiles = (rows + kMost - 1) / kMost;
@@ -288,7 +288,7 @@ void multiply_by(const BandProduct& p) {
     const Panel& after = last ? p.next : panel;
     const int groups_left = last ? p.next.groups : panel.groups - (block + 1) * kBlockGroups;
     const int words = p.rows <= kStreamingRows ? 0 : least(kBlockGroups, groups_left) * kPlaneGroup;
-    Prefetcher ahead(last ? p.next.words : w.words + groups * kPlaneGroup, after.plane, words, calls);
+    Prefetcher ahead(last ? p.next.words : w.words + groups * kPlaneGroup, after.plane, words, groups * calls);
     each_tile<kRows>(p.rows, [&](auto rows, int first) {
       multiply_tile<kByWinograd, rows.value>(p.x + block * p.x_stride + first, w, panel.cross(block), groups, ahead,
                                              p.out + first * kPanel);
@@ -446,7 +446,7 @@ void attend(Queries& q, int top, int rows, int dim, const uint32_t* page, int nu
   }
   const int key_groups = seen > kGroup ? 2 : 1;
   const int quarter = layout.words / kPlanes;
-  Prefetcher ahead(next, quarter, quarter, (key_groups + layout.groups) * passes<false, kTileRows>(rows));
+  Prefetcher ahead(next, quarter, quarter, 2 * key_groups * layout.groups * passes<false, kTileRows>(rows));
   PageWork work;
   for (int panel = 0; panel < key_groups; ++panel) {
     each_tile<kTileRows>(rows, [&](auto size, int first) {
