@@ -49,6 +49,18 @@ def gateway(folder, kind):
                 yield http
 
 
+def test_an_agents_own_model_name_means_the_base_but_a_lost_adapters_does_not(tmp_path):
+    with gateway(tmp_path, "vllm") as http:
+        reply = posted(http, "/v1/chat/completions", CHAT | {"model": "gpt-4o"})
+        assert reply["model"] == str(tmp_path / "model")
+        assert http.post("/v1/completions", json={"prompt": [5], "model": "gpt-4o"}).status_code == 400
+        assert http.post(
+            "/v1/load_lora_adapter", json={"lora_name": "lost", "lora_path": str(tmp_path)}
+        ).is_error
+        refused = http.post("/v1/chat/completions", json=CHAT | {"model": "lost"})
+        assert refused.is_error and "lost" in refused.text
+
+
 def posted(http, path, body):
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text

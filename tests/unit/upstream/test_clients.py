@@ -214,8 +214,9 @@ async def test_chat_tokenizes_only_when_the_reply_has_no_prompt_ids(vllm, dynamo
         ([([9], 1), ([9, 9, 2], 3, {"type": "stop", "matched": 2})], "stop"),
         ([([9], 1), ([9, 2], 3), ([], 3, {"type": "stop", "matched": 2})], "stop"),
         ([([9], 1), ([9], 2), ([2], 3), ([2], 3, {"type": "abort"})], "abort"),
+        ([([9, 9], 1), ([9, 9, 2], 2), ([9, 9, 2], 3, {"type": "length"})], "length"),
     ],
-    ids=["cumulative", "incremental", "an abort repeats the last id"],
+    ids=["cumulative", "incremental", "an abort repeats the last id", "lists ahead of their count"],
 )
 @run
 async def test_sglang_streams(events, finish):
@@ -238,6 +239,37 @@ async def test_an_sglang_stream_that_skips_or_rewrites_a_token_is_an_error(secon
         await sample(
             SglangClient, [sglang_event([9], 1), sglang_event(*second, {"type": "length"})], request()
         )
+
+
+@run
+async def test_an_sglang_without_spans_labels_each_token_by_its_own_event():
+    stream = [sglang_event([9], 1), sglang_event([8], 2), sglang_event([2], 3, {"type": "length"})]
+    stream[0]["meta_info"]["weight_version"] = "6"
+    got = await sample(SglangClient, stream, request())
+    assert got.weight_versions == [WeightSpan("6", 0, 1), WeightSpan("7", 1, 3)]
+
+
+def test_sglang_is_sent_lark_in_the_form_that_its_grammar_backend_reads():
+    lark = 'start: <[5]> call ("," call)*\ncall: "a" | arguments\narguments: %json {"type": "object"}'
+
+    def sent(spec, backend):
+        return body_of(SglangClient, request(grammar=Grammar("lark", spec)), grammar_backend=backend)
+
+    assert sent(lark, "llguidance")["sampling_params"]["ebnf"] == lark
+    token, call, more = json.loads(sent(lark, "xgrammar")["sampling_params"]["structural_tag"])["format"][
+        "elements"
+    ]
+    assert (token["token"], call["type"], more["type"]) == (5, "or", "star")
+    for unread in (
+        'start: "a" start',
+        "start: /a+/",
+        'start: "a"+',
+        'start: ("a"',
+        'start: "a"i',
+        'start: A\nA: "a"',
+    ):
+        with pytest.raises(RequestError, match="grammar"):
+            sent(unread, "xgrammar")
 
 
 KINDS = [VllmClient, CompletionsClient, DynamoClient, ChatClient, SglangClient]
