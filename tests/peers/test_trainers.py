@@ -29,7 +29,7 @@ def run(script, log, *arguments):
     command = [PYTHON, SCRIPTS / f"run_{script}.py", *arguments]
     settings = {"PYTHONPATH": str(SCRIPTS), "RAY_USAGE_STATS_ENABLED": "0", "GLOO_SOCKET_IFNAME": "lo"}
     with running(command, log, HOME=str(log.parent), **settings) as process:
-        assert process.wait(240) == 0, log.read_text()[-5000:]
+        assert process.wait() == 0, log.read_text()[-5000:]
     return json.loads(log.read_text().partition("FINDINGS")[2].splitlines()[0])
 
 

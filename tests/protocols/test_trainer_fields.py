@@ -5,6 +5,7 @@ import base64
 import numpy as np
 import pytest
 
+from tests.support.commands import run_main
 from tests.support.engines import prompt, seeded, small_engine
 from tests.support.families import family_folder
 from tests.support.served import serving
@@ -48,3 +49,24 @@ def test_skyrl_gets_the_routing_in_its_narrowest_dtype():
     ids = np.frombuffer(base64.b64decode(packed["data"]), packed["dtype"]).reshape(packed["shape"])
     assert (choice["token_ids"], packed["dtype"]) == (wanted.token_ids, "uint8")
     assert ids.tolist() == wanted.routing.ids.tolist()
+
+
+@pytest.mark.parametrize(("trusted", "status"), [(False, 403), (True, 200)])
+def test_only_a_trusted_network_may_change_weights_with_no_key(tiny_model, trusted, status):
+    with small_engine(tiny_model) as engine, serving(engine, host="0.0.0.0", trust_network=trusted) as server:
+        assert server.http.post("/begin_weight_update").status_code == status
+        assert server.http.post("/begin_weight_update", headers={"Origin": "null"}).status_code == 403
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--weight-transfer-config", "nccl"),
+        ("--weight-transfer-config", '{"backend": "ipc"}'),
+        ("--trust-network", "--api-key=k"),
+    ],
+)
+def test_flags_that_cannot_be_honoured_are_refused(tiny_model, flags, capsys):
+    status, *printed = run_main(capsys, "serve", tiny_model, "--port=0", *flags)
+    assert status != 0
+    assert flags[0] in "".join(printed)

@@ -30,6 +30,10 @@ class ServerFlags:
     api_key: Annotated[
         str | None, Option(envvar="TRUEROLL_API_KEY", help="Required of every route but the health checks.")
     ] = None
+    trust_network: Annotated[
+        bool,
+        Option("--trust-network", help="Let all who reach the server change its weights, with no key."),
+    ] = False
     return_sampling_mask: Annotated[
         bool,
         Option(
@@ -89,6 +93,8 @@ def serve(
         )
     if server.api_key is not None and (not server.api_key or server.api_key != server.api_key.strip()):
         raise RequestError("--api-key is empty, or starts or ends with a space. Give a key, or leave it out.")
+    if server.trust_network and server.api_key is not None:
+        raise RequestError("--trust-network is for clients that send no key. Leave out it or --api-key.")
     if episodes.record and engine.skip_tokenizer_init:
         raise RequestError(
             "--record writes chat episodes, which need a tokenizer. Drop --skip-tokenizer-init."
@@ -121,6 +127,7 @@ async def _serve(
         host=server.host,
         served_model_names=tuple(server.served_model_name or (model,)),
         api_key=server.api_key,
+        trust_network=server.trust_network,
         return_sampling_mask=server.return_sampling_mask,
         incremental_streaming_output=server.incremental_streaming_output,
         weight_transfer_backend=_transfer_backend(server.weight_transfer_config),
@@ -147,7 +154,9 @@ async def _serve(
             episodes = Episodes(
                 tokenizer, recorder, flags.reasoning_history, flags.recognise_turns, flags.episode_memory_mb
             )
-        if not (settings.loopback or settings.api_key):
+        if settings.trust_network:
+            logger.warning("Anyone who reaches %s can sample, and change the weights.", server.host)
+        elif not (settings.loopback or settings.api_key):
             logger.warning(
                 "Anyone who reaches %s can sample; weight updates are off. Set --api-key.", server.host
             )

@@ -155,7 +155,7 @@ def _authorize(http: Request, access: Access, settings: Settings) -> None:
         offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
         if not any(hmac.compare_digest(key.encode("latin-1"), settings.api_key.encode()) for key in offered):
             raise StatusError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-    elif access == "operator" and not settings.loopback:
+    elif access == "operator" and not (settings.loopback or settings.trust_network):
         raise StatusError(
             403, "On a host other than loopback this route needs a key: restart with --api-key."
         )

@@ -35,6 +35,7 @@ class Settings:
     host: str = "127.0.0.1"
     served_model_names: tuple[str, ...] = ()  # Empty: the backend's own name.
     api_key: str | None = field(default=None, repr=False)
+    trust_network: bool = False  # Without a key, other hosts may change the weights as this one may.
     return_sampling_mask: bool = False
     incremental_streaming_output: bool = False
     recording: bool = False
