@@ -15,25 +15,33 @@ from trueroll.core.resources import DeviceMemoryError, Room, megabytes
 from trueroll.devices.base import Batch, Cache, Device, Model
 from trueroll.devices.cpu.kernels import Kernels, check_heads
 from trueroll.devices.cuda import ops
+from trueroll.devices.cuda.cache import Stores, kv_bytes_per_token
 from trueroll.devices.cuda.forward import forward
 from trueroll.devices.cuda.graphs import RECORDING, Graphs, padded_size
 from trueroll.devices.cuda.launch import INTERPRETED, default_stream
 from trueroll.devices.cuda.layout import MAX_SPLIT, PAGE, Layout, lay_out
 from trueroll.devices.cuda.packing import pack_weights
-from trueroll.devices.cuda.paged import PagedKv, kv_bytes_per_token
 from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DrawBatch, Draws
-from trueroll.models import Adapters, Checkpoint, ModelConfig, Sharing, decoder
+from trueroll.models import Adapters, Checkpoint, DeltaSpec, LayerSpec, MlpSpec, ModelConfig, Sharing, decoder
 from trueroll.models.checkpoint import check_adapters
 
 
-class CudaCache(PagedKv):
-    """KV, and the graphs that point into it. Dropping it frees both."""
+class CudaCache:
+    """The stores, and the graphs that point into them. Dropping it frees both."""
 
-    def __init__(self, config: ModelConfig, pages: int, device: torch.device) -> None:
-        super().__init__(config, config.num_hidden_layers, pages, device)
-        self.graphs = Graphs(config.hidden_size, device)
+    def __init__(self, config: ModelConfig, stores: Stores, device: torch.device) -> None:
+        self.stores, self.graphs = stores, Graphs(config, stores, device)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self.stores.full.copy(source, target)
+
+    def copy_window_page(self, source: int, target: int) -> None:
+        self.stores.window.copy(source, target)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self.stores.slots.copy(source, target)
 
 
 class CudaDevice(Device):
@@ -73,7 +81,9 @@ class CudaDevice(Device):
             device=self,
             fingerprint=fingerprint,
             page_size=PAGE,
-            kv_bytes_per_token=kv_bytes_per_token(config),
+            kv_bytes_per_token=kv_bytes_per_token(config, windowed=False),
+            window_bytes_per_token=kv_bytes_per_token(config, windowed=True),
+            state_bytes=4 * sum(spec.state_floats for spec in config.delta_layers.values()),
             packed=weights,
         )
 
@@ -84,9 +94,13 @@ class CudaDevice(Device):
         free, total = torch.cuda.mem_get_info(self.torch_device)
         return kv_room(model.config, batched_tokens, self._memory_utilization, free, total)
 
-    def new_cache(self, model: Model, pages: int) -> CudaCache:
+    def new_cache(
+        self, model: Model, pages: int, window_pages: int | None = None, slots: int = 1
+    ) -> CudaCache:
+        window_pages = pages if window_pages is None else window_pages
         with self._working("making the KV cache"):
-            return CudaCache(model.config, pages, self.torch_device)
+            stores = Stores(model.config, pages, window_pages, slots, self.torch_device)
+            return CudaCache(model.config, stores, self.torch_device)
 
     def return_memory(self) -> None:
         """Or torch would cut lasting tensors out of the cache's block, and the next cache would not fit."""
@@ -104,12 +118,18 @@ class CudaDevice(Device):
         assert isinstance(cache, CudaCache)
         # The kernels check no index, and a stray one would spoil another request's KV.
         assert 0 <= batch.token_ids.min() <= batch.token_ids.max() < model.config.vocab_size
+        assert batch.slots is not None or not model.state_bytes
         padded = padded_size(batch)
         shape, packed = lay_out(batch, model.config, gpu_of(self.torch_device), padded)
         with self._working("running the model"):
             if padded:
-                return cache.graphs.run(model, cache.layers, shape, packed)[: len(batch.counts)]
-            return forward(model, cache.layers, Layout.on_device(shape, packed, self.torch_device))
+                result = cache.graphs.run(model, shape, packed)
+            else:
+                result = forward(model, cache.stores, Layout.on_device(shape, packed, self.torch_device))
+            if batch.routing is not None:
+                assert result.routing is not None
+                batch.routing[:] = result.routing[: len(batch.token_ids)].cpu().numpy()
+            return result.outputs[: batch.outputs.sum()]
 
     def logits(self, model: Model, outputs: Tensor, out: Tensor | None = None) -> Tensor:
         with self._working("computing logits"):
@@ -151,10 +171,23 @@ def kv_room(config: ModelConfig, batched_tokens: int, utilization: float, free: 
 def _working_bytes(config: ModelConfig, batched_tokens: int) -> int:
     """An estimate from the shapes: a step's activations and logits, doubled for the allocator's waste."""
     queries = config.num_attention_heads * config.head_dim
-    inner = max(layer.mlp.intermediate_size for layer in config.layers)
-    activations = batched_tokens * (3 * config.hidden_size + 5 * queries + 2 * inner) + MAX_SPLIT * queries
+    widest = max(_working_width(config, layer) for layer in config.layers)
+    activations = batched_tokens * (3 * config.hidden_size + widest) + MAX_SPLIT * queries
     logits = 2 * CudaSampler.max_draws * config.vocab_size
     return 2 * 4 * (activations + logits)
+
+
+def _working_width(config: ModelConfig, layer: LayerSpec) -> int:
+    """The floats that one token needs within a layer."""
+    attention, mlp = layer.attention, layer.mlp
+    if isinstance(attention, DeltaSpec):
+        width = 3 * attention.conv_width + 4 * attention.output_width
+    else:
+        width = (9 if attention.gated else 5) * config.num_attention_heads * config.head_dim
+    if isinstance(mlp, MlpSpec):
+        return width + 2 * mlp.intermediate_size
+    shared = 2 * mlp.shared.intermediate_size if mlp.shared else 0
+    return width + shared + 2 * mlp.count + mlp.per_token * (2 * mlp.intermediate_size + config.hidden_size)
 
 
 def why_unusable(index: int) -> str | None:

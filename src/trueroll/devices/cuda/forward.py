@@ -2,57 +2,105 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from trueroll.devices.base import Model
 from trueroll.devices.cuda import ops
+from trueroll.devices.cuda.cache import Stores
+from trueroll.devices.cuda.delta import cached_delta
+from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.layout import Layout
 from trueroll.devices.cuda.packing import Weights
-from trueroll.devices.cuda.paged import LayerKv, paged_attention
-from trueroll.models import ModelConfig, decoder
+from trueroll.devices.cuda.paged import paged_attention
+from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig, decoder
 
 
-def forward(model: Model, kv: list[LayerKv], layout: Layout) -> Tensor:
-    hidden, norm = decoder.forward(_Ops(model.config, model.packed, kv, layout), model.config)
-    return ops.rms_norm(hidden, norm, model.config.rms_norm_eps)
+class Result(NamedTuple):
+    outputs: Tensor
+    routing: Tensor | None  # [tokens, layers with experts, k]
+
+
+def forward(model: Model, stores: Stores, layout: Layout) -> Result:
+    step = _Ops(model.config, model.packed, stores, layout)
+    outputs = step.plain(decoder.forward(step, model.config))
+    return Result(outputs, torch.stack(step.routing, 1) if step.routing else None)
 
 
 class _Value(NamedTuple):
     rows: Tensor
-    norm: Tensor | None = None  # The weight of an RMS norm that is still due. The next matmul applies it.
+    norm: Tensor | None = (
+        None  # The weight of an RMS norm that is still due. A matmul applies it as it reads.
+    )
 
 
 class _Ops:
-    def __init__(self, config: ModelConfig, weights: Weights, kv: list[LayerKv], layout: Layout) -> None:
-        self._config, self._weights, self._kv, self._layout = config, weights, kv, layout
+    """Copies, and single sums and products, are torch's: IEEE leaves those one value."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, stores: Stores, layout: Layout) -> None:
+        self._config, self._weights, self._layout = config, weights, layout
+        self._kv, self._states, self._eps = stores.kv, stores.states, config.rms_norm_eps
+        self.routing: list[Tensor] = []
+
+    def plain(self, x: _Value) -> Tensor:
+        return x.rows if x.norm is None else ops.rms_norm(x.rows, x.norm, self._eps)
 
     def embed(self, table: str) -> _Value:
         return _Value(ops.embed(self._layout.token_ids, self._weights.matrices[table,]))
 
     def rms_norm(self, x: _Value, norm: str) -> _Value:
-        return _Value(_plain(x), self._weights.norms[norm])
+        return _Value(self.plain(x), self._weights.norms[norm])
 
     def linear(self, x: _Value, *projections: str, add: _Value | None = None) -> _Value:
-        matrix, residual = self._weights.matrices[projections], None if add is None else _plain(add)
-        return _Value(ops.linear(x.rows, matrix, add=residual, norm=x.norm, eps=self._config.rms_norm_eps))
+        matrix, residual = self._weights.matrices[projections], None if add is None else self.plain(add)
+        return _Value(ops.linear(self._operand(x), matrix, add=residual))
 
-    def swiglu(self, x: _Value, gate: str, up: str) -> _Value:
-        return self.linear(x, gate, up)
+    def swiglu(self, x: _Value, *projections: str) -> _Value:
+        matrix = self._weights.matrices[projections]
+        return _Value(ops.linear(self._operand(x), matrix, activation=self._config.activation))
 
     def attention(
         self, qkv: _Value, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
     ) -> _Value:
         norms = [self._weights.norms[norm] for norm in head_norms or ()]
-        kv, spec = self._kv[layer], self._config.layers[layer].attention
-        y = _Value(paged_attention(_plain(qkv), self._layout, kv, self._config, spec, norms))
+        spec = self._config.layers[layer].attention
+        assert isinstance(spec, AttentionSpec)
+        y = _Value(paged_attention(self.plain(qkv), self._layout, self._kv[layer], self._config, spec, norms))
         return self.outputs(y) if outputs_only else y
+
+    def gated_delta(self, x: _Value, layer: int, module: str) -> _Value:
+        spec, weights = self._config.layers[layer].attention, self._weights.deltas[module]
+        assert isinstance(spec, DeltaSpec)
+        return _Value(
+            cached_delta(self.plain(x), self._layout, self._states[layer], spec, weights, self._eps)
+        )
+
+    def experts(self, x: _Value, layer: int, router: str, experts: str) -> _Value:
+        spec, held, operand = self._config.layers[layer].mlp, self._weights.experts[experts], self._operand(x)
+        assert isinstance(spec, ExpertsSpec)
+        ids, weights = route(ops.linear(operand, self._weights.matrices[router,]), spec, held.router_bias)
+        self.routing.append(ids)
+        return _Value(mix_experts(operand, ids, weights, held.gate_up, held.down, self._layout.full.slots))
 
     def outputs(self, x: _Value) -> _Value:
         if self._layout.shape.outputs == self._layout.shape.tokens:
             return x
-        return _Value(_plain(x).index_select(0, self._layout.output_rows))
+        return x._replace(rows=x.rows.index_select(0, self._layout.output_rows))
 
+    def columns(self, x: _Value, indices: decoder.Columns) -> _Value:
+        return _Value(self.plain(x).index_select(1, self._weights.columns[indices]))
 
-def _plain(x: _Value) -> Tensor:
-    assert x.norm is None, "only a matmul reads a normalised value"
-    return x.rows
+    def concat(self, *parts: _Value) -> _Value:
+        return _Value(torch.cat([self.plain(part) for part in parts], 1))
+
+    def scale(self, x: _Value, factor: float) -> _Value:
+        return _Value(self.plain(x) * factor)
+
+    def add(self, x: _Value, y: _Value) -> _Value:
+        return _Value(self.plain(x) + self.plain(y))
+
+    def gate(self, x: _Value, gates: _Value) -> _Value:
+        return _Value(ops.gate(self.plain(x), self.plain(gates)))
+
+    def _operand(self, x: _Value) -> ops.Operand:
+        return ops.to_operand(x.rows, x.norm, self._eps)

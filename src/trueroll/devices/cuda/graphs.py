@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from trueroll.devices.base import Batch, Ints, Model
-from trueroll.devices.cuda.forward import forward
+from trueroll.devices.cuda.cache import Stores
+from trueroll.devices.cuda.forward import Result, forward
 from trueroll.devices.cuda.launch import INTERPRETED, staged
 from trueroll.devices.cuda.layout import Layout, Shape
-from trueroll.devices.cuda.paged import LayerKv
 from trueroll.devices.cuda.tiles import parts_of, power_of_two
+from trueroll.models import ModelConfig
 
 MAX_BATCH = 1024
 RECORDING = threading.Lock()  # Meanwhile, no other engine may record, or empty the allocator's cache.
@@ -37,36 +38,47 @@ class _Graph(NamedTuple):
 class Graphs:
     """Those of one KV cache. They point into a model's weights, so each model has its own."""
 
-    def __init__(self, hidden_size: int, device: torch.device) -> None:
+    def __init__(self, config: ModelConfig, stores: Stores, device: torch.device) -> None:
         # Weak: old weights must be freed at once.
         self._graphs: weakref.WeakKeyDictionary[Model, dict[Shape, _Graph]] = weakref.WeakKeyDictionary()
         self._pool: object = None
-        self._device = device
+        self._stores, self._device = stores, device
         # Outside the graphs' pool. No graph then leaves anything in that, and they can share it in any order.
-        self._outputs = torch.empty((MAX_BATCH, hidden_size), dtype=torch.float32, device=device)
+        self._outputs = torch.empty((MAX_BATCH, config.hidden_size), dtype=torch.float32, device=device)
+        self._routing: Tensor | None = None
+        if specs := list(config.expert_layers.values()):
+            shape = MAX_BATCH, len(specs), specs[0].per_token
+            self._routing = torch.empty(shape, dtype=torch.int32, device=device)
 
     def __len__(self) -> int:
         return sum(map(len, self._graphs.values()))
 
-    def run(self, model: Model, kv: list[LayerKv], shape: Shape, packed: Ints) -> Tensor:
+    def run(self, model: Model, shape: Shape, packed: Ints) -> Result:
         """What `forward` gives for the batch, valid until the next call."""
         if not len(self):  # A pool goes with its last graph.
             self._pool = None
         graphs = self._graphs.setdefault(model, {})
-        outputs = self._outputs[: shape.outputs]
+        routing = None if self._routing is None else self._routing[: shape.tokens]
+        result = Result(self._outputs[: shape.outputs], routing)
         if graph := graphs.get(shape):
             graph.inputs.copy_(staged(packed, self._device), non_blocking=True)
             graph.replay()
-            return outputs
+            return result
 
         layout, weak_model = Layout.on_device(shape, packed, self._device), weakref.ref(model)
+        stores = (
+            self._stores
+        )  # `step` must not hold `self`, or only the cycle collector could free the cache.
 
         def step() -> None:
-            outputs.copy_(forward(weak_model(), kv, layout))  # type: ignore[arg-type]
+            fresh = forward(weak_model(), stores, layout)  # type: ignore[arg-type]
+            for lasting, tensor in zip(result, fresh, strict=True):
+                if lasting is not None and tensor is not None:
+                    lasting.copy_(tensor)
 
         step()  # This also compiles and loads its kernels, which a recording must not do.
         graphs[shape] = _Graph(layout.buffer, step if INTERPRETED else self._record(step))
-        return outputs
+        return result
 
     def _record(self, step: Callable[[], None]) -> Callable[[], None]:
         """Runs nothing. Other threads may go on using the GPU, as one does that packs new weights."""

@@ -1,5 +1,6 @@
 """A batch as the kernels read it: arrays of int32 in one buffer, which goes to the device in one copy."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from trueroll.devices.base import Batch, Ints
 from trueroll.devices.cuda.kernels import rounding
 from trueroll.devices.cuda.launch import upload
-from trueroll.devices.cuda.tiles import AttentionTile, Gpu, attention_tile, parts_of, power_of_two
+from trueroll.devices.cuda.tiles import AttentionTile, Gpu, attention_tile, gpu_of, parts_of, power_of_two
 from trueroll.models import ModelConfig
 
 PAGE: int = rounding.PAGE.value
@@ -31,6 +32,7 @@ class Shape(NamedTuple):
     sequences: int
     tiles: int
     segments: int  # That a page table covers; a power of two.
+    pagings: int  # 2 if the layers with a sliding window have page tables of their own.
     tile: AttentionTile
 
     @property
@@ -38,22 +40,33 @@ class Shape(NamedTuple):
         return self.segments > 1 and self.tokens * self.segments <= MAX_SPLIT
 
 
+class Paging(NamedTuple):
+    """Where a batch's KV lies in one store."""
+
+    slots: Tensor  # Per token: page * PAGE + its place in it.
+    tables: Tensor
+
+
 class Layout(NamedTuple):
-    """Padding is tokens with a slot of -1 and tiles of no tokens: it stores no KV, and reads none."""
+    """Padding is tokens with a slot of -1, and tiles and sequences of no tokens: it touches no cache."""
 
     shape: Shape
     buffer: Tensor  # The rest are views of it.
     token_ids: Tensor
     positions: Tensor
-    slots: Tensor
+    owners: Tensor  # Each token's sequence.
     output_rows: Tensor
     tiles: Tensor  # See `attend`.
-    tables: Tensor
+    sequences: Tensor  # Each is (its first token, that one's position, how many tokens, its state slot).
+    full: Paging
+    window: Paging
 
     @classmethod
     def on_device(cls, shape: Shape, packed: Ints, device: torch.device) -> Self:
         buffer = upload(packed, device)
-        return cls(shape, buffer, *(buffer[section] for section in _sections(shape)))
+        views = {name: buffer[section] for name, section in _sections(shape).items()}
+        pagings = [Paging(views.pop(f"slots{n}"), views.pop(f"tables{n}")) for n in range(shape.pagings)]
+        return cls(shape, buffer, **views, full=pagings[0], window=pagings[-1])
 
 
 def lay_out(batch: Batch, config: ModelConfig, gpu: Gpu | None, padded: int = 0) -> tuple[Shape, Ints]:
@@ -65,34 +78,55 @@ def lay_out(batch: Batch, config: ModelConfig, gpu: Gpu | None, padded: int = 0)
 
     owners, offsets = _each_item(counts)
     positions = starts[owners] + offsets
-    slots = batch.pages[owners, positions // PAGE] * PAGE + positions % PAGE
     output_rows = np.flatnonzero(offsets >= (counts - batch.outputs)[owners])
 
     each = tile.rows // group
-    owners, numbers = _each_item(-(-counts // each))
+    tiled, numbers = _each_item(-(-counts // each))
     offsets = numbers * each
-    sizes = np.minimum(counts[owners] - offsets, each)
-    tiles = np.stack([firsts[owners] + offsets, starts[owners] + offsets, sizes, owners], 1)
+    sizes = np.minimum(counts[tiled] - offsets, each)
+    tiles = np.stack([firsts[tiled] + offsets, starts[tiled] + offsets, sizes, tiled], 1)
     if len(tiles) > sequences:
         tiles = tiles[np.argsort(-tiles[:, 1], kind="stable")]  # Those with the most keys start first.
 
     used = int(positions.max()) // PAGE + 1
+    page_tables = [batch.pages] if batch.window_pages is None else [batch.pages, batch.window_pages]
     shape = Shape(
         tokens=padded or len(positions),
         outputs=padded or len(output_rows),
         sequences=padded or sequences,
         tiles=padded or len(tiles),
         segments=power_of_two(parts_of(used, SEGMENT_PAGES)),
+        pagings=len(page_tables),
         tile=tile,
     )
-    *sections, table_section = _sections(shape)
-    packed = np.zeros(table_section.stop, np.int32)
-    packed[sections[2]] = -1
-    arrays: list[NDArray[Any]] = [batch.token_ids, positions, slots, output_rows, tiles.ravel()]
-    for section, array in zip(sections, arrays, strict=True):
-        packed[section][: len(array)] = array
-    packed[table_section].reshape(shape.sequences, -1)[:sequences, :used] = batch.pages[:, :used]
+    sections = _sections(shape)
+    packed = np.zeros(max(section.stop for section in sections.values()), np.int32)
+    state_slots = np.zeros_like(starts) if batch.slots is None else batch.slots
+    arrays: dict[str, NDArray[Any]] = {
+        "token_ids": batch.token_ids,
+        "positions": positions,
+        "owners": owners,
+        "output_rows": output_rows,
+        "tiles": tiles.ravel(),
+        "sequences": np.stack([firsts, starts, counts, state_slots], 1).ravel(),
+    }
+    for n, pages in enumerate(page_tables):
+        packed[sections[f"slots{n}"]] = -1
+        arrays[f"slots{n}"] = pages[owners, positions // PAGE] * PAGE + positions % PAGE
+        packed[sections[f"tables{n}"]].reshape(shape.sequences, -1)[:sequences, :used] = pages[:, :used]
+    for name, array in arrays.items():
+        packed[sections[name]][: len(array)] = array
     return shape, packed
+
+
+def whole_sequences(lengths: Sequence[int], config: ModelConfig, device: torch.device) -> Layout:
+    """They start at position 0, and take pages and state slots in order."""
+    counts = np.asarray(lengths, np.int32)
+    used = -(-counts // PAGE)
+    pages = ((used.cumsum() - used)[:, None] + np.arange(used.max())).astype(np.int32)
+    slots = np.arange(len(counts), dtype=np.int32)
+    batch = Batch(np.zeros(0, np.int32), np.zeros_like(counts), counts, counts, pages, slots=slots)
+    return Layout.on_device(*lay_out(batch, config, gpu_of(device)), device)
 
 
 def _each_item(counts: Ints) -> tuple[Ints, Ints]:
@@ -101,11 +135,14 @@ def _each_item(counts: Ints) -> tuple[Ints, Ints]:
     return owners, np.arange(len(owners), dtype=np.int32) - (counts.cumsum() - counts)[owners]
 
 
-def _sections(shape: Shape) -> list[slice]:
+def _sections(shape: Shape) -> dict[str, slice]:
     """Each starts at a multiple of 16 bytes, or Triton would compile a kernel for each alignment."""
-    sections, start = [], 0
-    table_size = shape.sequences * shape.segments * SEGMENT_PAGES
-    for size in (shape.tokens, shape.tokens, shape.tokens, shape.outputs, 4 * shape.tiles, table_size):
-        sections.append(slice(start, start + size))
+    sizes = dict.fromkeys(("token_ids", "positions", "owners"), shape.tokens)
+    sizes |= {"output_rows": shape.outputs, "tiles": 4 * shape.tiles, "sequences": 4 * shape.sequences}
+    for n in range(shape.pagings):
+        sizes |= {f"slots{n}": shape.tokens, f"tables{n}": shape.sequences * shape.segments * SEGMENT_PAGES}
+    sections, start = {}, 0
+    for name, size in sizes.items():
+        sections[name] = slice(start, start + size)
         start += parts_of(size, 4) * 4
     return sections

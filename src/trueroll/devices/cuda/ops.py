@@ -26,29 +26,42 @@ class Matrix(NamedTuple):
     checks: list[Tensor]  # Per part, int32 [rows, 2]: each row's checksum, and 1 if it is not finite.
 
 
+class Operand(NamedTuple):
+    """A matmul's input, rounded."""
+
+    integers: Tensor  # float16 [rows, inputs padded to whole blocks]
+    steps: Tensor  # [blocks, rows]
+
+
 def pack(parts: Sequence[Tensor], biases: Sequence[Tensor | None] = (), *, gated: bool = False) -> Matrix:
-    """Stack `[outputs, inputs]` weights. `linear` of a gated matrix, (gate, up), gives silu(gate) * up."""
+    """Stack `[outputs, inputs]` weights, or one part's experts. A gated matrix is its gates, then its ups."""
+    run = sum(part.shape[-2] for part in parts) // 2 if gated else None
+    parts = [part.flatten(0, -2) for part in parts]
     outputs, inputs, device = sum(map(len, parts)), parts[0].shape[1], parts[0].device
     integers = torch.empty((outputs, parts_of(inputs, BLOCK) * BLOCK), dtype=torch.float16, device=device)
     steps = torch.empty(outputs, dtype=torch.float32, device=device)
-    bias = torch.zeros_like(steps) if any(one is not None for one in biases) else None
     checks, first, every = [], 0, 2 if gated else 1
-    for part, own_bias in zip(parts, biases or [None] * len(parts), strict=True):
+    for part in parts:
         rows, tile = len(part), row_tile(gpu_of(device), len(part), BLOCK)
         checks.append(torch.empty((rows, 2), dtype=torch.int32, device=device))
-        arguments = _weights(part), integers, steps, checks[-1], rows, inputs, first, every
+        arguments = _weights(part), integers, steps, checks[-1], rows, inputs, first, every, run or rows
         launch(matmul.pack, (parts_of(rows, tile["ROWS"]),), *arguments, **tile)
-        if bias is not None and own_bias is not None:
-            bias[first : first + rows * every : every] = own_bias.detach()
         first += 1 if gated else rows
+    bias = None
+    if any(one is not None for one in biases):
+        pairs = zip(parts, biases, strict=True)
+        bias = torch.cat([steps.new_zeros(len(part)) if one is None else floats(one) for part, one in pairs])
+        bias = bias.view(every, -1).T.flatten().contiguous()
     return Matrix(integers, steps, bias, inputs, gated, checks)
 
 
 def merge_lora(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """weight + (b @ a) * scale in float32."""
+    """weight + (b @ a) * scale in float32; for experts, each with its own a and b."""
+    if weight.dim() == 3:
+        return torch.stack([merge_lora(*own, scale) for own in zip(weight, a, b, strict=True)])
     (rows, width), merged = weight.shape, weight.new_empty(weight.shape, dtype=torch.float32)
     tile = row_tile(gpu_of(weight.device), rows, BLOCK)
-    arguments = _weights(weight), _floats(a), _floats(b), merged, rows, width, len(a), float(scale)
+    arguments = _weights(weight), floats(a), floats(b), merged, rows, width, len(a), float(scale)
     launch(matmul.merge_lora, (parts_of(rows, tile["ROWS"]), parts_of(width, BLOCK)), *arguments, **tile)
     return merged
 
@@ -56,45 +69,60 @@ def merge_lora(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 def embed(ids: Tensor, table: Matrix) -> Tensor:
     """The table's rows, as `pack` rounded them. The ids must be in it."""
     y = table.steps.new_empty((len(ids), table.inputs))
-    _each_row(matmul.embed, y, ids.contiguous(), table.integers, table.steps, y, len(y))
+    each_row(matmul.embed, y, ids.contiguous(), table.integers, table.steps, y, len(y))
     return y
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     y = x.new_empty(x.shape, dtype=torch.float32)
-    _each_row(matmul.rms_norm, y, _floats(x), _floats(weight), y, len(y), float(eps), whole_rows=True)
+    each_row(matmul.rms_norm, y, floats(x), floats(weight), y, len(y), float(eps), whole_rows=True)
     return y
 
 
-def swiglu(x: Tensor) -> Tensor:
-    """silu(gate) * up, where a row of x holds its gates and then its ups."""
+def swiglu(x: Tensor, activation: str = "silu") -> Tensor:
+    """activation(gate) * up, where a row of x holds its gates and then its ups."""
     y = x.new_empty((len(x), x.shape[1] // 2), dtype=torch.float32)
-    _each_row(matmul.swiglu, y, _floats(x), y, len(y))
+    each_row(matmul.swiglu, y, floats(x), y, len(y), activation == "gelu")
     return y
+
+
+def gate(x: Tensor, gates: Tensor) -> Tensor:
+    """x * sigmoid(gates), which are as wide as x or of width 1."""
+    assert gates.shape in (x.shape, (len(x), 1))
+    y = x.new_empty(x.shape, dtype=torch.float32)
+    each_row(matmul.gate, y, floats(x), floats(gates), y, len(y), gates.shape[1] == 1)
+    return y
+
+
+def to_operand(x: Tensor, norm: Tensor | None = None, eps: float = 0.0) -> Operand:
+    """With the weight of a `norm`, x goes through `rms_norm` first."""
+    rows, blocks = len(x), parts_of(x.shape[1], BLOCK)
+    integers = x.new_empty((rows, blocks * BLOCK), dtype=torch.float16)
+    steps = x.new_empty((blocks, rows), dtype=torch.float32)
+    arguments = floats(x), None if norm is None else floats(norm), integers, steps, rows, float(eps)
+    each_row(matmul.to_operand, x, *arguments, whole_rows=norm is not None)
+    return Operand(integers, steps)
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | Operand,
     matrix: Matrix,
     out: Tensor | None = None,
     *,
     add: Tensor | None = None,
-    norm: Tensor | None = None,
-    eps: float = 0.0,
+    activation: str = "silu",
     tile: MatmulTile | None = None,
 ) -> Tensor:
-    """(x @ weights.T + bias) + add. With the weight of a `norm`, x goes through `rms_norm` first."""
-    rows, (outputs, padded) = len(x), matrix.integers.shape
+    """(x @ weights.T + bias) + add. A gated matrix gives activation(gate) * up."""
+    assert isinstance(x, Operand) or x.shape[1] == matrix.inputs
+    integers, steps = x if isinstance(x, Operand) else to_operand(x)
+    rows, (outputs, padded) = len(integers), matrix.integers.shape
     shape = rows, outputs // 2 if matrix.gated else outputs
     out = matrix.steps.new_empty(shape) if out is None else out
-    assert x.shape[1] == matrix.inputs and out.shape == shape and out.is_contiguous()
+    assert integers.shape[1] == padded and out.shape == shape and out.is_contiguous()
     if not rows:
         return out
-    integers, steps = matrix.integers.new_empty((rows, padded)), out.new_empty((padded // BLOCK, rows))
-    arguments = _floats(x), None if norm is None else _floats(norm), integers, steps, rows, float(eps)
-    _each_row(matmul.to_operand, x, *arguments, whole_rows=norm is not None)
-
-    tile = tile or matmul_tile(gpu_of(x.device), rows, outputs)
+    tile = tile or matmul_tile(gpu_of(out.device), rows, outputs)
     inputs, weights = integers, matrix.integers
     if tile.descriptors:
         inputs = TensorDescriptor.from_tensor(integers, [tile.rows, BLOCK])
@@ -109,12 +137,13 @@ def linear(
             weights,
             matrix.steps,
             matrix.bias,
-            None if add is None else _floats(add),
+            None if add is None else floats(add),
             rows,
         ),
         OUTPUTS=outputs,
         BLOCKS=padded // BLOCK,
         GATED=matrix.gated,
+        GELU=activation == "gelu",
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DESCRIPTORS=tile.descriptors,
@@ -124,7 +153,8 @@ def linear(
     return out
 
 
-def _each_row(kernel: object, like: Tensor, *arguments: object, whole_rows: bool = False) -> None:
+def each_row(kernel: object, like: Tensor, *arguments: object, whole_rows: bool = False) -> None:
+    """Launches a kernel whose programs share out the rows and columns of `like`."""
     rows, width = like.shape
     span = max(power_of_two(width if whole_rows else min(width, _SPAN)), BLOCK)
     tile = row_tile(gpu_of(like.device), rows, span)
@@ -132,7 +162,7 @@ def _each_row(kernel: object, like: Tensor, *arguments: object, whole_rows: bool
     launch(kernel, grid, *arguments, WIDTH=width, SPAN=span, **tile)
 
 
-def _floats(x: Tensor) -> Tensor:
+def floats(x: Tensor) -> Tensor:
     return x.detach().float().contiguous()
 
 

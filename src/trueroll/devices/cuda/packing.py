@@ -9,13 +9,23 @@ import torch
 from torch import Tensor
 
 from trueroll.devices.cuda import ops
+from trueroll.devices.cuda.delta import DeltaWeights
 from trueroll.devices.cuda.launch import host_tensor
 from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing, decoder
+
+
+class Experts(NamedTuple):
+    gate_up: ops.Matrix
+    down: ops.Matrix
+    router_bias: Tensor | None
 
 
 class Weights(NamedTuple):
     matrices: dict[tuple[str, ...], ops.Matrix]  # By the modules that each stacks.
     norms: dict[str, Tensor]
+    deltas: dict[str, DeltaWeights]
+    experts: dict[str, Experts]
+    columns: dict[decoder.Columns, Tensor]
 
 
 def pack_weights(
@@ -43,21 +53,23 @@ class _Packer:
         device: torch.device,
         sharing: Sharing,
     ) -> None:
-        self.weights, self.fingerprint = Weights({}, {}), Fingerprint(config, checkpoint.name)
+        self.weights, self.fingerprint = Weights({}, {}, {}, {}, {}), Fingerprint(config, checkpoint.name)
         self._checkpoint, self._adapters, self._device = checkpoint, adapters, device
         self._shapes, self._sharing = decoder.weight_shapes(config), sharing
+        self._centered_norms = config.centered_norms
 
     def embed(self, table: str) -> None:
         self._matrix((table,))
 
     def rms_norm(self, x: None, norm: str) -> None:
-        self.weights.norms[norm] = self._vector(f"{norm}.weight")
+        weight = self._vector(f"{norm}.weight")
+        self.weights.norms[norm] = weight + 1 if self._centered_norms else weight
 
     def linear(self, x: None, *projections: str, add: None = None) -> None:
         self._matrix(projections)
 
-    def swiglu(self, x: None, gate: str, up: str) -> None:
-        self._matrix((gate, up), gated=True)
+    def swiglu(self, x: None, *projections: str) -> None:
+        self._matrix(projections, gated=True)
 
     def attention(
         self, qkv: None, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
@@ -65,26 +77,48 @@ class _Packer:
         for norm in head_norms or ():
             self.rms_norm(None, norm)
 
-    def outputs(self, x: None) -> None:
+    def gated_delta(self, x: None, layer: int, module: str) -> None:
+        names = "conv1d.weight", "A_log", "dt_bias", "norm.weight"
+        self.weights.deltas[module] = DeltaWeights(*(self._vector(f"{module}.{name}") for name in names))
+
+    def experts(self, x: None, layer: int, router: str, experts: str) -> None:
+        self._matrix((router,))
+        self.weights.experts[experts] = Experts(
+            self._shared((f"{experts}.gate_up_proj",), gated=True),
+            self._shared((f"{experts}.down_proj",), gated=False),
+            self._optional(f"{router}.e_score_correction_bias"),
+        )
+
+    def columns(self, x: None, indices: decoder.Columns) -> None:
+        if indices not in self.weights.columns:
+            self.weights.columns[indices] = torch.tensor(indices, device=self._device)
+
+    def _weightless(self, *arguments: object) -> None:
         pass
+
+    outputs = concat = scale = add = gate = _weightless
 
     def _matrix(self, modules: tuple[str, ...], gated: bool = False) -> None:
         if modules not in self.weights.matrices:
-            pack = partial(self._pack, modules, gated)
-            self.weights.matrices[modules] = self._sharing.matrix(modules, self.fingerprint, pack)
+            self.weights.matrices[modules] = self._shared(tuple(f"{m}.weight" for m in modules), gated)
 
-    def _pack(self, modules: tuple[str, ...], gated: bool) -> ops.Matrix:
-        names = [f"{module}.weight" for module in modules]
-        biases = [self._vector(f"{m}.bias") if f"{m}.bias" in self._shapes else None for m in modules]
+    def _shared(self, names: tuple[str, ...], gated: bool) -> ops.Matrix:
+        return self._sharing.matrix(names, self.fingerprint, partial(self._pack, names, gated))
+
+    def _pack(self, names: tuple[str, ...], gated: bool) -> ops.Matrix:
+        biases = [self._optional(name.removesuffix("weight") + "bias") for name in names]
         matrix = ops.pack([self._merged(name) for name in names], biases, gated=gated)
         for name, checks in zip(names, matrix.checks, strict=True):
             checksums, faults = checks.cpu().numpy().T
             self.fingerprint.add(name, checksums, not faults.any())
         return matrix._replace(checks=[])
 
+    def _optional(self, name: str) -> Tensor | None:
+        return self._vector(name) if name in self._shapes else None
+
     def _vector(self, name: str) -> Tensor:
         """A copy: the trainer goes on changing its own."""
-        vector = self._tensor(self._checkpoint.tensor(name)).to(torch.float32, copy=True)
+        vector = self._tensor(self._checkpoint.tensor(name)).to(torch.float32, copy=True).contiguous()
         values = vector.cpu().numpy()
         self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
         return vector

@@ -78,6 +78,23 @@ def matmul_tile(gpu: Gpu | None, rows: int, outputs: int) -> MatmulTile:
     return small
 
 
+def expert_tiles(gpu: Gpu) -> tuple[MatmulTile, MatmulTile]:
+    """An expert's rows lie apart, which the large tile's descriptors cannot follow."""
+    return matmul_tiles(gpu)[:2]
+
+
+def expert_tile(gpu: Gpu | None, tokens: int, mean_rows: int, outputs: int) -> MatmulTile:
+    if gpu is None:
+        return matmul_tile(gpu, tokens, outputs)
+    small, medium = expert_tiles(gpu)
+    return medium if mean_rows > small.rows else small
+
+
+def recurrence_tile(gpu: Gpu | None, columns: int) -> dict[str, int]:
+    """With one warp, a sum over the keys needs no barrier. Few columns give a lone sequence many programs."""
+    return {"ROWS": min(power_of_two(columns), 1024)} if gpu is None else {"ROWS": 8, "num_warps": 1}
+
+
 def attention_tile(gpu: Gpu | None, group: int, span: int, longest: int) -> AttentionTile:
     """`group` query heads share a KV head, and `longest` is the most tokens that a sequence feeds."""
     least = max(power_of_two(group), 16)

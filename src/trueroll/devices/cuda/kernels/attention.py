@@ -48,11 +48,11 @@ def store_heads(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    HALF: tl.constexpr,  # Of the dimensions that rotate, which come first.
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     """Norms, rotates and rounds. A row is one query head of a token, or one key head with its value."""
-    HALF: tl.constexpr = DIM // 2
     row, d = own_rows(ROWS), tl.arange(0, SPAN)[None, :]
     token, head = row // (HEADS + KV_HEADS), row % (HEADS + KV_HEADS)
     live, is_query, real, low = token < tokens, head < HEADS, d < DIM, d < HALF
@@ -62,9 +62,10 @@ def store_heads(
         scale = rms_scale(x, DIM, eps)
         x = x * scale * norm_weights(query_norm, key_norm, is_query, d, real)
         partner = partner * scale * norm_weights(query_norm, key_norm, is_query, opposite, real)
-    cosines = rope_table + tl.load(positions + token, live, 0).to(tl.int64) * DIM + d % HALF
-    straight, cross = x * tl.load(cosines), partner * tl.load(cosines + HALF)
-    x = tl.where(low, straight - cross, straight + cross)
+    if HALF > 0:
+        cosines = rope_table + tl.load(positions + token, live, 0).to(tl.int64) * (2 * HALF) + d % HALF
+        straight, cross = x * tl.load(cosines), partner * tl.load(cosines + HALF)
+        x = tl.where(d < 2 * HALF, tl.where(low, straight - cross, straight + cross), x)
 
     # A masked slot must add exactly nothing, so no value's step may be NaN. The key carries the fault
     # instead, to the queries that really see it.

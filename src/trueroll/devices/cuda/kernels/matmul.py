@@ -13,6 +13,7 @@ from trueroll.devices.cuda.kernels.rounding import (
     length,
     own_rows,
     rms_scale,
+    times_sigmoid,
     to_radius,
 )
 from trueroll.devices.cuda.launch import device_function
@@ -37,11 +38,14 @@ def checksum_terms(values, columns):
     return mixed ^ (mixed >> 13)
 
 
-@triton.jit(do_not_specialize=["rows", "first", "every"])
-def pack(weights, integers, steps, checks, rows, width, first, every, ROWS: tl.constexpr):
-    """Row r goes to row first + r * every. checks[r] is its checksum, and whether it is not finite."""
+@triton.jit(do_not_specialize=["rows", "first", "every", "run"])
+def pack(weights, integers, steps, checks, rows, width, first, every, run, ROWS: tl.constexpr):
+    """From row `first` on, each `every` runs of `run` rows are interleaved: gates, and then their ups.
+
+    checks[r] is the checksum of row r of `weights`, and whether it is not finite.
+    """
     row, blocks = own_rows(ROWS), tl.cdiv(width, BLOCK)
-    live, target = row < rows, first + row * every
+    live, target = row < rows, first + (row // (run * every) * run + row % run) * every + row // run % every
     size_bits = tl.zeros((ROWS, 1), tl.int32)
     for block in range(blocks):
         columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -124,11 +128,28 @@ def to_operand(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def swiglu(x, y, rows, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr):
+def swiglu(x, y, rows, GELU: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr):
     row, columns = own_rows(ROWS), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
     inside, gates = (row < rows) & (columns < WIDTH), x + row * (2 * WIDTH) + columns
-    values = gated(tl.load(gates, inside, 0.0), tl.load(gates + WIDTH, inside, 0.0))
+    values = gated(tl.load(gates, inside, 0.0), tl.load(gates + WIDTH, inside, 0.0), GELU)
     tl.store(y + row * WIDTH + columns, values, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gate(
+    x, gates, y, rows, ONE_GATE: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, ROWS: tl.constexpr
+):
+    row, columns = own_rows(ROWS), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
+    inside, at = (row < rows) & (columns < WIDTH), row * WIDTH + columns
+    own = tl.load(gates + row, row < rows, 0.0) if ONE_GATE else tl.load(gates + at, inside, 0.0)
+    tl.store(y + at, times_sigmoid(tl.load(x + at, inside, 0.0), own), inside)
+
+
+@device_function
+def gate_pairs(total, GELU: tl.constexpr):
+    """The columns alternate between gate and up."""
+    gates, ups = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+    return gated(gates, ups, GELU)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -144,6 +165,7 @@ def linear(
     OUTPUTS: tl.constexpr,
     BLOCKS: tl.constexpr,
     GATED: tl.constexpr,  # The weights' rows alternate between gate and up.
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DESCRIPTORS: tl.constexpr,  # `x` and `weights` are tensor descriptors, not pointers.
@@ -173,8 +195,7 @@ def linear(
 
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     if GATED:
-        gate, up = tl.split(tl.reshape(total, (ROWS, COLUMNS // 2, 2)))
-        total, column = gated(gate, up), left // 2 + tl.arange(0, COLUMNS // 2)
+        total, column = gate_pairs(total, GELU), left // 2 + tl.arange(0, COLUMNS // 2)
     at = row[:, None].to(tl.int64) * WIDTH + column[None, :]
     inside = (row[:, None] < rows) & (column[None, :] < WIDTH)
     if add is not None:

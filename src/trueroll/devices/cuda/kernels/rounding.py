@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from trueroll.devices.cuda.launch import device_function
+from trueroll.devices.reference import chains
 
 BLOCK, PAGE, SEGMENT_PAGES = tl.constexpr(128), tl.constexpr(64), tl.constexpr(16)
 RADIUS, LEVELS, TINY = tl.constexpr(4064.0), tl.constexpr(511.0), tl.constexpr(2.0**-40)
@@ -10,6 +11,7 @@ RADIUS, LEVELS, TINY = tl.constexpr(4064.0), tl.constexpr(511.0), tl.constexpr(2
 SHIFTER, SHIFTER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 LOG2_E = tl.constexpr(float.fromhex("0x1.715476p0"))
 LN2_HIGH, LN2_LOW = tl.constexpr(float.fromhex("0x1.62e4p-1")), tl.constexpr(float.fromhex("0x1.7f7d1cp-20"))
+GELU_CUBIC, GELU_LINEAR = map(tl.constexpr, chains.GELU)
 
 
 @device_function
@@ -108,10 +110,24 @@ def exp2(x):
 
 
 @device_function
-def gated(gate, up):
-    """silu(gate) * up"""
-    decay = exp(-tl.abs(gate))
-    return divide(tl.where(gate < 0, gate * decay, gate), decay + 1.0) * up
+def times_sigmoid(x, t):
+    decay = exp(-tl.abs(t))
+    return divide(tl.where(t < 0, decay * x, x), decay + 1.0)
+
+
+@device_function
+def gated(gate, up, GELU: tl.constexpr):
+    """silu(gate) * up, or gelu(gate) * up."""
+    return times_sigmoid(gate, gate * fma(gate * gate, GELU_CUBIC, GELU_LINEAR) if GELU else gate) * up
+
+
+@device_function
+def tree_sum(x):
+    """Adds the second half to the first, and again. A `tl.sum` of two terms has one value."""
+    if x.shape[1] > 1:
+        return tree_sum(tl.sum(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 1))
+    else:
+        return x
 
 
 @device_function

@@ -1,0 +1,86 @@
+"""What layers keep of earlier tokens: pages of KV, and slots of state."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trueroll.devices.cuda.launch import INTERPRETED
+from trueroll.devices.cuda.layout import PAGE, head_span
+from trueroll.models import DeltaSpec, ModelConfig
+
+
+class LayerKv(NamedTuple):
+    keys: Tensor
+    key_steps: Tensor
+    values: Tensor
+    value_steps: Tensor
+
+
+class LayerState(NamedTuple):
+    """See kernels/delta.py."""
+
+    recent: Tensor
+    matrices: Tensor
+
+
+class PagedKv:
+    """It starts as zeros: slots that were never written are masked, but must be finite."""
+
+    def __init__(self, config: ModelConfig, layers: int, pages: int, device: torch.device) -> None:
+        shape = layers, 2, pages, config.num_key_value_heads, PAGE
+        self._integers = _zeros((*shape, head_span(config)), "float16", device)
+        self._steps = _zeros(shape, "float32", device)
+        pairs = zip(self._integers, self._steps, strict=True)
+        self.layers = [LayerKv(integers[0], steps[0], integers[1], steps[1]) for integers, steps in pairs]
+
+    def copy(self, source: int, target: int) -> None:
+        if self.layers:
+            for tensor in (self._integers, self._steps):
+                tensor[:, :, target] = tensor[:, :, source]
+
+
+class States:
+    """For layers whose specs are equal."""
+
+    def __init__(self, specs: Sequence[DeltaSpec], slots: int, device: torch.device) -> None:
+        self._tensors = []
+        if specs:
+            spec = specs[0]
+            shapes = (spec.conv_size - 1, spec.conv_width), (spec.value_heads, spec.key_dim, spec.value_dim)
+            self._tensors = [_zeros((len(specs), slots, *shape), "float32", device) for shape in shapes]
+        self.layers = [LayerState(*tensors) for tensors in zip(*self._tensors, strict=True)]
+
+    def copy(self, source: int, target: int) -> None:
+        for tensor in self._tensors:
+            tensor[:, target] = tensor[:, source]
+
+
+class Stores:
+    """The three stores of a `Cache`, and each layer's part of one."""
+
+    def __init__(
+        self, config: ModelConfig, pages: int, window_pages: int, slots: int, device: torch.device
+    ) -> None:
+        full, windowed = _kv_layers(config, windowed=False), _kv_layers(config, windowed=True)
+        self.full = PagedKv(config, len(full), pages, device)
+        self.window = PagedKv(config, len(windowed), window_pages, device)
+        self.slots = States(list(config.delta_layers.values()), slots, device)
+        self.kv = dict(zip(full + windowed, self.full.layers + self.window.layers, strict=True))
+        self.states = dict(zip(config.delta_layers, self.slots.layers, strict=True))
+
+
+def kv_bytes_per_token(config: ModelConfig, windowed: bool) -> int:
+    return len(_kv_layers(config, windowed)) * 2 * config.num_key_value_heads * (2 * head_span(config) + 4)
+
+
+def _kv_layers(config: ModelConfig, windowed: bool) -> list[int]:
+    return [index for index, spec in config.attention_layers.items() if bool(spec.window) == windowed]
+
+
+def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:
+    if INTERPRETED:  # NumPy's cost no memory until they are written.
+        return torch.from_numpy(np.zeros(shape, dtype))
+    return torch.zeros(shape, dtype=getattr(torch, dtype), device=device)

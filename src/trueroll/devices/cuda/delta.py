@@ -1,0 +1,97 @@
+"""Gated DeltaNet, on the states of a cache's slots."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trueroll.devices.cuda.cache import LayerState, States
+from trueroll.devices.cuda.kernels import delta as kernels
+from trueroll.devices.cuda.launch import launch
+from trueroll.devices.cuda.layout import Layout, whole_sequences
+from trueroll.devices.cuda.ops import floats
+from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, recurrence_tile, row_tile
+from trueroll.models import DeltaSpec, ModelConfig
+
+
+class DeltaWeights(NamedTuple):
+    """In float32, with a checkpoint's shapes."""
+
+    conv: Tensor
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Tensor
+
+
+def cached_delta(
+    x: Tensor, layout: Layout, state: LayerState, spec: DeltaSpec, weights: DeltaWeights, eps: float
+) -> Tensor:
+    """A row of x is a token's q, k, v, z, b and a. Each sequence's slot moves on by its tokens."""
+    gpu, (tokens, width), heads = gpu_of(x.device), x.shape, spec.value_heads
+    assert (tokens, width) == (layout.shape.tokens, spec.conv_width + spec.output_width + 2 * heads)
+    qkv = _convolved(x, layout, state.recent, spec, weights.conv)
+
+    decays, betas, span = x.new_empty((tokens, heads)), x.new_empty((tokens, heads)), power_of_two(heads)
+    tile = row_tile(gpu, tokens, span)
+    grid, arguments = (parts_of(tokens, tile["ROWS"]),), (x, weights.a_log, weights.dt_bias, decays, betas)
+    launch(kernels.gates, grid, *arguments, tokens, WIDTH=width, HEADS=heads, SPAN=span, **tile)
+
+    outputs, tile = x.new_empty((tokens, spec.output_width)), recurrence_tile(gpu, spec.output_width)
+    launch(
+        kernels.recur,
+        (parts_of(spec.output_width, tile["ROWS"]), layout.shape.sequences),
+        *(outputs, qkv, decays, betas, state.matrices, layout.sequences),
+        KEY_HEADS=spec.key_heads,
+        HEADS=heads,
+        KEY_DIM=spec.key_dim,
+        VALUE_DIM=spec.value_dim,
+        **tile,
+    )
+
+    y, span = torch.empty_like(outputs), power_of_two(spec.value_dim)
+    tile = row_tile(gpu, tokens * heads, span)
+    launch(
+        kernels.gate_heads,
+        (parts_of(tokens * heads, tile["ROWS"]),),
+        *(x, outputs, weights.norm, y, tokens, float(eps)),
+        WIDTH=width,
+        CONV=spec.conv_width,
+        HEADS=heads,
+        VALUE_DIM=spec.value_dim,
+        SPAN=span,
+        **tile,
+    )
+    return y
+
+
+def _convolved(x: Tensor, layout: Layout, recent: Tensor, spec: DeltaSpec, conv: Tensor) -> Tensor:
+    gpu, tokens, sequences = gpu_of(x.device), len(x), layout.shape.sequences
+    qkv, span = x.new_empty((tokens, spec.conv_width)), max(spec.key_dim, 256)
+    sizes = {"WIDTH": x.shape[1], "CONV": spec.conv_width, "TAPS": spec.conv_size, "SPAN": span}
+    tile = row_tile(gpu, tokens, span)
+    launch(
+        kernels.convolve,
+        (parts_of(tokens, tile["ROWS"]), parts_of(spec.conv_width, span)),
+        *(x, conv, recent, layout.positions, layout.owners, layout.sequences, qkv, tokens),
+        query_scale=1 / math.sqrt(spec.key_dim),
+        KEY_HEADS=spec.key_heads,
+        KEY_DIM=spec.key_dim,
+        **sizes,
+        **tile,
+    )
+    tile = row_tile(gpu, sequences, span)
+    grid = parts_of(sequences, tile["ROWS"]), parts_of(spec.conv_width, span)
+    launch(kernels.keep_inputs, grid, x, recent, layout.sequences, sequences, **sizes, **tile)
+    return qkv
+
+
+def gated_delta(
+    x: Tensor, lengths: Sequence[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
+) -> Tensor:
+    """Over whole sequences that lie end to end. `weights` are the fields of `DeltaWeights`."""
+    layout = whole_sequences(lengths, config, x.device)
+    (state,) = States([spec], len(lengths), x.device).layers
+    held = DeltaWeights(*map(floats, weights))
+    return cached_delta(floats(x), layout, state, spec, held, config.rms_norm_eps)
