@@ -1,4 +1,4 @@
-"""Compiles what a Qwen3 launches, for GPUs that need not be there: python -m tests.cuda.compiling H100
+"""Compiles what real models launch, for GPUs that need not be there: python -m tests.cuda.compiling H100
 
 Tensors have no memory, and each launch only compiles. Prints a line of JSON for each kernel.
 """
@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,12 +25,13 @@ from tests.cuda.gpus import GPUS, tiles_of
 from tests.support.tiny import tiny_config
 from trueroll.devices import Batch, cuda
 from trueroll.devices.cpu import Kernels
-from trueroll.devices.cuda import ops, paged
+from trueroll.devices.cuda import delta, ops, paged
+from trueroll.devices.cuda.cache import States
 from trueroll.devices.cuda.layout import Layout, lay_out
 from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DRAW, Bitmasks
-from trueroll.models import ModelConfig
+from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig
 
 NOWHERE = torch.device("meta")
 HIDDEN, INNER, VOCAB, HEADS, KV_HEADS, DIM = 4096, 12288, 151936, 32, 8, 128  # Qwen3-8B
@@ -45,15 +47,39 @@ def matrix(outputs, inputs, gated=False):
     return ops.Matrix(empty(outputs, inputs, dtype=torch.float16), empty(outputs), None, inputs, gated, [])
 
 
-def attend(sequences, count, start, heads=HEADS):
-    sizes = {"num_attention_heads": heads, "num_key_value_heads": KV_HEADS, "head_dim": DIM}
-    config = ModelConfig.from_dict(tiny_config("qwen3", **sizes))
+def layout_of(config, sequences, count, start):
     columns = np.int32([[start], [count], [1]]).repeat(sequences, 1)
     batch = Batch(np.zeros(sequences * count, np.int32), *columns, np.zeros((sequences, 99), np.int32))
-    layout = Layout.on_device(*lay_out(batch, config, gpu_of(NOWHERE)), NOWHERE)
+    return Layout.on_device(*lay_out(batch, config, gpu_of(NOWHERE)), NOWHERE)
+
+
+def attend(sequences, count, start, heads=HEADS, kv_heads=KV_HEADS, dim=DIM, turned=DIM):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim}
+    config = ModelConfig.from_dict(tiny_config("qwen3", **sizes))
+    spec = replace(config.layers[0].attention, rope_frequencies=(1.0,) * (turned // 2))
     (kv,) = paged.PagedKv(config, 1, 99, NOWHERE).layers
-    qkv = empty(sequences * count, (heads + 2 * KV_HEADS) * DIM)
-    paged.paged_attention(qkv, layout, kv, config, config.layers[0].attention, [empty(DIM)] * 2)
+    qkv = empty(sequences * count, (heads + 2 * kv_heads) * dim)
+    paged.paged_attention(qkv, layout_of(config, sequences, count, start), kv, config, spec, [empty(dim)] * 2)
+
+
+def recur(sequences, count):
+    """Qwen3-Next's."""
+    spec = DeltaSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_size=4)
+    layout = layout_of(ModelConfig.from_dict(tiny_config()), sequences, count, 0)
+    weights = delta.DeltaWeights(empty(spec.conv_width, 1, 4), empty(32), empty(32), empty(128))
+    x = empty(sequences * count, spec.conv_width + spec.output_width + 64)
+    delta.cached_delta(x, layout, *States([spec], 9, NOWHERE).layers, spec, weights, 1e-6)
+
+
+def run_experts(tokens):
+    """Qwen3-Next's, and GLM-4.5's router as if it had groups."""
+    spec, hidden = ExpertsSpec(count=512, per_token=10, intermediate_size=512, renormalize=True), 2048
+    routing = cuda.route(empty(tokens, 512), spec)
+    matrices = matrix(512 * 1024, hidden, True), matrix(512 * hidden, 512)
+    slots = empty(tokens, dtype=torch.int32)
+    cuda.mix_experts(cuda.to_operand(empty(tokens, hidden)), *routing, *matrices, slots)
+    grouped = replace(spec, count=160, per_token=8, sigmoid=True, groups=8, groups_per_token=4)
+    cuda.route(empty(tokens, 160), grouped, empty(160))
 
 
 def draw(rows):
@@ -74,13 +100,20 @@ def launch_all(extra):
     cuda.embed(empty(rows, dtype=torch.int32), matrix(VOCAB, HIDDEN))
     cuda.rms_norm(empty(rows, HIDDEN), empty(HIDDEN), 1e-6)
     cuda.swiglu(empty(rows, 2 * INNER))
+    cuda.linear(empty(rows, HIDDEN), matrix(2 * INNER, HIDDEN, True), activation="gelu")
+    cuda.gate(empty(rows, HIDDEN), empty(rows, HIDDEN))
     for tokens, outputs in ((rows, VOCAB), (48 + extra, VOCAB), (2048 + extra, (HEADS + 2 * KV_HEADS) * DIM)):
         cuda.linear(empty(tokens, HIDDEN), matrix(outputs, HIDDEN))
-        cuda.linear(empty(tokens, HIDDEN), matrix(2 * INNER, HIDDEN, True), norm=empty(HIDDEN), eps=1e-6)
+        normed = cuda.to_operand(empty(tokens, HIDDEN), empty(HIDDEN), 1e-6)
+        cuda.linear(normed, matrix(2 * INNER, HIDDEN, True))
         cuda.linear(empty(tokens, INNER), matrix(HIDDEN, INNER), add=empty(tokens, HIDDEN))
     for count, start in ((1, 0), (1, 3000), (30 + extra, 3000), (2000 + extra, 3000)):
         attend(rows, count, start + extra)
     attend(rows, 1, extra, heads=16)  # Qwen3-1.7B
+    for count in (1, 2000 + extra):
+        attend(rows, count, extra, heads=16, kv_heads=2, dim=256, turned=64)  # Qwen3-Next
+        recur(rows, count)
+        run_experts(rows * count)
     draw(rows)
 
 
@@ -90,7 +123,13 @@ def control(x):
     square = x + tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     values = tl.load(square)
     halves = values.to(tl.float16)
-    tl.store(square, (tl.dot(halves, halves) + values) / values)
+    tl.store(square, (tl.dot(halves, halves) + values) / tl.sum(values, 1, keep_dims=True))
+
+
+def float_sums(ttir):
+    """How many terms each float `tl.sum` has. With more than two, its value depends on the layout."""
+    reductions = re.findall(r'"tt\.reduce".*?axis = (\d+)(.*?)\}\) : \(tensor<([\dx]+)x', ttir, re.DOTALL)
+    return sorted({int(shape.split("x")[int(axis)]) for axis, body, shape in reductions if "addf" in body})
 
 
 def describe(kernel):
@@ -109,6 +148,7 @@ def describe(kernel):
         "shared": kernel.metadata.shared,
         "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
         "inexact": sorted(set(INEXACT.findall(ptx))),
+        "float_sums": float_sums(kernel.asm["ttir"]),
         # A product that starts from a running sum has been folded into the tensor core's accumulator.
         "accumulates": any(
             not start.startswith("%cst") for start in re.findall(r"tt\.dot \S+ \S+ (\S+)", kernel.asm["ttir"])

@@ -9,8 +9,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
 pytest.importorskip("triton", minversion="3.9")
 
+from tests.cuda.gpus import GPUS
 from trueroll.devices.cpu import Kernels
 from trueroll.devices.cuda import CudaDevice
+from trueroll.devices.cuda.tiles import gpu_of
 
 
 @pytest.fixture(scope="session")
@@ -26,3 +28,10 @@ def device(cpu):
 @pytest.fixture(scope="session")
 def put(device):
     return device.sampler.upload
+
+
+@pytest.fixture(scope="session")
+def gpus(device):
+    """The interpreter can stand in for any."""
+    gpu = gpu_of(device.torch_device)
+    return [gpu] if gpu else list(GPUS.values())

@@ -1,4 +1,4 @@
-"""What the interpreter cannot show: the code that each GPU would run, at Qwen3's shapes."""
+"""What the interpreter cannot show: the code that each GPU would run, at the shapes of Qwen3 and Qwen3-Next."""
 
 import json
 import subprocess
@@ -29,7 +29,7 @@ def kernels(compiled):
 
 def test_the_checks_catch_a_careless_kernel(compiled):
     (control,) = [kernel for kernel in compiled if kernel["name"] == "control"]
-    assert control["accumulates"] and "div.full.f32" in control["inexact"]
+    assert control["accumulates"] and "div.full.f32" in control["inexact"] and control["float_sums"] == [16]
 
 
 def test_every_kernel_compiles_once_for_all_batch_sizes(kernels):
@@ -45,8 +45,12 @@ def test_each_fits_the_registers_and_the_shared_memory(kernels):
 
 def test_products_are_on_tensor_cores_and_start_from_zero(kernels):
     for kernel in kernels:
-        assert kernel["tensor_cores"] == (kernel["name"] in ("linear", "attend")), kernel
+        assert kernel["tensor_cores"] == (kernel["name"] in ("linear", "grouped_linear", "attend")), kernel
         assert not kernel["accumulates"], kernel
+
+
+def test_no_float_sum_has_more_than_two_terms(kernels):
+    assert {terms for kernel in kernels for terms in kernel["float_sums"]} == {2}
 
 
 def test_no_instruction_is_approximate(kernels):

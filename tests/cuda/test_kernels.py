@@ -3,39 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.cuda.gpus import GPUS, tiles_of
-from tests.support.arrays import attention_shape, normal, same_bits
+from tests.cuda.arrays import F32, same, uneven, with_faults
+from tests.cuda.gpus import tiles_of
+from tests.support.arrays import attention_shape, normal
 from trueroll.core.arithmetic import INT16
 from trueroll.devices import Batch, cuda
 from trueroll.devices.cuda import paged
 from trueroll.devices.cuda.layout import Layout, lay_out
 from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
-
-F32 = np.float32
-
-
-def uneven(seed, rows, width):
-    """Rows with outliers, which give integers above 2048; and rows of zeros, denormals and huge values."""
-    x = normal(seed, rows, width) * np.exp(normal(seed + 100, rows, width) * F32(1.5))
-    x[2:6] *= F32([[0], [1e-42], [1e-15], [1e12]])
-    return x
-
-
-def with_faults(x):
-    x[6, 0], x[7, -1] = np.nan, -np.inf
-    return x
-
-
-def same(tensor, array):
-    """Which NaN it is differs from machine to machine."""
-    return same_bits(*(np.where(np.isnan(one), F32(np.nan), one) for one in (tensor.cpu().numpy(), array)))
-
-
-@pytest.fixture(scope="module")
-def gpus(device):
-    """The interpreter can stand in for any."""
-    gpu = gpu_of(device.torch_device)
-    return [gpu] if gpu else list(GPUS.values())
+from trueroll.devices.reference import chains
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +28,7 @@ def test_linear(cpu, put, tiles):
     for tile in tiles:
         assert same(cuda.linear(put(x), ours, add=put(add), tile=tile), cpu.linear(x, theirs) + add)
     normed = cpu.linear(cpu.rms_norm(x, norm, 1e-6, INT16), theirs)
-    assert same(cuda.linear(put(x), ours, norm=put(norm), eps=1e-6), normed)
+    assert same(cuda.linear(cuda.to_operand(put(x), put(norm), 1e-6), ours), normed)
 
 
 def test_sums_at_the_bound_are_exact(cpu, put, tiles):
@@ -72,6 +48,22 @@ def test_swiglu_alone_and_within_a_matmul(cpu, put, tiles):
     assert same(cuda.swiglu(put(both)), wanted)
     for tile in tiles:
         assert same(cuda.linear(put(x), gated, tile=tile), wanted)
+
+
+def test_gelu_alone_and_within_a_matmul_of_one_fused_part(cpu, put):
+    x, weights, bias = uneven(0, 9, 140), normal(1, 90, 140), normal(2, 90)
+    both = cpu.linear(x, cpu.pack([weights], INT16, [bias]))
+    with np.errstate(over="ignore"):
+        wanted = chains.swiglu(*np.split(both, 2, axis=1), "gelu")
+    assert same(cuda.swiglu(put(both), "gelu"), wanted)
+    gated = cuda.pack([put(weights)], [put(bias)], gated=True)
+    assert same(cuda.linear(put(x), gated, activation="gelu"), wanted)
+
+
+@pytest.mark.parametrize("width", [1, 1100])
+def test_gate(put, width):
+    x, gates = uneven(0, 9, 1100), uneven(1, 9, width)
+    assert same(cuda.gate(put(x), put(gates)), chains.times_sigmoid(x, gates))
 
 
 @pytest.mark.parametrize("width", [7, 256, 2600])
@@ -97,7 +89,7 @@ def test_rows_that_take_several_programs_as_on_a_gpu(cpu, put, gpus):
     with tiles_of(gpus[0]):
         ours = cuda.pack([cuda.merge_lora(put(weights), put(a), put(b), 0.5)])
         assert same(cuda.linear(put(x), ours), cpu.linear(x, theirs))
-        assert same(cuda.linear(put(x), ours, norm=put(norm), eps=1e-6), cpu.linear(normed, theirs))
+        assert same(cuda.linear(cuda.to_operand(put(x), put(norm), 1e-6), ours), cpu.linear(normed, theirs))
         assert same(cuda.embed(put(np.array([10, 0])), ours), cpu.rounded(merged, INT16)[[10, 0]])
         assert same(cuda.swiglu(put(logits)), cpu.swiglu(logits, INT16))
         assert same(cuda.log_softmax(put(logits)), cpu.log_softmax(logits))

@@ -39,13 +39,13 @@ def break_tensor_cores(monkeypatch):
 def test_every_instruction_set_passes(trueroll, monkeypatch, isa):
     monkeypatch.setenv("TRUEROLL_ISA", isa)
     status, out, _ = trueroll("selftest", "--device", "cpu")
-    assert (status, out.count(" ok "), out.splitlines()[0]) == (0, 6, f"cpu, {isa}")
+    assert (status, out.count(" ok "), out.splitlines()[0]) == (0, 9, f"cpu, {isa}")
 
 
 @pytest.mark.slow
 def test_the_gpu_passes_with_each_tile_and_from_a_graph(trueroll):
     status, out, _ = trueroll("selftest", "--device", "cuda", "--repeats", 1)
-    assert (status, out.count(" ok "), out.count("tiles of"), out.count("graph")) == (0, 9, 3, 1), out
+    assert (status, out.count(" ok "), out.count("tiles of"), out.count("graph")) == (0, 14, 5, 1), out
 
 
 def test_the_sums_reach_the_bound(cpu):

@@ -3,13 +3,15 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 
 from trueroll.devices.base import Device, Floats
 from trueroll.devices.cuda import ops
+from trueroll.devices.cuda.experts import group_by_expert, grouped_linear
 from trueroll.devices.cuda.launch import INTERPRETED
-from trueroll.devices.cuda.tiles import Gpu, MatmulTile, gpu_of, matmul_tiles
+from trueroll.devices.cuda.tiles import Gpu, MatmulTile, expert_tiles, gpu_of, matmul_tiles
 from trueroll.devices.selftest.cases import Multiply
 
 _H100 = Gpu(90, 227 * 1024, 132)
@@ -22,9 +24,20 @@ def matmuls_of(device: Device, short: bool) -> dict[str, Multiply]:
     def multiply(tile: MatmulTile, x: Floats, weights: Floats) -> Floats:
         return download(ops.linear(upload(x), ops.pack([upload(weights)]), tile=tile))
 
-    tiles = matmul_tiles(gpu_of(device.torch_device) or _H100)
-    chosen = tiles[-1:] if INTERPRETED and short else tiles  # The interpreter is slow on small tiles.
-    return {f"tiles of {tile.rows} x {tile.columns}": partial(multiply, tile) for tile in chosen}
+    def by_experts(tile: MatmulTile, x: Floats, weights: Floats) -> Floats:
+        """Two experts have the same weights, and each gets some of the rows."""
+        groups = group_by_expert(upload((np.arange(len(x))[:, None] % 3 == 0).astype(np.int32)), 2)
+        matrix = ops.pack([upload(np.stack([weights, weights]))])
+        return download(grouped_linear(ops.to_operand(upload(x)), matrix, groups, tile))
+
+    gpu, matmuls = gpu_of(device.torch_device) or _H100, dict[str, Multiply]()
+    for name, tiles, run in (
+        ("tiles", matmul_tiles(gpu), multiply),
+        ("experts' tiles", expert_tiles(gpu), by_experts),
+    ):
+        for tile in tiles[-1:] if INTERPRETED and short else tiles:  # The interpreter is slow on small tiles.
+            matmuls[f"{name} of {tile.rows} x {tile.columns}"] = partial(run, tile)
+    return matmuls
 
 
 def describe_gpu(device: Device) -> str:

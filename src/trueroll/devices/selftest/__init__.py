@@ -11,7 +11,16 @@ from typing import NamedTuple
 from trueroll.core import BackendError
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.base import Device
-from trueroll.devices.selftest.cases import DIGESTS, Arrays, ModelCases, digest, draws, sums_at_the_bound
+from trueroll.devices.selftest.cases import (
+    DIGESTS,
+    FAMILIES,
+    Arrays,
+    ModelCases,
+    digest,
+    draws,
+    family_steps,
+    sums_at_the_bound,
+)
 
 
 class Check(NamedTuple):
@@ -40,6 +49,8 @@ def checks(device: Device, short: bool = False) -> Iterator[Check]:
     yield Check("a segment's edge", DIGESTS["edge"], model.segment_edge)
     if not short:
         yield Check("a large batch", DIGESTS["large"], model.large_batch)
+    for model_type, (name, *_) in FAMILIES.items():
+        yield Check(name, DIGESTS[model_type], partial(family_steps, device, model_type))
     yield Check("the sampler", DIGESTS["sampler"], partial(draws, device))
 
 

@@ -26,6 +26,9 @@ DIGESTS = {
     "decode": "85506db76c56191bdf7f887a2036eb9d",
     "edge": "f929f4e24d7735c3c1bc5f88f8b6a1dd",
     "large": "3c2462660cf790878a01e03cf0acf8bb",
+    "gemma3_text": "",
+    "glm4_moe": "",
+    "qwen3_next": "",
     "sampler": "33f843f4a5b06f669a7721cc2bb6fb25",
 }
 _CONFIG = {
@@ -42,6 +45,31 @@ _CONFIG = {
     "use_sliding_window": True,
     "sliding_window": 70,
     "max_window_layers": 1,  # Only the second layer has the window.
+}
+_SMALL = {"vocab_size": 200, "hidden_size": 136, "intermediate_size": 40, "num_hidden_layers": 2}
+_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 24}
+# Between them, these families take every kernel, and each branch of the router. Values are a check's name,
+# how many tokens its long sequence starts with, and the config.
+FAMILIES: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "gemma3_text": (
+        "GELU, and heads of 256",
+        70,
+        {"head_dim": 256, "sliding_window": 9, "sliding_window_pattern": 2},
+    ),
+    "glm4_moe": (
+        "experts, in groups",
+        300,  # Several programs group its tokens at once.
+        {"head_dim": 64, "n_routed_experts": 6, "num_experts_per_tok": 4, "n_group": 3, "topk_group": 2}
+        | {"routed_scaling_factor": 2.5},
+    ),
+    "qwen3_next": (
+        "Gated DeltaNet, with experts",
+        6,
+        {"head_dim": 128, "full_attention_interval": 2, "mlp_only_layers": [0], "norm_topk_prob": False}
+        | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_conv_kernel_dim": 4}
+        | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+        | {"num_experts": 5, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 24},
+    ),
 }
 _DRAWS: Sequence[dict[str, float]] = (
     {},
@@ -81,6 +109,17 @@ def draws(device: Device) -> Arrays:
     return [sampled.tokens.astype(np.int32), sampled.logprobs, sampled.mask_ids, sampled.mask_logprobs]
 
 
+def family_steps(device: Device, model_type: str) -> Arrays:
+    """Prefill, and then two steps of decode; a GPU replays the second from a graph."""
+    _, tokens, settings = FAMILIES[model_type]
+    model = _load(device, {"model_type": model_type, **_SMALL, **settings})
+    cache, table = device.new_cache(model, 7, slots=7), [2, 3, 4, 5, 6]
+    logits = [_step(model, cache, (0, tokens, table), (0, 2, [0]), (0, 1, [1]))]
+    for n in range(2):
+        logits.append(_step(model, cache, (1 + n, 1, [1]), (tokens + n, 1, table), (2 + n, 1, [0])))
+    return logits
+
+
 class ModelCases:
     """Steps of a small Qwen3. Each case has a new cache, in which pages 0 and 1 hold a prompt."""
 
@@ -89,49 +128,56 @@ class ModelCases:
 
     def prefill(self) -> Arrays:
         cache = self._cache()
-        logits = self._step(cache, (128, 70, [0, 1, 3, 2]), (0, 5, [4]))
+        logits = _step(self._model, cache, (128, 70, [0, 1, 3, 2]), (0, 5, [4]))
         return [np.frombuffer(self._model.fingerprint.encode(), np.uint8), logits]
 
     def decode(self, replayed: bool = False) -> Arrays:
         """A GPU runs the first step of a shape eagerly, and replays later ones from its graph."""
         cache = self._cache()
         if replayed:
-            self._step(cache, *[(0, 1, [page]) for page in (5, 6, 7, 8)])
-        return [self._step(cache, (128, 1, [0, 1, 2]), (64, 1, [0, 3]), (0, 1, [4]))]
+            _step(self._model, cache, *[(0, 1, [page]) for page in (5, 6, 7, 8)])
+        return [_step(self._model, cache, (128, 1, [0, 1, 2]), (64, 1, [0, 3]), (0, 1, [4]))]
 
     def segment_edge(self) -> Arrays:
         """The first segment ends at position 1,024. To get there at once, the page table repeats itself."""
         cache, table = self._cache(), [0, 1] * 7 + [0, 2, 3]
         feeds = (960, 70, table), (1030, 1, table), (1031, 1, table)
-        return [self._step(cache, feed) for feed in feeds]
+        return [_step(self._model, cache, feed) for feed in feeds]
 
     def large_batch(self) -> Arrays:
         """With this many tokens, a GPU takes a sequence's segments in turn, and not side by side."""
         others = [(0, 500, list(range(first, first + 8))) for first in (4, 12, 20, 28)]
-        return [self._step(self._cache(), (960, 70, [0, 1] * 7 + [0, 2, 3]), *others)]
+        return [_step(self._model, self._cache(), (960, 70, [0, 1] * 7 + [0, 2, 3]), *others)]
 
     @cached_property
     def _model(self) -> Model:
-        config = ModelConfig.from_dict(_CONFIG)
-        tensors = {
-            name: _uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
-            for name, shape in decoder.weight_shapes(config).items()
-        }
-        return self._device.load(config, Checkpoint.from_memory(tensors), INT16, {})
+        return _load(self._device, _CONFIG)
 
     def _cache(self) -> Cache:
         cache = self._device.new_cache(self._model, 36)
-        self._step(cache, (0, 128, [0, 1]))
+        _step(self._model, cache, (0, 128, [0, 1]))
         return cache
 
-    def _step(self, cache: Cache, *feeds: _Feed) -> Floats:
-        """The logits of each sequence's last 8 tokens."""
-        starts, counts, tables = zip(*feeds, strict=True)
-        ids = [(p * p + table[-1]) % 200 for at, count, table in feeds for p in range(at, at + count)]
-        pages = [table + [0] * (max(map(len, tables)) - len(table)) for table in tables]
-        columns = ids, starts, counts, np.minimum(counts, 8), pages
-        outputs = self._device.forward(self._model, cache, Batch(*(np.array(c, np.int32) for c in columns)))
-        return self._device.sampler.download(self._device.logits(self._model, outputs))
+
+def _load(device: Device, settings: dict[str, Any]) -> Model:
+    config = ModelConfig.from_dict(settings)
+    tensors = {
+        name: _uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
+        for name, shape in decoder.weight_shapes(config).items()
+    }
+    return device.load(config, Checkpoint.from_memory(tensors), INT16, {})
+
+
+def _step(model: Model, cache: Cache, *feeds: _Feed) -> Floats:
+    """The logits of each sequence's last 8 tokens. Its state slot has the number of its first page."""
+    starts, counts, tables = zip(*feeds, strict=True)
+    ids = [(p * p + table[-1]) % 200 for at, count, table in feeds for p in range(at, at + count)]
+    pages = [table + [0] * (max(map(len, tables)) - len(table)) for table in tables]
+    columns = ids, starts, counts, np.minimum(counts, 8), pages
+    slots = np.array([table[0] for table in tables], np.int32) if model.state_bytes else None
+    batch = Batch(*(np.array(column, np.int32) for column in columns))._replace(slots=slots)
+    outputs = model.device.forward(model, cache, batch)
+    return model.device.sampler.download(model.device.logits(model, outputs))
 
 
 def _uniform(name: str, *shape: int) -> Floats:

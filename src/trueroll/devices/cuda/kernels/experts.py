@@ -54,8 +54,7 @@ def route(
         group, group_merits = expert // (EXPERTS // GROUPS), tl.zeros((ROWS, SPAN), tl.float32)
         for number in range(GROUPS):
             two = tl.where(best(merits, expert, group == number, 2), merits, 0.0)
-            # All other terms are 0, so this sum has one value in any order.
-            group_merits = tl.where(group == number, tl.sum(two, 1, keep_dims=True), group_merits)
+            group_merits = tl.where(group == number, tree_sum(two), group_merits)
         merits = tl.where(best(group_merits, group, real, GROUPS_PER_TOKEN), merits, float("-inf"))
     chosen = best(merits, expert, real, PER_TOKEN)
 
