@@ -1,4 +1,4 @@
-"""What the interpreter cannot show: the code that each GPU would run, at the shapes of Qwen3 and Qwen3-Next."""
+"""What the interpreter cannot show: the code that each GPU would run, at real models' shapes."""
 
 import json
 import subprocess
