@@ -111,7 +111,7 @@ def launch_all(extra):
         attend(rows, count, start + extra)
     attend(rows, 1, extra, heads=16)  # Qwen3-1.7B
     for count in (1, 2000 + extra):
-        attend(rows, count, extra, heads=16, kv_heads=2, dim=256, turned=64)  # Qwen3-Next
+        attend(rows, count, 3000 + extra, heads=16, kv_heads=2, dim=256, turned=64)  # Qwen3-Next
         recur(rows, count)
         run_experts(rows * count)
     draw(rows)

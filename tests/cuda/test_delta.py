@@ -71,6 +71,6 @@ def test_steps_go_on_from_a_slot_under_a_gpus_tiles(device, put, gpus, value_dim
 def test_a_fault_reaches_only_its_sequences_later_tokens(put, column):
     spec = spec_of(1, 2, 4, 8, 4)
     x, weights = inputs(spec, 5)
-    x[1, column] = np.nan
+    x[1, column] = np.inf
     y = cuda.gated_delta(put(x), [3, 2], CONFIG, spec, [*map(put, weights)])
     assert y.isnan().any(1).tolist() == [False, True, True, False, False]

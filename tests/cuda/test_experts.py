@@ -37,8 +37,10 @@ def test_routing_with_ties_and_extremes(put, spec):
 @pytest.mark.parametrize("spec", ROUTERS.values(), ids=ROUTERS)
 def test_a_faulty_token_gets_real_experts_and_stays_faulty(put, spec):
     """An id out of range, or one given twice, would make the grouping write out of bounds."""
-    ids, weights = cuda.route(put(np.full((1, spec.count), np.nan, np.float32)), spec)
-    assert ids.tolist() == [[*range(spec.per_token)]] and weights.isnan().all()
+    logits, bias = normal(0, 3, spec.count), put(normal(1, spec.count)) if spec.sigmoid else None
+    logits[:, -1] = np.nan, np.inf, -np.inf
+    ids, weights = cuda.route(put(logits), spec, bias)
+    assert ids.tolist() == [[*range(spec.per_token)]] * 3 and weights.isnan().all()
 
 
 def mixture(tokens, hidden=136, inner=20):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support.arrays import normal, same_bits
+from tests.support.families import FAMILIES, family_folder, family_tensors
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import BFLOAT16, FLOAT32, INT16
@@ -28,14 +29,24 @@ class Both:
 
     def __init__(self, folder, cpu, device, pages=40):
         self.models = [Model.load(folder, INT16, one) for one in (CpuDevice(cpu), device)]
-        self.caches = [model.device.new_cache(model, pages) for model in self.models]
+        self.caches = [model.device.new_cache(model, pages, slots=pages) for model in self.models]
+        self.last_page = pages - 1
+
+    def fork(self, source, target):
+        for cache in self.caches:
+            cache.copy_page(source, target)
+            cache.copy_window_page(self.last_page - source, self.last_page - target)
+            cache.copy_state(source, target)
 
     def update(self, tensors, adapters=None):
         self.models = [model.with_weights(tensors, adapters) for model in self.models]
         assert self.models[0].fingerprint == self.models[1].fingerprint
 
     def step(self, *sequences):
-        """Each is (start, count, outputs, pages). Its ids follow from its positions and its last page."""
+        """Each is (start, count, outputs, pages). Its ids follow from its positions and its last page.
+
+        Its state slot has the number of its first page, and its window pages are the others, mirrored.
+        """
         ids = [
             (7 * p + pages[-1]) % 203
             for start, count, _, pages in sequences
@@ -45,11 +56,17 @@ class Both:
         for table, one in zip(tables, sequences, strict=True):
             table[: len(one[3])] = one[3]
         columns = np.array([one[:3] for one in sequences], np.int32).T.copy()
-        batch, logits = Batch(np.array(ids, np.int32), *columns, tables), []
+        batch = Batch(np.array(ids, np.int32), *columns, tables, self.last_page - tables, tables[:, 0].copy())
+        logits, routings = [], []
         for model, cache in zip(self.models, self.caches, strict=True):
+            if specs := list(model.config.expert_layers.values()):
+                batch = batch._replace(
+                    routing=np.full((len(ids), len(specs), specs[0].per_token), -1, np.int32)
+                )
             outputs = model.device.forward(model, cache, batch)
+            routings.append(batch.routing)
             logits.append(model.device.sampler.download(model.device.logits(model, outputs)))
-        assert np.isfinite(logits[0]).all() and same_bits(*logits)
+        assert np.isfinite(logits[0]).all() and same_bits(*logits) and np.array_equal(*routings)
         return logits[0]
 
 
@@ -59,9 +76,32 @@ def test_chunks_pages_and_decode_give_the_cpus_logits(tmp_path, cpu, device, fam
     assert both.models[0].fingerprint == both.models[1].fingerprint
     both.step((0, 70, 0, [5, 2]))
     both.step((70, 61, 3, [5, 2, 9]), (0, 5, 5, [1]), (64, 2, 1, [5, 7]))
-    for cache in both.caches:
-        cache.copy_page(9, 0)
+    both.fork(9, 0)
     both.step((131, 1, 1, [5, 2, 9]), (131, 1, 1, [5, 2, 0]), (5, 1, 1, [1]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_gives_the_cpus_logits_and_routing(cpu, device, family):
+    """Through chunks, a fork, and a graph that is recorded for one batch and replayed for another."""
+    both = Both(family_folder(family), cpu, device)
+    assert both.models[0].fingerprint == both.models[1].fingerprint
+    tokens = 5 if both.models[0].state_bytes else 75  # Past each window; but a recurrence is slow.
+    both.step((0, 2, 1, [0]), (0, tokens, 2, [5, 2]))
+    both.fork(0, 3)
+    both.step((2, 1, 1, [3]), (tokens, 1, 1, [5, 2]), (0, 1, 1, [1]))  # Padding names page 0 and slot 0.
+    both.step((tokens + 1, 1, 1, [5, 2]), (2, 1, 1, [0]), (3, 1, 1, [3]))
+    assert len(both.caches[1].graphs) == 1
+
+
+def test_each_expert_merges_its_own_adapter(cpu, device):
+    both, experts = Both(family_folder("olmoe"), cpu, device), "model.layers.1.mlp.experts"
+    before = both.models[1].fingerprint
+    adapters = {
+        f"{experts}.gate_up_proj": (normal(0, 6, 3, 72), normal(1, 6, 80, 3), 0.3),
+        f"{experts}.down_proj": (normal(2, 6, 3, 40), normal(3, 6, 72, 3), 0.3),
+    }
+    both.update(family_tensors("olmoe"), adapters)
+    assert both.models[1].fingerprint != before
 
 
 def test_a_graph_replays_on_new_inputs_and_its_padding_stores_nothing(tiny_model, cpu, device):

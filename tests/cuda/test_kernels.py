@@ -63,7 +63,9 @@ def test_gelu_alone_and_within_a_matmul_of_one_fused_part(cpu, put):
 @pytest.mark.parametrize("width", [1, 1100])
 def test_gate(put, width):
     x, gates = uneven(0, 9, 1100), uneven(1, 9, width)
-    assert same(cuda.gate(put(x), put(gates)), chains.times_sigmoid(x, gates))
+    wanted = chains.times_sigmoid(x, gates)
+    gates[6:8], wanted[6:8] = F32([[np.inf], [-np.inf]]), np.nan
+    assert same(cuda.gate(put(x), put(gates)), wanted)
 
 
 @pytest.mark.parametrize("width", [7, 256, 2600])

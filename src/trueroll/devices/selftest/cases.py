@@ -26,9 +26,9 @@ DIGESTS = {
     "decode": "85506db76c56191bdf7f887a2036eb9d",
     "edge": "f929f4e24d7735c3c1bc5f88f8b6a1dd",
     "large": "3c2462660cf790878a01e03cf0acf8bb",
-    "gemma3_text": "",
-    "glm4_moe": "",
-    "qwen3_next": "",
+    "gemma3_text": "1653f231c60cdabcb90e6df1e64826e8",
+    "glm4_moe": "17588043059ca7c3e816d46413514d06",
+    "qwen3_next": "ca55dd610ecc998901b79488afb60887",
     "sampler": "33f843f4a5b06f669a7721cc2bb6fb25",
 }
 _CONFIG = {

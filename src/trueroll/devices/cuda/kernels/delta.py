@@ -10,6 +10,7 @@ import triton.language as tl
 from trueroll.devices.cuda.kernels.rounding import (
     divide,
     exp,
+    finite_or_nan,
     fma,
     own_rows,
     rms_scale,
@@ -116,11 +117,11 @@ def gates(
     token, head = own_rows(ROWS), tl.arange(0, SPAN)[None, :]
     real = head < HEADS
     inside, b = (token < tokens) & real, x + token * WIDTH + (WIDTH - 2 * HEADS) + head
-    tl.store(betas + token * HEADS + head, times_sigmoid(1.0, tl.load(b, inside, 0.0)), inside)
+    tl.store(betas + token * HEADS + head, times_sigmoid(1.0, finite_or_nan(tl.load(b, inside, 0.0))), inside)
     log_rate = tl.load(a_log + head, real, 0.0)
     rate = exp(-tl.abs(log_rate))
     rate = tl.where(log_rate > 0, divide(1.0, rate), rate)
-    time = softplus(tl.load(b + HEADS, inside, 0.0) + tl.load(dt_bias + head, real, 0.0))
+    time = softplus(finite_or_nan(tl.load(b + HEADS, inside, 0.0) + tl.load(dt_bias + head, real, 0.0)))
     tl.store(decays + token * HEADS + head, exp(-(rate * time)), inside)
 
 
@@ -147,10 +148,10 @@ def recur(
     row = top + tl.arange(0, ROWS)[:, None]
     # Rows that share a head load its query and key once.
     head = top // VALUE_DIM if VALUE_DIM % ROWS == 0 else tl.minimum(row // VALUE_DIM, HEADS - 1)
-    live = (row < VALUES) & (count > 0)
+    live = row < tl.where(count > 0, VALUES, 0)  # A sequence of no tokens is padding.
     states += tl.load(sequence + 3).to(tl.int64) * (VALUES * KEY_DIM)
     states += (head * KEY_DIM + d) * VALUE_DIM + (row - head * VALUE_DIM)
-    state = tl.load(states, live & (start > 0), 0.0)
+    state = tl.where(start > 0, tl.load(states, live, 0.0), 0.0)
 
     key_columns = head // (HEADS // KEY_HEADS) * KEY_DIM + d
     for offset in range(count):

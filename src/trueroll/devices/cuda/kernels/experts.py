@@ -7,14 +7,23 @@ import triton
 import triton.language as tl
 
 from trueroll.devices.cuda.kernels.matmul import gate_pairs
-from trueroll.devices.cuda.kernels.rounding import BLOCK, divide, exp, fma, own_rows, times_sigmoid, tree_sum
+from trueroll.devices.cuda.kernels.rounding import (
+    BLOCK,
+    divide,
+    exp,
+    fma,
+    is_finite,
+    largest,
+    own_rows,
+    times_sigmoid,
+    tree_sum,
+)
 from trueroll.devices.cuda.launch import device_function
 
 
 @device_function
 def best(merits, numbers, allowed, count):
-    """Marks the columns of the `count` best numbers. Ties go to the lower. A NaN too is chosen only once."""
-    merits = tl.where(merits == merits, merits, float("-inf"))
+    """Marks the columns of the `count` best numbers. Ties go to the lower."""
     chosen = tl.zeros(merits.shape, tl.int1)
     for _ in range(count):
         left = allowed & ~chosen
@@ -22,6 +31,14 @@ def best(merits, numbers, allowed, count):
         first = tl.min(tl.where(left & (merits == top), numbers, merits.shape[1]), 1, keep_dims=True)
         chosen |= left & (numbers == first)
     return chosen
+
+
+@device_function
+def sum_of_best_two(merits, allowed):
+    merits = tl.where(allowed, merits, float("-inf"))
+    top = tl.max(merits, 1, keep_dims=True)
+    tied = tl.sum((merits == top).to(tl.int32), 1, keep_dims=True) > 1
+    return top + tl.where(tied, top, tl.max(tl.where(merits < top, merits, float("-inf")), 1, keep_dims=True))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -41,20 +58,25 @@ def route(
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
 ):
+    """A token with a logit or bias that is not finite gets the first experts, and weights of NaN."""
     token, expert = own_rows(ROWS), tl.arange(0, SPAN)[None, :]
     real = expert < EXPERTS
-    merits = tl.load(logits + token * EXPERTS + expert, (token < tokens) & real, float("-inf"))
+    merits = tl.load(logits + token * EXPERTS + expert, (token < tokens) & real, 0.0)
+    sound = is_finite(largest(merits, 0.0))
+    if bias is not None:
+        biases = tl.load(bias + expert, real, 0.0)
+        sound &= is_finite(largest(biases, 0.0))
+    merits = tl.where(real, tl.where(sound, merits, 0.0), float("-inf"))
     if SIGMOID:
         scores = times_sigmoid(1.0, merits)
-        merits = scores if bias is None else scores + tl.load(bias + expert, real, 0.0)
+        merits = scores if bias is None else scores + tl.where(sound, biases, 0.0)
     else:
         scores = exp(merits - tl.max(merits, 1, keep_dims=True))
 
     if GROUPS_PER_TOKEN < GROUPS:
         group, group_merits = expert // (EXPERTS // GROUPS), tl.zeros((ROWS, SPAN), tl.float32)
         for number in range(GROUPS):
-            two = tl.where(best(merits, expert, group == number, 2), merits, 0.0)
-            group_merits = tl.where(group == number, tree_sum(two), group_merits)
+            group_merits = tl.where(group == number, sum_of_best_two(merits, group == number), group_merits)
         merits = tl.where(best(group_merits, group, real, GROUPS_PER_TOKEN), merits, float("-inf"))
     chosen = best(merits, expert, real, PER_TOKEN)
 
@@ -64,7 +86,7 @@ def route(
         scores = divide(scores, tree_sum(scores))
     pair, stored = token * PER_TOKEN + tl.cumsum(chosen.to(tl.int32), 1) - 1, chosen & (token < tokens)
     tl.store(ids + pair, tl.broadcast_to(expert, (ROWS, SPAN)), stored)
-    tl.store(weights + pair, scores * scaling, stored)
+    tl.store(weights + pair, tl.where(sound, scores * scaling, float("nan")), stored)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -6,6 +6,7 @@ import triton.language as tl
 from trueroll.devices.cuda.kernels.rounding import (
     BLOCK,
     bits_of,
+    finite_or_nan,
     flushed,
     fma,
     gated,
@@ -142,7 +143,7 @@ def gate(
     row, columns = own_rows(ROWS), tl.program_id(1) * SPAN + tl.arange(0, SPAN)[None, :]
     inside, at = (row < rows) & (columns < WIDTH), row * WIDTH + columns
     own = tl.load(gates + row, row < rows, 0.0) if ONE_GATE else tl.load(gates + at, inside, 0.0)
-    tl.store(y + at, times_sigmoid(tl.load(x + at, inside, 0.0), own), inside)
+    tl.store(y + at, times_sigmoid(tl.load(x + at, inside, 0.0), finite_or_nan(own)), inside)
 
 
 @device_function

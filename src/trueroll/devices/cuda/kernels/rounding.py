@@ -35,6 +35,12 @@ def is_finite(x):
 
 
 @device_function
+def finite_or_nan(x):
+    """For what a sigmoid reads: it would turn an infinity into a sound value."""
+    return tl.where(is_finite(x), x, float("nan"))
+
+
+@device_function
 def flushed(x):
     """Denormals as 0, for what the CPU computes in arithmetic 1."""
     return tl.where(tl.abs(x) < 2.0**-126, 0.0, x)
