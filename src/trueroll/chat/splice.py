@@ -9,6 +9,7 @@ After the wrong speaker's marker (GLM samples <|observation|>, and a user speaks
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from trueroll.chat.formats import is_thinking, open_turn, thinking_marks
@@ -16,7 +17,7 @@ from trueroll.chat.seams import Seam, seams_of
 from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.chat.vocabulary import any_of
-from trueroll.core.messages import Tools
+from trueroll.core.messages import Message, Tools
 from trueroll.core.params import check_choice
 
 # Where the template drops earlier reasoning: leave it in the context, or follow the template and fork.
@@ -77,10 +78,13 @@ def splice(
     index: int,
     previous: tuple[int, ...],
     reasoning_index: int | None = None,
+    addition: str = "",
 ) -> Spliced:
     """Go on from `previous`, the ids up to the end of the assistant message at `index`.
 
     With `reasoning_index`, fork if the template now leaves out the reasoning of the message at that place.
+    `addition` is text that the client put after the reply. It goes on from a reply that was cut, and after
+    one that has ended it is a message of its own.
     """
     template, seams = conversation.template, seams_of(conversation.template)
     if conversation.continue_final and index == len(conversation.messages) - 1:
@@ -92,8 +96,12 @@ def splice(
     if seams.moves_preamble(conversation, index):
         return afresh(tokenizer, conversation, "template_rewrites_history")
     ending = terminators(tokenizer, template).get(previous[-1], "")
-    seam = seams.find(conversation, index, ending=ending)
-    if seam is None or (joint := _join(tokenizer, template, seam, previous)) is None:
+    shown = conversation
+    if addition and ending:
+        before, after = conversation.messages[: index + 1], conversation.messages[index + 1 :]
+        shown = replace(conversation, messages=[*before, Message("assistant", (addition.strip(),)), *after])
+    seam = seams.find(shown, index, ending=ending)
+    if seam is None or (joint := _join(tokenizer, template, seam, previous, addition)) is None:
         return afresh(tokenizer, conversation, "no_splice_point")
     text, warnings = joint
     added = encode_after(tokenizer, previous[-1], text)
@@ -121,7 +129,7 @@ def encode_after(tokenizer: Tokenizer, last: int, text: str) -> list[int]:
 
 
 def _join(
-    tokenizer: Tokenizer, template: ChatTemplate, seam: Seam, previous: tuple[int, ...]
+    tokenizer: Tokenizer, template: ChatTemplate, seam: Seam, previous: tuple[int, ...], addition: str
 ) -> tuple[str, tuple[str, ...]] | None:
     """The part of the tail that the sampled ids do not already stand for, and warnings.
 
@@ -152,6 +160,8 @@ def _join(
     marks = thinking_marks(template)
     unclosed = marks[1] if marks and is_thinking(tokenizer, marks, previous) else ""
     written = open_turn(tokenizer, previous[-32:])
+    if addition:
+        return unclosed + addition.removeprefix(written[len(written.rstrip()) :]) + seam.tail, ()
     plain = seams_of(template).before_added_token(seam.gap)  # Its spelling cannot stand in for a token.
     overlap = max(n for n in range(len(plain) + 1) if written.endswith(plain[:n]))
     if len(seam.gap[:overlap].strip()) <= 2:  # So short a match with the closing may be chance.

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from trueroll.chat.codec import ESCAPE
+from trueroll.chat.folding import SYSTEM_ROLES, fold_system
 from trueroll.chat.renderer import TemplateError, render
 from trueroll.chat.vocabulary import Vocabulary, any_of
 from trueroll.core import ModelError, RequestError
@@ -68,7 +69,29 @@ class ChatTemplate:
         generate: bool = True,
     ) -> str:
         """Text for `Vocabulary.encode`: special tokens in user and tool text are escaped."""
+        if self.folds_system(messages):
+            messages = fold_system(messages)
         return self._run([self._shown(message) for message in messages], tools, variables, generate)
+
+    def folds_system(self, messages: Sequence[Message]) -> bool:
+        """Whether a system message comes after the first message, and the template would not show it."""
+        late = [index for index, message in enumerate(messages) if index and message.role in SYSTEM_ROLES]
+        if not late:
+            return False
+        all_leading = late[-1] == len(late) and messages[0].role in SYSTEM_ROLES
+        return not (self._shows_second_system if all_leading else self._shows_late_system)
+
+    @cached_property
+    def _shows_second_system(self) -> bool:
+        messages = (Message("system", (MARK,)), Message("system", (OTHER_MARK,)), user())
+        text = self._probe(*map(self._shown, messages))
+        return MARK in text and OTHER_MARK in text
+
+    @cached_property
+    def _shows_late_system(self) -> bool:
+        """In its place: one that is moved to the top would change the prompts of earlier turns."""
+        messages = (user(MARK), Message("system", (OTHER_MARK,)))
+        return OTHER_MARK in self._probe(*map(self._shown, messages)).partition(MARK)[2]
 
     def try_render(self, messages: Sequence[Message], tools: Tools = None, generate: bool = True) -> str:
         """Empty if the template refuses the conversation."""

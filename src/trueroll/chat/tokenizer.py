@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 _FOR_TOOLS = "Give --chat-template with one that supports tools."
 _WARNINGS = {
+    "system_folded": "The chat template takes one system message only. Later ones join their neighbours.",
     "template_ignores_tools": (
         f"The chat template ignores `tools`: the model is not told about them. {_FOR_TOOLS}"
     ),
@@ -119,6 +120,8 @@ class Tokenizer(Vocabulary):
             found.append("template_ignores_tools")
         if any(message.role == "tool" for message in messages) and template.ignores_tool_results:
             found.append("template_ignores_tool_results")
+        if template.folds_system(messages):
+            found.append("system_folded")
         if not self.response_template and merges_reasoning(template):
             found.append("reasoning_not_parsed")
         for name in set(found) - self._warned:

@@ -27,9 +27,16 @@ class ModelCall:
 
     # For the server alone.
     include_reasoning: bool = True
+    deferred_tools: Collection[str] = ()  # Those of `tools` that only a tool's result tells the model of.
+    warnings: Sequence[str] = ()  # What the protocol has left out.
     prompt_ids: Sequence[int] | None = None  # In place of the rendered messages.
     episode: str | None = None
     overrides: Json = field(default_factory=dict)  # Arguments of SamplingFields.to_params.
+
+    @property
+    def listed_tools(self) -> list[Json]:
+        """Those that the chat template is given."""
+        return [tool for tool in self.tools if tool["function"]["name"] not in self.deferred_tools]
 
     def forced_tools(self) -> list[Json]:
         """The tools of which one must be called. Empty if the model may answer in text."""

@@ -76,7 +76,25 @@ class Delta(NamedTuple):
 def read_messages(messages: Any) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    return [read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    read = [read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    for index, message in enumerate(read):
+        if len(message.tool_calls) > 1:
+            _order_results(read, index)
+    return read
+
+
+def _order_results(messages: list[Message], index: int) -> None:
+    """Most templates show no ids, so the results of the reply at `index` must come in its calls' order."""
+    calls = messages[index].tool_calls
+    places = {call.id: place for place, call in enumerate(calls)}
+    end = next(
+        (at for at in range(index + 1, len(messages)) if messages[at].role == "assistant"), len(messages)
+    )
+    slots = [at for at in range(index + 1, end) if messages[at].role == "tool"]
+    results = [messages[at] for at in slots]
+    if len(places) == len(calls) and all(result.tool_call_id in places for result in results):
+        for at, result in zip(slots, sorted(results, key=lambda one: places[one.tool_call_id]), strict=True):
+            messages[at] = result
 
 
 def read_message(message: Any, where: str = "message") -> Message:

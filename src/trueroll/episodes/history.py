@@ -12,6 +12,7 @@ from trueroll.chat.prefix_check import gist
 from trueroll.chat.template import Conversation
 from trueroll.core import RequestError
 from trueroll.core.messages import Message
+from trueroll.episodes.echo import addition
 from trueroll.episodes.tree import Node, TemplateInputs
 
 
@@ -56,6 +57,18 @@ class History:
             for each in node.lineage()
             for index, reasoning in each.reasoning.items()
             if index < node.reply_index or each is node  # A reply may have been continued in place.
+        )
+
+    def addition_to(self, node: Node, index: int) -> str | None:
+        """What the message at `index` adds to this turn's reply. None if it is another reply."""
+        if self.conversation.continue_final and index == len(self.messages) - 1:
+            return None  # The model is to go on from these very words.
+        turn = node.turn
+        stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
+        ended = turn.finish_reason == "stop" and stop is None
+        tools = node.template_inputs.tools
+        return addition(
+            node.reply, self.messages[index], stop=stop, ended=ended, tools=tools, marks=self._marks
         )
 
     def client_ids(self, index: int) -> tuple[Any, ...]:

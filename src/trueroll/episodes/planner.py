@@ -40,7 +40,8 @@ class _Prefix(NamedTuple):
     reply_index: int = -1  # Of the assistant message with which the ids end.
     parent: Node | None = None  # The turn that they are remembered from. Without one, they are the client's.
     fork: str | None = None  # Why the request does not simply go on from its last reply.
-    has_twin: bool = False  # As in Match.
+    has_twin: bool = False  # These two are as in Match.
+    addition: str = ""
 
 
 class Planner:
@@ -105,6 +106,7 @@ class Planner:
             _scope=episode,
             _parent=prefix.parent,
             _id=prompt_id,
+            _addition=prefix.addition,
         )
 
     def _latest_prefix(
@@ -120,7 +122,9 @@ class Planner:
                 if match.node is not None:
                     remembered_ids = match.node.ids()
                     if not client_ids or client_ids == remembered_ids:
-                        return _Prefix(remembered_ids, reply_index, match.node, fork, match.has_twin)
+                        return _Prefix(
+                            remembered_ids, reply_index, match.node, fork, match.has_twin, match.addition
+                        )
                 miss = miss or match.miss
             fork = miss or "unknown_history"
             # Required ids may end at any reply, so they are taken only once every reply has been looked up.
@@ -142,7 +146,14 @@ class Planner:
             reasoning_index = last_reasoning(conversation, prefix.reply_index)
         else:
             reasoning_index = parent.last_reasoning()
-        return splice(self._tokenizer, conversation, prefix.reply_index, prefix.token_ids, reasoning_index)
+        return splice(
+            self._tokenizer,
+            conversation,
+            prefix.reply_index,
+            prefix.token_ids,
+            reasoning_index,
+            prefix.addition,
+        )
 
     def _preamble_changed(self, history: History, parent: Node) -> bool:
         """Other tools or template arguments matter only if they change how earlier turns are rendered."""

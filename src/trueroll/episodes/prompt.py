@@ -24,6 +24,7 @@ class Prompt:
     _scope: str | None
     _parent: Node | None = field(repr=False)
     _id: str  # Unique. It is among the parent's claims, unless this is a peek.
+    _addition: str = ""  # What the client added to the parent's reply.
     _committed: bool = False
 
     @property

@@ -99,6 +99,8 @@ class Episodes:
         with self._locked_for(prompt.episode_of(sample.index)):
             episode, parent, fork = self._place(prompt, sample.index)
             context = history.messages[parent.reply_index + 1 if parent else 0 :]
+            if parent is not None and prompt._addition:
+                context = [Message("assistant", (prompt._addition,)), *context]
             turn = Turn.of(
                 sample,
                 params,
@@ -299,7 +301,7 @@ class Episodes:
             preamble_key=history.preamble_key,
             template_inputs=template_inputs,
             reasoning=earlier_reasoning | {index: reasoning},
-            call_ids=tuple(call.id for call in reply.tool_calls),
+            reply=reply,
         )
 
     def _remember(self, node: Node, context: Sequence[Message]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from trueroll.core.messages import Tools
+from trueroll.core.messages import Message, Tools
 from trueroll.rollouts import Turn, episode_rows
 from trueroll.rollouts.score import Score
 
@@ -31,7 +31,7 @@ class Node:
     preamble_key: int  # and of the system prompt with the tools.
     template_inputs: TemplateInputs
     reasoning: dict[int, str]  # By place, for the assistant messages since the base.
-    call_ids: tuple[str, ...]
+    reply: Message
     claims: set[str] = field(default_factory=set)  # Prompts, answered or under way, that go on from this one.
 
     def lineage(self) -> Iterator["Node"]:

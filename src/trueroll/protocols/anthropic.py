@@ -1,7 +1,7 @@
 """Anthropic's /v1/messages and its token count."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -59,10 +59,28 @@ class _ToolUse(Wire):
         return ToolCall(self.id, self.name, json.dumps(self.input, ensure_ascii=False)).to_json()
 
 
+class _ToolReference(Wire):
+    type: Literal["tool_reference"]
+    tool_name: str
+
+
 class _ToolResult(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[_Text] = ""
+    content: str | list[Annotated[_Text | _ToolReference, Field(discriminator="type")]] = ""
+
+    def to_chat(self, tools: Mapping[str, Json]) -> Json:
+        """A reference to a tool stands for its definition, so that loading one changes no earlier prompt."""
+
+        def text(block: _Text | _ToolReference) -> _Text:
+            if isinstance(block, _Text):
+                return block
+            if block.tool_name not in tools:
+                raise refusal("tool_reference.tool_name", block.tool_name, "the name of one of the tools")
+            return _Text(type="text", text=json.dumps(tools[block.tool_name], ensure_ascii=False))
+
+        content = self.content if isinstance(self.content, str) else list(map(text, self.content))
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _chat_content(content)}
 
 
 def _chat_content(content: str | Sequence[_Text]) -> str | list[Json]:
@@ -80,7 +98,7 @@ class _Message(Wire):
     def blocks(self) -> list[Any]:
         return [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
 
-    def to_chat(self) -> list[Json]:
+    def to_chat(self, tools: Mapping[str, Json]) -> list[Json]:
         blocks = self.blocks
         allowed = (_Text, _Thinking, _ToolUse) if self.role == "assistant" else (_Text, _ToolResult)
         if misplaced := [block.type for block in blocks if not isinstance(block, allowed)]:
@@ -90,8 +108,7 @@ class _Message(Wire):
         messages: list[Json] = []
         for block in blocks:
             if isinstance(block, _ToolResult):
-                content = _chat_content(block.content)
-                messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+                messages.append(block.to_chat(tools))
             elif messages and messages[-1]["role"] == self.role:
                 messages[-1]["content"] += _chat_content([block])
             else:
@@ -121,6 +138,7 @@ class _Tool(Wire):
     description: str | None = None
     input_schema: Json
     strict: bool = False
+    defer_loading: bool = False
 
     def to_chat(self) -> Json:
         function = self.model_dump(include={"name", "description"}, exclude_none=True)
@@ -136,7 +154,7 @@ class _ToolChoice(Wire):
 class _ThinkingConfig(Wire):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: str = "summarized"  # It does not bear on sampling, and all but "omitted" show the reasoning.
 
 
 class _OutputConfig(Wire):
@@ -189,9 +207,15 @@ class MessagesRequest(ConversationRequest):
         thinking, choice = self.thinking, self.tool_choice
         budget = thinking.budget_tokens if thinking else None
         answer_format = self.output_config.format or self.output_format
+        tools = [tool.to_chat() for tool in self.tools]
+        by_name = {tool["function"]["name"]: tool for tool in tools}
         return ModelCall(
-            messages=[*self._system(), *(one for turn in _turns(self.messages) for one in turn.to_chat())],
-            tools=[tool.to_chat() for tool in self.tools],
+            messages=[
+                *self._system(),
+                *(one for turn in _turns(self.messages) for one in turn.to_chat(by_name)),
+            ],
+            tools=tools,
+            deferred_tools={tool.name for tool in self.tools if tool.defer_loading},
             strict_tools=any(tool.strict for tool in self.tools),
             tool_mode=_TOOL_MODES[choice.type],
             tool_names=[choice.name] if choice.type == "tool" else None,

@@ -1,7 +1,7 @@
 """OpenAI's /v1/chat/completions, with vLLM's token extensions and NeMo Gym's token fields."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from trueroll.core import RequestError, Sample
@@ -41,12 +41,12 @@ class ToolFields(Wire):
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def tool_options(self) -> Json:
+    def tool_options(self, functions: Sequence[Json]) -> Json:
         """Fields of ModelCall."""
         choice = self.tool_choice
         return {
-            "tools": to_chat_tools(self.tools),
-            "strict_tools": any(function_of(tool).get("strict") for tool in self.tools),
+            "tools": to_chat_tools(functions),
+            "strict_tools": any(function_of(tool).get("strict") for tool in functions),
             "tool_mode": choice if isinstance(choice, str) else "required",
             "tool_names": None if isinstance(choice, str) else choice.names(),
             # A named function is called once.
@@ -99,7 +99,7 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
         self.nvext.check(self.n)
         return ModelCall(
             messages=self.messages,
-            **self.tool_options(),
+            **self.tool_options(self.tools),
             answer_format=self.response_format.to_grammar(),
             template_variables=self.template_variables(
                 self.reasoning_effort or (self.thinking.effort if self.thinking else None),

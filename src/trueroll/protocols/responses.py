@@ -1,15 +1,16 @@
 """OpenAI's /v1/responses. Nothing is stored under a response's id: each request brings its whole input."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import count
 from typing import ClassVar, Literal
 
 from trueroll.core.call import ModelCall
 from trueroll.core.items import to_flat_tools, to_messages
-from trueroll.core.messages import ToolCall
 from trueroll.protocols.chat_completions import ToolFields
 from trueroll.protocols.conversation import ConversationRequest
 from trueroll.protocols.openai import Context, ParsedPiece, ResponseFormat, Writer
+from trueroll.protocols.responses_tools import Toolbox
 from trueroll.protocols.wire import Fault, Json, MessageList, Wire
 
 _SEND_IT_ALL = "send the whole conversation in input"
@@ -47,12 +48,17 @@ class ResponsesRequest(ConversationRequest, ToolFields):
         "response_format": "use text.format",
     }
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools, self.input)
+
     def to_call(self) -> ModelCall:
         self.require_one_sample()
         scored = self.top_logprobs or self.logprob_token_ids or "message.output_text.logprobs" in self.include
         return ModelCall(
-            messages=to_messages(self.input, self.instructions),
-            **self.tool_options(),
+            messages=to_messages(self.toolbox.items, self.instructions),
+            **self.tool_options(self.toolbox.functions),
+            warnings=["hosted_tools_left_out"] if self.toolbox.left_out_hosted else [],
             answer_format=self.text.format.to_grammar(),
             template_variables=self.template_variables(self.reasoning.effort, verbosity=self.text.verbosity),
             continue_final_message=self.continue_final_message,
@@ -71,15 +77,18 @@ class ResponsesRequest(ConversationRequest, ToolFields):
 class _Item:
     """An output item as it grows, and the events that tell of it."""
 
-    def __init__(self, kind: str, place: int, stem: str, call: ToolCall | None = None) -> None:
+    def __init__(self, kind: str, place: int, stem: str, call: Json | None = None) -> None:
+        """`call` is the whole item of a tool call."""
         self.kind, self._place, self._call = kind, place, call
+        custom = call is not None and call["type"] == "custom_tool_call"
+        self.call_key = "input" if custom else "arguments"
         self._id = f"{ {'content': 'msg', 'reasoning': 'rs', 'tool_call': 'fc'}[kind] }_{stem}_{place}"
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
         self._events, self._part_events, slot = {
             "content": ("output_text", "content_part", {"content_index": 0}),
             "reasoning": ("reasoning_summary_text", "reasoning_summary_part", {"summary_index": 0}),
-            "tool_call": ("function_call_arguments", None, {}),
+            "tool_call": ("custom_tool_call_input" if custom else "function_call_arguments", None, {}),
         }[kind]
         self._where = {"item_id": self._id, "output_index": place} | slot
 
@@ -99,7 +108,10 @@ class _Item:
         part = self._part()
         self.done = self._json(status, [part]) | extra
         if self._call:
-            yield f"{self._events}.done", self._where | {key: self.done[key] for key in ("name", "arguments")}
+            yield (
+                f"{self._events}.done",
+                self._where | {key: self.done[key] for key in ("name", self.call_key)},
+            )
         else:
             yield (
                 f"{self._events}.done",
@@ -117,8 +129,7 @@ class _Item:
     def _json(self, status: str, parts: list[Json]) -> Json:
         own: Json
         if self._call:
-            name, arguments = self._call.name, "".join(self._texts)
-            own = {"type": "function_call", "call_id": self._call.id, "name": name, "arguments": arguments}
+            own = self._call | {self.call_key: "".join(self._texts)}
         elif self.kind == "content":
             own = {"type": "message", "role": "assistant", "content": parts}
         else:
@@ -162,13 +173,14 @@ class ResponsesWriter(Writer):
         if self._scored:
             self._unsent += self._body.logprob_entries(parsed.piece, self._context)
         for kind, text, call in parsed.deltas:
-            if call or not self._items or self._items[-1].kind != kind:
-                yield from self._open(kind, call)
-            yield self._add(self._items[-1], call.arguments if call else text)
+            item = call and self._body.toolbox.call_item(call)
+            if item or not self._items or self._items[-1].kind != kind:
+                yield from self._open(kind, item)
+            yield self._add(self._items[-1], item[self._items[-1].call_key] if item else text)
         if parsed.whole:
             yield from self._finish(parsed)
 
-    def _open(self, kind: str, call: ToolCall | None = None) -> Iterator[tuple[str, Json]]:
+    def _open(self, kind: str, call: Json | None = None) -> Iterator[tuple[str, Json]]:
         if not self._scored:  # Otherwise a message has logprobs coming until the end.
             yield from self._close(len(self._items))
         stem = self._context.id.removeprefix(self._body.id_prefix)
@@ -241,6 +253,6 @@ class ResponsesWriter(Writer):
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **{name: getattr(body, name) for name in echoed},
-            "tools": to_flat_tools(body.tools),
+            "tools": to_flat_tools(body.toolbox.functions),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
         }

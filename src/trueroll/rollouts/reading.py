@@ -34,7 +34,7 @@ class Rollout:
     episode: str | None = None
     branch: int = 0  # An episode that forks has one row per branch, each with the episode's reward.
     branches: int = 1
-    unused: bool = False  # The agent went on from another reply to the same prompt.
+    unused: bool = False  # The agent threw this reply away.
     interrupted: bool = False  # The episode had not ended: its server was killed, or is still running.
     truncated: bool = False
     failure: str | None = None  # For a row of a failures file.

@@ -5,6 +5,7 @@ appears as plain items, without token fields, so a trainer that knows only Gym's
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -101,12 +102,43 @@ def episode_rows(
 
 
 def _unused(turns: Sequence[Turn]) -> set[int]:
-    """Replies that the agent dropped: it went on from another reply to the same prompt."""
+    """Replies that the agent threw away: it went on from another reply to that prompt, or from none."""
     parents = {turn.parent for turn in turns}
-    if len(turns) - len(parents - {None}) < 2:
+    ends = [turn for turn in turns if turn.id not in parents]
+    if len(ends) < 2:
         return set()
     followed = {tuple(turn.prompt_token_ids) for turn in turns if turn.id in parents}
-    return {turn.id for turn in turns if turn.id not in parents and tuple(turn.prompt_token_ids) in followed}
+    siblings = defaultdict(list)
+    for turn in turns:
+        siblings[turn.parent].append((turn.id, _said(turn.context)))
+    return {
+        turn.id
+        for turn in ends
+        if tuple(turn.prompt_token_ids) in followed or _passed_over(turn, siblings[turn.parent])
+    }
+
+
+def _passed_over(turn: Turn, siblings: Sequence[tuple[int, list[tuple[str, str]]]]) -> bool:
+    """Whether a later turn has this one's context and then more, as an error, in place of its reply."""
+    own = _said(turn.context)
+    return bool(own) and any(
+        other_id > turn.id
+        and len(said) > len(own)
+        and said[: len(own)] == own
+        and said[len(own)][0] != "assistant"
+        for other_id, said in siblings
+    )
+
+
+def _said(items: Sequence[Json]) -> list[tuple[str, str]]:
+    """Each part on its own with its speaker, since some protocols join a speaker's messages."""
+    said = []
+    for item in items:
+        speaker = "tool" if item.get("type") == "function_call_output" else item.get("role", "assistant")
+        content = item.get("content", item.get("output"))
+        parts = content if isinstance(content, list) else [{"text": content}]
+        said += [(speaker, str(part.get("text") if isinstance(part, dict) else part)) for part in parts]
+    return said
 
 
 def gym_row(

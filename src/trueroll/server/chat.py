@@ -78,7 +78,7 @@ class ServedTurn:
             _RENDERING.submit(
                 self._episodes.begin,
                 call.messages,
-                call.tools,
+                call.listed_tools,
                 episode=self._episode,
                 required_prefix=body.required_prefix_token_ids,
                 stop=[stop] if isinstance(stop, str) else stop,
@@ -118,5 +118,5 @@ class ServedTurn:
             "id": turn.episode if self._record_is_readable else None,
             "turn": turn.turn,
             "fork": turn.fork,
-            "warnings": [*self._prompt.warnings, *self._turn.warnings],
+            "warnings": [*self._call.warnings, *self._prompt.warnings, *self._turn.warnings],
         }

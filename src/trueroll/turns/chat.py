@@ -70,6 +70,6 @@ class ChatTurn:
                 messages[-1]["content"] = [{"type": "text", "text": part} for part in message.parts]
         return self._call.template_options() | {
             "messages": messages,
-            "tools": list(self._call.tools) or None,
+            "tools": self._call.listed_tools or None,
             "required_prefix_token_ids": list(prefix) or None,
         }

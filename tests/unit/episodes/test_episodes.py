@@ -179,16 +179,15 @@ def test_call_ids_may_change_between_requests_but_not_which_result_is_whose(temp
     agent = agent_for(templated("qwen2_5"))
     agent.ask(Q, CALL.removesuffix("<|im_end|>") + "\n" + CALL, [DIM])
 
-    def history(call_ids, result_ids):
+    def history(call_ids, *results):
         calls = [call('{"level":0.5,"fade":false}', call_id=one) for one in call_ids]
-        results = [{"role": "tool", "tool_call_id": one, "content": "r"} for one in result_ids]
-        return [*Q, assistant(None, tool_calls=calls), *results]
+        answers = [{"role": "tool", "tool_call_id": one, "content": r} for one, r in results]
+        return [*Q, assistant(None, tool_calls=calls), *answers]
 
-    later = [agent.ask(history("ab", "ab"), "ok<|im_end|>", [DIM]), user("R")]
-    forks = [
-        agent.episodes.begin(history("xy", ids) + later, [DIM], episode="e").fork for ids in ("xy", "yx")
-    ]
-    assert forks == [None, "unknown_history"]
+    later = [agent.ask(history("ab", "a1", "b2"), "ok<|im_end|>", [DIM]), user("R")]
+    orders = (("x1", "y2"), ("y2", "x1"), ("y1", "x2"))
+    forks = [agent.episodes.begin(history("xy", *one) + later, [DIM], episode="e").fork for one in orders]
+    assert forks == [None, None, "unknown_history"]
 
 
 def test_other_tools_fork_and_arguments_that_only_change_the_header_do_not(templated):
