@@ -11,6 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from tests.support.engines import prompt, small_engine
+from tests.support.families import family_folder
 from tests.support.tiny import write_tiny_model
 from tests.support.training import SETTINGS, load, same_bits
 from trueroll.core import RequestError
@@ -63,6 +64,30 @@ def test_a_step_keeps_the_cpu_engines_bits(tmp_path, device, tuning):
         later = rollouts(engine)
     assert not same_bits(later.logprobs, batch.logprobs)
     assert same_bits(policy(later).logprobs, later.logprobs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "glm4_moe", "qwen3_next"])
+def test_experts_states_and_gates_keep_the_cpu_engines_bits(device, family):
+    model = load(family_folder(family))
+    if family == "glm4_moe":
+        torch.manual_seed(0)
+        stacks = ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]
+        config = LoraConfig(
+            lora_alpha=1, target_modules=[], target_parameters=stacks, init_lora_weights=False
+        )
+        model = get_peft_model(model, config)
+    on_cpu = ExactPolicy(model, threads=1)
+    with small_engine(family_folder(family), dtype="int16") as engine:
+        on_cpu.sync(engine)
+        batch = RolloutBatch.from_samples(engine.generate([prompt(4), prompt(1)], PARAMS), PARAMS)
+    wanted = gradients(on_cpu, on_cpu(batch))
+    policy = ExactPolicy(model.to(device.torch_device), threads=1, device="cuda")
+    scores = policy(batch)
+    assert same_bits(scores.logprobs, batch.logprobs)
+    found = gradients(policy, scores)
+    errors = {name: float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted}
+    assert max(errors.values()) < 2**-8 * 25, errors
 
 
 def test_releasing_the_kv_leaves_no_reference_to_it(tiny_model, device, monkeypatch):

@@ -7,6 +7,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoTokenizer
 
+from tests.support.families import write_family
 from trueroll import Engine
 from trueroll.core import DataError, ModelError, RequestError
 from trueroll.train import GRPOTrainer
@@ -22,7 +23,7 @@ def build(tiny_chat_model, tmp_path, monkeypatch):
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     trainers = []
 
-    def build(config=(), **options):
+    def build(config=(), model=tiny_chat_model, **options):
         seen = []
 
         def even(completion_ids, **_):
@@ -45,7 +46,7 @@ def build(tiny_chat_model, tmp_path, monkeypatch):
             "disable_tqdm": True,
         }
         args = trl.GRPOConfig(tmp_path, **settings | dict(config))
-        trainers.append(GRPOTrainer(tiny_chat_model, even, args, DATA, **options))
+        trainers.append(GRPOTrainer(model, even, args, DATA, **options))
         return trainers[-1], seen
 
     yield build
@@ -78,6 +79,17 @@ def test_every_step_is_exact_with_a_reference_model_and_penalties(build, lora):
     train_exactly(trainer)
     first, *later = logged(trainer, "kl")
     assert first == 0 and all(kl > 0 for kl in later)
+
+
+def test_a_hybrid_with_experts_trains_exactly_with_its_balancing_loss(build, tmp_path):
+    folder = write_family(
+        tmp_path / "model", "qwen3_next", tokenizer=True, architectures=["Qwen3NextForCausalLM"]
+    )
+    adapter = LoraConfig(target_modules=["in_proj_qkvz"], target_parameters=["experts.down_proj"])
+    trainer, _ = build({"max_steps": 2}, folder, peft_config=adapter)
+    assert trainer.engine.info.dtype == "int16"
+    train_exactly(trainer, checks=2)
+    assert [loss >= 3 for loss in logged(trainer, "aux_loss")] == [True, True]  # An even load gives k.
 
 
 def test_unfiltered_sampling_with_accumulation_reuse_and_evaluation(build):

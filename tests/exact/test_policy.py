@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
+from peft import IA3Config, PeftModel, get_peft_model
 
-from tests.support.engines import device_for
 from tests.support.tiny import write_tiny_model
 from tests.support.training import (
     LAYOUTS,
@@ -15,10 +14,13 @@ from tests.support.training import (
     PROMPTS,
     SETTINGS,
     converse,
+    gradients,
     load,
     placed_policy,
     same_bits,
+    start,
     stock_scores,
+    with_lora,
 )
 from trueroll import Engine, Request
 from trueroll.core import Grammar, ModelError, RequestError
@@ -43,16 +45,6 @@ def folders(tmp_path_factory):
     }
 
 
-def start(folder, dtype="bfloat16", **flags):
-    return Engine(folder, device=device_for(dtype), dtype=dtype, threads=1, skip_tokenizer_init=True, **flags)
-
-
-def with_lora(model, **options):
-    torch.manual_seed(0)
-    options = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "init_lora_weights": False} | options
-    return get_peft_model(model, LoraConfig(**options))
-
-
 @pytest.fixture(scope="module")
 def engine(folders):
     with start(folders["llama"]) as engine:
@@ -62,13 +54,6 @@ def engine(folders):
 @pytest.fixture(scope="module")
 def batch(engine):
     return RolloutBatch.from_samples(converse(engine, PROMPTS, NUCLEUS), NUCLEUS)
-
-
-def gradients(model, scores):
-    model.zero_grad()
-    generator = torch.Generator().manual_seed(0)
-    sum((values * torch.randn(values.shape, generator=generator)).sum() for values in scores).backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

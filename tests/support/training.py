@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import device_for
-from trueroll import SamplingParams
+from trueroll import Engine, SamplingParams
 from trueroll.train import ExactPolicy, replay_hidden
 
 NUCLEUS = SamplingParams(top_k=50, top_p=0.9, temperature=0.8, max_tokens=12, seed=1, ignore_eos=True)
@@ -62,3 +63,20 @@ def converse(engine, prompts, params, turns=2):
 
 def same_bits(a, b):
     return torch.equal(a.detach().cpu().view(torch.int32), b.detach().cpu().view(torch.int32))
+
+
+def start(folder, dtype="bfloat16", **flags):
+    return Engine(folder, device=device_for(dtype), dtype=dtype, threads=1, skip_tokenizer_init=True, **flags)
+
+
+def with_lora(model, **options):
+    torch.manual_seed(0)
+    options = {"r": 3, "lora_alpha": 5, "target_modules": "all-linear", "init_lora_weights": False} | options
+    return get_peft_model(model, LoraConfig(**options))
+
+
+def gradients(model, scores):
+    model.zero_grad()
+    generator = torch.Generator().manual_seed(0)
+    sum((values * torch.randn(values.shape, generator=generator)).sum() for values in scores).backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.requires_grad}

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from trueroll.devices import cuda
 from trueroll.devices.cuda.tiles import parts_of, power_of_two
-from trueroll.models import AttentionSpec, ModelConfig
+from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 from trueroll.train.head import Product
 from trueroll.train.kernels import TensorKernels
 from trueroll.train.parameters import Source
@@ -42,8 +42,23 @@ class CudaKernels(TensorKernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return cuda.rms_norm(x, weight, eps)
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        return cuda.swiglu(x)
+    def swiglu(self, x: Tensor, activation: str) -> Tensor:
+        return cuda.swiglu(x, activation)
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return cuda.gate(x, gates)
+
+    def route(self, logits: Tensor, spec: ExpertsSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return cuda.route(logits, spec, bias)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        matrices = cuda.pack([gate_up], gated=True), cuda.pack([down])
+        return cuda.mix_experts(cuda.to_operand(x), ids, weights, *matrices)
+
+    def gated_delta(
+        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, *weights: Tensor
+    ) -> Tensor:
+        return cuda.gated_delta(x, lengths, config, spec, weights)
 
     def attention(
         self,

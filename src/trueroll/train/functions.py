@@ -3,16 +3,37 @@
 Rounding has the gradient of the identity, so gradients reach the master weights unrounded.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.nn.functional import gelu
 
 from trueroll.train.head import add_product
 from trueroll.train.kernels import TensorKernels
 from trueroll.train.parameters import Source
+
+
+class Defined(Function):
+    """The value of `kernel`, with the gradient of `definition`, which is the same function in torch."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, kernel: Callable[..., Tensor], definition: Callable[..., Tensor], *inputs: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.definition = definition
+        return kernel(*inputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        with torch.enable_grad():
+            return None, None, *torch.autograd.grad(ctx.definition(*inputs), inputs, d_y)
 
 
 class Weight(Function):
@@ -89,22 +110,27 @@ class RmsNorm(Function):
 
 class Swiglu(Function):
     @staticmethod
-    def forward(ctx: Any, kernels: TensorKernels, x: Tensor) -> Tensor:
+    def forward(ctx: Any, kernels: TensorKernels, x: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(x)
-        return kernels.swiglu(x)
+        ctx.activation = activation
+        return kernels.swiglu(x, activation)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, d_y: Tensor) -> tuple[None, Tensor, None]:
         (x,) = ctx.saved_tensors
         d_x = torch.empty_like(x)
         (gate, up), (d_gate, d_up) = x.chunk(2, 1), d_x.chunk(2, 1)
+        if ctx.activation == "gelu":
+            torch.mul(d_y, gelu(gate, approximate="tanh"), out=d_up)
+            d_gate.copy_(torch.ops.aten.gelu_backward(d_y * up, gate, approximate="tanh"))
+            return None, d_x, None
         sigmoid = gate.sigmoid()
         silu = gate * sigmoid
         torch.mul(d_y, silu, out=d_up)
         slope = silu.lerp_(silu.new_ones(()), sigmoid)  # silu + sigmoid * (1 - silu)
         torch.mul(slope.mul_(up), d_y, out=d_gate)
-        return None, d_x
+        return None, d_x, None
 
 
 class LogSoftmax(Function):

@@ -21,6 +21,7 @@ from trueroll.core import DataError, MissingExtraError, ModelError, RequestError
 from trueroll.core.params import refusal
 from trueroll.engine import Engine
 from trueroll.train.batch import RolloutBatch
+from trueroll.train.experts import balancing_loss
 from trueroll.train.importance import mismatch
 from trueroll.train.policy import ExactPolicy
 
@@ -85,6 +86,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
         if self.engine.info.logits_processors:
             raise RequestError("The engine has logits processors, which cannot be replayed. Load it without.")
+        routers = self.engine.model.config.expert_layers.values()
+        if self.aux_loss_enabled and all(router.sigmoid for router in routers):
+            raise refusal("router_aux_loss_coef", self.router_aux_loss_coef, "0: the model has no such loss")
         self._next_ticket = count(-2, -1)
         # By mode, since an evaluation may come between two steps on one generation.
         self._samples: dict[bool, dict[int, Sample]] = {True: {}, False: {}}
@@ -192,12 +196,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         compute_entropy: bool = False,
         *,
         sampling_mask: Tensor,
+        compute_aux_loss: bool = False,
         **_: Any,
-    ) -> tuple[Tensor, Tensor | None, None]:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         policy = self._reference if self._reference and model is self.ref_model else self.policy
         known = {ticket: sample for held in self._samples.values() for ticket, sample in held.items()}
         logprobs: list[Tensor] = []
         entropies: list[Tensor] = []
+        aux_losses: list[Tensor] = []
         size = batch_size or len(input_ids)
         for tickets, ids in zip(sampling_mask[..., 0].split(size), input_ids.split(size), strict=True):
             runs = [[(t, len(list(run))) for t, run in groupby(row) if t < -1] for row in tickets.tolist()]
@@ -207,7 +213,11 @@ class GRPOTrainer(trl.GRPOTrainer):
             batch = RolloutBatch.from_samples(
                 rows, self.sampling_params, packed=True, eos_token_ids=eos_token_ids
             ).to(input_ids.device)
-            scores = policy(batch)
+            router_logits: list[Tensor] | None = [] if compute_aux_loss else None
+            scores = policy(batch, router_logits=router_logits)
+            if router_logits:
+                per_token = self.model.config.get_text_config().num_experts_per_tok
+                aux_losses.append(balancing_loss(router_logits, per_token))
             for values, kept in zip(scores, (logprobs, entropies), strict=True):
                 kept.append(
                     values.new_zeros(tickets.shape).masked_scatter(tickets < -1, values[batch.loss_mask])
@@ -218,7 +228,8 @@ class GRPOTrainer(trl.GRPOTrainer):
                 metrics = self._metrics["train" if self.model.training else "eval"]
                 metrics["trueroll/exact_fraction"].append(found.exact_fraction)
                 metrics["trueroll/mean_gap"].append(found.mean_gap)
-        return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, None
+        aux_loss = torch.stack(aux_losses).mean() if compute_aux_loss else None
+        return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, aux_loss
 
 
 def _is_on_gpu(engine: Engine, gpu: torch.device) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels, Matrix
-from trueroll.models import AttentionSpec, ModelConfig
+from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 from trueroll.models.checkpoint import as_array
 from trueroll.train.head import Product
 from trueroll.train.parameters import Source
@@ -45,7 +45,24 @@ class TensorKernels(ABC):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
     @abstractmethod
-    def swiglu(self, x: Tensor) -> Tensor: ...
+    def swiglu(self, x: Tensor, activation: str) -> Tensor: ...
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def route(self, logits: Tensor, spec: ExpertsSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each token's experts, in int32, and their weights: [tokens, per_token] each."""
+
+    @abstractmethod
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        """The weighted sum of each token's experts, whose stacked matrices are not yet rounded."""
+
+    @abstractmethod
+    def gated_delta(
+        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, *weights: Tensor
+    ) -> Tensor:
+        """`weights` are conv1d's, A_log, dt_bias and the norm's."""
 
     @abstractmethod
     def attention(
@@ -71,7 +88,12 @@ class CpuKernels(TensorKernels):
         if source.a is None:
             return source.weight
         weight, a, b = map(as_array, (source.weight, source.a, source.b))
-        return torch.from_numpy(self._kernels.merge_lora(weight, a, b, source.scale))
+        if weight.ndim == 2:
+            return torch.from_numpy(self._kernels.merge_lora(weight, a, b, source.scale))
+        merged = np.empty(weight.shape, np.float32)
+        for expert in range(len(weight)):
+            merged[expert] = self._kernels.merge_lora(weight[expert], a[expert], b[expert], source.scale)
+        return torch.from_numpy(merged)
 
     def rounded(self, rows: Tensor) -> Tensor:
         return torch.from_numpy(self._kernels.rounded(as_array(rows), self._arithmetic))
@@ -90,8 +112,29 @@ class CpuKernels(TensorKernels):
         y = self._kernels.rms_norm(_floats(x), self._vector(weight), eps, self._arithmetic)
         return torch.from_numpy(y)
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(self._kernels.swiglu(_floats(x), self._arithmetic))
+    def swiglu(self, x: Tensor, activation: str) -> Tensor:
+        return torch.from_numpy(self._kernels.swiglu(_floats(x), self._arithmetic, activation))
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return torch.from_numpy(self._kernels.gate(_floats(x), _floats(gates), self._arithmetic))
+
+    def route(self, logits: Tensor, spec: ExpertsSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        vector = None if bias is None else self._vector(bias)
+        ids, weights = self._kernels.route(_floats(logits), spec, vector, self._arithmetic)
+        return torch.from_numpy(ids), torch.from_numpy(weights)
+
+    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        y = self._kernels.experts(
+            _floats(x), as_array(ids), _floats(weights), as_array(gate_up), as_array(down), self._arithmetic
+        )
+        return torch.from_numpy(y)
+
+    def gated_delta(
+        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, *weights: Tensor
+    ) -> Tensor:
+        vectors = [self._vector(weight) for weight in weights]
+        y = self._kernels.gated_delta(_floats(x), lengths, config, spec, vectors, self._arithmetic)
+        return torch.from_numpy(y)
 
     def attention(
         self,

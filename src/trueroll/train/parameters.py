@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from trueroll.core import ModelError
 from trueroll.models import ModelConfig, decoder
+from trueroll.models.adapter import split_by_expert
 
 
 class Source(NamedTuple):
-    """One module's tensors. With LoRA, its weight is `weight + (b @ a) * scale`."""
+    """A weight and what goes with it. With LoRA, it is `weight + (b @ a) * scale`, expert by expert."""
 
     weight: Tensor
     bias: Tensor | None = None
@@ -30,26 +31,40 @@ def base_of(model: Any) -> Any:
     return base
 
 
+def text_model(base: Any) -> Any:
+    """What holds the embedding and the layers."""
+    return getattr(base.model, "language_model", base.model)
+
+
+def padding_id(text: Any) -> int | None:
+    table = next(module for module in text.embed_tokens.modules() if isinstance(module, nn.Embedding))
+    return table.padding_idx
+
+
 def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
-    """By module name, with the adapters that are active now."""
-    if any(layer.self_attn.attention_dropout for layer in base.model.layers):
-        _refuse("has attention dropout", "Load it with attention_dropout=0")
-    shapes = decoder.weight_shapes(config)
-    names = dict.fromkeys([*(name.rpartition(".")[0] for name in shapes), "lm_head"])
-    sources = {name: _source(name, base.get_submodule(name)) for name in names}
+    """By tensor name, with the adapters that are active now. A bias goes with its weight."""
+    text, shapes = text_model(base), decoder.weight_shapes(config)
+    _check_noiseless(text)
+    sources = {"lm_head.weight": _source("lm_head", base.lm_head, "weight")}
+    for name in shapes:
+        path, _, parameter = name.rpartition(".")
+        if path.startswith("model.") and parameter != "bias":
+            sources[name] = _source(path, text.get_submodule(path.removeprefix("model.")), parameter)
     if config.tie_word_embeddings:
-        head, table = sources.pop("lm_head"), sources[decoder.EMBEDDING]
+        head, table = sources.pop("lm_head.weight"), sources[f"{decoder.EMBEDDING}.weight"]
         if head.weight is not table.weight or head.a is not None or table.a is not None:
             _refuse(
                 "adapts or copies lm_head or embed_tokens, which its config ties",
                 "Leave both out of target_modules and modules_to_save, or untie them",
             )
     for name, source in sources.items():
-        if source.weight.shape != shapes[f"{name}.weight"] or (source.bias is None) == (
-            f"{name}.bias" in shapes
-        ):
-            _refuse(f"has a {name} that differs from its config", "Repair the config")
+        if source.weight.shape != shapes[name] or (source.bias is None) == (bias_of(name) in shapes):
+            _refuse(f"has a {name.removesuffix('.weight')} that differs from its config", "Repair the config")
     return sources
+
+
+def bias_of(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.bias"
 
 
 def device_of(sources: dict[str, Source]) -> torch.device:
@@ -67,30 +82,50 @@ def device_of(sources: dict[str, Source]) -> torch.device:
     return next(iter(held))
 
 
-def _source(name: str, module: Any) -> Source:
+def _check_noiseless(text: nn.Module) -> None:
+    for name, module in text.named_modules():
+        if getattr(module, "attention_dropout", 0):
+            _refuse("has attention dropout", "Load it with attention_dropout=0")
+        if getattr(module, "jitter_noise", 0):
+            _refuse("adds noise to its routers' input", "Load it with router_jitter_noise=0")
+        if name.endswith(".resid_attn_dropout") and module.p:
+            _refuse("has residual dropout", "Load it with resid_pdrop=0")
+
+
+def _source(name: str, module: Any, parameter: str) -> Source:
     if hasattr(module, "modules_to_save"):
         active = [key for key in module.active_adapters if key in module.modules_to_save]
         chosen = module.modules_to_save[active[0]] if active and not module.disable_adapters else None
-        return _source(name, chosen or module.original_module)
-    if hasattr(module, "lora_A"):
-        return _adapted(name, module)
-    if not isinstance(module, nn.Linear | nn.Embedding) and not type(module).__name__.endswith("RMSNorm"):
+        return _source(name, chosen or module.original_module, parameter)
+    if hasattr(module, "lora_A"):  # With target_parameters, wrappers nest, each for one parameter.
+        source = _source(name, module.base_layer, parameter)
+        is_target = getattr(module, "parameter_name", "weight") == parameter
+        return _adapted(name, module, source) if is_target else source
+    if not _is_stock(module):
         _refuse(f"has a {type(module).__name__} as {name}", "Use the model's own layers, or LoRA")
-    if not module.weight.is_floating_point():
-        _refuse(f"holds {name} in {module.weight.dtype}", "Load it without quantisation")
-    return Source(module.weight, getattr(module, "bias", None))
+    tensor = getattr(module, parameter)
+    if not tensor.is_floating_point():
+        _refuse(f"holds {name} in {tensor.dtype}", "Load it without quantisation")
+    return Source(tensor, getattr(module, "bias", None))
 
 
-def _adapted(name: str, module: Any) -> Source:
-    source = _source(name, module.base_layer)
+def _is_stock(module: nn.Module) -> bool:
+    if isinstance(module, nn.Linear | nn.Embedding | nn.Conv1d) or type(module).__name__.endswith("RMSNorm"):
+        return True
+    return any(kind.__module__.startswith("transformers.models.") for kind in type(module).__mro__)
+
+
+def _adapted(name: str, module: Any, source: Source) -> Source:
     if module.disable_adapters and module.merged:
         module.unmerge()  # As PEFT's own forward pass does.
     active = [key for key in module.active_adapters if key in module.lora_A or key in module.lora_embedding_A]
     if module.disable_adapters or module.merged or not active:
         return source
     key, *others = active
-    if others:
-        _refuse(f"has {len(active)} active adapters on {name}", "Activate one")
+    if others or source.a is not None:
+        _refuse(f"has several active adapters on {name}", "Activate one")
+    if isinstance(module.get_base_layer(), nn.Conv1d):
+        _refuse(f"has LoRA on the convolution {name}", "Leave it out, or put it in modules_to_save")
     if key in module.lora_variant or module.lora_bias.get(key):
         _refuse(f"has DoRA, lora_bias or another LoRA variant on {name}", "Use plain LoRA")
     if dropout := getattr(module.lora_dropout[key], "p", 0):
@@ -99,6 +134,8 @@ def _adapted(name: str, module: Any) -> Source:
         a, b = module.lora_A[key].weight, module.lora_B[key].weight
     else:
         a, b = module.lora_embedding_B[key].T, module.lora_embedding_A[key].T
+    if source.weight.ndim == 3:
+        a, b = split_by_expert(a, b, len(source.weight))
     return source._replace(a=a, b=b, scale=float(module.scaling[key]))
 
 

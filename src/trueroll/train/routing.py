@@ -17,16 +17,7 @@ from trueroll.core import DataError, ModelError, RequestError
 from trueroll.core.params import refusal
 from trueroll.core.routing import UNROUTED
 from trueroll.train.batch import RolloutBatch
-
-
-def softmax_weights(logits: Tensor, ids: Tensor, renormalise: bool) -> Tensor:
-    return logits.gather(1, ids).softmax(1) if renormalise else logits.softmax(1).gather(1, ids)
-
-
-def sigmoid_weights(logits: Tensor, ids: Tensor, renormalise: bool) -> Tensor:
-    scores = logits.gather(1, ids).sigmoid()
-    return scores / (scores.sum(1, keepdim=True) + 1e-20) if renormalise else scores
-
+from trueroll.train.experts import sigmoid_weights, softmax_weights
 
 # By transformers' class. Each returns (logits, weights, ids), and renormalises unless it has a setting.
 _ROUTERS = {

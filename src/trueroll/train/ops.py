@@ -1,0 +1,112 @@
+"""`decoder.Ops` as autograd functions."""
+
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from trueroll.models import ModelConfig
+from trueroll.train.attention import attend
+from trueroll.train.batch import RolloutBatch
+from trueroll.train.delta import gated_delta
+from trueroll.train.experts import Experts, route
+from trueroll.train.functions import Defined, Linear, RmsNorm, Swiglu, Weight
+from trueroll.train.head import sampled
+from trueroll.train.kernels import TensorKernels
+from trueroll.train.parameters import Source
+from trueroll.train.sequences import Causal, Sequences
+
+
+class AutogradOps:
+    """Over one batch's tokens, without their padding. What is one float32 operation is left to torch."""
+
+    def __init__(
+        self,
+        kernels: TensorKernels,
+        config: ModelConfig,
+        sources: dict[str, Source],
+        batch: RolloutBatch,
+        padding_id: int | None,
+        router_logits: list[Tensor] | None,
+    ) -> None:
+        self._kernels, self._config, self._sources = kernels, config, sources
+        real = batch.attention_mask.flatten()
+        self._token_ids, self._padding_id = batch.input_ids.flatten()[real], padding_id
+        self._outputs = (real.cumsum(0) - 1)[sampled(batch) - 1]
+        self._sequences = Sequences(batch.lengths.tolist(), kernels.device)
+        self._columns: dict[tuple[int, ...], Tensor] = {}
+        self.router_logits = router_logits
+
+    def embed(self, table: str) -> Tensor:
+        weight, _, a, b, scale = self._sources[f"{table}.weight"]
+        # As in transformers, looking up the padding id gives its row no gradient.
+        rows = partial(nn.functional.embedding, self._token_ids, padding_idx=self._padding_id)
+        return Weight.apply(self._kernels, rows(weight), a, None if b is None else rows(b), scale, True)
+
+    def rms_norm(self, x: Tensor, norm: str) -> Tensor:
+        return RmsNorm.apply(self._kernels, x, self._norm_weight(norm), self._config.rms_norm_eps)
+
+    def linear(self, x: Tensor, *projections: str, add: Tensor | None = None) -> Tensor:
+        sources = (self._sources[f"{name}.weight"] for name in projections)
+        return Linear.apply(self._kernels, x, add, *chain(*sources))
+
+    def swiglu(self, x: Tensor, *projections: str) -> Tensor:
+        return Swiglu.apply(self._kernels, self.linear(x, *projections), self._config.activation)
+
+    def attention(
+        self, qkv: Tensor, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
+    ) -> Tensor:
+        kernels, config, spec = self._kernels, self._config, self._config.attention_layers[layer]
+        y = Causal.apply(
+            lambda x, norms: kernels.attention(x, self._sequences.lengths, config, spec, norms),
+            partial(attend, spec=spec, config=config, dtype=kernels.backward_dtype),
+            self._sequences,
+            qkv,
+            *map(self._norm_weight, head_norms or ()),
+        )
+        return self.outputs(y) if outputs_only else y
+
+    def gated_delta(self, x: Tensor, layer: int, module: str) -> Tensor:
+        kernels, config, spec = self._kernels, self._config, self._config.delta_layers[layer]
+        names = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
+        return Causal.apply(
+            lambda x, weights: kernels.gated_delta(x, self._sequences.lengths, config, spec, *weights),
+            partial(gated_delta, spec=spec, eps=config.rms_norm_eps),
+            self._sequences,
+            x,
+            *(self._sources[f"{module}.{name}"].weight for name in names),
+        )
+
+    def experts(self, x: Tensor, layer: int, router: str, experts: str) -> Tensor:
+        spec, logits = self._config.expert_layers[layer], self.linear(x, router)
+        if self.router_logits is not None:
+            self.router_logits.append(logits)
+        bias = self._sources[f"{router}.e_score_correction_bias"].weight if spec.sigmoid else None
+        ids, weights = route(self._kernels, logits, spec, bias)
+        gate_up, down = self._sources[f"{experts}.gate_up_proj"], self._sources[f"{experts}.down_proj"]
+        return Experts.apply(self._kernels, x, ids, weights, *gate_up, *down)
+
+    def outputs(self, x: Tensor) -> Tensor:
+        return x[self._outputs]
+
+    def columns(self, x: Tensor, indices: tuple[int, ...]) -> Tensor:
+        if indices not in self._columns:
+            self._columns[indices] = torch.tensor(indices, device=x.device)
+        return x.index_select(1, self._columns[indices])
+
+    def concat(self, *parts: Tensor) -> Tensor:
+        return torch.cat(parts, 1)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return Defined.apply(self._kernels.gate, lambda x, gates: x * gates.sigmoid(), x, gates)
+
+    def _norm_weight(self, norm: str) -> Tensor:
+        weight = self._sources[f"{norm}.weight"].weight
+        return 1 + weight.float() if self._config.centered_norms else weight
