@@ -6,8 +6,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.support.engines import prompt, seeded, small_engine
+from tests.support.families import family_folder
 from tests.support.tiny import write_tiny_model
 from tests.support.training import load, placed_policy
+from trueroll.models import ModelConfig
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -55,3 +57,17 @@ def check_folder(base, folder, settings, dtype):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_saved_adapter_is_the_trainers(tmp_path, name, dtype):
     check_folder(write_tiny_model(tmp_path / "base", "qwen2"), tmp_path / "adapter", SETTINGS[name], dtype)
+
+
+@pytest.mark.parametrize("family", ["phi3", "granitemoe", "glm4_moe", "qwen3_next", "qwen3_5_moe"])
+def test_fused_matrices_routers_and_experts_take_lora_too(tmp_path, family):
+    settings = {"target_modules": "all-linear"}
+    if layers := ModelConfig.load(family_folder(family)).expert_layers:
+        router = next(iter(layers.values())).router
+        settings = {
+            "target_modules": r".*(attn\.\w*proj\w*|shared_experts?\.\w+_proj)",
+            "target_parameters": ["experts.gate_up_proj", "experts.down_proj", f"{router}.weight"],
+            "rank_pattern": {"experts.down_proj": 2},
+            "alpha_pattern": {f"{router}.weight": 1},
+        }
+    check_folder(family_folder(family), tmp_path, settings, "float32")
