@@ -151,7 +151,7 @@ def test_only_completions_has_a_default_output_limit(server):
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"truncation": "auto"}, "truncation"),
         (RESPONSES, {"n": 2}, "n is 2"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"tools": [{"type": "file_search"}]}, "tools[0].type"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (MESSAGES, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),
         (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "thinking"),

@@ -90,7 +90,7 @@ class ChatTemplate:
     @cached_property
     def _shows_late_system(self) -> bool:
         """In its place: one that is moved to the top would change the prompts of earlier turns."""
-        messages = (user(MARK), Message("system", (OTHER_MARK,)))
+        messages = (user(MARK), Message("system", (OTHER_MARK,)), Message("assistant", ("a",)), user())
         return OTHER_MARK in self._probe(*map(self._shown, messages)).partition(MARK)[2]
 
     def try_render(self, messages: Sequence[Message], tools: Tools = None, generate: bool = True) -> str:

@@ -131,13 +131,12 @@ def _passed_over(turn: Turn, siblings: Sequence[tuple[int, list[tuple[str, str]]
 
 
 def _said(items: Sequence[Json]) -> list[tuple[str, str]]:
-    """Each part on its own with its speaker, since some protocols join a speaker's messages."""
+    """Each line with its speaker, since some protocols join a speaker's messages."""
     said = []
     for item in items:
         speaker = "tool" if item.get("type") == "function_call_output" else item.get("role", "assistant")
-        content = item.get("content", item.get("output"))
-        parts = content if isinstance(content, list) else [{"text": content}]
-        said += [(speaker, str(part.get("text") if isinstance(part, dict) else part)) for part in parts]
+        text = item.get("content", item.get("output"))
+        said += [(speaker, line) for line in str(text).split("\n")]
     return said
 
 
