@@ -4,12 +4,11 @@ import asyncio
 import logging
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from trueroll.core import (
-    BackendError,
     BackendInfo,
     BackendStats,
     LogprobsMode,
@@ -19,21 +18,19 @@ from trueroll.core import (
     Sample,
     UpstreamStatus,
 )
-from trueroll.core.params import check_choice, refusal
+from trueroll.core.params import check_choice
 from trueroll.turns.resume import depends_on_output
-from trueroll.upstream.client import Client
-from trueroll.upstream.connection import Connection, UnavailableError, root_url
-from trueroll.upstream.dialects import model_cards
+from trueroll.upstream.connection import Connection, root_url
 from trueroll.upstream.forward import PoolForwarding
 from trueroll.upstream.health import behaviour, watch_health, watch_silence
-from trueroll.upstream.probe import detect, probe, router_workers
+from trueroll.upstream.members import behind_router, best_mode, check_fits_pool, describe
+from trueroll.upstream.probe import detect, probe
 from trueroll.upstream.relay import Relay
 from trueroll.upstream.router import Member, PoolLimits
 from trueroll.upstream.served import ServedModel
 from trueroll.upstream.weights import WAY_BACK, check_same_weights, new_member
 
 log = logging.getLogger("trueroll.upstream")
-T = TypeVar("T")
 
 
 class UpstreamPool(PoolForwarding):
@@ -106,14 +103,14 @@ class UpstreamPool(PoolForwarding):
 
         if not urls or len(set(map(root_url, urls))) < len(urls):
             raise RequestError("Give each upstream once with --upstream, and at least one.")
-        found = await asyncio.gather(*(_behind_router(url, kind, api_key, limits) for url in urls))
+        found = await asyncio.gather(*(behind_router(url, kind, api_key, limits) for url in urls))
         kinds = {url: own for targets in found for url, own in targets.items()}
         tasks = [asyncio.create_task(connect(url, own)) for url, own in kinds.items()]
         try:
             members = await asyncio.gather(*tasks)
             clients = [member.client for member in members]
-            mode = logprobs_mode or _best_mode(clients[0], announced)
-            info = _describe(clients, model, mode, max_model_len, limits)
+            mode = logprobs_mode or best_mode(clients[0], announced)
+            info = describe(clients, model, mode, max_model_len, limits)
             check_same_weights(members)
         except BaseException:
             await _cancel(tasks)
@@ -139,7 +136,7 @@ class UpstreamPool(PoolForwarding):
             is_ourselves = own_instance in (new.seen.processes or ())
             try:
                 if not is_ourselves:
-                    _check_fits_pool(new.client, members[0].client, self._info)
+                    check_fits_pool(new.client, members[0].client, self._info)
                     members.append(new)
             finally:
                 if new not in members:
@@ -298,94 +295,6 @@ class UpstreamPool(PoolForwarding):
         await _cancel([self._silence, *(task for tasks in self._watches.values() for task in tasks)])
         for member in self._router.members:
             await member.client.connection.aclose()
-
-
-async def _behind_router(
-    url: str, kind: str | None, api_key: str | None, limits: PoolLimits
-) -> dict[str, str | None]:
-    """The servers to use for this URL, with their kinds. SGLang's router has no control routes."""
-
-    async def ask(url: str, question: Callable[[Connection], Awaitable[T]]) -> T:
-        connection = Connection(url, api_key, timeout=limits.timeout)
-        try:
-            return await question(connection)
-        finally:
-            await connection.aclose()
-
-    workers = await ask(url, router_workers) if kind in (None, "sglang") else None
-    if workers is None:
-        return {root_url(url): kind}
-    with suppress(UnavailableError):
-        if workers and all([await ask(worker, model_cards) for worker in workers]):
-            log.info("%s is SGLang's router. Its workers are used directly: %s.", url, ", ".join(workers))
-            return dict.fromkeys(map(root_url, workers), "sglang")
-    log.warning(
-        "%s is SGLang's router, and its workers cannot be used directly. Through it there are no masks, "
-        "logit_bias, cache_salt, routed experts or weight updates.",
-        url,
-    )
-    return {root_url(url): "sglang-router"}
-
-
-def _best_mode(client: Client, announced: bool) -> LogprobsMode:
-    own = client.profile.logprobs_mode
-    if announced and own == "raw_logprobs":
-        return own
-    return "processed_logprobs" if client.offers("processed_logprobs") else own
-
-
-def _check_alike(first: Client, other: Client) -> None:
-    if behaviour(other) != behaviour(first):
-        raise BackendError(
-            f"The upstreams differ: {first.url} is {behaviour(first)}, but {other.url} is "
-            f"{behaviour(other)}. Start them with the same flags."
-        )
-
-
-def _check_fits_pool(new: Client, first: Client, info: BackendInfo) -> None:
-    _check_alike(first, new)
-    if (limit := new.profile.max_model_len) and limit < info.max_model_len:
-        raise RequestError(f"{new.url} takes {limit} tokens, and the pool {info.max_model_len}.", "url")
-
-
-def _describe(
-    clients: Sequence[Client],
-    model: ServedModel,
-    mode: LogprobsMode,
-    max_model_len: int | None,
-    limits: PoolLimits,
-) -> BackendInfo:
-    first = clients[0]
-    for other in clients:
-        _check_alike(first, other)
-    own = first.profile.logprobs_mode
-    if not first.offers(mode):
-        raise BackendError(
-            f"The gateway is to return {mode}, but the upstream {first.url} gives {own}. {first.remedy(mode)}"
-        )
-    stated = min((one.profile.max_model_len for one in clients if one.profile.max_model_len), default=None)
-    if max_model_len and stated and max_model_len > stated:
-        raise refusal("--max-model-len", max_model_len, f"at most the upstreams' limit, {stated}")
-    if not (limit := max_model_len or stated or model.max_model_len):
-        raise RequestError(
-            "Neither the upstreams nor config.json state a length limit. Give --max-model-len."
-        )
-    return BackendInfo(
-        model=model.name,
-        kind=first.kind,
-        vocab_size=model.vocab_size,
-        max_model_len=limit,
-        eos_token_ids=model.eos_token_ids,
-        logprobs_mode=mode,
-        convention=first.profile.convention,
-        returns_masks=first.profile.returns_masks,
-        max_num_seqs=limits.max_running * len(clients),
-        routing_shape=model.routing_shape,
-        chat_only=first.chat_only,
-        takes_lora_names=True,
-        returns_mask_logprobs=first.returns_mask_logprobs,
-        returns_routed_experts=first.profile.returns_routed_experts,
-    )
 
 
 async def _cancel(tasks: Collection[asyncio.Task[object]]) -> None:
