@@ -3,6 +3,7 @@
 A sample's ids and logprobs follow from the prompt's last id, the position and the number of updates.
 """
 
+import multiprocessing
 import os
 import sys
 import time
@@ -68,8 +69,6 @@ class Scheduler:
                 io.sock_send(self.outbox, io.AbortReq(rid=rid))
         elif name in ("PauseGenerationReqInput", "ContinueGenerationReqInput"):
             self.paused = name.startswith("Pause")
-            if output := getattr(io, name.replace("Input", "Output"), None):
-                self.reply(output)
         elif name == "GetInternalStateReq":
             self.reply(io.GetInternalStateReqOutput, internal_state={"calls": self.calls})
         elif output := getattr(io, name.replace("Input", "Output"), None) if "Input" in name else None:
@@ -143,6 +142,8 @@ def idle(*_):
 
 if __name__ == "__main__":
     os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+    multiprocessing.set_start_method("fork")  # Spawned, each process would import all of SGLang again.
+    multiprocessing.set_start_method = lambda *_, **__: None
     from sglang.srt.entrypoints.http_server import launch_server
     from sglang.srt.server_args import prepare_server_args
 

@@ -175,7 +175,8 @@ class ControlCall:
                 name,
             )
         group = self._group()
-        offset, size = group["rank_offset"], group.get("world_size", group.get("inference_world_size"))
+        offset = group["rank_offset"]
+        size: Any = group.get("world_size", group.get("inference_world_size"))
         if not (is_integer(offset) and is_integer(size) and 0 <= offset <= size - sum(ranks)):
             raise RequestError(
                 f"The upstreams have {sum(ranks)} ranks in all, which do not fit from rank {offset!r:.40} "

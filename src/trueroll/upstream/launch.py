@@ -1,5 +1,6 @@
 """How an upstream was launched: its own settings, and how many ranks it has."""
 
+import math
 import re
 from typing import Any
 
@@ -22,16 +23,16 @@ async def settings_of(member: Member) -> Json:
 
 
 async def ranks_of(member: Member) -> int:
-    if (stated := (await member.client.connection.find("/get_world_size")).get("world_size")) is None:
+    factors: list[Any] = [(await member.client.connection.find("/get_world_size")).get("world_size")]
+    if factors == [None]:
         settings = await settings_of(member)
-        sizes = settings.get("tp_size"), settings.get("pp_size") or 1
-        stated = sizes[0] * sizes[1] if all(map(is_integer, sizes)) else None  # type: ignore[operator]
-    if not is_integer(stated) or stated < 1:  # type: ignore[operator]
+        factors = [settings.get("tp_size"), settings.get("pp_size") or 1]
+    if not all(is_integer(one) and one > 0 for one in factors):
         raise BackendError(
             f"The upstream {member.client.url} does not say how many ranks it has. Start vLLM with "
             "VLLM_SERVER_DEV_MODE=1."
         )
-    return int(stated)  # type: ignore[arg-type]
+    return int(math.prod(factors))
 
 
 def _without_secrets(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 Each upstream gets at most fifteen requests of one to three tokens (a chat-only one: up to 32). Its ids for
 a text with digits, spaces, other scripts and the EOS token must equal ours. It is only a warning if it has
-no tokenizer, or if Dynamo, which reads tokenizer.json without transformers, splits the text elsewhere.
+no tokenizer, or if Dynamo or SGLang, which follow tokenizer.json over transformers, split the text elsewhere.
 """
 
 import asyncio
@@ -252,11 +252,11 @@ async def _same_tokenizer(client: Client, tokenizer: Tokenizer) -> bool:
             f"The upstream {client.url} has another tokenizer than ours: {difference}. Give trueroll the "
             "model that the upstream runs."
         )
-    if client.kind != "dynamo":
+    if client.kind not in ("dynamo", "sglang"):
         raise BackendError(
             f"The upstream {client.url} splits text by other rules than ours: {difference}. Give both the "
             "same tokenizer files and the same version of transformers."
         )
-    # Dynamo reads tokenizer.json without transformers, so no setting could make the two agree.
+    # These two keep to tokenizer.json where transformers does not, so no setting could make us agree.
     log.warning("The upstream %s splits text by other rules: %s. It is sent our ids.", client.url, difference)
     return True

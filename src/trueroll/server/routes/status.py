@@ -131,7 +131,7 @@ def own_server_info(service: Service, http: HttpRequest) -> Json:
         "vllm_env": {},
         "system_env": {},
     }
-    flat = shared | {
+    flat: Json = shared | {
         "version": sglang.VERSION,
         "context_length": info.max_model_len,
         "max_req_input_len": info.max_model_len - 1,
