@@ -57,7 +57,7 @@ def test_after_a_sync_it_samples_what_a_fresh_engine_does(trainer, engines, fold
         front = synced[0]
         if engines > 1:
             upstreams = [f"--upstream={url(engine)}" for engine in synced]
-            front = serve(old, *upstreams)
+            front = serve(old, *upstreams, "--allow-upstream-code")  # For SkyRL's /collective_rpc.
         found = run(trainer, tmp_path / "log", url(front), url(fresh), old, new)
         assert len(found["after"][0]) == len(found["after"][1]) == 8
         assert found["before"] != found["after"] == found["fresh"]
