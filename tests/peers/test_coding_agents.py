@@ -110,7 +110,11 @@ def shell_steps(last):
 def mini_swe_agent(url, work):
     steps = shell_steps(("bash", {"command": "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"}))
     command = [AGENTS / "py/bin/mini", "-m", "openai/gpt-4o", "-t", TASK, "-y", "--exit-immediately"]
-    settings = {"MSWEA_CONFIGURED": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+    settings = {
+        "MSWEA_CONFIGURED": "1",
+        "MSWEA_COST_TRACKING": "ignore_errors",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+    }
     return steps, command, {"OPENAI_BASE_URL": f"{url}/v1", "OPENAI_API_KEY": "unused"} | settings
 
 
