@@ -1,6 +1,6 @@
 """Text as a view of token ids: the tokenizer, chat templates, the splice and reply parsers."""
 
-from trueroll.chat.formats import call_grammar
+from trueroll.chat.forcing import call_grammar
 from trueroll.chat.parser import ReplyParser, parse_reply
 from trueroll.chat.splice import ReasoningPolicy, Spliced, next_prompt
 from trueroll.chat.text import TextStream, add_text, with_text

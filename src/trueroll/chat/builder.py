@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from typing import Literal
 
-from trueroll.chat.calls import Call
+from trueroll.chat.calls import Call, labelled_id
 from trueroll.core.messages import Delta, Message, ToolCall
 
 
@@ -43,12 +43,14 @@ class MessageBuilder:
         self._after_block = True
 
     def add_calls(self, calls: Iterable[Call]) -> None:
-        for name, arguments in calls:
+        for name, arguments, label in calls:
             if self._calls and not self._parallel_calls:  # vLLM, too, keeps only the first.
                 break
             place = f"{self._request_id}/{self.sample_index}/{self._calls}"
             digest = hashlib.sha256(place.encode(errors="replace")).hexdigest()
             call_id = digest[:9] if self._short_ids else f"call_{digest[:24]}"
+            if label:
+                call_id = labelled_id(label, call_id)
             self._deltas.append(Delta("tool_call", call=ToolCall(call_id, name, arguments)))
             self._calls += 1
         self._spaces["content"] = ""

@@ -1,20 +1,32 @@
-"""The bodies of tool calls, in the notations that models write. A malformed one raises ValueError."""
+"""The bodies of tool calls whose arguments are JSON. A malformed one raises ValueError."""
 
 import json
 import re
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from trueroll.core.messages import Tools
 
-Call = tuple[str, str]  # A name, and the arguments as JSON text.
-
 _SPACE = re.compile(r"\s*")
 _NAMED = re.compile(r"\s*([\w.\-]+)\s*(?:\[CALL_ID\]\w+)?(?:\[ARGS\])?\s*")
+_LABELLED = re.compile(r"(.+:\d+):call_[0-9a-f]{24}")
 _SEPARATOR = re.compile(r"\s*(?:;|,|\[TOOL_CALLS\]|<\|python_tag\|>)?\s*")
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*", re.DOTALL)
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON text.
+    label: str = ""  # The model's own id for the call, which it expects on the result.
+
+
+def labelled_id(label: str, unique: str) -> str:
+    """Every sample writes the same labels, so a call's id is its label and something more."""
+    return f"{label}:{unique}"
+
+
+def shown_id(call_id: str) -> str:
+    """What a template is shown for an id: the label, if it has one."""
+    labelled = _LABELLED.fullmatch(call_id)
+    return labelled[1] if labelled else call_id
 
 
 def _no_constant(name: str) -> NoReturn:
@@ -43,7 +55,7 @@ def checked_call(name: object, arguments: str) -> Call:
         json.dumps([name, value], ensure_ascii=False, allow_nan=False).encode()
     except RecursionError:
         raise ValueError("nested too deeply") from None
-    return name, arguments
+    return Call(name, arguments)
 
 
 def json_calls(text: str, tools: Tools = None, *, need_arguments: bool = False) -> list[Call]:
@@ -67,49 +79,27 @@ def json_calls(text: str, tools: Tools = None, *, need_arguments: bool = False) 
     return calls
 
 
-def tagged_calls(text: str, tools: Tools) -> list[Call]:
-    """What Hermes and Qwen put inside <tool_call>: JSON, or Qwen's <function=name> with parameters."""
-    if not (function := _FUNCTION.fullmatch(text)):
-        if not text.lstrip().startswith(("{", "[")):
-            raise ValueError("neither JSON nor a function")
-        return json_calls(text)
-    name, body = function[1], function[2].strip()
-    schemas = _child(_child(functions(tools).get(name), "parameters"), "properties")
-    members, place = [], 0
-    while place < len(body):
-        if not (parameter := _PARAMETER.match(body, place)):
-            raise ValueError("text outside the parameters")
-        key, place = parameter[1], parameter.end()
-        members.append(f"{json.dumps(key, ensure_ascii=False)}: {_typed(parameter[2], _child(schemas, key))}")
-    return [checked_call(name, "{" + ", ".join(members) + "}")]
+def delimited_calls(head: re.Pattern[str], tail: re.Pattern[str], text: str, tools: Tools) -> list[Call]:
+    """Arguments between a `head`, with the groups `name` and perhaps `label`, and a `tail`."""
+    calls: list[Call] = []
+    place = _skip(_SPACE, text, 0)
+    while place < len(text) or not calls:
+        if not (opened := head.match(text, place)):
+            raise ValueError("text outside the calls")
+        end = json_at(text, opened.end())[1]
+        if not (closed := tail.match(text, end)):
+            raise ValueError("text after the arguments")
+        call = checked_call(opened["name"], text[opened.end() : end])
+        calls.append(call._replace(label=opened.groupdict().get("label", "")))
+        place = _skip(_SPACE, text, closed.end())
+    return calls
 
 
-def ends_inside_string(text: str) -> bool:
-    """Whether JSON that is cut here is cut in a string."""
-    return text.lstrip().startswith("{") and re.sub(r"\\.", "", text).count('"') % 2 == 1
-
-
-def functions(tools: Tools) -> dict[str, Mapping[str, Any]]:
-    described = (_child(tool, "function") or tool for tool in tools or ())
-    return {function["name"]: function for function in described if isinstance(function.get("name"), str)}
-
-
-def _child(holder: Any, key: str) -> Mapping[str, Any]:
-    value = holder.get(key) if isinstance(holder, Mapping) else None
-    return value if isinstance(value, Mapping) else {}
-
-
-def _typed(text: str, schema: Mapping[str, Any]) -> str:
-    """A parameter as JSON. It stays a string unless its schema allows something else that it spells."""
-    choices = schema.get("anyOf") or schema.get("oneOf")
-    choices = choices if isinstance(choices, list) else [schema]
-    literal = {"True": "true", "False": "false", "None": "null"}.get(text.strip(), text.strip())
-    declared = str([choice.get("type") for choice in choices if isinstance(choice, Mapping)])
-    if schema and ("'string'" not in declared or (literal == "null" and "'null'" in declared)):
-        with suppress(ValueError):
-            if json_at(literal, 0)[1] == len(literal):
-                return literal
-    return json.dumps(text, ensure_ascii=False)
+def open_strings(text: str, before: int) -> int:
+    """1 if JSON that is cut after `text` is cut in a string. `before` is the answer for what came before."""
+    if text.endswith("\n"):  # No string runs over a raw line break.
+        return 0
+    return (before + re.sub(r"\\.", "", text).count('"')) % 2
 
 
 def _raw_members(text: str, start: int) -> tuple[dict[str, str], int]:

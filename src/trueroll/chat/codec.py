@@ -1,5 +1,6 @@
 """The two kinds of tokenizer that transformers builds, behind the few calls that `Vocabulary` needs."""
 
+import re
 import secrets
 import threading
 from collections.abc import Collection
@@ -13,6 +14,8 @@ from trueroll.core import RequestError
 # Put inside a special token's spelling, this keeps it from being matched; it is in no id's text. Digits
 # survive every filter that a template may apply to the text.
 ESCAPE = f"{secrets.randbits(96):029d}"
+# The shape of an added token that may give a prompt its structure. Others are words, or runs of spaces.
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|｜\w+｜")
 
 
 class RustCodec:
@@ -28,10 +31,14 @@ class RustCodec:
         self.id_to_token, self.token_to_id = backend.id_to_token, backend.token_to_id
         self.get_vocab, self.to_json = backend.get_vocab, backend.to_str
 
-        # The normaliser takes the escape out, so special tokens must be matched before it runs. To change
+        # The normaliser takes the escape out, so what it guards must be matched before it runs. To change
         # that for a token may change the ids around it, so only a copy for escaped text is changed.
-        special = [token for token in self.added.values() if token.special or token.content in named]
-        matched_late = [token for token in special if token.normalized]
+        matched_late = [
+            token
+            for token in self.added.values()
+            if token.normalized
+            and (token.special or token.content in named or MARKER.fullmatch(token.content))
+        ]
         self._escaping = tokenizers.Tokenizer.from_str(backend.to_str()) if matched_late else backend
         own = [] if backend.normalizer is None else [backend.normalizer]
         self._escaping.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *own])

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from trueroll.chat.builder import MessageBuilder
-from trueroll.chat.calls import ends_inside_string
-from trueroll.chat.formats import MISTRAL, CallFormat, call_format, is_thinking, thinking_marks
+from trueroll.chat.forcing import allows_reasoning
+from trueroll.chat.formats import is_thinking, merges_reasoning, thinking_marks
 from trueroll.chat.harmony import MARKERS, HarmonyScanner, speaks_harmony
+from trueroll.chat.notations import Notation, notation_of
 from trueroll.chat.response_template import TemplateScanner
 from trueroll.chat.text import TextStream, partial_suffix
 from trueroll.chat.tokenizer import Tokenizer
@@ -24,25 +25,29 @@ class ReplyParser:
         self, tokenizer: Tokenizer, request: Request, tools: Tools = None, parallel_calls: bool = True
     ) -> None:
         template = tokenizer.template(tools)
-        style = call_format(template) if tools else None
-        forced = request.params.grammar is not None  # Then the reply is the grammar's from its first token.
-        self._builder = MessageBuilder(
-            request.request_id, short_ids=style is MISTRAL, parallel_calls=parallel_calls
-        )
+        notation = notation_of(template) if tools else None
+        grammar = request.params.grammar
+        bare = grammar is not None and not allows_reasoning(
+            grammar
+        )  # No reasoning and no channel comes first.
+        short_ids = notation is not None and notation.short_ids
+        self._builder = MessageBuilder(request.request_id, short_ids, parallel_calls)
         self.reasoning_tokens = 0  # With the tokens that open and close the reasoning.
         self._scanner: _MarkerScanner | TemplateScanner | HarmonyScanner
-        if tokenizer.response_template and not forced:
+        # Values without quotes need `tags.py`, also where a response template describes the same notation.
+        tagged = notation and notation.tags and notation.opener in str(tokenizer.response_template)
+        if tokenizer.response_template and not grammar and (not tagged or merges_reasoning(template)):
             self._scanner = TemplateScanner(self._builder, tokenizer, request, tools)
             self._text = TextStream(tokenizer, request, keep=tokenizer.added_tokens)
             return
-        if speaks_harmony(template) and not forced:
+        if speaks_harmony(template) and not bare:
             self._scanner = HarmonyScanner(self._builder, tokenizer, request.prompt_ids, bool(tools))
             self._text = TextStream(tokenizer, request, _ids_of(tokenizer, MARKERS))
             return
         marks = thinking_marks(template)
-        thinking = not forced and is_thinking(tokenizer, marks, request.prompt_ids)
-        self._scanner = _MarkerScanner(self._builder, marks or (), thinking, style, tools)
-        spellings = [*(marks or ()), *(style.markers if style else ())]
+        thinking = not bare and is_thinking(tokenizer, marks, request.prompt_ids)
+        self._scanner = _MarkerScanner(self._builder, marks or (), thinking, notation, tools)
+        spellings = [*(marks or ()), *(notation.markers if notation else ())]
         self._text = TextStream(tokenizer, request, _ids_of(tokenizer, spellings))
 
     def feed(self, piece: Sample) -> list[Delta]:
@@ -54,6 +59,8 @@ class ReplyParser:
             self.reasoning_tokens += was_thinking or self._scanner.thinking
         if piece.finish_reason:
             self._scanner.feed(self._text.finish(piece.finish_reason == "abort"))
+            if isinstance(self._scanner, _MarkerScanner):
+                self._scanner.was_cut = piece.finish_reason != "stop"
             self._scanner.finish()
             self._builder.finish()
         return self._builder.take()
@@ -84,15 +91,19 @@ class _MarkerScanner:
         builder: MessageBuilder,
         marks: Sequence[str],
         thinking: bool,
-        style: CallFormat | None,
+        notation: Notation | None,
         tools: Tools,
     ) -> None:
-        self._builder, self._marks, self._style, self._tools = builder, marks, style, tools
-        self._openers = [*marks[:1], *([style.opener] if style else [])]
+        self._builder, self._marks, self._notation, self._tools = builder, marks, notation, tools
+        self._openers = [*marks[:1], *([notation.opener] if notation else [])]
         self._step = self._in_reasoning if thinking else self._in_content
         self._buffer = ""
         self._opener = ""  # That of the call in the buffer.
         self._searched = 0  # No closer of that call begins before this place.
+        self._counted = 0  # Up to here, that call has left `_open_values` strings or tags open.
+        self._open_values = 0
+        self.was_cut = False  # The model did not end the reply itself.
+        self._guessing = False  # A value was left open, so counting no longer finds a call's end.
 
     @property
     def thinking(self) -> bool:
@@ -104,23 +115,29 @@ class _MarkerScanner:
             pass
 
     def finish(self) -> None:
-        if self._step == self._in_call:  # Its closer may have been a stop string, or left out.
-            self._end_call(len(self._buffer), "")
+        while self._step == self._in_call:
+            self._end_last_call()
+            self.feed("")
         self._builder.add("reasoning" if self.thinking else "content", self._buffer)
         self._buffer = ""
 
     # Each step takes what it can from the buffer, and tells whether the state has changed.
 
     def _in_content(self) -> bool:
-        if self._style and self._style.bare and self._builder.is_blank and self._buffer.lstrip()[:1] == "{":
-            self._opener, self._searched, self._step = "", 0, self._in_call
+        if (
+            self._notation
+            and self._notation.bare
+            and self._builder.is_blank
+            and self._buffer.lstrip()[:1] == "{"
+        ):
+            self._begin_call("")
             return True
         text, opener = self._take_until(self._openers)
         self._builder.add("content", text)
         if opener and opener in self._marks:
             self._step = self._in_reasoning
         elif opener:
-            self._opener, self._searched, self._step = opener, 0, self._in_call
+            self._begin_call(opener)
         return bool(opener)
 
     def _in_reasoning(self) -> bool:
@@ -132,23 +149,54 @@ class _MarkerScanner:
         return bool(closer)
 
     def _in_call(self) -> bool:
-        if not (closer := self._style and self._style.closer):
+        if self._guessing or not (closer := self._notation and self._notation.closer):
             return False
         while (end := self._buffer.find(closer, self._searched)) >= 0:
-            # The closer may be part of an argument, but a string does not run over a raw line break.
-            if not ends_inside_string(self._buffer[:end]) or self._buffer[:end].endswith("\n"):
+            if not self._is_in_value(end):
                 self._end_call(end, closer)
                 return True
             self._searched = end + 1
         self._searched = max(self._searched, len(self._buffer) - len(closer))
         return False
 
+    def _begin_call(self, opener: str) -> None:
+        self._opener, self._step = opener, self._in_call
+        self._searched = self._counted = self._open_values = 0
+
+    def _is_in_value(self, end: int) -> bool:
+        assert self._notation is not None
+        self._open_values = self._notation.open_values(self._buffer, self._counted, end, self._open_values)
+        self._counted = end
+        return self._open_values > 0
+
+    def _end_last_call(self) -> None:
+        """The reply has ended in a call. Its closer was a stop string or left out, or else a value's was."""
+        assert self._notation is not None
+        closer = self._notation.closer
+        self._guessing = self._guessing or self._is_in_value(len(self._buffer))
+        if not self._guessing or not closer or closer not in self._buffer:
+            if self.was_cut and self._notation.needs_closer:
+                self._give_up_call()
+            else:
+                self._end_call(len(self._buffer), "")
+            return
+        following = self._buffer.find(self._notation.opener)
+        end = self._buffer.rfind(closer, 0, None if following < 0 else following)
+        if end >= 0:  # The last closer before the next call.
+            self._end_call(end, closer)
+        else:  # Cut off in a value that quotes a call.
+            self._give_up_call()
+
+    def _give_up_call(self) -> None:
+        self._builder.add("content", self._opener + self._buffer)
+        self._buffer, self._step = "", self._in_content
+
     def _end_call(self, end: int, closer: str) -> None:
-        assert self._style is not None
+        assert self._notation is not None
         body, self._buffer = self._buffer[:end], self._buffer[end + len(closer) :]
         self._step = self._in_content
         try:
-            self._builder.add_calls(self._style.parse(body, self._tools))
+            self._builder.add_calls(self._notation.parse(body, self._tools))
         except ValueError:
             self._builder.add("content", self._opener + body + closer)
 

@@ -4,13 +4,15 @@ import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from trueroll.chat.calls import shown_id
 from trueroll.chat.codec import ESCAPE
 from trueroll.chat.folding import SYSTEM_ROLES, fold_system
+from trueroll.chat.markers import escaper
 from trueroll.chat.renderer import TemplateError, render
-from trueroll.chat.vocabulary import Vocabulary, any_of
+from trueroll.chat.vocabulary import Escaper, Vocabulary, any_of
 from trueroll.core import ModelError, RequestError
 from trueroll.core.messages import Message, ToolCall, Tools
 
@@ -54,6 +56,7 @@ class ChatTemplate:
         self.vocabulary = vocabulary
         self._parse_control_tokens = parse_control_tokens
         self._own_renderer = own_renderer
+        self._escapers: dict[tuple[str, bool], Escaper] = {}
         try:
             render(source, None)
         except TemplateError as error:
@@ -68,10 +71,11 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         generate: bool = True,
     ) -> str:
-        """Text for `Vocabulary.encode`: special tokens in user and tool text are escaped."""
+        """Text for `Vocabulary.encode`: control tokens in user and tool text are escaped."""
         if self.folds_system(messages):
             messages = fold_system(messages)
-        return self._run([self._shown(message) for message in messages], tools, variables, generate)
+        shown = [self._shown(message, bool(tools)) for message in messages]
+        return self._run(shown, tools, variables, generate)
 
     def folds_system(self, messages: Sequence[Message]) -> bool:
         """Whether a system message comes after the first message, and the template would not show it."""
@@ -133,11 +137,11 @@ class ChatTemplate:
         except TemplateError as error:
             raise TemplateRefusedError(error) from None
 
-    def _shown(self, message: Message) -> dict[str, Any]:
+    def _shown(self, message: Message, has_tools: bool = False) -> dict[str, Any]:
         """The message as this template expects it."""
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
         guarded = role in ("user", "tool") and not self._parse_control_tokens
-        escape = self._escape if guarded else str
+        escape: Callable[[str], str] = partial(self._escape, role, has_tools) if guarded else str
         content: Any
         if self._needs_parts or (len(message.parts) > 1 and self._reads_parts):
             content = [{"type": "text", "text": escape(part)} for part in message.parts or ("",)]
@@ -149,15 +153,17 @@ class ChatTemplate:
         if message.tool_calls:
             shown["tool_calls"] = [self._shown_call(call) for call in message.tool_calls]
         if message.tool_call_id:
-            shown["tool_call_id"] = escape(message.tool_call_id)
+            shown["tool_call_id"] = escape(shown_id(message.tool_call_id))
         if message.name:
             shown["name"] = escape(message.name)
         return shown
 
-    def _escape(self, text: str) -> str:
+    def _escape(self, role: str, has_tools: bool, text: str) -> str:
         if self._removed:  # What stands on its two sides must not join up.
             text = self._removed.sub(lambda found: ESCAPE * bool(found.start()) + found[0], text)
-        return self.vocabulary.escape(text)
+        if (role, has_tools) not in self._escapers:
+            self._escapers[role, has_tools] = escaper(self.vocabulary, self.source, role, has_tools)
+        return self._escapers[role, has_tools](text)
 
     @cached_property
     def _removed(self) -> re.Pattern[str] | None:
@@ -169,6 +175,7 @@ class ChatTemplate:
         shown = call.to_json()
         if not (self._needs_argument_text if as_text is None else as_text):
             shown["function"]["arguments"] = call.parsed_arguments()
+        shown["id"] = shown_id(call.id)
         if not call.id:
             del shown["id"]
         return shown

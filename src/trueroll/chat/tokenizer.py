@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from trueroll.chat.formats import merges_reasoning
 from trueroll.chat.loading import load
+from trueroll.chat.notations import has_unknown_notation
 from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.vocabulary import Vocabulary
 from trueroll.core import ModelError, RequestError
@@ -24,6 +25,10 @@ _WARNINGS = {
     ),
     "template_ignores_tool_results": (
         f"The chat template ignores tool messages: the model does not see them. {_FOR_TOOLS}"
+    ),
+    "calls_not_parsed": (
+        "The model writes tool calls in an unknown notation, so they may come back as text. Describe it in a "
+        "response_template in tokenizer_config.json."
     ),
     "reasoning_not_parsed": (
         "The model marks its reasoning in an unknown way, so a reply's content may hold it. Describe the "
@@ -122,6 +127,8 @@ class Tokenizer(Vocabulary):
             found.append("template_ignores_tool_results")
         if template.folds_system(messages):
             found.append("system_folded")
+        if tools and has_unknown_notation(template) and not self.response_template:
+            found.append("calls_not_parsed")
         if not self.response_template and merges_reasoning(template):
             found.append("reasoning_not_parsed")
         for name in set(found) - self._warned:

@@ -2,11 +2,11 @@
 
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from typing import Self
 
-from trueroll.chat.codec import ESCAPE, PythonCodec, RustCodec
+from trueroll.chat.codec import ESCAPE, MARKER, PythonCodec, RustCodec
 from trueroll.chat.loading import Loaded
 from trueroll.core import ContextLengthError, RequestError
 from trueroll.core.params import token_id_tuple
@@ -20,6 +20,24 @@ _TO_LATIN1 = {256 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     """Matches the longest of `spellings` at the earliest place; nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+class Escaper:
+    def __init__(self, spellings: Collection[str]) -> None:
+        self._pattern = any_of(text for text in spellings if len(text) > 1)
+        # Every text that could grow into a spelling.
+        self._beginnings = frozenset(text[:length] for text in spellings for length in range(1, len(text)))
+        self._longest = max(map(len, self._beginnings), default=0)
+
+    def __call__(self, text: str) -> str:
+        """`text` in a form that `encode` reads as ordinary characters, even trimmed and joined to more."""
+        count = 1
+        while count:  # Again, since spellings may overlap.
+            text, count = self._pattern.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
+        body = text.rstrip()
+        if any(body[-length:] in self._beginnings for length in range(1, min(self._longest, len(body)) + 1)):
+            return body + ESCAPE + text[len(body) :]
+        return text
 
 
 class Vocabulary:
@@ -58,11 +76,11 @@ class Vocabulary:
         return ids
 
     def _without_idle_escapes(self, text: str) -> str:
-        """Where no escape keeps a special token from being matched, the text is tokenised as it was given."""
+        """Where no escape keeps a token from being matched, the text is tokenised as it was given."""
         if ESCAPE not in text:
             return text
         given = text.replace(ESCAPE, "")
-        return given if self.special_pattern.findall(given) == self.special_pattern.findall(text) else text
+        return given if self._escapable.findall(given) == self._escapable.findall(text) else text
 
     def check_length(self, characters: int) -> None:
         limit = self.context_length
@@ -109,21 +127,18 @@ class Vocabulary:
         return any_of(text for token in self.special_ids if len(text := self.added_tokens[token]) > 1)
 
     def escape(self, text: str) -> str:
-        """`text` in a form that `encode` reads as ordinary characters, even trimmed and joined to more."""
-        count = 1
-        while count:  # Again, since spellings may overlap.
-            text, count = self.special_pattern.subn(lambda found: found[0][0] + ESCAPE + found[0][1:], text)
-        body, (beginnings, longest) = text.rstrip(), self._beginnings
-        if any(body[-length:] in beginnings for length in range(1, min(longest, len(body)) + 1)):
-            return body + ESCAPE + text[len(body) :]
-        return text
+        """`text` in a form in which `encode` finds no special token."""
+        return Escaper([self.added_tokens[token] for token in self.special_ids])(text)
 
     @cached_property
-    def _beginnings(self) -> tuple[frozenset[str], int]:
-        """Every text that could grow into a special token's spelling, and the length of the longest."""
-        spellings = [self.added_tokens[token] for token in self.special_ids]
-        found = frozenset(text[:length] for text in spellings for length in range(1, len(text)))
-        return found, max(map(len, found), default=0)
+    def markers(self) -> frozenset[str]:
+        """Added tokens that are not special, but look as if they gave structure, as <tool_call> does."""
+        plain = (text for token, text in self.added_tokens.items() if token not in self.special_ids)
+        return frozenset(filter(MARKER.fullmatch, plain))
+
+    @cached_property
+    def _escapable(self) -> re.Pattern[str]:
+        return re.compile(f"{self.special_pattern.pattern}|{any_of(self.markers).pattern}")
 
     @cached_property
     def _longest_token(self) -> int:

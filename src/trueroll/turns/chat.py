@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from trueroll.chat import ReplyParser, Tokenizer, call_grammar
+from trueroll.chat.forcing import allows_reasoning
 from trueroll.core import BackendInfo, Grammar, Request, RequestError, SamplingParams
 from trueroll.core.call import ModelCall
 from trueroll.core.items import Json
@@ -19,42 +20,40 @@ class ChatTurn:
         self._call, self._tokenizer, self._info = call, tokenizer, info
         self.warnings: list[str] = []  # What the call asks for, and will not get.
         # No chat protocol says how top_p and top_k combine, so they mean what they do to the backend.
-        params = replace(params, convention=info.convention)
-        self._params = self._with_thinking_budget(self._with_grammar(params))
+        self._params = replace(params, convention=info.convention)
+        self._forced = call.forced_tools()
+        if (self._forced or call.answer_format) and params.grammar:
+            raise RequestError(
+                "structured_outputs and the response format each constrain the output; keep one.",
+                "structured_outputs",
+            )
+        if call.strict_tools and call.tool_mode == "auto" and not (call.answer_format or params.grammar):
+            self.warnings.append("strict_not_enforced")
 
     def request(self, prompt_ids: tuple[int, ...], prefix_length: int, **options: Any) -> Request:
         """The first `prefix_length` ids were kept from earlier turns. `options` are fields of Request."""
         if self._info.chat_only and self._call.prompt_ids is None:
             options["conversation"] = self._conversation(prompt_ids[:prefix_length])
-        return Request(prompt_ids, self._params, **options)
+        grammar = self._grammar(prompt_ids)
+        params = replace(self._params, grammar=grammar) if grammar else self._params
+        return Request(prompt_ids, self._with_thinking_budget(params), **options)
 
     def parser(self, request: Request) -> ReplyParser:
         """For one of the request's samples."""
         tools = None if self._call.tool_mode == "none" else self._call.tools
         return ReplyParser(self._tokenizer, request, tools, self._call.parallel_tool_calls)
 
-    def _with_grammar(self, params: SamplingParams) -> SamplingParams:
-        call = self._call
-        grammar: Grammar | None
-        if forced := call.forced_tools():
-            grammar = call_grammar(self._tokenizer, forced, call.parallel_tool_calls)
-        elif call.answer_format and call.tools and call.tool_mode == "auto":  # Either a call or an answer.
-            grammar = call_grammar(self._tokenizer, call.tools, call.parallel_tool_calls, call.answer_format)
-        else:
-            grammar = call.answer_format
-
-        if grammar and params.grammar:
-            raise RequestError(
-                "structured_outputs and the response format each constrain the output; keep one.",
-                "structured_outputs",
-            )
-        if call.strict_tools and call.tool_mode == "auto" and not (grammar or params.grammar):
-            self.warnings.append("strict_not_enforced")
-        return replace(params, grammar=grammar) if grammar else params
+    def _grammar(self, prompt_ids: tuple[int, ...]) -> Grammar | None:
+        call, parallel = self._call, self._call.parallel_tool_calls
+        if self._forced:
+            return call_grammar(self._tokenizer, self._forced, parallel, prompt_ids=prompt_ids)
+        if call.answer_format and call.tools and call.tool_mode == "auto":  # Either a call or an answer.
+            return call_grammar(self._tokenizer, call.tools, parallel, call.answer_format, prompt_ids)
+        return call.answer_format
 
     def _with_thinking_budget(self, params: SamplingParams) -> SamplingParams:
         budget = self._call.thinking_budget
-        if budget is None or params.grammar:  # A grammar leaves no room to think.
+        if budget is None or (params.grammar and not allows_reasoning(params.grammar)):
             return params
         if not self._info.enforces_thinking_budget:
             self.warnings.append("thinking_budget_not_enforced")
