@@ -277,7 +277,7 @@ def _counts(run: Run, by: PairBy, paired: int) -> Json:
 
 
 def _equal_seeds(pairs: Sequence[_Pair], top: int) -> Json:
-    count, found = 0, []
+    count, found = 0, list[Divergence]()
     for name, ours, theirs in pairs:
         by_seed: dict[object, list[_Episode]] = defaultdict(list)
         for episode in theirs:

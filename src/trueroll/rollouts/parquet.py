@@ -80,7 +80,7 @@ def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
             for part, flat in enumerate(flats):
                 undecoded += flat.lost_routing
                 experts = 0 if flat.routed_experts is None else flat.routed_experts.size
-                record = _record(rollout, flat) | {"part": part}
+                record: Json = {**_record(rollout, flat), "part": part}
                 yield record, len(flat.token_ids) + (flat.mask.nbytes + len(record["extra"])) // 4 + experts
 
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
