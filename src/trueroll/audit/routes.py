@@ -44,9 +44,9 @@ class Session(Connection):
 
     requests = 0
 
-    async def call(self, path: str, body: Any = None, *, timeout: float | None = None) -> Any:
+    async def call(self, path: str, body: Any = None, **options: Any) -> Any:
         self.requests += 1
-        return await super().call(path, body, timeout=timeout)
+        return await super().call(path, body, **options)
 
     def error(self, status: int, body: Any, path: str = "", retry_after: str = "") -> Exception:
         if status == 401:
