@@ -10,6 +10,7 @@ import torch
 
 from tests.support.collecting import read_jsonl, write_jsonl
 from tests.support.engines import all_bits, prompt, seeded, small_engine
+from tests.support.families import write_family
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll import Engine, LogitsProcessor, Request
 from trueroll.core import BackendError, Grammar, RequestError
@@ -251,3 +252,22 @@ def test_a_sleep_moves_the_weights_to_the_host_and_back(model):
         engine.wake_up()
         assert places() == {engine.model.device.torch_device}
         assert all_bits(engine.generate([prompt(5)], seeded(max_tokens=2))) == before
+
+
+@pytest.mark.slow
+def test_a_hybrid_with_experts_forks_and_routes_as_on_the_cpu(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = write_family(tmp_path, "qwen3_next", mlp_only_layers=[0], **layers)
+
+    def run(engine):
+        samples = engine.generate([Request(prompt(4), seeded(n=2, max_tokens=3))])
+        return all_bits(samples), [sample.routing.ids.tolist() for sample in samples]
+
+    _, routings = on_both(folder, run, enable_return_routed_experts=True)
+    assert np.shape(routings) == (2, 6, 2, 3)
+
+
+def test_a_model_of_windows_alone_frees_its_pages_as_on_the_cpu(tmp_path):
+    folder = write_tiny_model(tmp_path, "mistral", sliding_window=9, num_hidden_layers=1)
+    request = Request(prompt(140), seeded(n=2, max_tokens=2))
+    on_both(folder, lambda engine: all_bits(engine.generate([request])), max_num_batched_tokens=66)

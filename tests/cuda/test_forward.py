@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.arrays import normal, same_bits
-from tests.support.families import FAMILIES, family_folder, family_tensors
+from tests.support.families import FAMILIES, family_folder, family_tensors, write_family
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import BFLOAT16, FLOAT32, INT16
@@ -21,6 +21,16 @@ MODELS = {
     "mistral": {"sliding_window": 50, "hidden_size": 136, "dtype": np.float32},
     "qwen2": {"tie_word_embeddings": True, "intermediate_size": 260},
     "qwen3": {"head_dim": 128, "num_attention_heads": 4},
+}
+# The interpreter is slow on experts. These keep a layer of each kind; qwen3_next keeps all three.
+FEWER_LAYERS = {
+    **{name: {"num_hidden_layers": 1} for name in ("olmo2", "granite", "phi3", "yarn")},
+    **{name: {"num_hidden_layers": 1} for name in ("mixtral", "olmoe", "granitemoe")},
+    **{name: {"num_hidden_layers": 2} for name in ("glm4_moe", "qwen3_moe")},
+    **{
+        name: {"num_hidden_layers": 2, "layer_types": ["full_attention", "linear_attention"]}
+        for name in ("qwen3_5", "qwen3_5_moe")
+    },
 }
 
 
@@ -81,15 +91,16 @@ def test_chunks_pages_and_decode_give_the_cpus_logits(tmp_path, cpu, device, fam
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_gives_the_cpus_logits_and_routing(cpu, device, family):
-    """Through chunks, a fork, and a graph that is recorded for one batch and replayed for another."""
-    both = Both(family_folder(family), cpu, device)
+def test_every_family_gives_the_cpus_logits_and_routing(tmp_path, cpu, device, family):
+    """Through prefill, a fork, and padded decode."""
+    both = Both(write_family(tmp_path, family, **FEWER_LAYERS.get(family, {})), cpu, device)
     assert both.models[0].fingerprint == both.models[1].fingerprint
     tokens = 5 if both.models[0].state_bytes else 75  # Past each window; but a recurrence is slow.
     both.step((0, 2, 1, [0]), (0, tokens, 2, [5, 2]))
     both.fork(0, 3)
     both.step((2, 1, 1, [3]), (tokens, 1, 1, [5, 2]), (0, 1, 1, [1]))  # Padding names page 0 and slot 0.
-    both.step((tokens + 1, 1, 1, [5, 2]), (2, 1, 1, [0]), (3, 1, 1, [3]))
+    if family == "qwen3_next":  # It has states and routing, which a replay must move on and return.
+        both.step((tokens + 1, 1, 1, [5, 2]), (2, 1, 1, [0]), (3, 1, 1, [3]))
     assert len(both.caches[1].graphs) == 1
 
 

@@ -45,7 +45,7 @@ def test_every_instruction_set_passes(trueroll, monkeypatch, isa):
 @pytest.mark.slow
 def test_the_gpu_passes_with_each_tile_and_from_a_graph(trueroll):
     status, out, _ = trueroll("selftest", "--device", "cuda", "--repeats", 1)
-    assert (status, out.count(" ok "), out.count("tiles of"), out.count("graph")) == (0, 14, 5, 1), out
+    assert (status, out.count(" ok "), out.count("tiles of"), out.count("graph")) == (0, 14, 3, 1), out
 
 
 def test_the_sums_reach_the_bound(cpu):

@@ -32,11 +32,11 @@ def matmuls_of(device: Device, short: bool) -> dict[str, Multiply]:
 
     gpu, matmuls = gpu_of(device.torch_device) or _H100, dict[str, Multiply]()
     for name, tiles, run in (
-        ("tiles", matmul_tiles(gpu), multiply),
-        ("experts' tiles", expert_tiles(gpu), by_experts),
+        ("tiles of", matmul_tiles(gpu), multiply),
+        ("experts'", expert_tiles(gpu), by_experts),
     ):
         for tile in tiles[-1:] if INTERPRETED and short else tiles:  # The interpreter is slow on small tiles.
-            matmuls[f"{name} of {tile.rows} x {tile.columns}"] = partial(run, tile)
+            matmuls[f"{name} {tile.rows} x {tile.columns}"] = partial(run, tile)
     return matmuls
 
 

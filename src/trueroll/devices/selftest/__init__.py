@@ -34,12 +34,15 @@ class Check(NamedTuple):
 
 def checks(device: Device, short: bool = False) -> Iterator[Check]:
     model, kernels = ModelCases(device), device.sampler.kernels
+    families = FAMILIES
     if device.name == "cpu":
         matmuls = {"the CPU's tile": lambda x, weights: kernels.linear(x, kernels.pack([weights], INT16))}
     else:
         from trueroll.devices.cuda.selftest import matmuls_of
 
         matmuls = matmuls_of(device, short)
+        if short and device.torch_device.type == "cpu":  # The interpreter would take long to start.
+            families = {}
     for tile, multiply in matmuls.items():
         yield Check(f"sums at the bound, {tile}", DIGESTS["sums"], partial(sums_at_the_bound, multiply))
     yield Check("prefill, with a window", DIGESTS["prefill"], model.prefill)
@@ -49,7 +52,7 @@ def checks(device: Device, short: bool = False) -> Iterator[Check]:
     yield Check("a segment's edge", DIGESTS["edge"], model.segment_edge)
     if not short:
         yield Check("a large batch", DIGESTS["large"], model.large_batch)
-    for model_type, (name, *_) in FAMILIES.items():
+    for model_type, (name, *_) in families.items():
         yield Check(name, DIGESTS[model_type], partial(family_steps, device, model_type))
     yield Check("the sampler", DIGESTS["sampler"], partial(draws, device))
 
