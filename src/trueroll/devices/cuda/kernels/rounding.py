@@ -3,7 +3,6 @@
 import triton.language as tl
 
 from trueroll.devices.cuda.launch import device_function
-from trueroll.devices.reference import chains
 
 BLOCK, PAGE, SEGMENT_PAGES = tl.constexpr(128), tl.constexpr(64), tl.constexpr(16)
 RADIUS, LEVELS, TINY = tl.constexpr(4064.0), tl.constexpr(511.0), tl.constexpr(2.0**-40)
@@ -11,7 +10,7 @@ RADIUS, LEVELS, TINY = tl.constexpr(4064.0), tl.constexpr(511.0), tl.constexpr(2
 SHIFTER, SHIFTER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
 LOG2_E = tl.constexpr(float.fromhex("0x1.715476p0"))
 LN2_HIGH, LN2_LOW = tl.constexpr(float.fromhex("0x1.62e4p-1")), tl.constexpr(float.fromhex("0x1.7f7d1cp-20"))
-GELU_CUBIC, GELU_LINEAR = map(tl.constexpr, chains.GELU)
+GELU_CUBIC, GELU_LINEAR = tl.constexpr(0.07135481627), tl.constexpr(1.595769122)
 
 
 @device_function
