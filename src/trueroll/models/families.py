@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trueroll.models.reader import FULL, LINEAR, SLIDING, PerLayer, Reader
+from trueroll.models.reader import FULL, LINEAR, SLIDING, Mlps, Reader
 from trueroll.models.rope import kind_of
 from trueroll.models.specs import Architecture, AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
 
@@ -193,7 +193,7 @@ def _with_shared_expert(read: Reader, renormalize: bool) -> ExpertsSpec:
     )
 
 
-def _hybrid(read: Reader, mlp: PerLayer[MlpSpec | ExpertsSpec], interleaved: bool = False) -> Architecture:
+def _hybrid(read: Reader, mlp: Mlps, interleaved: bool = False) -> Architecture:
     read.require({"attn_output_gate": True, "output_gate_type": "swish", "use_sliding_window": False})
     # A text token has the same position in all three of M-RoPE's sections.
     rope = read.rope(partial=True, ignored=("mrope_section", "mrope_interleaved"))

@@ -11,7 +11,7 @@ from trueroll.models.specs import Architecture, AttentionSpec, DeltaSpec, Expert
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 Spec = TypeVar("Spec")
-PerLayer = Spec | Sequence[Spec]  # One for all layers, or one for each.
+Mlps = MlpSpec | ExpertsSpec | Sequence[MlpSpec | ExpertsSpec]  # One for all layers, or one for each.
 
 
 class Reader(Settings):
@@ -31,7 +31,7 @@ class Reader(Settings):
     def stack(
         self,
         attention: Sequence[AttentionSpec | DeltaSpec],
-        mlp: PerLayer[MlpSpec | ExpertsSpec],
+        mlp: Mlps,
         **rest: Any,
     ) -> Architecture:
         mlps = mlp if isinstance(mlp, Sequence) else [mlp] * len(self.layers)
