@@ -20,6 +20,7 @@ MODELS = {
 }
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_ratio_is_one_before_and_after_a_lora_step(name):
     torch.manual_seed(0)
