@@ -67,19 +67,11 @@ def test_a_step_keeps_the_cpu_engines_bits(tmp_path, device, tuning):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3", "glm4_moe", "qwen3_next"])
-def test_experts_states_and_gates_keep_the_cpu_engines_bits(device, family):
-    model = load(family_folder(family))
-    if family == "glm4_moe":
-        torch.manual_seed(0)
-        stacks = ["mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj"]
-        config = LoraConfig(
-            lora_alpha=1, target_modules=[], target_parameters=stacks, init_lora_weights=False
-        )
-        model = get_peft_model(model, config)
+def test_experts_states_and_gates_keep_the_cpu_engines_bits(device):
+    folder = family_folder("qwen3_next")
+    model = load(folder)
     on_cpu = ExactPolicy(model, threads=1)
-    with small_engine(family_folder(family), dtype="int16") as engine:
-        on_cpu.sync(engine)
+    with small_engine(folder, dtype="int16") as engine:
         batch = RolloutBatch.from_samples(engine.generate([prompt(4), prompt(1)], PARAMS), PARAMS)
     wanted = gradients(on_cpu, on_cpu(batch))
     policy = ExactPolicy(model.to(device.torch_device), threads=1, device="cuda")

@@ -1,5 +1,6 @@
 """LoRA steps on trained weights have an importance ratio of exactly 1. It downloads both models."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -20,6 +21,7 @@ MODELS = {
 }
 
 
+@pytest.mark.skipif(not os.environ.get("TRUEROLL_TRAINED_MODELS"), reason="set TRUEROLL_TRAINED_MODELS")
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", MODELS)
 def test_the_ratio_is_one_before_and_after_a_lora_step(name):
