@@ -63,7 +63,7 @@ def alone(long_model):
     ("flags", "counter"),
     [
         ({"threads": 3}, "cached_tokens"),
-        ({"max_num_batched_tokens": 37, "kv_cache_tokens": 1216}, "preemptions"),
+        ({"max_num_batched_tokens": 37, "kv_cache_tokens": 1216, "max_model_len": 1152}, "preemptions"),
         ({"speculative_tokens": 11, "max_num_seqs": 2}, "accepted_tokens"),
     ],
     ids=["shared", "chunked and preempted", "speculated"],
