@@ -136,7 +136,8 @@ def smolagents_tools(url, work):
 
 
 def hermes(name, arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def qwen3_coder(name, arguments):
@@ -144,7 +145,12 @@ def qwen3_coder(name, arguments):
     return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
 
 
-def replies(steps, template):
+def replies(agent, work, template):
+    steps = agent("", work)[0]
+    if agent is smolagents_tools and template == "qwen3":  # It forces calls, which there begin at once.
+        for (_, arguments), *_ in steps:
+            arguments[next(iter(arguments))] += " # Step number ¤¤¤"
+        return ["\n".join(hermes(*call) for call in step) + "<|im_end|>" for step in steps]
     notation, opening = (hermes, "<think>\n") if template == "qwen3" else (qwen3_coder, "")
     said = (step if isinstance(step, str) else "\n".join(notation(*call) for call in step) for step in steps)
     return [f"{opening}Step number ¤¤¤.\n</think>\n\n{text}<|im_end|>" for text in said]
@@ -165,7 +171,7 @@ def test_six_turns_are_one_exact_row(agent, template, through_gateway, tmp_path)
     ends = {"vocab_size": 49200, "eos_token_id": tokenizer.token_id("<|im_end|>")}
     write_tiny_model(model, max_position_embeddings=2**16, **shape, **ends)
     script, path = tmp_path / "script.json", tmp_path / "rollouts.jsonl"
-    script.write_text(json.dumps({"model": str(model), "replies": replies(agent("", work)[0], template)}))
+    script.write_text(json.dumps({"model": str(model), "replies": replies(agent, work, template)}))
     scripted = {"TRUEROLL_SCRIPT": str(script)}
 
     with loopback_only(), ExitStack() as stack:
