@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec
 from itertools import accumulate
 from unittest.mock import MagicMock
 
+LARGEST_MASK = 8192
 UNUSED = ("torchvision", "soundfile", "sgl_kernel", "sglang.srt.multimodal.exact_gpu_image_preprocess")
 
 
@@ -62,7 +63,11 @@ class Scheduler:
     def take(self, message):
         name = type(message).__name__
         if name == "TokenizedGenerateReqInput":
-            self.running[message.rid] = [message, 0]
+            if message.return_sampling_mask and message.sampling_params.top_k > LARGEST_MASK:
+                refusal = {"type": "abort", "status_code": 400, "message": "A mask requires a finite top_k."}
+                io.sock_send(self.outbox, io.AbortReq(rid=message.rid, finished_reason=refusal))
+            else:
+                self.running[message.rid] = [message, 0]
         elif name == "AbortReq":
             for rid in list(filter(message.matches, self.running)):
                 del self.running[rid]
@@ -98,10 +103,13 @@ class Scheduler:
         if finished:
             del self.running[rid]
         support = [token] if params.top_p < 0.01 else [token, 251]
+        drawn = [logprob / 2, -1.0] if support[1:] else [0.0]
         mask = SamplingMaskChunk(
             lengths=np.array([len(support)], np.int32),
             token_ids=np.array(support, np.int32),
-            logprobs=np.array([logprob / 2 if support[1:] else 0], np.float32),
+            logprobs=np.array(
+                drawn if request.sampling_logprobs_mode == "support" else drawn[:1], np.float32
+            ),
         )
         counts = dict.fromkeys(("cached_tokens", "retraction_count", "image_tokens", "audio_tokens"), 0)
         stats = io.RequestOutputStats(

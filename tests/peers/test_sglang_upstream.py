@@ -9,7 +9,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from tests.support.gateways import gateway
+from tests.support.gateways import KEY, gateway
 from tests.support.isolated import loopback_only, running, wait_for_model
 from trueroll.chat import Tokenizer, call_grammar
 from trueroll.upstream.structural_tag import structural_tag
@@ -39,6 +39,7 @@ def servers(tmp_path_factory):
     logs = tmp_path_factory.mktemp("sglang")
     server = [PYTHON, Path(__file__).with_name("sglang_server.py"), "--model-path", MODEL, "--device", "cpu"]
     server += ["--skip-server-warmup", "--log-level", "warning", "--sampling-mask-max-tokens", "8192"]
+    server += ["--admin-api-key", KEY]
     with loopback_only(), ExitStack() as stack:
         started = {}
         for mode, port in PORTS.items():
@@ -88,7 +89,7 @@ async def load(base_url, *, masks):
     async with aiohttp.ClientSession(str(base_url)) as session:
         outcomes = await asyncio.gather(*(one(session, n) for n in range(1000)), return_exceptions=True)
     failures = list(filter(None, outcomes))
-    return 1000 - len(failures), failures[:1]
+    return 1000 - len(failures), list(map(str, failures[:1]))
 
 
 @pytest.mark.parametrize("mode", PORTS)
@@ -96,6 +97,7 @@ async def load(base_url, *, masks):
 def test_a_thousand_requests_all_come_back_whole(mode, path):
     through = path == "through the router"
     flags = ["--upstream", url(mode, router=path != "server"), "--upstream-retries", 0]
+    flags += ["--upstream-api-key", KEY]
     with gateway(MODEL, *flags, *["--upstream-kind", "sglang-router"] * through) as http:
         assert asyncio.run(load(http.base_url, masks=not through)) == (1000, [])
         (upstream,) = http.get("/weight_info").json()["upstreams"]
@@ -105,7 +107,7 @@ def test_a_thousand_requests_all_come_back_whole(mode, path):
 
 
 def test_an_agents_chat_request_is_taken():
-    with gateway(MODEL, "--upstream", url("cumulative")) as http:
+    with gateway(MODEL, "--upstream", url("cumulative"), "--upstream-api-key", KEY) as http:
         body = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 4}
         reply = http.post("/v1/chat/completions", json=body | {"top_p": 0.9, "top_k": 20})
         assert reply.status_code == 200 and reply.json()["model"] == MODEL, reply.text
@@ -130,7 +132,8 @@ def test_xgrammar_reads_a_forced_call_as_we_do():
 
 def test_an_update_in_slimes_order_reaches_both_servers():
     """Last, since it changes what the servers sample."""
-    with gateway(MODEL, *(f"--upstream={url(mode, router=True)}" for mode in PORTS)) as http:
+    upstreams = [f"--upstream={url(mode, router=True)}" for mode in PORTS]
+    with gateway(MODEL, *upstreams, "--upstream-api-key", KEY) as http:
 
         def post(path, **body):
             reply = http.post(path, json=body)
@@ -138,7 +141,7 @@ def test_an_update_in_slimes_order_reaches_both_servers():
 
         info = http.get("/server_info").json()
         assert (info["tp_size"], info["num_gpus"], info["sampling_mask_max_tokens"]) == (1, 2, 8192)
-        assert "api_key" not in info and info["port"] == http.base_url.port
+        assert KEY not in str(info) and info["port"] == http.base_url.port
         assert sample(http)["output_ids"] == [6, 7, 8]
         group = {"master_address": "127.0.0.1", "master_port": 29999, "group_name": "g", "backend": "gloo"}
         post("/init_weights_update_group", rank_offset=1, world_size=3, **group)
@@ -156,5 +159,6 @@ def test_an_update_in_slimes_order_reaches_both_servers():
             assert (after["output_ids"][0], after["meta_info"]["weight_version"]) == (last_id + 201, "1")
         assert [one["problem"] for one in http.get("/weight_info").json()["upstreams"]] == [None, None]
         for offset, mode in enumerate(PORTS, start=1):
-            calls = http.get(f"{url(mode)}/server_info").json()["internal_states"][0]["calls"]
+            stated = http.get(f"{url(mode)}/server_info", headers={"Authorization": f"Bearer {KEY}"})
+            calls = stated.json()["internal_states"][0]["calls"]
             assert ["InitWeightsUpdateGroupReqInput", offset] in calls
