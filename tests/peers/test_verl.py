@@ -1,0 +1,79 @@
+"""verl's own code loads the plugin, attaches, samples, syncs weights and samples again. See verl_job/."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+import trueroll
+from tests.support.families import write_family
+from tests.support.isolated import loopback_only, running
+from trueroll import Engine, SamplingParams
+
+PYTHON = os.environ.get("TRUEROLL_VERL_PYTHON")
+pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(not PYTHON, reason="Set TRUEROLL_VERL_PYTHON.")]
+JOB = Path(__file__).parent / "verl_job"
+PROMPT = [5, 6, 7, 8]
+PARAMS = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    config = {"architectures": ["Qwen3MoeForCausalLM"], "max_position_embeddings": 32768}
+    return [
+        write_family(tmp_path_factory.mktemp("model"), "qwen3_moe", seed=seed, tokenizer=True, **config)
+        for seed in (0, 1)
+    ]
+
+
+@pytest.fixture(scope="module")
+def found(folders, tmp_path_factory):
+    log = tmp_path_factory.mktemp("verl") / "log"
+    command = [PYTHON, JOB / "driver.py", *folders, json.dumps(PROMPT), json.dumps(PARAMS)]
+    settings = {
+        "VERL_USE_EXTERNAL_MODULES": "no_gpu,trueroll.verl.plugin",
+        "PYTHONPATH": f"{JOB}:{Path(trueroll.__file__).parents[1]}",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    with loopback_only(), running(command, log, HOME=str(log.parent), **settings) as process:
+        assert process.wait() == 0, log.read_text()[-5000:]
+    return json.loads(log.read_text().partition("FINDINGS")[2].splitlines()[0])
+
+
+def fresh(folder, max_tokens=8, **changes):
+    with Engine(folder, dtype="int16", enable_return_routed_experts=True) as engine:
+        (sample,) = engine.generate(PROMPT, SamplingParams(**PARAMS, max_tokens=max_tokens, **changes))
+    return [sample.token_ids, sample.logprobs, sample.routing.ids.tolist()]
+
+
+def test_before_and_after_a_sync_it_samples_what_a_fresh_engine_does(found, folders):
+    old, new = map(fresh, folders)
+    assert old != new
+    assert found["before"] == {"bits": old, "stop": "completed", "step": None}
+    assert found["after"] == {"bits": new, "stop": "completed", "step": 7}
+
+
+def test_an_incomplete_sync_fails_and_changes_nothing(found):
+    assert "ModelError" in found["incomplete"]
+    assert found["kept"] == found["before"]
+
+
+def test_full_determinism_repeats_a_request_and_keeps_a_group_diverse(found):
+    first, again, other = found["unseeded"]
+    assert first == again != other
+
+
+def test_an_abort_returns_the_partial_output_and_holds_or_rejects_later_requests(found, folders):
+    ids, logprobs, _ = found["aborted"]["bits"]
+    assert found["aborted"]["stop"] == "aborted"
+    assert [ids, logprobs] == fresh(folders[1], len(ids), ignore_eos=True)[:2]
+    assert found["rejected"] == {"bits": [[], None, None], "stop": "aborted", "step": 7}
+    assert found["was_held"]
+    assert found["held"] == found["after"]
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(found):
+    for name, error in found["refused"].items():
+        assert name in error.splitlines()[-1]
