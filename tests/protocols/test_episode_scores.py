@@ -8,6 +8,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.chat_clients import scripted_server
+from trueroll.core import DataError
 from trueroll.episodes import Episodes
 from trueroll.rollouts import Recorder, read_rollouts
 
@@ -90,6 +91,18 @@ def test_a_late_reward_outlives_a_kill_and_goes_to_the_latest_use_of_an_id(recor
         assert [reward for _, _, reward, _ in scores(killed)] == [1, 3, None]
         server.post("/episodes/e/reward", {"reward": 4})
     assert [json.loads(line)["reward"] for line in killed.read_text().splitlines()] == [1, 3, 4]
+
+
+def test_a_late_reward_whose_rows_were_removed_goes_to_no_new_episode(recording, path, tmp_path):
+    killed = tmp_path / "killed" / path.name
+    with recording() as server:
+        talk(server, "e")
+        server.post("/episodes/e/close")
+        server.post("/episodes/e/reward", {"reward": 3})
+        shutil.copytree(tmp_path, killed.parent, ignore=shutil.ignore_patterns("killed"))
+    killed.unlink()
+    with pytest.raises(DataError, match="a reward for the episode 'e'"):
+        Recorder(killed)
 
 
 @pytest.mark.parametrize("name", ["task3/rep1", "é", "a/v1", "a/close", "50%2F", "x?y#z", "../up", "a b"])

@@ -24,7 +24,7 @@ def compare(
     b: Annotated[Path, Argument(help="The run after.")],
     by: Annotated[
         Literal["group", "prompt"] | None,
-        Option(help="What makes two episodes one task. Default: their group, if all have one."),
+        Option(help="What makes two episodes one task. Default: their group, if all scored ones have one."),
     ] = None,
     top: Annotated[int, Option(min=0, help="How many tasks and first differences to list.")] = 5,
     tokenizer: Annotated[str | None, Option(help="The model whose tokenizer gives the text.")] = None,

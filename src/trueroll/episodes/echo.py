@@ -1,19 +1,20 @@
 """Whether a message that differs from a sampled reply is still that reply, as an agent sends it back.
 
 Agents tidy a call before they store it, and add to a reply's text. Neither changes what the model said.
-docs/multi-turn.md states these rules; anything else is an edit.
+docs/agents.md states these rules; anything else is an edit.
 """
 
 import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from trueroll.chat.prefix_check import gist
-from trueroll.core.items import function_of
+from trueroll.chat.schemas import Schema, alternatives, child, functions
+from trueroll.core.items import Json
 from trueroll.core.messages import Message, ToolCall, Tools
 
-_CHANGE_OF_FOLDER = re.compile(r"""cd\s+(?:"[^"]*"|'[^']*'|\S+)\s*&&\s*""")
+_CHANGE_OF_FOLDER = re.compile(r"""cd\s+(?:"[^"]*"|'[^']*'|[^\s&;|]+)\s*&&\s*""")
+_FOLDER = re.compile(r"/(?:\S| (?![-/.&|;<>]))*")  # A space before one of these is a command's.
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 
 
@@ -49,59 +50,68 @@ def addition(
 
 
 def _retells(text: str, calls: tuple[ToolCall, ...]) -> bool:
-    """Whether it gives each call in words, with its id and its arguments as JSON or as Python prints them."""
+    """Whether it gives each call in words, with its id and its arguments as JSON or as Python prints them.
 
-    def spellings(call: ToolCall) -> tuple[str, ...]:
+    No word may follow, such as a call's result: the model would never see it.
+    """
+    end = 0
+    for call in calls:
         arguments = call.parsed_arguments()
-        return call.arguments, repr(call.arguments), repr(arguments), json.dumps(arguments)
-
-    return all(
-        call.id in text and call.name in text and any(one in text for one in spellings(call))
-        for call in calls
-    )
+        as_text = call.arguments, repr(call.arguments), repr(arguments), json.dumps(arguments)
+        for spellings in ((call.id,), (call.name,), as_text):
+            if not (ends := [text.rindex(one) + len(one) for one in spellings if one in text]):
+                return False
+            end = max(end, *ends)
+    return not any(map(str.isalnum, text[end:]))
 
 
 def _same_call(sampled: ToolCall, echoed: ToolCall, tools: Tools) -> bool:
     """Only a call that comes back under the id that we gave it may have been tidied."""
     if (sampled.id, sampled.name) != (echoed.id, echoed.name):
         return False
-    function = next((one for one in map(function_of, tools or ()) if one.get("name") == sampled.name), {})
+    parameters = child(functions(tools).get(sampled.name), "parameters")
     try:
-        return _same_value(sampled.parsed_arguments(), echoed.parsed_arguments(), function.get("parameters"))
+        return _same_value(sampled.parsed_arguments(), echoed.parsed_arguments(), parameters, parameters)
     except RecursionError:
         return False
 
 
-def _same_value(sampled: Any, echoed: Any, schema: Any) -> bool:
-    schema = schema if isinstance(schema, Mapping) else {}
+def _same_value(sampled: Any, echoed: Any, schema: Schema, root: Schema) -> bool:
+    """`root` is the tool's whole schema, into which references point."""
     match sampled, echoed:
         case dict(), dict():
-            return all(_same_field(key, sampled, echoed, schema) for key in sampled.keys() | echoed.keys())
+            shape, keys = _shape(schema, root, "object"), sampled.keys() | echoed.keys()
+            return all(_same_field(key, sampled, echoed, shape, root) for key in keys)
         case list(), list():
-            pairs = zip(sampled, echoed, strict=False)
-            return len(sampled) == len(echoed) and all(
-                _same_value(*two, schema.get("items")) for two in pairs
-            )
+            items, pairs = child(_shape(schema, root, "array"), "items"), zip(sampled, echoed, strict=False)
+            return len(sampled) == len(echoed) and all(_same_value(*two, items, root) for two in pairs)
         case str(), str():
             return _same_text(sampled, echoed)
         case str(), _:  # "5" for 5, or a list that the model wrote as text.
             try:
-                return _same_value(json.loads(sampled), echoed, schema)
+                return _same_value(json.loads(sampled), echoed, schema, root)
             except ValueError:
                 return False
     return bool(sampled == echoed) and isinstance(sampled, bool) == isinstance(echoed, bool)
 
 
-def _same_field(key: str, sampled: dict[str, Any], echoed: dict[str, Any], schema: Mapping[str, Any]) -> bool:
-    declared = schema.get("properties")
-    own = declared.get(key) if isinstance(declared, Mapping) else None
+def _shape(schema: Schema, root: Schema, kind: str) -> Schema:
+    """What the schema says of a value of this type. Nothing, if it offers several such."""
+    fitting = [option for option in alternatives(schema, root) if option.get("type", kind) == kind]
+    return fitting[0] if len(fitting) == 1 else {}
+
+
+def _same_field(key: str, sampled: Json, echoed: Json, shape: Schema, root: Schema) -> bool:
+    declared = child(shape, "properties")
+    own = child(declared, key)
     if key in sampled and key in echoed:
-        return _same_value(sampled[key], echoed[key], own)
-    if key in sampled and isinstance(declared, Mapping) and key not in declared:
+        return _same_value(sampled[key], echoed[key], own, root)
+    takes_others = shape.get("additionalProperties", False) is not False or "patternProperties" in shape
+    if key in sampled and "properties" in shape and key not in declared and not takes_others:
         return True  # The tool has no such parameter.
     value = sampled[key] if key in sampled else echoed[key]
-    defaults = (None, own["default"]) if isinstance(own, Mapping) and "default" in own else _EMPTY
-    return any(_same_value(default, value, own) for default in defaults)
+    defaults = (None, own["default"]) if "default" in own else _EMPTY
+    return any(_same_value(default, value, own, root) for default in defaults)
 
 
 def _same_text(sampled: str, echoed: str) -> bool:
@@ -111,7 +121,9 @@ def _same_text(sampled: str, echoed: str) -> bool:
     if (change := _CHANGE_OF_FOLDER.match(said)) and said[change.end() :] == shown:
         return True
     relative = said.removeprefix("./")  # A path that was made absolute.
-    return bool(relative) and "\n" not in shown and shown.startswith("/") and shown.endswith(f"/{relative}")
+    if not relative or "\n" in shown or not shown.endswith(f"/{relative}"):
+        return False
+    return bool(_FOLDER.fullmatch(shown.removesuffix(relative)))
 
 
 def _lines(text: str) -> str:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trueroll.core import DataError
 from trueroll.core.items import Json
-from trueroll.rollouts.groups import EpisodeNumbers, pass_at, reported_ks
+from trueroll.rollouts.groups import EpisodeNumbers, opens_episode, pass_at, reported_ks
 from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.turn import Turn
 
@@ -80,6 +80,11 @@ class Run:
         if number not in self.episodes:
             numbered = rollout.group == str(rollout.task_index)
             self.episodes[number] = _Episode(rollout.group, numbered, prompt_key(rollout), rollout.question)
+        elif opens_episode(rollout):
+            self.episodes[number].prompt, self.episodes[number].question = (
+                prompt_key(rollout),
+                rollout.question,
+            )
         episode = self.episodes[number]
         if rollout.reward is not None:
             episode.reward = rollout.reward
@@ -93,6 +98,8 @@ class Run:
         tasks: dict[object, list[_Episode]] = defaultdict(list)
         for episode in self.episodes.values():
             tasks[episode.group if by == "group" else episode.prompt].append(episode)
+        if None in tasks and len(tasks) > 1 and not _rewards(tasks[None]):
+            del tasks[None]  # A group often comes with the reward, so an episode that is open has neither.
         return dict(tasks)
 
 
@@ -198,8 +205,7 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
 
 
 def default_pairing(*runs: Run) -> PairBy:
-    grouped = all(episode.group is not None for run in runs for episode in run.episodes.values())
-    return "group" if grouped else "prompt"
+    return "prompt" if any(None in run.tasks("group") for run in runs) else "group"
 
 
 def _pairs(a: Run, b: Run, by: PairBy, check_questions: bool) -> list[_Pair]:

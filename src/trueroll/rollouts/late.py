@@ -87,6 +87,16 @@ class LateLog:
                 self._index(_parsed(line))
             return self._turn_counts.get(episode, 0)
 
+    def check_rows_exist(self, size: int) -> None:
+        """Or a score whose rows were removed would go to the next episode of that id."""
+        for episode, use in LateScores(self.path.parent).scores:
+            self.turn_count(episode, size)
+            if self._uses.counts[episode] < use:
+                raise DataError(
+                    f"{self.path} holds a reward for the episode {episode!r:.80}, which {self._rollouts} "
+                    f"lacks. Put the file back as it was, or move {self.path.name} away."
+                )
+
     def add(self, episode: str, score: Score) -> None:
         """For the episode that `turn_count` last found."""
         with self._lock, RolloutWriter(self.path) as log:

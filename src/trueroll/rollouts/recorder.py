@@ -195,6 +195,7 @@ class Recorder:
                     self._writer.truncate(min(span.start, self._writer.size))
                     os.truncate(path, Journal.read(path).size)  # type: ignore[union-attr]
         self._writer.mend()
+        self._late.check_rows_exist(self._writer.size)
         for path in journal_paths(self._folder):
             self._finish(path, interrupted=True)
 

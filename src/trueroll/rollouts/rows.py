@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trueroll.core import DataError
-from trueroll.core.items import Json, with_ids
+from trueroll.core import DataError, RequestError
+from trueroll.core.items import Json, text_of, with_ids
 from trueroll.rollouts.jsonfile import loads
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.turn import Turn, origin, replay_entry, token_fields
@@ -68,7 +68,7 @@ def episode_rows(
         if turn.parent in by_id and key not in joined and turn.fork is None:
             by_id[key] = replace(turn, fork="prefix_mismatch")
     unused = _unused(list(by_id.values()))
-    inner = {by_id[key].parent for key in joined}
+    inner = {by_id[key].parent for key in joined - unused}  # An unused row must train on no other turn.
     ends = sorted((key for key in by_id if key not in inner), key=lambda key: key in unused)
 
     score = Score(reward, extra or {}, group, turn_rewards or {})
@@ -121,13 +121,23 @@ def _unused(turns: Sequence[Turn]) -> set[int]:
 def _passed_over(turn: Turn, siblings: Sequence[tuple[int, list[tuple[str, str]]]]) -> bool:
     """Whether a later turn has this one's context and then more, as an error, in place of its reply."""
     own = _said(turn.context)
-    return bool(own) and any(
-        other_id > turn.id
-        and len(said) > len(own)
-        and said[: len(own)] == own
-        and said[len(own)][0] != "assistant"
-        for other_id, said in siblings
+    additions = (
+        said[len(own) :] for other_id, said in siblings if other_id > turn.id and said[: len(own)] == own
     )
+    return bool(own) and any(
+        added and added[0][0] != "assistant" and not _quotes(added, turn) for added in additions
+    )
+
+
+def _quotes(said: Sequence[tuple[str, str]], turn: Turn) -> bool:
+    """Some agents go on from a reply by pasting it into one growing prompt, after a label at most."""
+    messages = (item for item in turn.items if item.get("role") == "assistant")
+    try:
+        reply = "".join(text_of(item.get("content")) for item in messages).strip()
+    except RequestError:  # Parts that are not text.
+        return False
+    text = "".join(f"\n{line}" for _, line in said) + "\n"
+    return bool(reply) and any(f"{space}{reply}\n" in text for space in " \n")
 
 
 def _said(items: Sequence[Json]) -> list[tuple[str, str]]:

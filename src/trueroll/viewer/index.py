@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
 from trueroll.rollouts.compare import PairBy, prompt_key
+from trueroll.rollouts.groups import opens_episode
 from trueroll.viewer.episode import OUTSIDE
 from trueroll.viewer.tree import shared_length
 
@@ -34,7 +35,10 @@ class Index:
 
     def add(self, run: int, rows: Sequence[Rollout], shown: Json, counted: bool) -> None:
         """An episode is not `counted` if it is a late row of one that was added before."""
-        first, turns = rows[0], [turn for row in rows for turn in row.turns]
+        first, turns = (
+            next(filter(opens_episode, rows), rows[0]),
+            [turn for row in rows for turn in row.turns],
+        )
         task = _Task(first.group, prompt_key(first))
         self._tasks.append(task)
         self._questions.setdefault(task.prompt, first.question[:_COMPARED])

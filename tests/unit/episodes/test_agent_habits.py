@@ -13,8 +13,14 @@ PROPERTIES = {
     "text": {"type": "string"},
     "count": {"type": "integer", "default": 3},
     "all": {"type": "boolean"},
+    "env": {"properties": {}, "additionalProperties": {"type": "string"}},
+    "options": {"anyOf": [{"$ref": "#/$defs/Options"}, {"type": "null"}]},
 }
-RUN = {"type": "function", "function": {"name": "run", "parameters": {"properties": PROPERTIES}}}
+DEFINITIONS = {"Options": {"type": "object", "properties": {"safe": {"type": "boolean", "default": True}}}}
+RUN = {
+    "type": "function",
+    "function": {"name": "run", "parameters": {"properties": PROPERTIES, "$defs": DEFINITIONS}},
+}
 
 
 @pytest.fixture
@@ -53,6 +59,11 @@ def added_by(agent, messages, tools=None):
         ({"text": " a"}, {"text": "a"}, False),
         ({"text": "rm x && ls"}, {"text": "ls"}, False),
         ({"count": 1}, {"count": True}, False),
+        ({"text": "cd a&&make&& ls"}, {"text": "ls"}, False),
+        ({"text": "a.txt"}, {"text": "/bin/rm /work/a.txt"}, False),
+        ({"env": {"A": "1", "B": "2"}}, {"env": {"A": "1"}}, False),
+        ({"options": {}}, {"options": {"safe": True}}, True),
+        ({"options": {}}, {"options": {"safe": False}}, False),
     ],
 )
 def test_a_tidied_call_is_the_same_turn_and_an_edited_one_is_not(agent, sampled, echoed, same):
@@ -66,9 +77,9 @@ def test_a_tidied_call_is_the_same_turn_and_an_edited_one_is_not(agent, sampled,
 
 def test_a_call_that_is_retold_in_words_is_the_same_turn(agent):
     [made] = agent.ask(Q, calling({"text": "a"}), [RUN])["tool_calls"]
-    for text, same in (("a", True), ("b", False)):
+    for text, more, same in (("a", "", True), ("b", "", False), ("a", "\nIt gave 42.", False)):
         retold = assistant(
-            f"Calling tools:\n{[{'id': made['id'], 'name': 'run', 'arguments': {'text': text}}]}"
+            f"Calling tools:\n{[{'id': made['id'], 'name': 'run', 'arguments': {'text': text}}]}{more}"
         )
         assert (added_by(agent, [*Q, retold, user("R")], [RUN]) is not None) == same
 
@@ -114,6 +125,13 @@ def test_a_reply_that_is_edited_or_ends_a_sub_agent_is_not_unused(agent):
     agent.ask(Q, "one<|im_end|>")
     agent.ask([*Q, assistant("two"), user("R")], "ok<|im_end|>")
     agent.ask([user("Other"), user("More")], "ok<|im_end|>")
+    assert [row.unused for row in rows(agent)] == [False] * 3
+
+
+def test_a_reply_that_the_agent_quotes_in_a_growing_prompt_is_not_unused(agent):
+    agent.ask([user("Q")], "look<|im_end|>")
+    agent.ask([user("Q\nAction: look\nA door.")], "open<|im_end|>")
+    agent.ask([user("Q\nAction: look\nA door.\nAction: open\nDone.")], "leave<|im_end|>")
     assert [row.unused for row in rows(agent)] == [False] * 3
 
 

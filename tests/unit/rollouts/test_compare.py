@@ -1,7 +1,10 @@
 """`trueroll compare`."""
 
+import base64
 import json
 import random
+import re
+import zlib
 
 import pytest
 
@@ -110,3 +113,36 @@ def test_rows_without_groups_pair_by_prompt(compare):
     assert (report["paired_by"], report["tasks"], report["a"]["episodes"]) == ("prompt", 2, 3)
     assert "no prompt in common" in compare(a, [[gym_row(prompt="z")]])
     assert "holds no rollouts" in compare(a, [])
+
+
+def recorded(name, reward, *turns, group=None):
+    """Each turn is its question and its parent."""
+    made = [
+        Turn(
+            prompt_token_ids=[place] if parent is None else [parent, 2, 3],
+            token_ids=[2],
+            logprobs=[-1.0],
+            id=place,
+            parent=parent,
+            context=[{"type": "message", "role": "user", "content": question}],
+            items=[{"type": "message", "role": "assistant", "content": "Done."}],
+        )
+        for place, (question, parent) in enumerate(turns)
+    ]
+    return episode_rows(made, episode=name, reward=reward, group=group)
+
+
+def test_an_episode_that_was_never_closed_does_not_undo_the_groups(compare):
+    a, b = ([recorded(name, reward, ("Play.", None), group=name) for name in "xy"] for reward in (0, 1))
+    report = compare(a, [*b, recorded("open", None, ("Play.", None))], "--json")
+    assert (report["paired_by"], report["tasks"]) == ("group", 2)
+    assert (report["b"]["unscored"], report["b"]["unpaired_tasks"]) == (1, 0)
+
+
+def test_an_episodes_task_is_its_first_prompt_even_if_a_sub_agent_ends_first(compare, tmp_path, capsys):
+    a, b = ([recorded("e", n, ("Fix it.", None), (f"Search {n}.", None), ("Found.", 0))] for n in (0, 1))
+    assert [task["question"] for task in compare(a, b, "--json")["changed_most"]] == ["Fix it."]
+
+    assert run(capsys, "view", tmp_path / "a", tmp_path / "b", "--out", tmp_path / "page.html")[0] == 0
+    packed = re.search(r'id="index">([^<]*)', (tmp_path / "page.html").read_text())[1]
+    assert json.loads(zlib.decompress(base64.b64decode(packed)))["tasks"] == [["#0", "Fix it."]]

@@ -43,6 +43,31 @@ def test_an_episode_counts_once_and_a_dropped_reply_not_at_all():
     assert (batch.groups, batch.episode_ids.tolist()) == (("x", "y"), [0, 0, -1, 1, 2, 3, 4, 5])
 
 
+def test_an_id_that_is_used_again_keeps_its_further_branches():
+    forked = [turn([1], [2]), turn([9], [9], id=1, fork="sub_agent")]
+    batch = RolloutBatch.from_rollouts(episode("a", "x", 0.0) + episode("a", "x", 1.0, forked))
+    assert (batch.episode_ids.tolist(), batch.advantages().tolist()) == ([0, 1, 1], [-0.5, 0.5, 0.5])
+
+
+def test_the_turns_before_a_dropped_reply_keep_their_advantage_when_the_next_turn_forks():
+    result, error = ({"type": "message", "role": "user", "content": text} for text in ("Result.", "Error."))
+    turns = [
+        turn([1], [2]),
+        turn([1, 2, 3], [4], id=1, parent=0, context=[result]),
+        turn([1, 3, 5], [6], id=2, parent=0, context=[result, error], fork="reasoning_dropped"),
+    ]
+    batch = RolloutBatch.from_rollouts(
+        episode("a", "x", 1.0, turns) + episode("b", "x", 0.0, [turn([1], [7])])
+    )
+    per_token = batch.advantages()[batch.sequence_ids][batch.loss_mask]
+    assert sorted(zip(batch.input_ids[batch.loss_mask].tolist(), per_token.tolist(), strict=True)) == [
+        (2, 0.5),
+        (4, 0),
+        (6, 0.5),
+        (7, -0.5),
+    ]
+
+
 @pytest.mark.parametrize(("group", "reward", "cause"), [(None, 1.0, "no group"), ("x", None, "has a reward")])
 def test_advantages_are_never_guessed(group, reward, cause):
     with pytest.raises(DataError, match=cause):
