@@ -173,14 +173,18 @@ class _MarkerScanner:
         """The reply has ended in a call. Its closer was a stop string or left out, or else a value's was."""
         assert self._notation is not None
         closer = self._notation.closer
-        self._guessing = self._guessing or self._is_in_value(len(self._buffer))
+        in_value = self._is_in_value(len(self._buffer))
+        self._guessing = self._guessing or in_value
+        following = self._buffer.find(self._notation.opener)
+        if self.was_cut and in_value and closer and following < 0:  # The value may quote the call's end.
+            self._give_up_call()
+            return
         if not self._guessing or not closer or closer not in self._buffer:
             if self.was_cut and self._notation.needs_closer:
                 self._give_up_call()
             else:
                 self._end_call(len(self._buffer), "")
             return
-        following = self._buffer.find(self._notation.opener)
         end = self._buffer.rfind(closer, 0, None if following < 0 else following)
         if end >= 0:  # The last closer before the next call.
             self._end_call(end, closer)

@@ -269,7 +269,7 @@ def test_a_dropped_closer_merges_neither_arguments_nor_calls(load, name, closer,
 )
 def test_a_call_that_is_cut_off_is_never_a_shorter_call(load, name):
     tokenizer = load(name)
-    calls = [("edit", {"text": "a</tool_call>b", "count": 12})]
+    calls = [("edit", {"text": "a</function></tool_call>b", "count": 12})]
     prompt, ids = written(tokenizer, calls, thought(name))
     for end in range(len(ids)):
         reply = parse_reply(tokenizer, Request(prompt), sample_of(ids[:end], "length"), TOOLS)

@@ -33,7 +33,7 @@ from trueroll.core import TruerollError
 from trueroll.core.items import TOKEN_FIELDS
 from trueroll.rollouts import Recorder, read_rollouts
 from trueroll.rollouts.parquet import write_parquet
-from trueroll.viewer.page import write_page
+from trueroll.viewer.page import Source, write_page
 
 FILES = int(os.environ.get("TRUEROLL_FUZZ", "40"))
 pytestmark = pytest.mark.timeout(300 + FILES)
@@ -156,7 +156,7 @@ def test_rollout_files(tmp_path):
         path.write_bytes(damaged(chance, some, *other_forms(some)))
         str(Verifier(Checkpoints()).verify(path))
         readable = ((rollout, None) for rollout in read_rollouts(path, on_error=lambda *_: None))
-        write_page(readable, tmp_path / "r.html", title="r", tokenizer=tokenizer())
+        write_page([Source("r", readable)], tmp_path / "r.html", tokenizer=tokenizer())
         write_parquet(read_rollouts(path), tmp_path / "r.parquet")
 
     fuzz(rollouts)
