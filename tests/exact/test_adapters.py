@@ -11,10 +11,11 @@ import pytest
 
 from tests.support.adapters import write_adapter
 from tests.support.engines import Hold, all_bits, bits, prompt, seeded, small_engine
-from tests.support.families import family_folder
+from tests.support.families import family_folder, family_tensors
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll.core import ModelError, Request, RequestError
 from trueroll.devices.cpu import Kernels
+from trueroll.models import ModelConfig
 
 PARAMS = seeded(max_tokens=20)
 
@@ -215,6 +216,75 @@ def test_an_adapter_comes_back_with_the_update_after_a_sleep(tiny_model, folders
     with small_engine(tiny_model, lora_modules={"a": folders["a"]}) as engine:
         ours, _ = interrupted(engine, sleep_and_update)
     assert bits(ours) == bits(alone(folders["a"], prompt(70))[0])
+
+
+def test_an_unloaded_adapter_wakes_up_for_its_last_requests(tiny_model, folders, monkeypatch):
+    """It shares matrices with the base that went to sleep, which an update has replaced by then."""
+    woken = []
+
+    def move_weights(model, *, to_host):
+        if not to_host:
+            woken.append(model.fingerprint)
+
+    def unload_sleep_and_update():
+        asyncio.run(engine.pause("recompute"))
+        engine.remove_adapter("a")
+        engine.sleep(running="recompute")
+        engine.update_weights(tiny_model)
+        engine.wake_up()
+
+    with small_engine(tiny_model, lora_modules={"a": folders["a"]}) as engine:
+        monkeypatch.setattr(engine.model.device, "move_weights", move_weights)
+        fingerprints = [engine.fingerprint(), engine.fingerprint("a")]
+        ours, _ = interrupted(engine, unload_sleep_and_update)
+    assert sorted(woken) == sorted(fingerprints)
+    assert bits(ours) == bits(alone(folders["a"], prompt(70))[0])
+
+
+def lora_on_single_experts(base, module, matrices):
+    """Factors for (expert, matrix) in layer 0, of so few bits that a merge is exact in any order."""
+    random, tensors = np.random.RandomState(0), {}
+    config = ModelConfig.load(base)
+    for expert, matrix in matrices:
+        sizes = config.expert_layers[0].intermediate_size, config.hidden_size
+        outputs, inputs = sizes[::-1] if matrix in ("down_proj", "w2") else sizes
+        for factor, shape in (("A", (4, inputs)), ("B", (outputs, 4))):
+            name = f"base_model.model.model.layers.0.{module}.experts.{expert}.{matrix}.lora_{factor}.weight"
+            tensors[name] = np.float32(random.randint(-4, 5, shape) / 16)
+    return tensors
+
+
+@pytest.mark.parametrize(
+    ("family", "module", "gate", "up", "down"),
+    [
+        ("qwen3_moe", "mlp", "gate_proj", "up_proj", "down_proj"),
+        ("mixtral", "block_sparse_moe", "w1", "w3", "w2"),
+    ],
+)
+def test_lora_on_single_experts_is_merged_into_each(tmp_path, family, module, gate, up, down):
+    base, matrices = family_folder(family), [(0, gate), (0, up), (1, up), (3, gate), (2, down)]
+    factors = lora_on_single_experts(base, module, matrices)
+    merged = {name: np.float32(values) for name, values in family_tensors(family).items()}
+    gates, ups = np.split(merged["model.layers.0.mlp.experts.gate_up_proj"], 2, 1)
+    stacks = {gate: gates, up: ups, down: merged["model.layers.0.mlp.experts.down_proj"]}
+    pairs = iter(factors.values())
+    for (expert, matrix), a, b in zip(matrices, pairs, pairs, strict=True):
+        stacks[matrix][expert] += b @ a * 2
+    with small_engine(write_adapter(tmp_path, base, targets=(), extra=factors)) as engine:
+        adapted = engine.fingerprint()
+        engine.update_weights(merged)
+        assert engine.fingerprint() == adapted
+
+
+@pytest.mark.parametrize(
+    ("expert", "settings", "message"),
+    [(6, {}, "experts.6.up_proj.*no place"), (1, {"alpha_pattern": {"up_proj": 1}}, "scales the experts")],
+)
+def test_single_experts_that_do_not_stack_are_refused(tmp_path, expert, settings, message):
+    base = family_folder("qwen3_moe")
+    factors = lora_on_single_experts(base, "mlp", [(0, "gate_proj"), (expert, "up_proj")])
+    with pytest.raises(ModelError, match=message):
+        small_engine(write_adapter(tmp_path, base, targets=(), extra=factors, **settings))
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])

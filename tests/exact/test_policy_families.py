@@ -151,12 +151,27 @@ VISION = {
 }
 
 
+def multimodal(family, folder):
+    config = AutoConfig.for_model(family, text_config=family_config(family), vision_config=VISION[family])
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    return AutoModelForImageTextToText.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_a_saved_adapter_may_reach_into_the_vision_tower(family, tmp_path):
+    model = with_lora(multimodal(family, tmp_path / "base"), target_modules="all-linear")
+    assert any("vis" in name and "lora_A" in name for name, _ in model.named_parameters())
+    policy = ExactPolicy(model, threads=1)
+    policy.save_pretrained(tmp_path / "adapter")
+    with start(str(tmp_path / "adapter"), "int16") as engine:
+        batch = sampled(engine)
+    assert same_bits(policy(batch).logprobs, batch.logprobs)
+
+
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", VISION)
 def test_a_multimodal_model_trains_its_text_part(family, lora, tmp_path):
-    config = AutoConfig.for_model(family, text_config=family_config(family), vision_config=VISION[family])
-    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
-    model = AutoModelForImageTextToText.from_pretrained(tmp_path)
+    model = multimodal(family, tmp_path)
     policy = ExactPolicy(with_lora(model, target_modules=["q_proj", "o_proj"]) if lora else model, threads=1)
     with start(tmp_path, "int16") as engine:
         policy.sync(engine)

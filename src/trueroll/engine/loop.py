@@ -138,6 +138,10 @@ class EngineLoop:
         ]
         return self._abort(groups)
 
+    def weights_in_use(self) -> set[Weights]:
+        """By requests, which may outlive the unload of their adapter."""
+        return {group.weights for group in self._unanswered()}
+
     def pause(self, mode: PauseMode) -> None:
         self._pause = mode
         if mode == "abort":

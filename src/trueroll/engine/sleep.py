@@ -37,11 +37,11 @@ def fall_asleep(
     if discard:
         discard_weights(loop, served)
         return None
-    return _move(served, to_host=True)
+    return _move(loop, served, to_host=True)
 
 
 def wake(loop: EngineLoop, served: Iterable[Weights], tags: frozenset[str]) -> MemoryError | None:
-    if "weights" in tags & loop.asleep and (error := _move(served, to_host=False)):
+    if "weights" in tags & loop.asleep and (error := _move(loop, served, to_host=False)):
         return error
     if "kv_cache" in tags & loop.asleep:
         try:
@@ -59,9 +59,9 @@ def discard_weights(loop: EngineLoop, served: Iterable[Weights]) -> None:
     loop.runner.release_cache()
 
 
-def _move(served: Iterable[Weights], to_host: bool) -> MemoryError | None:
+def _move(loop: EngineLoop, served: Iterable[Weights], to_host: bool) -> MemoryError | None:
     try:
-        for weights in served:
+        for weights in {*served, *loop.weights_in_use()}:
             if weights.model.packed is not None:
                 weights.model.device.move_weights(weights.model, to_host=to_host)
     except MemoryError as error:

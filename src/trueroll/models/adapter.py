@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from trueroll.core import ModelError
 from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.checkpoint import Adapters
 from trueroll.models.config import ModelConfig
-from trueroll.models.names import canonical
+from trueroll.models.names import ExpertPart, canonical, expert_part
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -30,6 +31,8 @@ _WITHOUT_EFFECT = (
 )
 # The others, such as PiSSA, change the base's weights too.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+
+_Factors = tuple[Any, Any, float]  # A, B and the scale.
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class _Reader:
         whole = {}
         for key, tensor in self._tensors().items():
             name = key.removeprefix("base_model.model.")
+            if canonical(name) is None:  # Targets such as q_proj match in a vision tower too.
+                continue
             factor = _FACTOR.fullmatch(name)
             if factor and factor["linear"]:
                 halves.setdefault(factor["module"], {})[factor["linear"]] = tensor
@@ -88,7 +93,11 @@ class _Reader:
                 whole[_own_name(name)] = tensor
             else:
                 self._unused(f"{name} {list(tensor.shape)}")
-        factors = {}
+        return self._by_weight(halves), whole
+
+    def _by_weight(self, halves: dict[str, dict[str, Any]]) -> Adapters:
+        factors: dict[str, _Factors] = {}
+        apart: dict[str, dict[ExpertPart, _Factors]] = {}
         for module, pair in halves.items():
             if len(pair) != 2:
                 self.refuse(f"has only half of the LoRA for {module}", "Save it again")
@@ -96,7 +105,36 @@ class _Reader:
             if name in factors:
                 self._unused(f"a second LoRA for {name}")
             factors[name] = self._factors(module, name, pair["A"], pair["B"])
-        return factors, whole
+        for name in list(factors):
+            if part := expert_part(name):
+                apart.setdefault(part.tensor, {})[part] = factors.pop(name)
+        for name, parts in apart.items():
+            if name in factors:
+                self._unused(f"a second LoRA for {name}")
+            factors[name] = self._stacked(name, parts)
+        return factors
+
+    def _stacked(self, name: str, parts: dict[ExpertPart, _Factors]) -> _Factors:
+        """From LoRA on single experts. A gate and an up projection each get ranks of their own."""
+        scale, *others = {scale for _, _, scale in parts.values()}
+        if others:
+            self.refuse(f"scales the experts in {name} differently, which is not implemented", _MERGE)
+        (experts, outputs, inputs), per_expert = self._shapes[name], next(iter(parts)).per_expert
+        rank = max(len(a) for a, _, _ in parts.values())
+        all_a = np.zeros((experts, per_expert, rank, inputs), np.float32)
+        all_b = np.zeros((experts, per_expert, outputs // per_expert, per_expert, rank), np.float32)
+        for part, (a, b, _) in parts.items():
+            expert, matrix = divmod(part.place, per_expert)
+            all_a[expert, matrix, : len(a)] = a
+            all_b[expert, matrix, :, matrix, : len(a)] = b
+        return all_a.reshape(experts, -1, inputs), all_b.reshape(experts, outputs, -1), scale
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        """Of a weight, or of one expert's matrix. Empty if the model has none of this name."""
+        if (part := expert_part(name)) and part.tensor in self._shapes:
+            experts, outputs, inputs = self._shapes[part.tensor]
+            return (outputs // part.per_expert, inputs) if part.place < experts * part.per_expert else ()
+        return self._shapes.get(name, ())
 
     def _tensors(self) -> dict[str, Any]:
         if (path := self._files.find(_WEIGHTS)) is None:
@@ -116,12 +154,12 @@ class _Reader:
     def _weight_of(self, module: str, a: Any, b: Any) -> str:
         """Stacked experts have two weights in one module, which PEFT's names do not tell apart."""
         for name in (_own_name(f"{module}.{kind}") for kind in ("weight", "gate_up_proj", "down_proj")):
-            shape = self._shapes.get(name, ())
+            shape = self._shape(name)
             if a.ndim == b.ndim == 2 and is_matrix(name, shape) and shape[-2:] == (len(b), a.shape[1]):
                 return name
         self._unused(f"LoRA for {module}, with A {list(a.shape)} and B {list(b.shape)}")
 
-    def _factors(self, module: str, name: str, a: Any, b: Any) -> tuple[Any, Any, float]:
+    def _factors(self, module: str, name: str, a: Any, b: Any) -> _Factors:
         module = module.replace(".base_layer", "")
         parameter = f"{module}.{name.rpartition('.')[2]}"
         targets = self._settings.get("target_parameters") or ()
@@ -129,7 +167,7 @@ class _Reader:
         target = parameter if by_parameter else module
         rank = self._number(target, "r", "rank_pattern")
         alpha = self._number(target, "lora_alpha", "alpha_pattern")
-        stacked = self._shapes[name][:-2]
+        stacked = self._shape(name)[:-2]
         if rank < 1 or not len(a) == b.shape[1] == rank * math.prod(stacked):
             self.refuse(
                 f"has A {list(a.shape)} and B {list(b.shape)} for {target}, but its config gives rank {rank}",
