@@ -164,6 +164,17 @@ def test_ids_that_were_edited_after_sampling_are_refused(build):
         build(rollout_func=rollout)[0].train()
 
 
+def test_generation_kwargs_may_have_either_spelling(build):
+    theirs = {"max_new_tokens": 3, "min_new_tokens": 2, "eos_token_id": 7, "do_sample": True, "num_beams": 1}
+    vllms = {"max_tokens": 3, "min_tokens": 2, "stop_token_ids": [7], "detokenize": False}
+    one, _ = build({"generation_kwargs": theirs})
+    other, _ = build({"generation_kwargs": vllms, "use_vllm": True, "vllm_mode": "colocate"})
+    assert one.sampling_params == other.sampling_params
+    assert one.sampling_params.max_tokens == 3
+    with pytest.raises(RequestError, match=r"suppress_tokens.*logit_bias"):
+        build({"generation_kwargs": {"suppress_tokens": [3]}})
+
+
 def test_truncated_completions_may_all_be_masked(build):
     trainer, _ = build({"mask_truncated_completions": True, "max_steps": 1})
     trainer.train()
@@ -176,7 +187,7 @@ def test_what_would_not_be_exact_is_refused(build, tiny_chat_model):
         pytest.raises(ModelError, match="engine computes in bfloat16 and the policy in int16"),
     ):
         build(engine=engine, dtype="int16")
-    for name, value in {"use_vllm": True, "neftune_noise_alpha": 5, "cast_lm_head_to_fp32": True}.items():
+    for name, value in {"neftune_noise_alpha": 5, "cast_lm_head_to_fp32": True}.items():
         with pytest.raises(RequestError, match=name):
             build({name: value})
     with pytest.raises(RequestError, match="num_beams"):

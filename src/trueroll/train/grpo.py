@@ -6,9 +6,11 @@ CSR, and each turn's penalties can be replayed. Tickets are below -1, as TRL pad
 tokens their own ids.
 """
 
+import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from itertools import count, groupby, pairwise
 from typing import Any
@@ -16,17 +18,32 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.nn.parallel import DistributedDataParallel
 
-from trueroll.core import DataError, MissingExtraError, ModelError, RequestError, Sample, SamplingParams
+from trueroll.core import (
+    DataError,
+    Grammar,
+    MissingExtraError,
+    ModelError,
+    RequestError,
+    Sample,
+    SamplingParams,
+)
 from trueroll.core.params import refusal
 from trueroll.engine import Engine
+from trueroll.engine.prompts import to_requests
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.experts import balancing_loss
+from trueroll.train.generation_kwargs import sampling_settings
 from trueroll.train.importance import mismatch
 from trueroll.train.policy import ExactPolicy
+from trueroll.train.ranks import Ranks
+from trueroll.train.remote import RemoteEngine
 
 try:
     import trl
+    from trl.models.utils import _ForwardRedirection
 except ModuleNotFoundError:
     raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None
 
@@ -34,7 +51,7 @@ _TRL_RELEASE = "1.20"  # The methods overridden here are private to TRL.
 _TICKETS = "trueroll_tickets"
 # Settings that would have no effect here, and what to set them to.
 _REFUSED = {
-    "use_vllm": "False: trueroll's engine does the sampling",
+    "deepspeed": "None, and use DDP or FSDP2",
     "use_transformers_continuous_batching": "False: trueroll's engine does the sampling",
     "neftune_noise_alpha": "None: with noise, the trainer's logprobs cannot equal the sampler's",
     "cast_lm_head_to_fp32": "False: logits are float32 sums already, and a float32 Engine rounds nothing",
@@ -46,6 +63,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     By default one is loaded from where the model was, onto its device. `dtype` is the engine's and the
     policy's, whatever the model's parameters are held in; it defaults to that of `engine`, or of the device.
+    With `use_vllm` and `vllm_mode="server"`, a trueroll server samples instead, and gives the default.
     """
 
     def __init__(
@@ -55,45 +73,67 @@ class GRPOTrainer(trl.GRPOTrainer):
             raise MissingExtraError(
                 f"GRPOTrainer runs on TRL {_TRL_RELEASE}, not {version('trl')}, so it", "trl"
             )
-        given = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
+        bound = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs)
+        config: Any = bound.arguments.get("args")
         for name, wanted in _REFUSED.items():
-            if value := getattr(given.get("args"), name, None):
+            if value := getattr(config, name, None):
                 raise refusal(name, value, wanted)
-        super().__init__(*args, **kwargs)
-        if self.accelerator.num_processes > 1:
-            raise RequestError(
-                "GRPOTrainer runs in one process, on the CPU or one GPU. Launch it with python."
-            )
-        self.sampling_params = params = self._sampling_params()
-        if dtype is None and engine:
-            dtype = engine.model.dtype
-        options: dict[str, Any] = {"threads": engine.kernels.threads} if engine else {}
-        if engine and _is_on_gpu(engine, self.model.device):
-            options["device"] = engine.model.device.name
-        self.policy = ExactPolicy(self.model, dtype, **options)
-        self._reference = self.ref_model and ExactPolicy(self.ref_model, self.policy.dtype, **options)
-        if engine is None and not self.model.config.name_or_path:
+        use_vllm = getattr(config, "use_vllm", False)
+        use_server = use_vllm and config.vllm_mode == "server"
+        if use_server and engine:
+            raise refusal("vllm_mode", "server", "colocate, or leave engine out")
+        if use_vllm:  # TRL itself must neither start vLLM nor correct for it.
+            bound.arguments["args"] = copy.copy(config)
+            bound.arguments["args"].use_vllm = False
+        super().__init__(*bound.args[1:], **bound.kwargs)
+        self._check_data_parallel()
+        self._ranks = Ranks(self.accelerator.process_index, self.accelerator.num_processes)
+        self.sampling_params = params = self._sampling_params(use_vllm)
+        name = self.model.config.name_or_path
+        if engine is None and not name:
             raise ModelError(
                 "The model was not loaded from a name or a folder. Save it, and load it from there."
             )
         needs_text = bool(params.stop or params.grammar or self.rollout_func)
-        self.engine = engine or Engine(
-            self.model.config.name_or_path,
-            device=str(self.policy.device),
-            dtype=self.policy.dtype,
-            gpu_memory_utilization=self.args.vllm_gpu_memory_utilization,
-            skip_tokenizer_init=not needs_text,
-        )
-        if self.engine.info.logits_processors:
-            raise RequestError("The engine has logits processors, which cannot be replayed. Load it without.")
-        routers = self.engine.model.config.expert_layers.values()
+        # FSDP moves the model only when training starts.
+        device = self.accelerator.device if self.is_fsdp_enabled else self.model.device
+        options: dict[str, Any] = {"threads": engine.kernels.threads} if engine else {}
+        if engine and _is_on_gpu(engine, self.model.device):
+            options["device"] = engine.model.device.name
+        self.engine: Engine | RemoteEngine
+        if use_server:
+            url = config.vllm_server_base_url or f"http://{config.vllm_server_host}:{config.vllm_server_port}"
+            self.engine = RemoteEngine(url, name, needs_text=needs_text, timeout=config.vllm_server_timeout)
+            if dtype not in (None, self.engine.dtype):
+                raise refusal("dtype", dtype, f"the server's {self.engine.dtype}")
+            dtype = self.engine.dtype
+        elif dtype is None and engine:
+            dtype = engine.model.dtype
+        elif dtype is None and device.type == "cuda":
+            dtype = "int16"
+        self.policy = ExactPolicy(self.model, dtype, **options)
+        self._reference = self.ref_model and ExactPolicy(self.ref_model, self.policy.dtype, **options)
+        if not use_server:
+            self.engine = engine or Engine(
+                name,
+                device=str(device) if device.type == "cuda" else "cpu",
+                dtype=self.policy.dtype,
+                gpu_memory_utilization=self.args.vllm_gpu_memory_utilization,
+                skip_tokenizer_init=not needs_text,
+            )
+            if self.engine.info.logits_processors:
+                raise RequestError(
+                    "The engine has logits processors, which cannot be replayed. Load it without."
+                )
+        routers = self.policy.config.expert_layers.values()
         if self.aux_loss_enabled and all(router.sigmoid for router in routers):
             raise refusal("router_aux_loss_coef", self.router_aux_loss_coef, "0: the model has no such loss")
         self._next_ticket = count(-2, -1)
         # By mode, since an evaluation may come between two steps on one generation.
         self._samples: dict[bool, dict[int, Sample]] = {True: {}, False: {}}
         self._seeds: dict[bool, tuple[int, np.random.Generator]] = {}
-        self._sync()
+        if not self.is_fsdp_enabled:  # There, only the first rank may have loaded the weights yet.
+            self._sync()
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Afterwards the engine holds the final weights."""
@@ -103,13 +143,13 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def sample(self, prompts: Sequence[Any]) -> list[Sample]:
         """For a `rollout_func`: one sample per prompt (ids, text or messages), with `sampling_params`."""
-        training, step = self.model.training, self.state.global_step
-        if training not in self._seeds or self._seeds[training][0] != step:
-            self._seeds[training] = step, np.random.default_rng([self.args.seed, training, step])
-        _, seeds = self._seeds[training]
-        groups = [(prompt, len(list(same))) for prompt, same in groupby(prompts)]
-        settings = [replace(self.sampling_params, n=n, seed=int(seeds.integers(2**63))) for _, n in groups]
-        return self.engine.generate([prompt for prompt, _ in groups], settings) if groups else []
+        parts = self._ranks.split(prompts, self._step_seeds())
+        if not parts:
+            return []
+        settings = [replace(self.sampling_params, n=part.n, seed=part.seed) for part in parts]
+        requests = to_requests([part.prompt for part in parts], settings, self.engine.tokenizer)
+        pairs = zip(requests, parts, strict=True)
+        return self.engine.generate([replace(one, sample_index=part.sample_index) for one, part in pairs])
 
     def rollout_output(self, conversations: Sequence[Sample | Sequence[Sample]]) -> dict[str, Any]:
         """What a `rollout_func` returns, from each row's samples. Each turn must extend the one before."""
@@ -136,7 +176,23 @@ class GRPOTrainer(trl.GRPOTrainer):
                 output[key].append(value)
         return output
 
-    def _sampling_params(self) -> SamplingParams:
+    def _check_data_parallel(self) -> None:
+        accelerator = self.accelerator
+        layout = accelerator.parallelism_config
+        if self.is_deepspeed_enabled or (layout and layout.non_data_parallel_size > 1):
+            raise RequestError("GRPOTrainer splits only the data over ranks. Use DDP or FSDP2.")
+        if self.is_fsdp_enabled and not accelerator.is_fsdp2:
+            raise refusal("fsdp_version", 1, "2")
+        if self.is_fsdp_enabled and isinstance(accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy):
+            raise refusal("fsdp_offload_params", True, "false: the policy runs where its weights are")
+
+    def _step_seeds(self) -> np.random.Generator:
+        training, step = self.model.training, self.state.global_step
+        if training not in self._seeds or self._seeds[training][0] != step:
+            self._seeds[training] = step, np.random.default_rng([self.args.seed, training, step])
+        return self._seeds[training][1]
+
+    def _sampling_params(self, use_vllm: bool) -> SamplingParams:
         settings = {
             "max_tokens": self.max_completion_length,
             "temperature": self.temperature,
@@ -147,9 +203,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             "stop_token_ids": [token for token in self.eos_token_ids if token is not None],
             "ignore_eos": True,  # TRL's list is the whole of them.
         }
-        given = self.args.generation_kwargs or {}
-        for name in given.keys() & {"n", "seed", "logprobs_mode", "return_sampling_mask"}:
-            raise RequestError(f"generation_kwargs sets {name}, which the trainer decides. Remove it.", name)
+        given = sampling_settings(self.args.generation_kwargs or {})
+        if use_vllm and (regex := self.args.vllm_structured_outputs_regex):
+            given["grammar"] = Grammar("regex", regex)
         return SamplingParams.from_json(settings | given | {"logprobs_mode": "processed_logprobs"})
 
     def _tickets(self, sample: Sample) -> list[list[int]]:
@@ -158,13 +214,33 @@ class GRPOTrainer(trl.GRPOTrainer):
         return [[ticket] for _ in sample.token_ids]
 
     def _sync(self) -> None:
-        self.policy.sync(self.engine, version=str(self.state.global_step))
+        step = str(self.state.global_step)
+        if isinstance(self.engine, Engine):
+            self.policy.sync(self.engine, version=step)
+            return
+        weights = self.policy.merged_weights()  # On every rank, as it gathers shards.
+        self.accelerator.wait_for_everyone()
+        if self.accelerator.is_main_process:
+            self.engine.update_weights(weights, step)
+        self.accelerator.wait_for_everyone()
+
+    def _together(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._ranks.together(self._step_seeds()):
+            return function(*args, **kwargs)
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        return self._together(super()._tool_call_loop, *args, **kwargs)
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         self._sync()  # Every time: a checkpoint may have been loaded without the step changing.
         self._samples[self.model.training].clear()
-        *before, tickets, extra, images, tool_images = super()._generate(prompts)
-        if _is_on_gpu(self.engine, self.policy.device):
+        rollout_func: Any = self.rollout_func
+        self.rollout_func: Any = rollout_func and partial(self._together, rollout_func)
+        try:
+            *before, tickets, extra, images, tool_images = super()._generate(prompts)
+        finally:
+            self.rollout_func = rollout_func
+        if isinstance(self.engine, Engine) and _is_on_gpu(self.engine, self.policy.device):
             self.engine.release_kv()
         if self.rollout_func is not None:
             if _TICKETS not in extra or self.tools:
@@ -181,7 +257,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     ) -> tuple[list[Any], list[Any], list[Any]]:
         if images:
             raise RequestError("The engine reads text only. Remove the images.")
-        samples = self.sample(prompt_ids)
+        samples = self._together(self.sample, prompt_ids)
         # Copies, which TRL's tool loop extends in place.
         ids, logprobs = [list(s.token_ids) for s in samples], [list(s.logprobs) for s in samples]
         return ids, logprobs, [self._tickets(sample) for sample in samples]
@@ -209,12 +285,12 @@ class GRPOTrainer(trl.GRPOTrainer):
             runs = [[(t, len(list(run))) for t, run in groupby(row) if t < -1] for row in tickets.tolist()]
             rows = [[known[ticket].head(kept) for ticket, kept in row] for row in runs]
             _check_unedited(ids, tickets, [turns[-1] for turns in rows])
-            eos_token_ids = self.engine.info.eos_token_ids
+            info = self.engine.info if isinstance(self.engine, Engine) else self.engine
             batch = RolloutBatch.from_samples(
-                rows, self.sampling_params, packed=True, eos_token_ids=eos_token_ids
+                rows, self.sampling_params, packed=True, eos_token_ids=info.eos_token_ids
             ).to(input_ids.device)
             router_logits: list[Tensor] | None = [] if compute_aux_loss else None
-            scores = policy(batch, router_logits=router_logits)
+            scores = _through_ddp(model, partial(policy, batch, router_logits=router_logits))
             if router_logits:
                 per_token = self.model.config.get_text_config().num_experts_per_tok
                 aux_losses.append(balancing_loss(router_logits, per_token))
@@ -230,6 +306,14 @@ class GRPOTrainer(trl.GRPOTrainer):
                 metrics["trueroll/mean_gap"].append(found.mean_gap)
         aux_loss = torch.stack(aux_losses).mean() if compute_aux_loss else None
         return torch.cat(logprobs), torch.cat(entropies) if compute_entropy else None, aux_loss
+
+
+def _through_ddp(model: Any, forward: Callable[[], Any]) -> Any:
+    """DDP reduces gradients only after its own forward pass, so that is made to run `forward`."""
+    model = getattr(model, "_orig_mod", model)  # Inside torch.compile's wrapper.
+    if isinstance(model, DistributedDataParallel) and torch.is_grad_enabled():
+        return _ForwardRedirection()(model, model.module, forward)
+    return forward()
 
 
 def _is_on_gpu(engine: Engine, gpu: torch.device) -> bool:

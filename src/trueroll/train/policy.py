@@ -20,6 +20,7 @@ from trueroll.train.head import HeadOps, Scores, score
 from trueroll.train.kernels import CpuKernels, TensorKernels
 from trueroll.train.ops import AutogradOps
 from trueroll.train.parameters import Source, base_of, bias_of, device_of, padding_id, sources_of, text_model
+from trueroll.train.shards import class_name, reshard, whole
 
 if TYPE_CHECKING:
     from trueroll.engine import Engine
@@ -49,13 +50,17 @@ class ExactPolicy(nn.Module):
         self.model, self.dtype = model, self._arithmetic.dtype
 
     @property
+    def config(self) -> ModelConfig:
+        return self._inspect(self.model)[0]
+
+    @property
     def device(self) -> torch.device:
         """That of the model, and so of the scores."""
         return device_of(self._inspect(self.model)[1])
 
     def forward(self, batch: RolloutBatch, *, router_logits: list[Tensor] | None = None) -> Scores:
         """Each router appends its logits to `router_logits`, as [tokens without padding, experts]."""
-        config, sources = self._inspect(self.model)
+        config, sources = self._gather()
         if (device := device_of(sources)) != self._kernels.device:  # The model has been moved.
             self._kernels, _ = self._open(config, device, self.dtype)
         batch = batch.to(device)
@@ -73,7 +78,8 @@ class ExactPolicy(nn.Module):
 
         def run_layer(ops: AutogradOps, config: ModelConfig, index: int, h: Tensor) -> Tensor:
             layer = text.layers[index]
-            if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+            is_wrapped = hasattr(layer, "checkpoint_fn")  # By FSDP's activation checkpointing.
+            if (layer.gradient_checkpointing or is_wrapped) and layer.training and torch.is_grad_enabled():
                 return checkpoint(decoder.layer, ops, config, index, h, use_reentrant=False)
             return decoder.layer(ops, config, index, h)
 
@@ -92,7 +98,8 @@ class ExactPolicy(nn.Module):
 
     def sync(self, engine: "Engine", *, version: str | None = None, running: PauseMode = "recompute") -> None:
         """Give `engine` the model's weights and its active adapter, as `Engine.update_weights` does."""
-        config, sources = self._inspect(self.model)
+        with torch.no_grad():
+            config, sources = self._gather()
         if engine.info.dtype != self.dtype:
             raise ModelError(
                 f"The engine computes in {engine.info.dtype} and the policy in {self.dtype}, so their "
@@ -104,14 +111,27 @@ class ExactPolicy(nn.Module):
         adapters = {name: (s.a, s.b, s.scale) for name, s in sources.items() if s.a is not None}
         engine.update_weights(tensors, version=version, running=running, adapters=adapters)
 
+    @torch.no_grad()
+    def merged_weights(self) -> dict[str, Tensor]:
+        """Whole and on the host, with the active adapter merged as `sync` does it: for a server."""
+        _, sources = self._gather()
+        tensors = {name: self._kernels.merged(source).cpu() for name, source in sources.items()}
+        return tensors | {bias_of(name): s.bias.cpu() for name, s in sources.items() if s.bias is not None}
+
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.model.save_pretrained(*args, **kwargs)
+
+    def _gather(self) -> tuple[ModelConfig, dict[str, Source]]:
+        """Under FSDP2, every rank must call it."""
+        reshard(self.model)
+        config, sources = self._inspect(self.model)
+        return config, {name: Source(*map(whole, source)) for name, source in sources.items()}
 
     @staticmethod
     def _inspect(model: nn.Module) -> tuple[ModelConfig, dict[str, Source]]:
         """On every use, since adapters are switched and embeddings resized in place."""
         base = base_of(model)
-        settings = base.config.to_dict() | {"architectures": [type(base).__name__], "auto_map": None}
+        settings = base.config.to_dict() | {"architectures": [class_name(base)], "auto_map": None}
         config = ModelConfig.from_dict(settings, name=base.config.name_or_path or "the model")
         return config, sources_of(base, config)
 
