@@ -1,18 +1,13 @@
 """Two ranks on gloo, in the combinations that the default suite leaves out."""
 
-import pytest
-
 from tests.support.ranks import QUIET, check_two_ranks_against_one
 from tests.support.served import serve_process
 
+CASES = ["ddp", "ddp-lora", "ddp-lora-server", "fsdp-turns", "fsdp-lora", "fsdp-server"]
 
-@pytest.mark.parametrize(
-    "cases",
-    [["ddp", "ddp-lora", "ddp-lora-server"], ["fsdp", "fsdp-lora", "fsdp-server"]],
-    ids=["ddp", "fsdp"],
-)
-def test_two_ranks_draw_and_learn_what_one_does(cases, tiny_chat_model, tmp_path, monkeypatch):
+
+def test_two_ranks_draw_and_learn_what_one_does(tiny_chat_model, tmp_path, monkeypatch):
     for name, value in QUIET.items():
         monkeypatch.setenv(name, value)
     with serve_process(tiny_chat_model, "--dtype", "int16", "--return-sampling-mask") as (_, http, _):
-        check_two_ranks_against_one(tiny_chat_model, tmp_path, cases, str(http.base_url))
+        check_two_ranks_against_one(tiny_chat_model, tmp_path, CASES, str(http.base_url))

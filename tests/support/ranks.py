@@ -32,10 +32,13 @@ def uneven_turns(prompts, trainer):
 
 
 def train(model, folder, url, case, size=1):
-    seen = []
+    seen, weights = [], []
 
     def even(completion_ids, **_):
         seen.append(completion_ids)
+        weights.append(
+            torch.cat([one.detach().flatten() for one in trainer.policy.merged_weights().values()])
+        )
         return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
     sharded = "fsdp" in case and size > 1
@@ -46,7 +49,8 @@ def train(model, folder, url, case, size=1):
     config = trl.GRPOConfig(
         str(folder),
         use_cpu=True,
-        max_steps=2,
+        max_steps=3,
+        warmup_steps=1,  # The first step changes nothing, so two generations have one process's weights.
         per_device_train_batch_size=6 // size,
         num_generations=2,
         max_completion_length=6,
@@ -72,16 +76,14 @@ def train(model, folder, url, case, size=1):
         rollout_func=uneven_turns if "turns" in case else None,
         dtype="int16",
     )
-    before = {name: tensor.clone() for name, tensor in trainer.policy.merged_weights().items()}
     trainer.train()
     assert sharded == any(hasattr(parameter, "full_tensor") for parameter in trainer.model.parameters())
-    after = trainer.policy.merged_weights()
     if "vllm_mode" not in extra:
         trainer.engine.close()
     return {
         "seen": seen,
         "exact": [entry["trueroll/exact_fraction"] for entry in trainer.state.log_history[:-1]],
-        "change": torch.cat([(after[name] - before[name]).detach().flatten() for name in before]),
+        "change": weights[2] - weights[0],
     }
 
 
@@ -102,11 +104,12 @@ def check_two_ranks_against_one(model, folder, cases, url=""):
         assert [process.wait(600) for process in ranks] == [0, 0]
     for case, one in alone.items():
         first, second = (torch.load(folder / f"{case}-{rank}.pt") for rank in "01")
-        assert first["exact"] == second["exact"] == one["exact"] == [1, 1], case
-        assert first["seen"][0] + second["seen"][0] == one["seen"][0], case
+        assert first["exact"] == second["exact"] == one["exact"] == [1, 1, 1], case
+        for step in (0, 1):
+            assert first["seen"][step] + second["seen"][step] == one["seen"][step], case
         assert torch.equal(first["change"], second["change"]), case
         # Sums in another order. Without the reduction, or with a sum for the mean, the gap is about 1.
-        assert (first["change"] - one["change"]).norm() < 0.02 * one["change"].norm(), case
+        assert (first["change"] - one["change"]).norm() < 1e-3 * one["change"].norm(), case
 
 
 if __name__ == "__main__":

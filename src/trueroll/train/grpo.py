@@ -275,7 +275,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         compute_aux_loss: bool = False,
         **_: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        policy = self._reference if self._reference and model is self.ref_model else self.policy
+        policy: Any = self._reference if self._reference and model is self.ref_model else self.policy
         known = {ticket: sample for held in self._samples.values() for ticket, sample in held.items()}
         logprobs: list[Tensor] = []
         entropies: list[Tensor] = []
