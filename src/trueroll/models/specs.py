@@ -95,6 +95,10 @@ class Architecture:
         specs = enumerate(layer.attention for layer in self.layers)
         return {index: spec for index, spec in specs if isinstance(spec, AttentionSpec)}
 
+    def kv_layers(self, *, windowed: bool) -> list[int]:
+        """Those that share a store of the cache, in the order of their places in it."""
+        return [index for index, spec in self.attention_layers.items() if (spec.window > 0) == windowed]
+
     @property
     def delta_layers(self) -> dict[int, DeltaSpec]:
         """The layers that keep a state. Their specs are equal."""

@@ -8,6 +8,7 @@ from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSp
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 EMBEDDING = "model.embed_tokens"
+DELTA_WEIGHTS = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")  # In the order that kernels take them.
 # Before and after attention, and before and after the MLP.
 NORMS = {
     "before": ("input_layernorm", None, "post_attention_layernorm", None),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trueroll.models import ModelConfig
+from trueroll.models.weights import DELTA_WEIGHTS
 from trueroll.train.attention import attend
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.delta import gated_delta
@@ -69,13 +70,12 @@ class AutogradOps:
 
     def gated_delta(self, x: Tensor, layer: int, module: str) -> Tensor:
         kernels, config, spec = self._kernels, self._config, self._config.delta_layers[layer]
-        names = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
         return Causal.apply(
             lambda x, weights: kernels.gated_delta(x, self._sequences.lengths, config, spec, *weights),
             partial(gated_delta, spec=spec, eps=config.rms_norm_eps),
             self._sequences,
             x,
-            *(self._sources[f"{module}.{name}"].weight for name in names),
+            *(self._sources[f"{module}.{name}"].weight for name in DELTA_WEIGHTS),
         )
 
     def experts(self, x: Tensor, layer: int, router: str, experts: str) -> Tensor:

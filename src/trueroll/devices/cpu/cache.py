@@ -7,11 +7,6 @@ from trueroll.devices.cpu.layers import delta_shape, native, native_dtype
 from trueroll.models import ModelConfig
 
 
-def attention_layers(config: ModelConfig, *, windowed: bool) -> list[int]:
-    """Those that share a store, in the order of their places in it."""
-    return [index for index, spec in config.attention_layers.items() if (spec.window > 0) == windowed]
-
-
 def kv_store(config: ModelConfig, arithmetic: Arithmetic, pages: int, layers: int) -> Any:
     return native.Cache(pages, layers, config.num_key_value_heads, config.head_dim, native_dtype(arithmetic))
 
@@ -20,8 +15,8 @@ class CpuCache:
     def __init__(
         self, config: ModelConfig, arithmetic: Arithmetic, pages: int, window_pages: int, slots: int
     ) -> None:
-        self.full = kv_store(config, arithmetic, pages, len(attention_layers(config, windowed=False)))
-        self.window = kv_store(config, arithmetic, window_pages, len(attention_layers(config, windowed=True)))
+        self.full = kv_store(config, arithmetic, pages, len(config.kv_layers(windowed=False)))
+        self.window = kv_store(config, arithmetic, window_pages, len(config.kv_layers(windowed=True)))
         deltas = list(config.delta_layers.values())
         self.states = native.States(slots, len(deltas), delta_shape(deltas[0]).state_floats if deltas else 0)
 

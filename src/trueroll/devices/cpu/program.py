@@ -8,13 +8,11 @@ from weakref import WeakValueDictionary
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
 from trueroll.devices.cpu import layers
-from trueroll.devices.cpu.cache import attention_layers
 from trueroll.devices.cpu.kernels import Kernels
 from trueroll.devices.cpu.layers import native, native_dtype
 from trueroll.devices.cpu.packing import Packer
 from trueroll.models import ModelConfig, decoder
-
-_DELTA_WEIGHTS = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")
+from trueroll.models.weights import DELTA_WEIGHTS
 
 
 def build_program(config: ModelConfig, weights: Packer, arithmetic: Arithmetic, kernels: Kernels) -> Any:
@@ -80,7 +78,7 @@ class _ProgramBuilder:
         self, qkv: _Value, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
     ) -> _Value:
         spec = self._config.attention_layers[layer]
-        place = attention_layers(self._config, windowed=spec.window > 0).index(layer)
+        place = self._config.kv_layers(windowed=spec.window > 0).index(layer)
         norms = [self._norm_weight(norm) for norm in head_norms or ()]
         rotated = self._overwrite(qkv)
         attention = layers.attention(self._config, spec, place, norms)
@@ -88,7 +86,7 @@ class _ProgramBuilder:
 
     def gated_delta(self, x: _Value, layer: int, module: str) -> _Value:
         specs = self._config.delta_layers
-        weights = [self._weights.vector(module, name) for name in _DELTA_WEIGHTS]
+        weights = [self._weights.vector(module, name) for name in DELTA_WEIGHTS]
         delta = layers.delta(self._config, specs[layer], list(specs).index(layer), weights)
         return self._call(self._program.gated_delta, self._rows(x), delta)
 

@@ -64,7 +64,7 @@ class Stores:
     def __init__(
         self, config: ModelConfig, pages: int, window_pages: int, slots: int, device: torch.device
     ) -> None:
-        full, windowed = _kv_layers(config, windowed=False), _kv_layers(config, windowed=True)
+        full, windowed = config.kv_layers(windowed=False), config.kv_layers(windowed=True)
         self.full = PagedKv(config, len(full), pages, device)
         self.window = PagedKv(config, len(windowed), window_pages, device)
         self.slots = States(list(config.delta_layers.values()), slots, device)
@@ -73,11 +73,8 @@ class Stores:
 
 
 def kv_bytes_per_token(config: ModelConfig, windowed: bool) -> int:
-    return len(_kv_layers(config, windowed)) * 2 * config.num_key_value_heads * (2 * head_span(config) + 4)
-
-
-def _kv_layers(config: ModelConfig, windowed: bool) -> list[int]:
-    return [index for index, spec in config.attention_layers.items() if bool(spec.window) == windowed]
+    layers = len(config.kv_layers(windowed=windowed))
+    return layers * 2 * config.num_key_value_heads * (2 * head_span(config) + 4)
 
 
 def _zeros(shape: tuple[int, ...], dtype: str, device: torch.device) -> Tensor:

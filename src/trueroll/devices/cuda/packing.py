@@ -12,6 +12,7 @@ from trueroll.devices.cuda import ops
 from trueroll.devices.cuda.delta import DeltaWeights
 from trueroll.devices.cuda.launch import host_tensor
 from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing, decoder
+from trueroll.models.weights import DELTA_WEIGHTS
 
 
 class Experts(NamedTuple):
@@ -78,8 +79,8 @@ class _Packer:
             self.rms_norm(None, norm)
 
     def gated_delta(self, x: None, layer: int, module: str) -> None:
-        names = "conv1d.weight", "A_log", "dt_bias", "norm.weight"
-        self.weights.deltas[module] = DeltaWeights(*(self._vector(f"{module}.{name}") for name in names))
+        vectors = (self._vector(f"{module}.{name}") for name in DELTA_WEIGHTS)
+        self.weights.deltas[module] = DeltaWeights(*vectors)
 
     def experts(self, x: None, layer: int, router: str, experts: str) -> None:
         self._matrix((router,))
