@@ -120,7 +120,7 @@ def test_slashes_need_no_escape(recording):
     with recording() as server:
         talk(server, "task3/rep1")
         assert server.post("/episodes/task3/rep1/close")["id"] == "task3/rep1"
-        assert server.get("/episodes/task3/rep1")["closed"]
+        assert server.http.get("/episodes/task3/rep1/", follow_redirects=True).json()["closed"]
 
 
 def test_episodes_are_listed_by_group_and_in_pages(recording):

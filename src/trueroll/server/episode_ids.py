@@ -11,7 +11,7 @@ EPISODE = "/episodes/{episode:episode_id}"  # How every route of an episode begi
 
 
 class _EpisodeId(Convertor[str]):
-    regex = ".+"
+    regex = ".*[^/]"  # A slash at the end is the URL's, and is redirected.
 
     def convert(self, value: str) -> str:
         return unquote(value, errors="surrogateescape")  # So that two ids never become one.
