@@ -1,5 +1,6 @@
 """A gateway before two real engines, which a trainer takes for one engine of two ranks."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -105,3 +106,35 @@ def test_half_an_update_that_both_refuse_changes_nothing(pool, new):
     reply = Sender(pool.post, size=3).send(halves(new.tensors)[0], weight_version="4")
     assert reply.status_code == 400 and all(one.url in reply.json()["message"] for one in pool.servers)
     assert_all_sample(pool, bits, version)
+
+
+@pytest.mark.parametrize("filters", [{"top_p": 0.9}, {"top_p": 0.8, "top_k": 5, "temperature": 0.7}])
+def test_slimes_masks_with_unfiltered_logprobs_are_the_engines_own(pool, filters):
+    settings = {"max_new_tokens": 6, "sampling_seed": 3, "custom_params": {"return_top_p_token_ids": True}}
+    body = {"input_ids": prompt(9), "sampling_params": settings | filters, "return_logprob": True}
+    through, direct = (ok(http.post("/generate", json=body)) for http in (pool.http, pool.servers[0].http))
+    for name in ("output_token_logprobs", "top_p_token_ids", "top_p_token_offsets", "weight_versions"):
+        assert through["meta_info"][name] == direct["meta_info"][name]
+
+
+def test_a_stream_may_ask_for_deltas(pool):
+    settings = {"max_new_tokens": 6, "sampling_seed": 3, "ignore_eos": True}
+    body = {"input_ids": prompt(9), "sampling_params": settings}
+    http = pool.servers[0].http
+    stream = http.post("/generate", json=body | {"stream": True, "incremental_streaming_output": True})
+    events = [json.loads(line[6:]) for line in stream.text.splitlines() if line.startswith("data: {")]
+    streamed = [token for event in events for token in event["output_ids"]]
+    assert streamed == ok(http.post("/generate", json=body))["output_ids"]
+
+
+def test_samples_flow_once_the_one_tag_that_slept_is_awake(pool):
+    before = sampled(pool.http)
+    ok(pool.post("/sleep?tags=kv_cache"))
+    ok(pool.post("/wake_up?tags=kv_cache"))
+    assert sampled(pool.http) == before
+
+
+def test_a_reset_of_the_weights_that_both_refuse_holds_no_sample(pool):
+    before = sampled(pool.http)
+    assert pool.post("/weights_checker", {"action": "reset_tensors", "names": ["a"]}).status_code == 400
+    assert sampled(pool.http) == before

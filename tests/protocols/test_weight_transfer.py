@@ -80,6 +80,17 @@ def test_buckets_and_a_version_sent_after_them_take_effect_together_at_the_end(h
     refused(http.post("/end_weight_update"), "No weight update is open")
 
 
+def test_a_version_sent_before_the_first_bucket_does_not_name_the_old_weights(http, models):
+    old, new, _ = models
+    trainer = sender(http)
+    ok(http.post("/begin_weight_update"))
+    ok(http.post("/update_weight_version", json={"new_version": "1"}))
+    assert sampled(http) == (old.bits, "default")
+    ok(trainer.send(new.tensors))
+    ok(http.post("/end_weight_update"))
+    assert sampled(http) == (new.bits, "1")
+
+
 def test_buckets_of_a_pause_take_effect_before_the_requests_that_waited(http, models):
     trainer, new = sender(http), models[1]
     ok(http.post("/pause_generation"))

@@ -55,7 +55,9 @@ class ServerFlags:
     base_gpu_id: Annotated[int, Option(min=0, help="Only reported, for miles's check; see --device.")] = 0
     allow_upstream_code: Annotated[
         bool,
-        Option("--allow-upstream-code", help="Pass /collective_rpc and pickled tensors on to the upstreams."),
+        Option(
+            "--allow-upstream-code", help="Pass on /collective_rpc, and calls that make upstreams unpickle."
+        ),
     ] = False
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
@@ -155,7 +157,8 @@ async def _serve(
                 tokenizer, recorder, flags.reasoning_history, flags.recognise_turns, flags.episode_memory_mb
             )
         if settings.trust_network:
-            logger.warning("Anyone who reaches %s can sample, and change the weights.", server.host)
+            code = ", and run code on the upstreams" if settings.allow_upstream_code else ""
+            logger.warning("Anyone who reaches %s can sample, and change the weights%s.", server.host, code)
         elif not (settings.loopback or settings.api_key):
             logger.warning(
                 "Anyone who reaches %s can sample; weight updates are off. Set --api-key.", server.host

@@ -38,6 +38,7 @@ class Route(NamedTuple):
     effect: Effect = Effect.NONE
     runs_code: bool = False  # The upstream unpickles what it is sent, or calls what it names.
     methods: tuple[str, ...] = ("POST",)
+    joins_unpickling_group: bool = False  # vLLM unpickles what it finds at the address that the call names.
 
 
 SAFETENSORS = "/update_weights_from_safetensors"  # The one body that is not JSON.
@@ -45,7 +46,7 @@ _EITHER = ("GET", "POST")
 
 ROUTES = {
     # vLLM
-    "/init_weight_transfer_engine": Route(Effect.JOIN),
+    "/init_weight_transfer_engine": Route(Effect.JOIN, joins_unpickling_group=True),
     "/shutdown_weight_transfer_engine": Route(),
     "/start_weight_update": Route(Effect.BEGIN),
     "/start_draft_weight_update": Route(Effect.BEGIN),
@@ -59,7 +60,7 @@ ROUTES = {
     "/v1/load_lora_adapter": Route(Effect.LOAD_ADAPTER),
     "/v1/unload_lora_adapter": Route(Effect.UNLOAD_ADAPTER),
     # What prime-rl and SkyRL add to it
-    "/init_broadcaster": Route(Effect.JOIN),
+    "/init_broadcaster": Route(Effect.JOIN, joins_unpickling_group=True),
     "/fetch_weights": Route(),
     "/skyrl/v1/load_lora_adapter": Route(Effect.LOAD_ADAPTER),
     # SGLang
@@ -135,9 +136,11 @@ class ControlCall:
 
     @property
     def runs_code(self) -> bool:
-        """vLLM's IPC handles are pickles, or the arguments of a function that rebuilds a tensor."""
-        has_handles = any(key.startswith("ipc_handles") for info in self._update_infos() for key in info)
-        return ROUTES[self.path].runs_code or has_handles
+        """vLLM's IPC handles are pickles, or the arguments of a function that rebuilds a tensor.
+
+        They count wherever in the body they are, so that nothing rests on reading it as the upstream does.
+        """
+        return ROUTES[self.path].runs_code or b'"ipc_handles' in orjson.dumps(self.fields)
 
     @property
     def tensor_names(self) -> set[str]:
@@ -210,6 +213,11 @@ class Gateway(Backend):
     @abstractmethod
     async def forward(self, call: ControlCall) -> Forwarded: ...
 
+    @property
+    @abstractmethod
+    def has_only_trueroll(self) -> bool:
+        """Whether all upstreams are servers of ours, which never unpickle."""
+
     @abstractmethod
     async def ranks(self) -> list[int]:
         """How many each upstream has. In a trainer's group they follow each other in this order."""
@@ -223,8 +231,11 @@ class Gateway(Backend):
         """Whether an upstream serves another model than the base under this name, or ever did."""
 
     @abstractmethod
-    async def add_upstream(self, url: str, own_instance: str = "") -> None:
-        """Nothing changes if it is in the pool, or is the server that has `own_instance`."""
+    async def add_upstream(self, url: str, own_instance: str = "", *, with_key: bool = True) -> None:
+        """Nothing changes if it is in the pool, or is the server that has `own_instance`.
+
+        `with_key` says whether it is sent the upstreams' API key.
+        """
 
     @abstractmethod
     async def remove_upstream(self, url: str) -> None: ...

@@ -149,6 +149,7 @@ class NativeRequest(Wire):
     # Ours: they resume an aborted sample as if it had never stopped.
     sample_index: int = 0
     output_start: int | None = None
+    incremental_streaming_output: bool = False  # Ours too: the server's flag, for this request.
 
     refused: ClassVar = {
         "custom_logit_processor": "a request cannot carry code: start the server with --logits-processors",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.core import Alternatives, BackendError, BackendInfo, Candidate, Mask, Sample
+from trueroll.core import Alternatives, BackendError, BackendInfo, Candidate, Mask, RequestError, Sample
 from trueroll.protocols.routing import sglang_experts
 from trueroll.protocols.sglang import NativePrompt, NativeRequest
 from trueroll.protocols.vllm import weight_spans
@@ -144,7 +144,11 @@ def _mask_of(sample: Sample) -> Mask:
     if not sample.token_ids:
         return _NO_ROWS
     if sample.mask is None:
-        raise BackendError("The backend returned no sampling mask; start it with masks turned on.")
+        raise RequestError(
+            "The upstreams return no sampling mask for this request. vLLM needs --return-sampling-mask, and "
+            "SGLang a top_k within its --sampling-mask-max-tokens.",
+            "return_sampling_mask",
+        )
     return sample.mask
 
 

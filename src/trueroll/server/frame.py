@@ -159,8 +159,13 @@ def _authorize(http: Request, access: Access, settings: Settings) -> None:
         raise StatusError(
             403, "On a host other than loopback this route needs a key: restart with --api-key."
         )
-    elif access == "operator" and "origin" in http.headers:  # Any web page can post to loopback.
+    elif access == "operator" and _is_from_web_page(http):  # Any web page can call loopback.
         raise StatusError(403, "A web page may call this route only with a key: restart with --api-key.")
+
+
+def _is_from_web_page(http: Request) -> bool:
+    """The GET of an image or a link has no Origin."""
+    return "origin" in http.headers or http.headers.get("sec-fetch-site", "none") != "none"
 
 
 class _ParsedRequest(Request):

@@ -34,6 +34,7 @@ class Profile:
     """What an upstream really does. `detect` fills in what it says of itself, `probe` the rest."""
 
     model: str  # Its name for the model.
+    is_trueroll: bool = False
     max_model_len: int | None = None
     vocab_size: int = 2**31
     eos_token_ids: tuple[int, ...] = ()  # Empty if they are not known.

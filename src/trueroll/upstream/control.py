@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from trueroll.core import Backend, BackendError, PauseMode, RequestError, TruerollError, UpdateResult
@@ -55,13 +56,12 @@ class PoolControl(Backend):
         async def close() -> list[UpdateResult]:
             return await self._close_transfer() if ends_buckets() else []
 
-        done = await self._reset_caches()
-        if ends_buckets():  # A trainer that has not paused says so that its last bucket is in.
-            done &= all(result.success for result in await self._alone(close()))
-        return done
-
-    async def _reset_caches(self) -> bool:
         results = await self._each("Resetting the cache", lambda member: member.client.reset_prefix_cache())
+        # A trainer that has not paused says so that its last bucket is in.
+        closing = await self._alone(close()) if ends_buckets() else []
+        if failures := [f"{one.target}: {one.message}" for one in closing if not one.success]:
+            # Not False, after which a client flushes again and hears no more of it.
+            raise RequestError(f"The update that this flush ends has failed. {' '.join(failures)}")
         return all(result.success for result in results)
 
     async def set_weight_version(self, version: str) -> list[UpdateResult]:
@@ -245,12 +245,24 @@ class PoolControl(Backend):
     async def _close_transfer(self) -> list[UpdateResult]:
         """Returns the results of resuming, if the pause was ours."""
         if self._paused and not self._paused_by_trainer:
-            await self._reset_caches()
+            await self._drop_old_kv()
             return await self._resume()
         if transfer := self._transfer:
             await self._adopt(transfer, await self._seal(transfer))
             await self._reopen()
         return []
+
+    async def _drop_old_kv(self) -> None:
+        """An upstream that keeps its prefix cache would sample from both sets of weights."""
+
+        async def reset(member: Member) -> None:
+            with suppress(NoRouteError):
+                await member.client.reset_prefix_cache()
+
+        results = await self._each("Resetting the cache", reset)
+        for member, result in zip(self._router.members, results, strict=True):
+            if self._transfer and not result.success:
+                self._transfer.record_loss(member)
 
     async def _seal(self, transfer: Transfer) -> list[Member]:
         """Before any upstream goes on: returns those with the new weights, and clears out the others."""

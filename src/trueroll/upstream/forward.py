@@ -38,6 +38,10 @@ class PoolForwarding(PoolControl, Gateway):
         super().__init__(members, limits)
         self._adapters = PoolAdapters(self._router.members)
 
+    @property
+    def has_only_trueroll(self) -> bool:
+        return all(member.client.profile.is_trueroll for member in self._router.members)
+
     async def ranks(self) -> list[int]:
         return await asyncio.gather(*map(ranks_of, self._router.members))
 
@@ -131,7 +135,7 @@ class PoolForwarding(PoolControl, Gateway):
         for member, error in zip(calls, sent.errors, strict=True):
             if not isinstance(error, NoRouteError):
                 self._lose_weights(member)
-        if sent.failure_status == 404 and not was_open:
+        if all(sent.errors) and not was_open:  # No update will follow.
             await self._close_transfer()
         return sent
 
@@ -164,7 +168,10 @@ class PoolForwarding(PoolControl, Gateway):
 
     def _tags_put_to_sleep(self, call: ControlCall) -> frozenset[str]:
         if call.path == "/sleep":
-            return frozenset(["scheduling"] if call.text("level") == "0" else ["weights", "kv_cache"])
+            if call.text("level") == "0":
+                return frozenset(["scheduling"])
+            named = call.values("tags") if self.has_only_trueroll else []  # vLLM reads none here.
+            return frozenset(map(str, named or ["weights", "kv_cache"]))
         tags = frozenset(map(str, call.values("tags"))) or frozenset(["weights", "kv_cache", "cuda_graph"])
         return tags if self.info.kind == "sglang" else tags - {"cuda_graph"}
 

@@ -24,6 +24,7 @@ from trueroll.upstream.connection import Connection, root_url
 from trueroll.upstream.forward import PoolForwarding
 from trueroll.upstream.health import behaviour, watch_health, watch_silence
 from trueroll.upstream.members import behind_router, best_mode, check_fits_pool, describe
+from trueroll.upstream.own import client_for
 from trueroll.upstream.probe import detect, probe
 from trueroll.upstream.relay import Relay
 from trueroll.upstream.router import Member, PoolLimits
@@ -45,7 +46,7 @@ class UpstreamPool(PoolForwarding):
         *,
         strict: bool,
         announced: bool = False,
-        connect: Callable[[str], Awaitable[Member]] | None = None,
+        connect: Callable[..., Awaitable[Member]] | None = None,
     ) -> None:
         super().__init__(members, limits)
         self._info = info
@@ -86,8 +87,8 @@ class UpstreamPool(PoolForwarding):
         if logprobs_mode is not None:
             check_choice("--logprobs-mode", logprobs_mode, LogprobsMode)
 
-        async def connect(url: str, kind: str | None = kind) -> Member:
-            connection = Connection(url, api_key, timeout=limits.timeout)
+        async def connect(url: str, kind: str | None = kind, with_key: bool = True) -> Member:
+            connection = Connection(url, api_key if with_key else None, timeout=limits.timeout)
             try:
                 name = served_name or model.name
                 client = await detect(connection, kind, name, exact_name=bool(served_name))
@@ -123,7 +124,7 @@ class UpstreamPool(PoolForwarding):
         strict = logprobs_mode is not None or (announced and mode == "raw_logprobs")
         return cls(members, info, model, limits, strict=strict, announced=announced, connect=connect)
 
-    async def add_upstream(self, url: str, own_instance: str = "") -> None:
+    async def add_upstream(self, url: str, own_instance: str = "", *, with_key: bool = True) -> None:
         async def add() -> None:
             members = self._router.members
             if self._connect is None:
@@ -132,7 +133,7 @@ class UpstreamPool(PoolForwarding):
                 return
             if self._router.paused:
                 raise OverloadedError("The pool is paused, asleep or in an update. Add the upstream later.")
-            new = await self._connect(url)
+            new = await self._connect(url, with_key=with_key)
             is_ourselves = own_instance in (new.seen.processes or ())
             try:
                 if not is_ourselves:
@@ -241,7 +242,7 @@ class UpstreamPool(PoolForwarding):
         params = replace(params, seed=seed, logprobs_mode=mode)
         request = replace(request, params=params, return_routed_experts=experts)
         for client in {(type(one), one.profile.masks_need_top_k): one for one in clients}.values():
-            client.check(request)
+            client_for(client, request).check(request)
         if self._relays and len(self._relays) + params.n > info.max_num_seqs + limits.max_waiting:
             raise OverloadedError(
                 f"The upstreams are full: {len(self._relays)} samples are running or waiting, and at most "

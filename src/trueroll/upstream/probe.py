@@ -59,7 +59,9 @@ async def detect(
     routes = KINDS[kind] if kind else _routes_to_try(card)
     is_ours = card.get("owned_by") == "trueroll"
     adapters = other_models(cards, card["id"])
-    profile = Profile(model=card["id"], seed_by_position=is_ours, needs_seed=is_ours, adapters=adapters)
+    profile = Profile(
+        model=card["id"], is_trueroll=is_ours, seed_by_position=is_ours, needs_seed=is_ours, adapters=adapters
+    )
     refusals = []
     for route in routes:
         client = route(connection, profile)

@@ -23,6 +23,7 @@ from trueroll.core import (
 )
 from trueroll.turns.resume import PartialSample, can_resume
 from trueroll.upstream.connection import NoRouteError, UnavailableError
+from trueroll.upstream.own import client_for
 from trueroll.upstream.reply import UpstreamReply
 from trueroll.upstream.router import Member, Router
 from trueroll.upstream.weights import PoolWeights
@@ -125,9 +126,10 @@ class Relay:
                 self.member = await self._router.acquire(self.request, tried)
                 started, version = time.monotonic(), self.member.version
                 self.last_heard, self._tracked, self._labelled = started, [], 0
-                self._reply = self.member.client.expect(self._rest(self.member), self._info.max_model_len)
+                client = client_for(self.member.client, self.request)
+                self._reply = client.expect(self._rest(self.member), self._info.max_model_len)
                 confirm = partial(self._weights.confirm, self.member)
-                await self.member.client.fill(self._reply, self._heard, confirm=confirm)
+                await client.fill(self._reply, self._heard, confirm=confirm)
                 _check_experts(self._reply)
         except TimeoutError:
             why = self._interruption

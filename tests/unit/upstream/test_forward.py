@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from tests.support.clock import let_loop_settle
 from tests.support.fake_upstream import Fake, expected, pool_of, request, run, until
@@ -230,6 +231,50 @@ async def test_samples_wait_out_a_sleep_and_discarded_weights_are_never_sampled(
 
 
 @run
+async def test_a_flush_that_ends_a_failed_update_names_who_failed():
+    async with pool_of(trainable(), bad := trainable(resume=broken(400))) as pool:
+        await bucket(pool, "a", weight_version="1")
+        with pytest.raises(RequestError, match=f"has failed. {bad.url}.*Out of memory"):
+            await pool.reset_prefix_cache()
+
+
+@run
+async def test_an_upstream_that_keeps_its_old_cache_has_not_taken_the_update():
+    async with pool_of(trainable(), trainable(reset_prefix_cache={"success": False})) as pool:
+        sent = await call(pool, "/update_weights_from_distributed", names=["a"], weight_version="1")
+        assert successes(sent) == [True, False] and pool.upstreams()[1].problem
+
+
+@run
+async def test_masks_that_no_upstream_gives_are_the_requests_fault():
+    settings = {"top_p": 0.9, "max_new_tokens": 2, "custom_params": {"return_top_p_token_ids": True}}
+    body = {"input_ids": [1], "sampling_params": settings, "return_logprob": True}
+    async with pool_of(trainable()) as pool, client_for(pool) as send:
+        status, answer = await send("/generate", json=body)
+    assert status == 400 and "--return-sampling-mask" in answer["message"]
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+@run
+async def test_a_worker_that_anyone_may_have_added_is_not_sent_the_upstreams_key(trusted):
+    keys = []
+
+    async def listed(http):
+        keys.append(http.headers.get("Authorization"))
+        return web.Response(status=401)
+
+    app = web.Application()
+    app.router.add_get("/v1/models", listed)
+    async with (
+        pool_of(trainable(), options={"api_key": "k"}) as pool,
+        client_for(pool, trust_network=trusted) as send,
+        TestServer(app) as worker,
+    ):
+        await send("/workers", json={"url": str(worker.make_url(""))})
+    assert keys == [None if trusted else "Bearer k"]
+
+
+@run
 async def test_checks_speak_for_all_upstreams():
     same = trainable(
         weight_checker={"match": True, "mismatches": []}, weights_checker={"checksums": {"a": 1}}
@@ -265,6 +310,9 @@ async def test_the_routes_need_the_key_and_those_that_run_code_the_flag():
         "/collective_rpc": {"method": "ping"},
         "/update_weights_from_tensor": {"serialized_named_tensors": ["gASV"]},
         "/update_weights": {"update_info": {"ipc_handles_pickled": "gASV"}},
+        "/fetch_weights": {"kwargs": {}, "update_info": {"ipc_handles_pickled": "gASV"}},
+        "/init_weight_transfer_engine": {"init_info": {"master_address": "127.0.0.1"}},
+        "/init_broadcaster": {"host": "127.0.0.1"},
     }
     async with pool_of(fake := trainable()) as pool:
         async with client_for(pool, api_key="k") as send:
@@ -274,6 +322,11 @@ async def test_the_routes_need_the_key_and_those_that_run_code_the_flag():
                 status, answer = await send(path, json=body, headers=key)
                 assert status == 403 and "--allow-upstream-code" in answer["error"]["message"]
             assert (await send("/sleep", data=b"\x80\x04", headers=key))[0] == 400
+        async with client_for(pool, host="0.0.0.0", trust_network=True) as send:
+            for path, body in risky.items():
+                assert (await send(path, json=body))[0] == 403
+            as_an_image = {"Sec-Fetch-Site": "cross-site"}
+            assert (await send("/release_memory_occupation", "GET", headers=as_an_image))[0] == 403
         assert not fake.calls
         async with client_for(pool, allow_upstream_code=True) as send:
             for path, body in risky.items():

@@ -216,9 +216,9 @@ class EngineReceiver(WeightReceiver):
         return partial(self._commit, update, None)
 
     def label_staged(self, version: str) -> bool:
-        """A version that follows a bucket names the staged weights. Returns whether it did."""
+        """A version that comes inside an update names its weights. Returns whether it did."""
         with self._lock:
-            if (update := self._update) is None or not (update.tensors or update.failure):
+            if (update := self._update) is None:
                 return False
             update.version = version
             return True

@@ -77,7 +77,8 @@ async def forward(http: HttpRequest, service: Served) -> Response:
             return _report(await _pool(service).forward(call))
     body = await read_bytes(http, service.settings.limits.forwarded_bytes)
     call = ControlCall.read(http.method, path, query, body)
-    if call.runs_code and not service.settings.allow_upstream_code:
+    joins_unsafely = ROUTES[path].joins_unpickling_group and not _pool(service).has_only_trueroll
+    if (call.runs_code or joins_unsafely) and not service.settings.allow_upstream_code:
         raise StatusError(
             403,
             f"This call to {path} can run code on the upstreams, so it is off. If you trust all who can "

@@ -40,7 +40,7 @@ async def generate(body: NativeRequest, service: Served, http: HttpRequest) -> R
 async def _chunks(
     prompts: list[NativePrompt], replies: Replies, service: Service, several: bool, started: float
 ) -> AsyncGenerator[Json, None]:
-    deltas = service.settings.incremental_streaming_output
+    deltas = service.settings.incremental_streaming_output or replies.body.incremental_streaming_output
     requests = [prompt.request for prompt in prompts]
     async with aclosing(service.generate(requests, streaming=True, sends_masks=True)) as stream:
         async for progress in stream:

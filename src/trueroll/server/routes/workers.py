@@ -59,7 +59,8 @@ async def add_worker(url: str, service: Served, http: HttpRequest) -> Response:
                 "others, start a gateway with --upstream.",
                 "url",
             )
-        await service.backend.add_upstream(url, own_instance=service.instance)
+        with_key = not service.settings.trust_network  # Else anyone could have it sent to their own server.
+        await service.backend.add_upstream(url, own_instance=service.instance, with_key=with_key)
     return reply({"status": "success", "url": url})
 
 
