@@ -36,4 +36,5 @@ def _serves(client: Client, request: Request) -> bool:
         client.check(request)
     except RequestError:
         return False
-    return client.wants_mask(request.params) or not request.params.return_sampling_mask
+    needs_masks = request.params.return_sampling_mask and request.params.has_filter(client.profile.vocab_size)
+    return client.profile.returns_masks or not needs_masks

@@ -56,8 +56,6 @@ async def main(url, fresh_url, old_folder, new_folder):
         return done.tokens[len(PROMPT) :], done.rollout_log_probs
 
     external.apply_external_engine_info_to_args(args)
-    if args.rollout_num_gpus > 1:  # A gateway cannot give masks with unfiltered logprobs.
-        args.rollout_top_p = 1.0
     router = "127.0.0.1", urlparse(url).port
     servers, started = external.start_external_rollout_servers(args, start_router=lambda *_, **__: router)
     ray.get(started)

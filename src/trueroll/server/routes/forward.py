@@ -3,7 +3,6 @@
 import asyncio
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,9 +12,10 @@ from starlette.responses import Response
 from trueroll.core import RequestError, TruerollError
 from trueroll.core.control import ROUTES, SAFETENSORS, ControlCall, Forwarded, Gateway
 from trueroll.protocols import vllm
-from trueroll.protocols.wire import Fault, Json, StatusError, not_overflow
+from trueroll.protocols.wire import Json, StatusError
 from trueroll.server.body import read_bytes
 from trueroll.server.frame import Served, protocol_router, reply
+from trueroll.server.operations import outcome
 from trueroll.server.routes import status, weights
 from trueroll.server.service import Service
 
@@ -95,13 +95,7 @@ async def forward(http: HttpRequest, service: Served) -> Response:
 
 
 def _report(sent: Forwarded) -> Response:
-    results = [replace(one, message=not_overflow(one.message)) for one in sent.results]
-    failed = [one for one in results if not one.success]
-    message = " ".join(f"{one.target}: {one.message}" for one in failed or results)
-    report = {"success": not failed, "message": message, "results": list(map(asdict, results))}
-    if failed:
-        return reply(vllm.error_body(Fault(sent.failure_status, message)) | report, sent.failure_status)
-    return reply(report | sent.answer)
+    return outcome(sent.results, sent.answer, vllm.error_body, sent.failure_status)
 
 
 for _path, _route in ROUTES.items():

@@ -1,6 +1,5 @@
 """Pauses, weight updates, weight versions and the prefix cache, in vLLM's, prime-rl's and SGLang's forms."""
 
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import PurePath
 from typing import Literal
@@ -10,9 +9,9 @@ from starlette.responses import PlainTextResponse, Response
 from trueroll.core import PauseMode, RequestError, UpdateResult
 from trueroll.protocols import sglang, vllm
 from trueroll.protocols.transfer import PRIME_RL_GROUP, VllmBucket
-from trueroll.protocols.wire import Fault, Json, Name, Wire, not_overflow
-from trueroll.server.frame import ErrorBody, Served, protocol_router, reply
-from trueroll.server.operations import in_thread, succeeded
+from trueroll.protocols.wire import Name, Wire
+from trueroll.server.frame import Served, protocol_router, reply
+from trueroll.server.operations import in_thread, outcome, succeeded
 from trueroll.server.routes.transfer import receive_vllm_bucket
 from trueroll.server.service import Service
 
@@ -27,12 +26,12 @@ async def pause(
     results = await service.backend.pause("recompute" if mode == "keep" and clear_cache else mode)
     if clear_cache:
         await service.backend.reset_prefix_cache()
-    return _outcome(results, {"status": "paused"}, vllm.error_body)
+    return outcome(results, {"status": "paused"}, vllm.error_body)
 
 
 @vllm_router.post("/resume")
 async def resume(service: Served) -> Response:
-    return _outcome(await service.backend.resume(), {"status": "resumed"}, vllm.error_body)
+    return outcome(await service.backend.resume(), {"status": "resumed"}, vllm.error_body)
 
 
 @vllm_router.post("/reset_prefix_cache")
@@ -54,8 +53,8 @@ async def update_weight_version(body: NewVersion, service: Served) -> Response:
     version = str(body.new_version)
     fields = {"success": True, "message": f"The weight version is {version}.", "new_version": version}
     if body.upstreams:
-        return _outcome(await service.backend.vouch_for(body.upstreams, version), fields, vllm.error_body)
-    return _outcome(await service.backend.set_weight_version(version), fields, vllm.error_body)
+        return outcome(await service.backend.vouch_for(body.upstreams, version), fields, vllm.error_body)
+    return outcome(await service.backend.set_weight_version(version), fields, vllm.error_body)
 
 
 class Update(Wire):
@@ -80,7 +79,7 @@ async def update_weights(body: Update, service: Served) -> Response:
         )
         return succeeded("The weights are updated.", status="ok")
     results = await _update(service, body.weight_dir, version, body.running)
-    return _outcome(results, {"status": "ok"}, vllm.error_body)
+    return outcome(results, {"status": "ok"}, vllm.error_body)
 
 
 class PauseGeneration(Wire):
@@ -91,13 +90,13 @@ class PauseGeneration(Wire):
 async def pause_generation(body: PauseGeneration, service: Served) -> Response:
     modes: dict[str, PauseMode] = {"abort": "abort", "retract": "recompute", "in_place": "keep"}
     results = await service.backend.pause(modes[body.mode])
-    return _outcome(results, {"message": "Generation is paused.", "status": "ok"}, sglang.error_body)
+    return outcome(results, {"message": "Generation is paused.", "status": "ok"}, sglang.error_body)
 
 
 @sglang_router.post("/continue_generation")
 async def continue_generation(service: Served) -> Response:
     results = await service.backend.resume()
-    return _outcome(results, {"message": "Generation continues.", "status": "ok"}, sglang.error_body)
+    return outcome(results, {"message": "Generation continues.", "status": "ok"}, sglang.error_body)
 
 
 @sglang_router.get("/flush_cache")
@@ -131,7 +130,7 @@ async def update_weights_from_disk(body: FromDisk, service: Served) -> Response:
             await service.backend.resume()
     stats = service.backend.stats()
     paused = stats.running + stats.waiting if stats.paused else 0
-    return _outcome(results, {"num_paused_requests": paused}, sglang.error_body)
+    return outcome(results, {"num_paused_requests": paused}, sglang.error_body)
 
 
 async def _update(
@@ -142,14 +141,3 @@ async def _update(
     if not path or "\0" in path:
         raise RequestError("The checkpoint's path is empty or holds a NUL; name its folder.")
     return await service.backend.load_weights(path, None if version is None else str(version), running)
-
-
-def _outcome(results: list[UpdateResult] | None, fields: Json, error_body: ErrorBody) -> Response:
-    """`fields` if all went well, else a 400; either way with each target's result, where there are any."""
-    if results is None:
-        return reply(fields)
-    results = [replace(one, message=not_overflow(one.message)) for one in results]
-    failed = [one for one in results if not one.success]
-    message = " ".join(f"{one.target}: {one.message}" for one in failed or results)
-    report = {"success": not failed, "message": message, "results": list(map(asdict, results))}
-    return reply(error_body(Fault(400, message)) | report, 400) if failed else reply(report | fields)
