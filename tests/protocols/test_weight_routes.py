@@ -189,10 +189,8 @@ def test_a_bad_checkpoint_is_a_400_and_the_old_weights_go_on(scene, newer, tmp_p
             response = scene.server.http.post(path, json=body)
             assert (response.status_code, response.json()["success"]) == (400, False)
             assert not scene.engine.stats().paused
-    assert (
-        "update_weights_from_disk"
-        in scene.server.http.post("/update_weights", json={"update_info": [1]}).text
-    )
+    refusal = scene.server.http.post("/update_weights", json={"update_info": [1]})
+    assert (refusal.status_code, refusal.json()["error"]["param"]) == (400, "update_info")
     assert (scene.direct(max_tokens=8), scene.engine.info.weight_version) == (before, "default")
 
 

@@ -19,8 +19,8 @@ class ChatTurn:
     ) -> None:
         self._call, self._tokenizer, self._info = call, tokenizer, info
         self.warnings: list[str] = []  # What the call asks for, and will not get.
-        # No chat protocol says how top_p and top_k combine, so they mean what they do to the backend.
-        self._params = replace(params, convention=info.convention)
+        # Unless the call says how top_p and top_k combine, they mean what they do to the backend.
+        self._params = replace(params, convention=call.overrides.get("convention", info.convention))
         self._forced = call.forced_tools()
         if (self._forced or call.answer_format) and params.grammar:
             raise RequestError(
