@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -90,18 +89,16 @@ def train(model, folder, url, case, size=1):
 def check_two_ranks_against_one(model, folder, cases, url=""):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    shared = os.environ | QUIET | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared |= {"LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.support.ranks", str(model), str(folder), url, *cases]
-    with ExitStack() as stack:
-        ranks = []
-        for rank in "01":
-            env = shared | {"RANK": rank, "LOCAL_RANK": rank}
-            ranks.append(subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2]))
-            stack.callback(ranks[-1].wait)
-            stack.callback(ranks[-1].kill)
-        alone = {case: train(model, folder, url, case) for case in cases}
-        assert [process.wait(600) for process in ranks] == [0, 0]
+    env = os.environ | QUIET | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*torchrun, "-m", "tests.support.ranks", str(model), str(folder), url, *cases]
+    with subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2]) as launcher:
+        try:
+            alone = {case: train(model, folder, url, case) for case in cases}
+            assert launcher.wait(600) == 0
+        finally:
+            launcher.terminate()  # It ends its ranks.
     for case, one in alone.items():
         first, second = (torch.load(folder / f"{case}-{rank}.pt") for rank in "01")
         assert first["exact"] == second["exact"] == one["exact"] == [1, 1, 1], case
