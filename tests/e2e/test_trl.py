@@ -8,9 +8,13 @@ from peft import LoraConfig
 from transformers import AutoTokenizer
 
 from tests.support.families import write_family
+from tests.support.served import serving
 from trueroll import Engine
-from trueroll.core import DataError, ModelError, RequestError
+from trueroll.core import BackendError, DataError, ModelError, Request, RequestError, SamplingParams
+from trueroll.sampling.vllm_slots import SlotProcessor
 from trueroll.train import GRPOTrainer
+from trueroll.train.generation_kwargs import sampling_settings
+from trueroll.train.remote import RemoteEngine
 
 PROMPTS = ["Hi", "Name a colour that you like.", "Count to 3.", "Why?"]
 DATA = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS])
@@ -166,13 +170,47 @@ def test_ids_that_were_edited_after_sampling_are_refused(build):
 
 def test_generation_kwargs_may_have_either_spelling(build):
     theirs = {"max_new_tokens": 3, "min_new_tokens": 2, "eos_token_id": 7, "do_sample": True, "num_beams": 1}
-    vllms = {"max_tokens": 3, "min_tokens": 2, "stop_token_ids": [7], "detokenize": False}
+    vllms = {"max_tokens": 3, "min_tokens": 2, "stop_token_ids": [7], "ignore_eos": True, "detokenize": False}
     one, _ = build({"generation_kwargs": theirs})
     other, _ = build({"generation_kwargs": vllms, "use_vllm": True, "vllm_mode": "colocate"})
     assert one.sampling_params == other.sampling_params
     assert one.sampling_params.max_tokens == 3
     with pytest.raises(RequestError, match=r"suppress_tokens.*logit_bias"):
         build({"generation_kwargs": {"suppress_tokens": [3]}})
+
+
+@pytest.mark.parametrize(
+    ("given", "stops"),
+    [({"stop_token_ids": [7]}, {2, 7}), ({"eos_token_id": 7}, {7}), ({"ignore_eos": True}, set())],
+)
+def test_generation_kwargs_end_a_sample_where_their_own_library_would(given, stops):
+    settings = sampling_settings(given, [2])
+    assert (set(settings["stop_token_ids"]), settings["ignore_eos"]) == (stops, True)
+
+
+def test_a_server_that_samples_from_other_weights_or_edits_logits_is_refused(tiny_chat_model):
+    def connect(server):
+        return RemoteEngine(server.url, str(tiny_chat_model), needs_text=False, timeout=60)
+
+    requests = [Request([1, 5], SamplingParams(max_tokens=2, top_k=3, logprobs_mode="processed_logprobs"))]
+    with Engine(tiny_chat_model, threads=1) as engine, serving(engine, return_sampling_mask=True) as server:
+        remote = connect(server)
+        remote.weight_version = "default"
+        assert len(remote.generate(requests)) == 1
+        server.post("/update_weight_version", {"new_version": "theirs"})
+        with pytest.raises(BackendError, match="'theirs', and was last sent 'default'"):
+            remote.generate(requests)
+    with (
+        Engine(tiny_chat_model, threads=1, logits_processors=[Unchanged]) as engine,
+        serving(engine, return_sampling_mask=True) as server,
+        pytest.raises(RequestError, match="logits processors"),
+    ):
+        connect(server)
+
+
+class Unchanged(SlotProcessor):
+    def apply(self, logits, ctx):
+        return logits
 
 
 def test_truncated_completions_may_all_be_masked(build):

@@ -1,6 +1,6 @@
 """TRL's `generation_kwargs`, in transformers' or vLLM's spelling, as fields of SamplingParams."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -35,14 +35,20 @@ _UNSUPPORTED: dict[str, tuple[Any, str]] = {
 _THE_TRAINERS = ("n", "seed", "logprobs_mode", "return_sampling_mask")
 
 
-def sampling_settings(generation_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def sampling_settings(generation_kwargs: Mapping[str, Any], eos_token_ids: Sequence[int]) -> dict[str, Any]:
     """Names that are not known here pass, for SamplingParams to take or refuse."""
     settings: dict[str, Any] = {}
     for name, value in generation_kwargs.items():
         for field, setting in _translated(name, value).items():
             if settings.setdefault(field, setting) != setting:
                 raise RequestError(f"generation_kwargs sets {field} twice, once as {name}. Keep one.", name)
-    return settings
+    # transformers' eos_token_id replaces TRL's ids. vLLM's stop_token_ids add to them.
+    if (eos := settings.pop("eos_token_id", None)) is None:
+        eos = eos_token_ids
+    if settings.get("ignore_eos"):
+        eos = []
+    stops = [*([eos] if isinstance(eos, int) else eos), *(settings.get("stop_token_ids") or ())]
+    return settings | {"stop_token_ids": stops, "ignore_eos": True}  # The engine is to add none of its own.
 
 
 def _translated(name: str, value: Any) -> dict[str, Any]:
@@ -57,8 +63,6 @@ def _translated(name: str, value: Any) -> dict[str, Any]:
         return {}
     if name == "do_sample":
         return {} if value else {"temperature": 0}
-    if name == "eos_token_id":
-        return {"stop_token_ids": [value] if isinstance(value, int) else value}
     if name == "structured_outputs" and value is not None:
         try:
             return {"grammar": StructuredOutputs.model_validate(value).to_grammar()}

@@ -200,10 +200,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             "top_p": self.top_p,
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
-            "stop_token_ids": [token for token in self.eos_token_ids if token is not None],
-            "ignore_eos": True,  # TRL's list is the whole of them.
         }
-        given = sampling_settings(self.args.generation_kwargs or {})
+        eos_token_ids = [token for token in self.eos_token_ids if token is not None]
+        given = sampling_settings(self.args.generation_kwargs or {}, eos_token_ids)
         if use_vllm and (regex := self.args.vllm_structured_outputs_regex):
             given["grammar"] = Grammar("regex", regex)
         return SamplingParams.from_json(settings | given | {"logprobs_mode": "processed_logprobs"})
@@ -222,6 +221,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.accelerator.wait_for_everyone()
         if self.accelerator.is_main_process:
             self.engine.update_weights(weights, step)
+        self.engine.weight_version = step
         self.accelerator.wait_for_everyone()
 
     def _together(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -35,6 +35,11 @@ class RemoteEngine:
                 f"The server at {url} gives no masks or no processed logprobs. Start it with "
                 "--return-sampling-mask, and no other --logprobs-mode."
             )
+        if info["trueroll"]["backend"]["logits_processors"]:
+            raise RequestError(
+                f"The server at {url} has logits processors, which cannot be replayed. Start it without."
+            )
+        self.weight_version: str | None = None  # That every sample must have; all ranks set it at a sync.
         self.dtype: str = config["dtype"]
         self.tokenizer = Tokenizer.load(model)
         self.eos_token_ids = ServedModel.load(model, self.tokenizer).eos_token_ids
@@ -47,11 +52,18 @@ class RemoteEngine:
     def generate(self, requests: Sequence[Request]) -> list[Sample]:
         replies = self._call("/inference/v1/generate", [_body(request) for request in requests], None)
         tokenizer = self.tokenizer if self._needs_text else None
-        return [
+        samples = [
             add_text(_sample(request, choice), tokenizer, request)
             for request, reply in zip(requests, replies, strict=True)
             for choice in sorted(reply["choices"], key=lambda choice: choice["index"])
         ]
+        versions = {span.version for sample in samples for span in sample.weight_versions}
+        if self.weight_version is not None and (others := versions - {self.weight_version}):
+            raise BackendError(
+                f"The server sampled from the weights {min(others)!r}, and was last sent "
+                f"{self.weight_version!r}. It has restarted, or another client has updated it."
+            )
+        return samples
 
     def _call(self, path: str, bodies: Sequence[Any], timeout: float | None) -> list[Any]:
         async def call_all() -> list[Any]:
