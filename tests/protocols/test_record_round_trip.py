@@ -117,7 +117,9 @@ def check_every_reader(path, model, capsys):
     status, printed = run(capsys, "verify", path, "--model", model, "--threads", 1)
     assert status == 0, printed
     status, printed = run(capsys, "view", path, "--no-open")
-    assert (status, f"Wrote {len(rollouts)} rollouts" in printed) == (0, True), printed
+    assert (status, f"Wrote {len({one.episode for one in rollouts})} rollouts" in printed) == (0, True), (
+        printed
+    )
     status, printed = run(capsys, "export", path, "--out", out := path.with_suffix(".parquet"))
     assert status == 0, printed
 
