@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.isolated import loopback_only
 from tests.support.served import serve_process
 
 PYTHON = os.environ.get("TRUEROLL_SCHEMATHESIS_PYTHON")
-PAUSING = "^/(pause|update_weights_from_disk)"  # A pause would hold every later request, so these run last.
+# These hold every later request, or discard the weights, so they run last.
+STOPPING = "^/(pause|update_weights_from_disk|sleep|release_memory_occupation|weights_checker|collective_rpc)"
 
 pytestmark = [
     pytest.mark.skipif(not PYTHON, reason="set TRUEROLL_SCHEMATHESIS_PYTHON"),
@@ -20,8 +22,8 @@ pytestmark = [
 
 def test_no_request_gets_a_5xx(tiny_chat_model, tmp_path):
     flags = ("--max-model-len", "64", "--return-sampling-mask", "--record", str(tmp_path / "rollouts.jsonl"))
-    # Offline, since a made-up checkpoint path would be looked up on the Hub.
-    with serve_process(tiny_chat_model, *flags, HF_HUB_OFFLINE="1") as (_, http, _):
+    # Offline, since the server would look up a made-up checkpoint, and call a made-up trainer's address.
+    with loopback_only(), serve_process(tiny_chat_model, *flags) as (_, http, _):
         schema = http.get("/openapi.json").json()
         for name in schema["components"]["schemas"].values():
             name.get("properties", {}).pop("model", None)  # A made-up name would end every request in a 404.
@@ -37,5 +39,5 @@ def test_no_request_gets_a_5xx(tiny_chat_model, tmp_path):
             "all",
         ]
         for selection in ("--exclude-path-regex", "--include-path-regex"):
-            subprocess.run([*command, selection, PAUSING], cwd=tmp_path, check=True)
+            subprocess.run([*command, selection, STOPPING], cwd=tmp_path, check=True)
         assert http.get("/health").status_code == 200
