@@ -172,10 +172,10 @@ class EngineLoop:
         changed = model.fingerprint != weights.label.fingerprint
         if changed or mode != "keep":  # Or KV that is sound would be marked as stale.
             self.scheduler.invalidate(keep_running=mode == "keep", only=runs_on_them)
-        # Prompt logprobs never mix two sets of weights: a prefill that was under way scores its prompt anew.
-        for sequence in filter(runs_on_them, self.scheduler.waiting):
-            if not sequence.output_length and len(sequence.group.sequences) == 1:
-                sequence.logits_from = sequence.group.logits_from
+            # Prompt logprobs never mix two sets of weights: a prefill that was under way starts anew.
+            for sequence in filter(runs_on_them, self.scheduler.waiting):
+                if not sequence.output_length and len(sequence.group.sequences) == 1:
+                    sequence.logits_from = sequence.group.logits_from
         weights.model, weights.label = model, label
         if changed:
             for sequence in filter(runs_on_them, self.scheduler.running + self.scheduler.waiting):

@@ -134,6 +134,7 @@ class Scheduler(Generic[S]):
         assert self.running == sorted(self.running, key=_order)
         assert self.waiting == sorted(self.waiting, key=_order)
         assert all(parent.num_computed == len(parent.tokens) for parent in self._waiting_parents())
+        assert all(one.num_computed <= one.logits_from for one in self.running + self.waiting)
 
     # The three parts of a plan.
 
