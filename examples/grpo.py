@@ -38,8 +38,8 @@ if args.lora:
     from peft import LoraConfig, get_peft_model
 
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-engine = Engine(args.model, dtype="int16")
-policy = ExactPolicy(model, "int16")
+engine = Engine(args.model)
+policy = ExactPolicy(model)
 optimiser = torch.optim.AdamW(policy.parameters(), lr=1e-3 if args.lora else 1e-4, weight_decay=0, fused=True)
 
 

@@ -1,6 +1,6 @@
 """An environment for `trueroll collect`: find a secret number, with a tool or by saying a guess.
 
-trueroll collect examples/guessing.jsonl --env examples/guessing.py:Guessing --dtype int16 \
+trueroll collect examples/guessing.jsonl --env examples/guessing.py:Guessing \
     --model HuggingFaceTB/SmolLM2-135M-Instruct -n 4 --max-tokens 48 --max-turns 4 --out guessing.jsonl
 """
 

@@ -49,8 +49,8 @@ class EngineFlags:
     dtype: Annotated[
         str | None,
         Option(
-            help="int16 (the default), float32, or bfloat16 (for Llama, Mistral, Qwen2 and Qwen3, and their "
-            "default on a CPU). A GPU runs only int16."
+            help="int16 (the default), float32, or bfloat16 (for Llama, Mistral, Qwen2 and Qwen3). "
+            "A GPU runs only int16."
         ),
     ] = None
     threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None

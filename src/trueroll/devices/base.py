@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.core import ModelError
-from trueroll.core.arithmetic import BFLOAT16, Arithmetic
+from trueroll.core.arithmetic import Arithmetic
 from trueroll.core.files import ModelFiles
 from trueroll.core.resources import Room, available_memory
 from trueroll.devices.draws import DrawBatch, Draws
@@ -60,7 +60,6 @@ class Cache(Protocol):
 class Device(ABC):
     name = "cpu"  # As `--device` gives it.
     sampler: Sampler
-    default_arithmetic = BFLOAT16
     default_batched_tokens = 1024
     commits_kv_on_use = True  # A page costs memory only once it is written.
     torch_device: Any = "cpu"  # Where its logits are, for those who use torch.

@@ -102,7 +102,7 @@ class Engine(Backend):
         self.kernels = Kernels(threads=threads, isa=isa)
         opened = open_device(device, self.kernels, dtype, gpu_memory_utilization)
         config = ModelConfig.load(model)
-        arithmetic = config.arithmetic(dtype, opened.default_arithmetic)
+        arithmetic = config.arithmetic(dtype)
         if speculative_tokens and config.delta_layers:
             wanted = "0 for a model with linear attention, whose state cannot take back a wrong guess"
             raise refusal("speculative_tokens", speculative_tokens, wanted)

@@ -81,14 +81,12 @@ class ModelConfig(Architecture):
             eos_token_ids=tuple(token for token in eos if 0 <= token < vocab_size),
         )
 
-    def arithmetic(self, dtype: str | None, default: Arithmetic = INT16) -> Arithmetic:
-        """The one that `dtype` names; for None, the device's `default` if this family has it, else int16."""
-        arithmetic = default if dtype is None else Arithmetic.of(dtype)
-        if arithmetic != BFLOAT16 or FAMILIES[self.model_type].bfloat16:
-            return arithmetic
-        if dtype is not None:
+    def arithmetic(self, dtype: str | None) -> Arithmetic:
+        """The arithmetic that `dtype` names. None means int16, on every family and device."""
+        arithmetic = INT16 if dtype is None else Arithmetic.of(dtype)
+        if arithmetic == BFLOAT16 and not FAMILIES[self.model_type].bfloat16:
             raise refusal("dtype", dtype, f"int16 or float32 for a model of type {self.model_type}")
-        return INT16
+        return arithmetic
 
     def check_same(self, other: "ModelConfig", name: str) -> None:
         """Refuse `other`, the config of `name`, unless it describes the same function."""

@@ -141,7 +141,7 @@ class ExactPolicy(nn.Module):
         device = open_device(self._device_name or str(held_on), self._host_kernels)
         if torch.device(device.torch_device) != held_on:
             raise refusal("device", self._device_name, f"left out, as the model is on {held_on}")
-        arithmetic = config.arithmetic(dtype, device.default_arithmetic)
+        arithmetic = config.arithmetic(dtype)
         if device.name == "cpu":
             return CpuKernels(self._host_kernels, arithmetic), arithmetic
         if arithmetic != INT16:

@@ -45,7 +45,6 @@ class CudaCache:
 
 
 class CudaDevice(Device):
-    default_arithmetic = INT16
     default_batched_tokens = 8192
     commits_kv_on_use = INTERPRETED
 
