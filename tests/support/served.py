@@ -87,7 +87,9 @@ def serve_process(model, *flags, **environment):
     """The real command: its process, a client for it, and its log so far."""
     command = [sys.executable, "-m", "trueroll", "serve", model, "--port", "0", "--threads", "1", *flags]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | environment
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, pipesize=2**20, text=True, env=environment
+    ) as server:
         try:
             log = ""
             while not (found := re.search(r"on (http://\S+)", log)):

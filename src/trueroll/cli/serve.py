@@ -32,7 +32,9 @@ class ServerFlags:
     ] = None
     trust_network: Annotated[
         bool,
-        Option("--trust-network", help="Let all who reach the server change its weights, with no key."),
+        Option(
+            "--trust-network", help="Let all who reach the server change weights and rewards, with no key."
+        ),
     ] = False
     return_sampling_mask: Annotated[
         bool,
@@ -62,6 +64,12 @@ class ServerFlags:
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
     ] = 30.0
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Option(
+            help="info logs updates and pauses, warning refusals, and error failures.", case_sensitive=False
+        ),
+    ] = "info"
 
 
 @dataclass(frozen=True)
@@ -141,7 +149,8 @@ async def _serve(
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind(server.host, server.port))
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-        logging.getLogger("trueroll").setLevel(logging.INFO)
+        logging.getLogger("trueroll").setLevel(server.log_level.upper())
+        logging.getLogger("trueroll.server.runner").setLevel(logging.INFO)  # It tells the address.
         recorder = stack.enter_context(Recorder(flags.record)) if flags.record else None
         backend, tokenizer = await open_backend(model, engine, upstreams, serving=True)
         stack.push_async_callback(backend.aclose)
@@ -158,10 +167,16 @@ async def _serve(
             )
         if settings.trust_network:
             code = ", and run code on the upstreams" if settings.allow_upstream_code else ""
-            logger.warning("Anyone who reaches %s can sample, and change the weights%s.", server.host, code)
+            logger.warning(
+                "Anyone who reaches %s can sample, read episodes, and change rewards and weights%s.",
+                server.host,
+                code,
+            )
         elif not (settings.loopback or settings.api_key):
             logger.warning(
-                "Anyone who reaches %s can sample; weight updates are off. Set --api-key.", server.host
+                "Anyone who reaches %s can sample. Weight updates, and reading or rewarding episodes, "
+                "are off. Set --api-key.",
+                server.host,
             )
         runner = Runner(Service(backend, tokenizer, episodes, settings), listener, server.drain_timeout)
         gc.freeze()  # Or every full collection walks all that was imported, with the GIL held.

@@ -27,7 +27,7 @@ def create_app(service: Service) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def no_such_route(http: Request, error: HTTPException) -> Response:
         message = f"There is no route {http.method} {http.scope['path']:.200}; /openapi.json lists them all."
-        response = error_reply(StatusError(error.status_code, message), vllm.error_body)
+        response = error_reply(http, StatusError(error.status_code, message), vllm.error_body)
         response.headers.update(error.headers or {})
         return response
 

@@ -1,12 +1,11 @@
 """What surrounds every route: the key, errors, event streams and disconnects."""
 
 import asyncio
-import hmac
 import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import orjson
 from fastapi import APIRouter, Depends
@@ -17,16 +16,14 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trueroll.core import RequestError, TruerollError
-from trueroll.protocols.wire import Fault, Json, StatusError
+from trueroll.protocols.wire import Fault, Json
+from trueroll.server.access import Access, authorize
 from trueroll.server.body import read_json
 from trueroll.server.service import Service
-from trueroll.server.settings import Settings
 
 logger = logging.getLogger("trueroll.server")
 
 ErrorBody = Callable[[Fault], Json]
-# Who may call a route: anyone, whoever has the key (if there is one), or whoever may change the weights.
-Access = Literal["open", "client", "operator"]
 
 
 async def _service(http: Request) -> Service:
@@ -46,16 +43,19 @@ def reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(_json(content), status, headers, media_type="application/json")
 
 
-def error_reply(error: Exception, error_body: ErrorBody) -> Response:
-    fault = _fault(error)
+def error_reply(http: Request, error: Exception, error_body: ErrorBody) -> Response:
+    fault = _logged_fault(http.scope, error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(fault.status)
     return reply(error_body(fault), fault.status, headers)
 
 
-def protocol_router(error_body: ErrorBody, access: Access = "client", *, raw: bool = False) -> APIRouter:
+def protocol_router(
+    error_body: ErrorBody, access: Access = "client", *, raw: bool = False, control: bool = True
+) -> APIRouter:
     """A router whose errors have one protocol's shape. A handler is cancelled when its client leaves.
 
-    The handlers of a `raw` one, which is for operators, read the body themselves.
+    The handlers of a `raw` one, which is for operators, read the body themselves. An operator's
+    routes pause or update, unless `control` is false.
     """
 
     class Route(APIRoute):
@@ -66,19 +66,19 @@ def protocol_router(error_body: ErrorBody, access: Access = "client", *, raw: bo
                 service: Service = http.app.state.service
                 settings = service.settings
                 try:
-                    _authorize(http, access, settings)
+                    authorize(http, access, settings)
                     parsed = http if raw else _ParsedRequest(http, await read_json(http, settings.limits))
                     if access == "open":
                         return await handle(parsed)
-                    if access == "operator":  # An update runs to its end, whoever is left to hear of it.
+                    if access == "operator" and control:  # An update runs to its end, whoever is left.
                         with service.operator_call():
-                            return await handle(parsed)
+                            return _logged_control(http, await handle(parsed), service)
                     async with _until_disconnect(http.receive):
                         return await handle(parsed)
                 except ClientDisconnect:
                     return Response(status_code=499)
                 except Exception as error:
-                    return error_reply(error, error_body)
+                    return error_reply(http, error, error_body)
 
             return guarded
 
@@ -121,7 +121,7 @@ class _EventStream(Response):
                     async for event in self._rest:
                         await write(self._encode(event))
                 except Exception as error:
-                    await write(self._encode(self._error_event(_fault(error))))
+                    await write(self._encode(self._error_event(_logged_fault(scope, error))))
                 await write(b"" if self._named else b"data: [DONE]\n\n", more=False)
 
 
@@ -147,27 +147,6 @@ async def _until_disconnect(receive: Receive) -> AsyncIterator[None]:
         raise
 
 
-def _authorize(http: Request, access: Access, settings: Settings) -> None:
-    if access == "open":
-        return
-    if settings.api_key is not None:
-        scheme, _, bearer = http.headers.get("authorization", "").partition(" ")
-        offered = (bearer.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
-        if not any(hmac.compare_digest(key.encode("latin-1"), settings.api_key.encode()) for key in offered):
-            raise StatusError(401, "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.")
-    elif access == "operator" and not (settings.loopback or settings.trust_network):
-        raise StatusError(
-            403, "On a host other than loopback this route needs a key: restart with --api-key."
-        )
-    elif access == "operator" and _is_from_web_page(http):  # Any web page can call loopback.
-        raise StatusError(403, "A web page may call this route only with a key: restart with --api-key.")
-
-
-def _is_from_web_page(http: Request) -> bool:
-    """The GET of an image or a link has no Origin."""
-    return "origin" in http.headers or http.headers.get("sec-fetch-site", "none") != "none"
-
-
 class _ParsedRequest(Request):
     """Hands FastAPI the body that was read within the limits, as JSON whatever its Content-Type said."""
 
@@ -184,13 +163,31 @@ class _ParsedRequest(Request):
         return self._data
 
 
-def _fault(error: Exception) -> Fault:
+def _logged_fault(scope: Scope, error: Exception) -> Fault:
+    """Each refusal and failure gets one line. Only a bug of ours has a traceback under it."""
     told = _schema_refusal(error) if isinstance(error, RequestValidationError) else error
-    if not isinstance(told, TruerollError):
-        logger.error("A request failed", exc_info=told)
+    fault = Fault.of(told)
+    bug = None if isinstance(told, TruerollError) else told
+    level = logging.ERROR if fault.status == 500 else logging.WARNING
+    logger.log(level, "%s", _log_line(scope, fault.status, fault.message), exc_info=bug)
     # A traceback's frames hold the error, and with it the body and any output, until a full collection.
     error.__traceback__ = told.__traceback__ = None
-    return Fault.of(told)
+    return fault
+
+
+def _logged_control(http: Request, response: Response, service: Service) -> Response:
+    if response.status_code == 200:
+        version = service.backend.info.weight_version
+        logger.info("%s", _log_line(http.scope, 200, f"The weight version is {version!r}."))
+    else:
+        logger.warning("%s", _log_line(http.scope, response.status_code, bytes(response.body).decode()))
+    return response
+
+
+def _log_line(scope: Scope, status: int, message: str) -> str:
+    """The query is left out, since it may hold a key. A client's text cannot start a new line."""
+    line = f"{scope['method']} {scope['path']:.200} {status}: {message:.1000}"
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
 
 
 def _schema_refusal(error: RequestValidationError) -> RequestError:

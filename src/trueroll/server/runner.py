@@ -16,7 +16,7 @@ from trueroll.server.app import create_app
 from trueroll.server.service import Service
 from trueroll.server.settings import Limits
 
-logger = logging.getLogger("trueroll.server")
+logger = logging.getLogger(__name__)
 
 _KEEP_ALIVE = 75  # Seconds. Longer than clients keep an idle connection, so that they close it first.
 _LAST_WRITES = 5  # Seconds that clients get to read their aborted replies.
