@@ -128,7 +128,8 @@ class Backend(ABC):
     async def resume(self) -> list[UpdateResult] | None:
         raise self._unsupported("resuming")
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(self, *, running: bool = False, external: bool = False) -> bool:
+        """With `running`, running requests compute their KV again. `external` is a KV connector's cache."""
         raise self._unsupported("resetting the prefix cache")
 
     async def load_weights(

@@ -53,6 +53,8 @@ ROUTES = {
     "/update_weights": Route(Effect.WRITE),
     "/finish_weight_update": Route(Effect.END),
     "/weight_checker": Route(),
+    "/reset_encoder_cache": Route(),
+    "/reset_mm_cache": Route(),
     "/sleep": Route(Effect.SLEEP),
     "/wake_up": Route(Effect.WAKE),
     "/is_sleeping": Route(methods=("GET",)),
@@ -147,6 +149,11 @@ class ControlCall:
         """Those that it writes. Empty if it does not say."""
         lists = [info.get("names") for info in (self.fields, *self._update_infos())]
         return {str(name) for names in lists if isinstance(names, list) for name in names}
+
+    @property
+    def source_rank(self) -> str | None:
+        """The trainer's rank that broadcasts a bucket of vLLM's. None for any other call."""
+        return next((str(info.get("src") or 0) for info in self._update_infos()), None)
 
     @property
     def announces_more(self) -> bool:

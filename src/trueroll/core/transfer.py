@@ -58,12 +58,14 @@ class WeightReceiver(ABC):
         group: str,
         tensors: Sequence[TensorSpec],
         *,
+        source_rank: int = 0,
         concatenated_bytes: int | None = None,
         version: str | None = None,
         running: "PauseMode" = "recompute",
     ) -> bool:
         """Take one bucket from the group. Returns whether the weights have changed.
 
+        Empty `tensors` stand for those of the last bucket from `source_rank` in this group.
         With `concatenated_bytes`, a broadcast holds whole tensors, until it is over that size.
         """
 

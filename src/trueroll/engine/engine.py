@@ -1,6 +1,7 @@
 """The engine as its users see it."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -43,6 +44,7 @@ from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requ
 from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.step import ModelRunner
 from trueroll.engine.transfer import EngineReceiver, StagedUpdate
+from trueroll.engine.transfer.buffers import read_buffers, with_buffers
 from trueroll.models import ModelConfig
 from trueroll.sampling.grammar import GrammarCompiler
 from trueroll.sampling.plugins import Plugin, find_processors
@@ -112,6 +114,7 @@ class Engine(Backend):
         batched_tokens = max_num_batched_tokens or opened.default_batched_tokens
         require_exact(opened)
         loaded = Model.load(model, arithmetic, opened)
+        self._buffers = read_buffers(loaded)
         self.tokenizer = tokenizer = (
             None
             if skip_tokenizer_init
@@ -265,14 +268,19 @@ class Engine(Backend):
 
         The label changes only if `version` is given. Requests frozen by `pause` follow that pause's mode,
         and others `running`. `adapters` maps a weight's name to LoRA's (A, B, scale). Live adapters are
-        merged into the new weights, and change with them.
+        merged into the new weights, and change with them. Named tensors must hold every parameter, and
+        buffers that they leave out keep their values.
         """
         check_choice("running", running, PauseMode)
         if version is not None:
             _check_version(version)
         with self._updating:
+            if not isinstance(weights, str | os.PathLike):
+                weights = with_buffers(weights, self._buffers)
             model = self.model.with_weights(weights, adapters=adapters)
+            buffers = read_buffers(model)
             self._swap({self.loop.runner.base: model, **self._adapters.merged_into(model)}, version, running)
+            self._buffers = buffers
         self._receiver.abandon()  # Older buckets must not land on top of this.
 
     def begin_update(self, *, version: str | None = None, running: PauseMode = "recompute") -> StagedUpdate:
@@ -421,8 +429,9 @@ class Engine(Backend):
         finally:
             await self._command(self.loop.resume)
 
-    async def reset_prefix_cache(self) -> bool:
-        await self._command(self.loop.scheduler.clear_cache)
+    async def reset_prefix_cache(self, *, running: bool = False, external: bool = False) -> bool:
+        scheduler = self.loop.scheduler
+        await self._command(scheduler.invalidate if running else scheduler.clear_cache)
         return True
 
     async def load_weights(

@@ -47,7 +47,7 @@ class _Group(Wire):
 
 
 class _Bucket(Wire):
-    names: Annotated[list[Name], Field(min_length=1)]
+    names: list[Name]
     shapes: list[_Shape]
 
     def _tensors(self, dtypes: list[str]) -> list[TensorSpec]:
@@ -72,6 +72,7 @@ class Selector(Wire):
 
 
 class SglangBucket(_Bucket, GroupName, Selector):
+    names: Annotated[list[Name], Field(min_length=1)]
     dtypes: list[Name]
     weight_version: Name | int | None = None
     abort_all_requests: bool = False
@@ -102,10 +103,13 @@ class VllmGroup(_Group, _Packing):
 
 
 class VllmBucket(_Bucket, _Packing):
+    """Empty lists stand for those of the last bucket that `src` sent."""
+
     dtype_names: list[Name]
+    src: _Count = 0  # The trainer's rank that broadcasts it.
 
     refused: ClassVar = {
-        "src": "broadcast from rank 0",
+        "num_updates_list": "send whole tensors, not sparse patches",
         **dict.fromkeys(("ipc_handles", "ipc_handles_pickled"), NO_PICKLES),
     }
 

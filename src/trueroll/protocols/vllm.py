@@ -10,7 +10,7 @@ from trueroll.protocols.sampling import SamplingFields, StreamOptions
 from trueroll.protocols.wire import Fault, Json, Name, Wire, wire_logprob
 
 # The release whose protocol this matches. TRL turns masks off below 0.28.0.
-VERSION = "0.35.0"
+VERSION = "0.36.0"
 REQUEST_ID_PREFIX = "generate-tokens-"
 
 _ERROR_TYPES = {

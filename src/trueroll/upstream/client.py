@@ -241,6 +241,14 @@ class Client(ABC):
     async def reset_prefix_cache(self) -> None:
         await self.control("/reset_prefix_cache")
 
+    async def reset_more_kv(self, *, running: bool, external: bool) -> None:
+        """The prefix cache, and with it the KV of running requests or of a KV connector."""
+        query = f"reset_running_requests={running}&reset_external={external}".lower()
+        try:  # vLLM reads the query, and SkyRL's server the body.
+            await self.control(f"/reset_prefix_cache?{query}", reset_running_requests=running)
+        except NoRouteError:  # SGLang's flush leaves no KV either: it fails while a request holds any.
+            await self.reset_prefix_cache()
+
     async def set_weight_version(self, version: str) -> None:
         await self.control("/update_weight_version", new_version=version, abort_all_requests=False)
 

@@ -48,7 +48,13 @@ class PoolControl(Backend):
     async def resume(self) -> list[UpdateResult]:
         return await self._alone(self._resume())
 
-    async def reset_prefix_cache(self) -> bool:
+    async def reset_prefix_cache(self, *, running: bool = False, external: bool = False) -> bool:
+        async def reset(member: Member) -> None:
+            if running or external:
+                await member.client.reset_more_kv(running=running, external=external)
+            else:
+                await member.client.reset_prefix_cache()
+
         def ends_buckets() -> bool:
             transfer = self._transfer
             return bool(transfer and transfer.names and not (transfer.in_session or self._paused_by_trainer))
@@ -56,7 +62,7 @@ class PoolControl(Backend):
         async def close() -> list[UpdateResult]:
             return await self._close_transfer() if ends_buckets() else []
 
-        results = await self._each("Resetting the cache", lambda member: member.client.reset_prefix_cache())
+        results = await self._each("Resetting the cache", reset)
         # A trainer that has not paused says so that its last bucket is in.
         closing = await self._alone(close()) if ends_buckets() else []
         if failures := [f"{one.target}: {one.message}" for one in closing if not one.success]:

@@ -37,6 +37,7 @@ class PoolForwarding(PoolControl, Gateway):
     def __init__(self, members: Sequence[Member], limits: PoolLimits) -> None:
         super().__init__(members, limits)
         self._adapters = PoolAdapters(self._router.members)
+        self._last_names: dict[str, set[str]] = {}  # Of vLLM's last bucket from each rank of the trainer.
 
     @property
     def has_only_trueroll(self) -> bool:
@@ -81,6 +82,7 @@ class PoolForwarding(PoolControl, Gateway):
         return await step(call, dict(zip(members, calls, strict=True)))
 
     async def _join(self, call: ControlCall, calls: Calls) -> Sent:
+        self._last_names.clear()
         sent = await self._send(call, calls)
         for member, result in zip(calls, sent.results, strict=True):
             member.client.in_broadcast_group |= result.success and call.path == "/init_broadcaster"
@@ -100,12 +102,20 @@ class PoolForwarding(PoolControl, Gateway):
         sent = await self._send(call, calls)
         if sent.failure_status != 404:
             transfer.version = call.text("weight_version") or transfer.version
+            names = self._names_written(call)
             for member, result in zip(calls, sent.results, strict=True):
-                transfer.record_write(member, call.tensor_names, success=result.success)
+                transfer.record_write(member, names, success=result.success)
         more_follows = transfer.in_session or (call.announces_more and bool(transfer.names))
         if more_follows or self._paused_by_trainer:  # Under its own pause, a trainer ends by resuming.
             return sent
         return await self._closed(sent)
+
+    def _names_written(self, call: ControlCall) -> set[str]:
+        """In a bucket of vLLM's, empty names stand for those of the same rank's last bucket."""
+        if (rank := call.source_rank) is None:
+            return call.tensor_names
+        self._last_names[rank] = call.tensor_names or self._last_names.get(rank, set())
+        return self._last_names[rank]
 
     async def _end(self, call: ControlCall, calls: Calls) -> Sent:
         sent = await self._send(call, calls)

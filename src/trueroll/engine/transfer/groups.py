@@ -24,8 +24,8 @@ class Group(ABC):
     """Raises RuntimeError when the trainer leaves or is late, and is then good only for `close`."""
 
     @abstractmethod
-    def receive(self, out: NDArray[np.uint8]) -> None:
-        """Fill `out`, in host memory, from rank 0's next broadcast."""
+    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
+        """Fill `out`, in host memory, from that rank's next broadcast."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -61,8 +61,8 @@ class _Gloo(Group):
         timeout = timedelta(seconds=where.timeout)
         self._group = dist.ProcessGroupGloo(store, where.rank, where.world_size, timeout)
 
-    def receive(self, out: NDArray[np.uint8]) -> None:
-        self._group.broadcast(torch.from_numpy(out), 0).wait()
+    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
+        self._group.broadcast(torch.from_numpy(out), source_rank).wait()
 
     def close(self) -> None:
         self._group = None  # Its destructor closes the sockets, which fails a broadcast that waits for us.
@@ -75,10 +75,10 @@ class _TorchNccl(Group):
         self._gpu, self._timeout = gpu, timedelta(seconds=where.timeout)
         self._group = dist.ProcessGroupNCCL(store, where.rank, where.world_size, self._timeout)
 
-    def receive(self, out: NDArray[np.uint8]) -> None:
+    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
         with torch.cuda.device(self._gpu):
             landing = torch.empty(len(out), dtype=torch.uint8, device=self._gpu)
-            self._group.broadcast(landing, 0).wait(self._timeout)
+            self._group.broadcast(landing, source_rank).wait(self._timeout)
             torch.from_numpy(out).copy_(landing)
 
     def close(self) -> None:
@@ -105,10 +105,10 @@ class _BareNccl(Group):
             )
             self._in_place("ncclAllReduce", zero, self._FLOAT32, self._SUM)  # vLLM warms a new group up so.
 
-    def receive(self, out: NDArray[np.uint8]) -> None:
+    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
         with torch.cuda.device(self._gpu), torch.cuda.stream(self._stream):
             landing = torch.empty(len(out), dtype=torch.uint8, device=self._gpu)
-            self._in_place("ncclBroadcast", landing, self._UINT8, 0)
+            self._in_place("ncclBroadcast", landing, self._UINT8, source_rank)
             torch.from_numpy(out).copy_(landing)
 
     def close(self) -> None:

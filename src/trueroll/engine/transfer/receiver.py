@@ -12,6 +12,7 @@ import numpy as np
 import safetensors
 
 from trueroll.core import MissingExtraError, ModelError, PauseMode, RequestError
+from trueroll.core.params import refusal
 from trueroll.core.resources import require_memory
 from trueroll.core.transfer import Rendezvous, TensorSpec, WeightReceiver
 from trueroll.engine.transfer import layout
@@ -40,6 +41,21 @@ class _Membership:
     where: Rendezvous
     group: "Group"
     turn: threading.Lock = field(default_factory=threading.Lock)  # Broadcasts are matched by their order.
+    last_buckets: dict[int, Sequence[TensorSpec]] = field(default_factory=dict)  # By the sender's rank.
+
+    def expect(self, tensors: Sequence[TensorSpec], source_rank: int) -> Sequence[TensorSpec]:
+        """The tensors that this rank is about to broadcast. If it names none, they are its last ones."""
+        if source_rank >= self.where.rank:
+            raise refusal("src", source_rank, f"a rank of the trainer, below {self.where.rank}")
+        if tensors:
+            self.last_buckets[source_rank] = tensors
+        elif source_rank not in self.last_buckets:
+            raise RequestError(
+                "Empty names stand for those of the last bucket, but this group has had none from rank "
+                f"{source_rank}. Make the group again, and name the tensors.",
+                "names",
+            )
+        return self.last_buckets[source_rank]
 
 
 class EngineReceiver(WeightReceiver):
@@ -117,20 +133,22 @@ class EngineReceiver(WeightReceiver):
         group: str,
         tensors: Sequence[TensorSpec],
         *,
+        source_rank: int = 0,
         concatenated_bytes: int | None = None,
         version: str | None = None,
         running: PauseMode = "recompute",
     ) -> bool:
         def take() -> Arrays:
             with self._listening(group) as member:
-                require_memory(layout.total_bytes(tensors), "the bucket's weights")
+                expected = member.expect(tensors, source_rank)
+                require_memory(layout.total_bytes(expected), "the bucket's weights")
                 if concatenated_bytes is not None:
-                    planned = layout.concatenated(tensors, concatenated_bytes)
+                    planned = layout.concatenated(expected, concatenated_bytes)
                 elif member.where.chunk_bytes:
-                    planned = layout.chunked(tensors, member.where.chunk_bytes)
+                    planned = layout.chunked(expected, member.where.chunk_bytes)
                 else:
-                    planned = layout.separate(tensors)
-                return _receive(member.group, planned)
+                    planned = layout.separate(expected)
+                return _receive(member.group, planned, source_rank)
 
         return self._add_bucket(take, version, running)
 
@@ -246,12 +264,12 @@ class EngineReceiver(WeightReceiver):
         return fingerprint
 
 
-def _receive(group: "Group", planned: layout.Layout) -> Arrays:
+def _receive(group: "Group", planned: layout.Layout, source_rank: int = 0) -> Arrays:
     buffer = np.empty(planned.offsets[-1], np.uint8)
     for start, end in planned.broadcasts:
         # gloo lets a short broadcast pass. The last value then stays a NaN, for which the update is refused.
         buffer[max(start, end - 4) : end] = 0xFF
-        group.receive(buffer[start:end])
+        group.receive(buffer[start:end], source_rank)
     return planned.unpack(buffer)
 
 

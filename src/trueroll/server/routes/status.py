@@ -119,12 +119,14 @@ def own_server_info(service: Service, http: HttpRequest) -> Json:
         "return_sampling_mask": settings.return_sampling_mask,
         "generation_config": "vllm",  # Its word for "generation_config.json sets no sampling default".
         "max_logprobs": -1,
+        "quantization": None,  # int16 is an arithmetic: the engine takes unquantised weights.
     }
     transfer_backend = settings.weight_transfer_backend
     nested = {
         "vllm_config": {
             "model_config": model_config,
             "lora_config": _LORA_CONFIG if info.bit_exact else None,
+            "parallel_config": {"data_parallel_size": 1},
             "scheduler_config": {"max_num_seqs": info.max_num_seqs},
             "weight_transfer_config": transfer_backend and {"backend": transfer_backend},
         },

@@ -13,7 +13,7 @@ from trueroll.core import ModelError, PauseMode, RequestError
 from trueroll.core.resources import available_memory
 from trueroll.core.transfer import Collective, Rendezvous
 from trueroll.protocols import sglang, transfer, vllm
-from trueroll.protocols.wire import Name, StatusError, Wire
+from trueroll.protocols.wire import Json, Name, StatusError, Wire
 from trueroll.server.body import read_bytes
 from trueroll.server.frame import Served, protocol_router, reply
 from trueroll.server.operations import in_thread, succeeded, with_success
@@ -73,6 +73,7 @@ async def update_weights_from_distributed(body: transfer.SglangBucket, service: 
 
 class Finish(Wire):
     weight_version: Name | int | None = None
+    baseline: dict[Name, Name] | None = None  # The checksums that /weight_checker should give afterwards.
 
 
 @sglang_router.post("/end_weight_update")
@@ -80,7 +81,8 @@ class Finish(Wire):
 async def finish_weight_update(body: Finish, service: Served) -> Response:
     version = None if body.weight_version is None else str(body.weight_version)
     await in_thread(partial(service.backend.receiver.finish, version))
-    return succeeded("The update has ended.", weight_version=service.backend.info.weight_version)
+    verdict = {} if body.baseline is None else _compare(await _checksums(service), body.baseline)
+    return succeeded("The update has ended.", weight_version=service.backend.info.weight_version, **verdict)
 
 
 class Check(transfer.Selector):
@@ -127,6 +129,12 @@ async def init_weight_transfer_engine(body: InitInfo, service: Served) -> Respon
     return await _join(service, body.init_info.rendezvous(_configured_backend(service)))
 
 
+@vllm_router.post("/shutdown_weight_transfer_engine")
+async def shutdown_weight_transfer_engine(service: Served) -> Response:
+    await in_thread(partial(service.backend.receiver.leave, transfer.VLLM_GROUP))
+    return succeeded("This server is not in the group any more.")
+
+
 @vllm_router.post("/init_broadcaster")
 async def init_broadcaster(body: transfer.PrimeRlGroup, service: Served) -> Response:
     """prime-rl's. From now on /update_weights takes its weights from this group."""
@@ -148,11 +156,47 @@ async def receive_vllm_bucket(
         service.backend.receiver.receive,
         transfer.VLLM_GROUP,
         bucket.tensors(),
+        source_rank=bucket.src,
         concatenated_bytes=bucket.packed_bytes,
         version=version,
         running=running,
     )
     return _received(await in_thread(receive))
+
+
+@vllm_router.post("/reset_encoder_cache")
+@vllm_router.post("/reset_mm_cache")
+async def reset_image_caches() -> Response:
+    """Trainers call these after a sync, whatever the model."""
+    return succeeded("The engine takes only text, so it has no such cache.")
+
+
+class VllmCheck(Wire):
+    action: Literal["checksum", "reset", "compare"]
+    baseline: dict[Name, Name] | None = None
+
+
+@vllm_router.post("/weight_checker")
+async def weight_checker(body: VllmCheck, service: Served) -> Response:
+    if body.action == "reset":
+        await in_thread(partial(service.backend.receiver.check, "reset_tensors"))
+        return succeeded("The weights are discarded.", status="reset")
+    checksums = await _checksums(service)
+    if body.action == "checksum":
+        return succeeded("Done: checksum.", checksums=checksums)
+    if body.baseline is None:
+        raise RequestError("compare needs a baseline; send what the checksum action gave.", "baseline")
+    return succeeded("Done: compare.", **_compare(checksums, body.baseline))
+
+
+async def _checksums(service: Service) -> dict[str, str]:
+    """vLLM has a checksum for each tensor, and we have one for the whole model."""
+    return {"fingerprint": await in_thread(partial(service.backend.receiver.check, "checksum"))}
+
+
+def _compare(checksums: dict[str, str], baseline: dict[str, str]) -> Json:
+    mismatches = sorted(name for name in checksums | baseline if checksums.get(name) != baseline.get(name))
+    return {"match": not mismatches, "mismatches": mismatches}
 
 
 class _RpcArguments(Wire):

@@ -34,9 +34,18 @@ async def resume(service: Served) -> Response:
     return outcome(await service.backend.resume(), {"status": "resumed"}, vllm.error_body)
 
 
+class CacheReset(Wire):
+    reset_running_requests: bool = False
+
+
 @vllm_router.post("/reset_prefix_cache")
-async def reset_prefix_cache(service: Served) -> Response:
-    return reply({"success": await service.backend.reset_prefix_cache()})
+async def reset_prefix_cache(
+    body: CacheReset, service: Served, reset_running_requests: bool = False, reset_external: bool = False
+) -> Response:
+    """vLLM reads `reset_running_requests` in the query, and SkyRL's server in the body."""
+    running = reset_running_requests or body.reset_running_requests
+    success = await service.backend.reset_prefix_cache(running=running, external=reset_external)
+    return reply({"success": success})
 
 
 class NewVersion(Wire):
