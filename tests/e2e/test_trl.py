@@ -5,14 +5,24 @@ import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from tests.support.families import write_family
 from tests.support.served import serving
+from tests.support.tiny import SMOL
+from tests.support.training import stock_scores
 from trueroll import Engine
-from trueroll.core import BackendError, DataError, ModelError, Request, RequestError, SamplingParams
+from trueroll.core import (
+    BackendError,
+    DataError,
+    MissingExtraError,
+    ModelError,
+    Request,
+    RequestError,
+    SamplingParams,
+)
 from trueroll.sampling.vllm_slots import SlotProcessor
-from trueroll.train import GRPOTrainer
+from trueroll.train import GRPOTrainer, RolloutBatch
 from trueroll.train.generation_kwargs import sampling_settings
 from trueroll.train.remote import RemoteEngine
 
@@ -85,6 +95,60 @@ def test_every_step_is_exact_with_a_reference_model_and_penalties(build, lora):
     assert first == 0 and all(kl > 0 for kl in later)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "low", "high"), [(None, 0.8, 1.2), ("bfloat16", -0.2, 0.2)])
+def test_three_steps_at_trls_own_rate_reach_the_sampler(build, dtype, low, high):
+    """The yardstick is transformers' float32 pass over the same weights. bfloat16 is the control."""
+    samples = []
+
+    def rollout(prompts, trainer):
+        samples.extend(trainer.sample(prompts))
+        return trainer.rollout_output(samples[-len(prompts) :])
+
+    def logprobs_of_sampler_and_yardstick():
+        params = trainer.sampling_params
+        scored = [trainer.engine.score(s.prompt_token_ids, s.token_ids, params) for s in samples[:4]]
+        batch = RolloutBatch.from_samples(scored, params)
+        with torch.no_grad():
+            return torch.stack([batch.logprobs, stock_scores(trainer.model, batch).logprobs])
+
+    class BeforeFirstStep(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 0:
+                before.append(logprobs_of_sampler_and_yardstick())
+
+    before = []
+    config = {"learning_rate": trl.GRPOConfig.learning_rate, "top_k": 0, "top_p": 1.0, "temperature": 1.0}
+    trainer, _ = build(config, SMOL, dtype=dtype, rollout_func=rollout, callbacks=[BeforeFirstStep()])
+    trainer.train()
+    sampled, wanted = logprobs_of_sampler_and_yardstick() - before[0]
+    share = (sampled * wanted).sum() / wanted.square().sum()
+    assert (trainer.args.learning_rate, trainer.engine.info.dtype) == (1e-6, dtype or "int16")
+    assert low < share < high
+
+
+def test_a_model_that_was_loaded_in_bfloat16_takes_the_same_small_steps(build, tiny_chat_model):
+    narrow = AutoModelForCausalLM.from_pretrained(tiny_chat_model)
+    assert narrow.dtype == torch.bfloat16
+    build({"learning_rate": 1e-6}, narrow)[0].train()
+    loaded_by_trl, _ = build({"learning_rate": 1e-6})
+    loaded_by_trl.train()
+    assert all(map(torch.equal, narrow.parameters(), loaded_by_trl.model.parameters()))
+
+
+def test_trl_gets_the_whole_vocabularys_entropy_as_from_its_own_model(build):
+    """A mask of one id has no entropy, so the bonus would give no gradient, and no reward differs."""
+    trainer, _ = build({"top_k": 1, "entropy_coef": 0.1, "max_steps": 1})
+    train_exactly(trainer, checks=1)
+    assert logged(trainer, "entropy")[0] > 5
+
+
+def test_another_release_of_trl_is_refused_by_name(build, monkeypatch):
+    monkeypatch.setattr("trueroll.train.grpo.version", lambda package: "1.20.0")
+    with pytest.raises(MissingExtraError, match=r"runs on TRL 1\.21, not 1\.20\.0"):
+        build()
+
+
 def test_a_hybrid_with_experts_trains_exactly_with_its_balancing_loss(build, tmp_path):
     folder = write_family(
         tmp_path / "model", "qwen3_next", tokenizer=True, architectures=["Qwen3NextForCausalLM"]
@@ -98,6 +162,7 @@ def test_a_hybrid_with_experts_trains_exactly_with_its_balancing_loss(build, tmp
 
 def test_unfiltered_sampling_with_accumulation_reuse_and_evaluation(build):
     config = {"top_k": 0, "top_p": 1.0, "max_steps": 4, "num_iterations": 2, "gradient_accumulation_steps": 2}
+    config |= {"learning_rate": 3e-4}  # A larger step clips every token, which leaves no gradient.
     config |= {"eval_strategy": "steps", "eval_steps": 3, "per_device_eval_batch_size": 4}
     trainer, _ = build(config, eval_dataset=DATA)
     train_exactly(trainer, checks=2)  # The other steps reuse a generation after an update.
@@ -107,14 +172,14 @@ def test_unfiltered_sampling_with_accumulation_reuse_and_evaluation(build):
 
 
 def test_one_seed_gives_one_run_even_through_a_checkpoint(build, tmp_path):
-    ordered = {"shuffle_dataset": False}  # On resuming, TRL shuffles a later epoch as it did the first.
-    whole, seen = build(ordered | {"save_strategy": "steps", "save_steps": 2})
+    whole, seen = build({"max_steps": 5, "save_strategy": "steps", "save_steps": 1})
     whole.train()
-    resumed, again = build(ordered)
-    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-    assert again == seen[2:]
-    assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
-    other, different = build(ordered | {"seed": 7, "max_steps": 1})
+    for step in (2, 3):  # An epoch is two steps: this is the second one's start, and then its middle.
+        resumed, again = build({"max_steps": 5})
+        resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
+        assert again == seen[step:]
+        assert all(map(torch.equal, whole.model.parameters(), resumed.model.parameters()))
+    other, different = build({"seed": 7, "max_steps": 1})
     other.train()
     assert different[0] != seen[0]
 
@@ -221,7 +286,7 @@ def test_truncated_completions_may_all_be_masked(build):
 
 def test_what_would_not_be_exact_is_refused(build, tiny_chat_model):
     with (
-        Engine(tiny_chat_model, threads=1, skip_tokenizer_init=True) as engine,
+        Engine(tiny_chat_model, dtype="bfloat16", threads=1, skip_tokenizer_init=True) as engine,
         pytest.raises(ModelError, match="engine computes in bfloat16 and the policy in int16"),
     ):
         build(engine=engine, dtype="int16")

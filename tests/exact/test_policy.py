@@ -67,6 +67,29 @@ def test_every_setting_and_layout_gives_the_samplers_bits(folders, family, dtype
         assert same_bits(policy(batch).logprobs, batch.logprobs)
 
 
+def test_trainable_weights_are_widened_and_refused_once_they_are_narrow_again(folders, batch):
+    model = with_lora(load(folders["llama"], torch.bfloat16), modules_to_save=["norm"])
+    policy = ExactPolicy(model, "bfloat16")
+    held = {(parameter.requires_grad, parameter.dtype) for parameter in model.parameters()}
+    assert held == {(True, torch.float32), (False, torch.bfloat16)}
+    model.half()
+    with pytest.raises(ModelError, match=r"trains .* in torch.float16.*dtype=torch.float32"):
+        policy(batch)
+    with torch.no_grad():
+        assert policy(batch).logprobs.isfinite().all()
+
+
+def test_the_whole_entropy_is_that_of_transformers_logits(folders):
+    model, params = load(folders["llama"]), SETTINGS["penalties"]
+    with start(folders["llama"], "float32") as engine:
+        batch = RolloutBatch.from_samples(engine.generate(PROMPTS, params), params)
+    scores = ExactPolicy(model, "float32")(batch, whole_entropy=True)
+    logits = model(**batch.model_inputs()).logits[:, :-1] / params.temperature
+    theirs = torch.distributions.Categorical(logits=logits).entropy()[batch.loss_mask[:, 1:]]
+    torch.testing.assert_close(scores.entropy[batch.loss_mask], theirs)
+    assert same_bits(scores.logprobs, batch.logprobs)
+
+
 def test_transformers_itself_does_not(folders, batch):
     assert not same_bits(stock_scores(load(folders["llama"]), batch).logprobs, batch.logprobs)
 

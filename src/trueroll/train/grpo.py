@@ -47,7 +47,7 @@ try:
 except ModuleNotFoundError:
     raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None
 
-_TRL_RELEASE = "1.20"  # The methods overridden here are private to TRL.
+_TRL_RELEASE = "1.21"  # The methods overridden here are private to TRL.
 _TICKETS = "trueroll_tickets"
 # Settings that would have no effect here, and what to set them to.
 _REFUSED = {
@@ -61,9 +61,9 @@ _REFUSED = {
 class GRPOTrainer(trl.GRPOTrainer):
     """Takes TRL's arguments, and `engine`: an Engine of the same architecture, whose weights it replaces.
 
-    By default one is loaded from where the model was, onto its device. `dtype` is the engine's and the
-    policy's, whatever the model's parameters are held in; it defaults to that of `engine`, or of the device.
-    With `use_vllm` and `vllm_mode="server"`, a trueroll server samples instead, and gives the default.
+    By default an engine is loaded from where the model was, onto the model's device. With `use_vllm` and
+    `vllm_mode="server"`, a trueroll server samples instead. `dtype` is the arithmetic of both sampler and
+    policy. It defaults to that of `engine` or the server, and otherwise to `int16`.
     """
 
     def __init__(
@@ -109,10 +109,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             dtype = self.engine.dtype
         elif dtype is None and engine:
             dtype = engine.model.dtype
-        elif dtype is None and device.type == "cuda":
-            dtype = "int16"
         self.policy = ExactPolicy(self.model, dtype, **options)
-        self._reference = self.ref_model and ExactPolicy(self.ref_model, self.policy.dtype, **options)
+        self._reference = None
+        if self.ref_model is not None:  # Frozen, so that the policy leaves its weights as narrow as they are.
+            self._reference = ExactPolicy(self.ref_model.requires_grad_(False), self.policy.dtype, **options)
         if not use_server:
             self.engine = engine or Engine(
                 name,
@@ -149,7 +149,9 @@ class GRPOTrainer(trl.GRPOTrainer):
         settings = [replace(self.sampling_params, n=part.n, seed=part.seed) for part in parts]
         requests = to_requests([part.prompt for part in parts], settings, self.engine.tokenizer)
         pairs = zip(requests, parts, strict=True)
-        return self.engine.generate([replace(one, sample_index=part.sample_index) for one, part in pairs])
+        return self.engine.generate(
+            [replace(request, sample_index=part.sample_index) for request, part in pairs]
+        )
 
     def rollout_output(self, conversations: Sequence[Sample | Sequence[Sample]]) -> dict[str, Any]:
         """What a `rollout_func` returns, from each row's samples. Each turn must extend the one before."""
@@ -237,7 +239,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         rollout_func: Any = self.rollout_func
         self.rollout_func: Any = rollout_func and partial(self._together, rollout_func)
         try:
-            *before, tickets, extra, images, tool_images = super()._generate(prompts)
+            *before, tickets, extra, images = super()._generate(prompts)
         finally:
             self.rollout_func = rollout_func
         if isinstance(self.engine, Engine) and _is_on_gpu(self.engine, self.policy.device):
@@ -250,7 +252,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                     "rollout_func",
                 )
             tickets = extra.pop(_TICKETS)
-        return *before, tickets, extra, images, tool_images
+        return *before, tickets, extra, images
 
     def _generate_single_turn(
         self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any
@@ -290,7 +292,9 @@ class GRPOTrainer(trl.GRPOTrainer):
                 rows, self.sampling_params, packed=True, eos_token_ids=info.eos_token_ids
             ).to(input_ids.device)
             router_logits: list[Tensor] | None = [] if compute_aux_loss else None
-            scores = _through_ddp(model, partial(policy, batch, router_logits=router_logits))
+            # TRL's entropy bonus, target and quantile are defined over the whole vocabulary.
+            forward = partial(policy, batch, router_logits=router_logits, whole_entropy=compute_entropy)
+            scores = _through_ddp(model, forward)
             if router_logits:
                 per_token = self.model.config.get_text_config().num_experts_per_tok
                 aux_losses.append(balancing_loss(router_logits, per_token))

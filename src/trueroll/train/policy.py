@@ -1,5 +1,6 @@
 """The exact policy: the engine's model definition and kernels, on a transformers model's parameters."""
 
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from trueroll.train.batch import RolloutBatch
 from trueroll.train.functions import LogSoftmax, Weight
 from trueroll.train.head import HeadOps, Scores, score
 from trueroll.train.kernels import CpuKernels, TensorKernels
+from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps
 from trueroll.train.parameters import Source, base_of, bias_of, device_of, padding_id, sources_of, text_model
 from trueroll.train.shards import class_name, reshard, whole
@@ -29,9 +31,9 @@ if TYPE_CHECKING:
 class ExactPolicy(nn.Module):
     """Gives the logprobs of an engine of this `dtype` that holds the same weights, bit for bit.
 
-    It has no parameters but those of `model`, a causal LM from transformers or a PeftModel with LoRA, which
-    may be held in float32 whatever the `dtype`. It runs where the model is, and the default `dtype` is that
-    of an engine there. `device` is for Triton's interpreter, whose `cuda` works on the host's tensors.
+    It has no parameters but those of `model`, a causal LM from transformers or a PeftModel with LoRA.
+    Trainable parameters are converted to float32 in place, whatever the `dtype`, which defaults to `int16`.
+    It runs where the model is. `device` is for Triton's interpreter, whose `cuda` works on host tensors.
     """
 
     def __init__(
@@ -47,6 +49,7 @@ class ExactPolicy(nn.Module):
         self._host_kernels, self._device_name = Kernels(threads), device
         self._kernels, self._arithmetic = self._open(config, device_of(sources), dtype)
         check_heads(config, self._arithmetic)
+        widen_trainable(model)
         self.model, self.dtype = model, self._arithmetic.dtype
 
     @property
@@ -58,9 +61,17 @@ class ExactPolicy(nn.Module):
         """That of the model, and so of the scores."""
         return device_of(self._inspect(self.model)[1])
 
-    def forward(self, batch: RolloutBatch, *, router_logits: list[Tensor] | None = None) -> Scores:
-        """Each router appends its logits to `router_logits`, as [tokens without padding, experts]."""
+    def forward(
+        self, batch: RolloutBatch, *, router_logits: list[Tensor] | None = None, whole_entropy: bool = False
+    ) -> Scores:
+        """Each router appends its logits to `router_logits`, as [tokens without padding, experts].
+
+        The entropy is that of the distribution drawn from. With `whole_entropy`, it is over the whole
+        vocabulary, at the token's temperature but without its mask, penalties or bias.
+        """
         config, sources = self._gather()
+        if torch.is_grad_enabled():
+            check_trainable(self.model)
         if (device := device_of(sources)) != self._kernels.device:  # The model has been moved.
             self._kernels, _ = self._open(config, device, self.dtype)
         batch = batch.to(device)
@@ -94,7 +105,12 @@ class ExactPolicy(nn.Module):
             backward_dtype=kernels.backward_dtype,
             chunk_tokens=kernels.head_tokens,
         )
-        return score(hidden, torch.arange(len(hidden), device=device), weight, None, batch, head_ops)
+        rows = torch.arange(len(hidden), device=device)
+        scores = score(hidden, rows, weight, None, batch, head_ops)
+        if whole_entropy and (len(batch.mask_ids) or batch._edits):
+            unfiltered = replace(batch, mask_offsets=torch.zeros_like(batch.mask_offsets), _edits=None)
+            return scores._replace(entropy=score(hidden, rows, weight, None, unfiltered, head_ops).entropy)
+        return scores
 
     def sync(self, engine: "Engine", *, version: str | None = None, running: PauseMode = "recompute") -> None:
         """Give `engine` the model's weights and its active adapter, as `Engine.update_weights` does."""
