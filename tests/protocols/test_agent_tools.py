@@ -71,7 +71,7 @@ def test_two_tools_cannot_come_to_share_a_name(server):
 
 
 def test_a_deferred_tool_is_shown_where_it_is_found_and_forks_nothing(server):
-    client = anthropic.Anthropic(**sdk_options(f"{server.url}/episodes/e"))
+    client = anthropic.Anthropic(**sdk_options(f"{server.url}/episodes/e", anthropic))
     tools, messages = [{"name": "search", "input_schema": EMPTY}], [{"role": "user", "content": "Go."}]
     options = {"model": "claude", "max_tokens": 200, "thinking": {"type": "adaptive", "display": "updates"}}
     server.backend.play(

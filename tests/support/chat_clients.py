@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import anthropic
-import httpx2
 import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
@@ -29,13 +28,13 @@ class Answer:
     text_deltas: list = field(compare=False)
 
 
-def sdk_options(url):
+def sdk_options(url, sdk=openai):
     """Replies must validate as the SDK's own types."""
     return {
         "base_url": url,
         "api_key": "unused",
         "max_retries": 0,
-        "http_client": httpx2.Client(trust_env=False, verify=False, timeout=240),
+        "http_client": sdk.DefaultHttpxClient(trust_env=False, verify=False, timeout=240),
         "_strict_response_validation": True,
     }
 
@@ -143,7 +142,7 @@ class Responses(Client):
 
 class Messages(Client):
     def connect(self, root):
-        return anthropic.Anthropic(**sdk_options(root))
+        return anthropic.Anthropic(**sdk_options(root, anthropic))
 
     def prompt_fields(self):
         described = (tool["function"] for tool in self.tools)

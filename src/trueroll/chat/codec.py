@@ -1,5 +1,6 @@
 """The two kinds of tokenizer that transformers builds, behind the few calls that `Vocabulary` needs."""
 
+import json
 import re
 import secrets
 import threading
@@ -18,6 +19,18 @@ ESCAPE = f"{secrets.randbits(96):029d}"
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|｜\w+｜")
 
 
+def _matching_early(backend: tokenizers.Tokenizer, spellings: Collection[str]) -> tokenizers.Tokenizer:
+    """A copy that matches these added tokens before it normalises the text.
+
+    The copy is edited as JSON, because tokenizers 0.22 keeps the old rule of a token that is added again.
+    """
+    described = json.loads(backend.to_str())
+    for token in described["added_tokens"]:
+        if token["content"] in spellings:
+            token["normalized"] = False
+    return tokenizers.Tokenizer.from_str(json.dumps(described))
+
+
 class RustCodec:
     """A tokenizer of the `tokenizers` library."""
 
@@ -33,18 +46,15 @@ class RustCodec:
 
         # The normaliser takes the escape out, so what it guards must be matched before it runs. To change
         # that for a token may change the ids around it, so only a copy for escaped text is changed.
-        matched_late = [
-            token
+        matched_late = {
+            token.content
             for token in self.added.values()
             if token.normalized
             and (token.special or token.content in named or MARKER.fullmatch(token.content))
-        ]
-        self._escaping = tokenizers.Tokenizer.from_str(backend.to_str()) if matched_late else backend
+        }
+        self._escaping = _matching_early(backend, matched_late) if matched_late else backend
         own = [] if backend.normalizer is None else [backend.normalizer]
         self._escaping.normalizer = normalizers.Sequence([normalizers.Replace(ESCAPE, ""), *own])
-        for token in matched_late:
-            state: dict[str, Any] = token.__getstate__() | {"normalized": False}
-            self._escaping.add_tokens([AddedToken(**state)])
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         backend = self._escaping if ESCAPE in text else self._backend

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from trueroll.chat.versions import needs_transformers, transformers_is_older
 from trueroll.core import ModelError
 from trueroll.core.files import ModelFiles, read_text
 
@@ -38,6 +39,12 @@ _PLAIN_SETTINGS = {
 }
 _OLDER_FILES = ("special_tokens_map.json", "added_tokens.json")
 _OTHER_VOCABULARY_FILES = ("tokenizer.model", "tiktoken.model", "tekken.json", "vocab.json", "vocab.txt")
+# Older releases of transformers put a class's stock rules in place of the rules in tokenizer.json. They split
+# OLMo 2's numbers and Qwen3.5's accents wrongly, and drop the spaces of a byte-level LlamaTokenizer.
+_RULES_KEPT_SINCE = "5.23"
+_OWN_CODE_KEPT_SINCE = "5.13"  # Older releases pass over the code of some models, even if it is trusted.
+# The probe has no leading space and no special token, since every release has its own rules for those.
+_PROBE = "It's 2023, and I'LL pay 12345.\n\ndef f(x):\n    return x.y  # caf\u00e9, नमस्ते, 日本語\n"
 
 
 class Loaded(NamedTuple):
@@ -116,14 +123,34 @@ def _from_transformers(files: ModelFiles, config: Mapping[str, Any], trust_remot
         )
     # In place of the model's own code, transformers may convert its vocabulary under default splitting rules.
     is_generic = type(pretrained) is TokenizersBackend
-    if (
-        "AutoTokenizer" in config.get("auto_map", ())
-        and is_generic
-        and not (trust_remote_code or files.find("tokenizer.json"))
-    ):
-        raise _needs_trust(files)
+    if "AutoTokenizer" in config.get("auto_map", ()) and is_generic and not files.find("tokenizer.json"):
+        if not trust_remote_code:
+            raise _needs_trust(files)
+        if transformers_is_older(_OWN_CODE_KEPT_SINCE):
+            raise needs_transformers(
+                _OWN_CODE_KEPT_SINCE,
+                f"The tokenizer code of {files.name!r}",
+                "add the model's tokenizer.json",
+            )
+    has_stock_rules = not is_generic and type(pretrained).__module__.startswith("transformers.")
+    if has_stock_rules and transformers_is_older(_RULES_KEPT_SINCE) and _departs_from_file(pretrained, files):
+        raise needs_transformers(
+            _RULES_KEPT_SINCE,
+            f"Splitting text as the tokenizer.json of {files.name!r} says",
+            'set "tokenizer_class" to "TokenizersBackend" in a copy of its tokenizer_config.json',
+        )
     # With no vocabulary file, transformers builds a tokenizer of a few special tokens, and does not say so.
     if not pretrained.decode(pretrained.encode("a"), skip_special_tokens=True).strip():
         files.require("tokenizer.json")
     named = {name: str(token) for name, token in pretrained.special_tokens_map.items()}
     return Loaded(getattr(pretrained, "backend_tokenizer", None), named, pretrained)
+
+
+def _departs_from_file(pretrained: Any, files: ModelFiles) -> bool:
+    if (path := files.find("tokenizer.json")) is None:
+        return False
+    stated = tokenizers.Tokenizer.from_str(read_text(path))
+    stated.no_padding()
+    stated.no_truncation()
+    stated_ids = stated.encode(_PROBE, add_special_tokens=False).ids
+    return pretrained.encode(_PROBE, add_special_tokens=False) != stated_ids

@@ -13,6 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from tests.support.chat_models import DIM, TEMPLATES, assistant, like_llama_2, theirs, user
 from tests.support.tiny import SMOL, write_tiny_model
+from tests.support.versions import is_older
 from trueroll.chat import Tokenizer, next_prompt
 from trueroll.chat.loading import PLAIN_LAYOUTS, read_plain
 from trueroll.cli.options import EngineFlags
@@ -77,6 +78,16 @@ def byte_level():
     return backend
 
 
+def load_or_skip(model):
+    """For a tokenizer.json whose rules differ from those of the class that its config names."""
+    try:
+        return Tokenizer.load(model)
+    except ModelError as error:
+        if is_older("transformers", "5.23") and "needs transformers 5.23" in str(error):
+            pytest.skip(str(error))
+        raise
+
+
 def plain(model):
     files = ModelFiles(model)
     return read_plain(files, files.read_json("tokenizer_config.json"))
@@ -99,7 +110,7 @@ def assert_same_tokenizer(loaded, reference):
     "model", [OLMO, "ibm-granite/granite-3.1-1b-a400m-instruct", "openai-community/gpt2"]
 )
 def test_published_tokenizers_give_the_ids_of_transformers(model):
-    ours = Tokenizer.load(model)
+    ours = load_or_skip(model) if model == OLMO else Tokenizer.load(model)
     assert_same_ids(ours, theirs(model), 200)
     if model == OLMO:
         assert ours.encode("2023") == [2366, 18]
@@ -132,6 +143,22 @@ def test_each_plain_layout_is_the_tokenizer_of_transformers(tmp_path, name, mode
 )
 def test_the_model_type_has_its_say(tmp_path, name, backend, model_type):
     folder = write(tmp_path, backend(), model_type, tokenizer_class=name)
+    assert_same_ids(load_or_skip(folder), theirs(folder), 10)
+
+
+@pytest.mark.parametrize(("name", "model_type"), [("GPT2Tokenizer", "olmo2"), ("LlamaTokenizer", "llama")])
+def test_rules_that_an_older_transformers_replaces_are_kept_or_refused(tmp_path, name, model_type):
+    text = "ab 2023 don't"
+    folder = write(tmp_path, byte_level(), model_type, tokenizer_class=name)
+    if theirs(folder).encode(text) != byte_level().encode(text).ids:
+        with pytest.raises(ModelError, match=r"needs transformers 5\.23 or newer, and 5\.\d+"):
+            Tokenizer.load(folder)
+        write(tmp_path, byte_level(), model_type, tokenizer_class="TokenizersBackend")  # As it advises.
+    assert Tokenizer.load(folder).encode(text) == byte_level().encode(text).ids
+
+
+def test_stock_rules_that_agree_with_the_file_load_on_any_transformers(tmp_path):
+    folder = write(tmp_path, like_llama_2(), "llama", tokenizer_class="LlamaTokenizer")
     assert_same_ids(Tokenizer.load(folder), theirs(folder), 10)
 
 
@@ -153,7 +180,7 @@ def test_the_model_type_has_its_say(tmp_path, name, backend, model_type):
 def test_any_other_setting_is_left_to_transformers(tmp_path, name, setting):
     folder = write(tmp_path, byte_level(), "llama", tokenizer_class=name, chat_template=None, **setting)
     assert plain(folder) is None
-    assert_same_ids(Tokenizer.load(folder), theirs(folder), 10)
+    assert_same_ids(load_or_skip(folder), theirs(folder), 10)
 
 
 def test_special_tokens_that_are_matched_after_normalising_keep_their_ids_and_are_not_forged(tmp_path):
@@ -165,7 +192,7 @@ def test_special_tokens_that_are_matched_after_normalising_keep_their_ids_and_ar
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_reach_transformers(tmp_path, encoding):
-    folder = write(tmp_path, byte_level(), "olmo2", tokenizer_class="GPT2Tokenizer")
+    folder = write(tmp_path, byte_level(), "granite", tokenizer_class="GPT2Tokenizer")
     reference = theirs(folder)
     for path in folder.iterdir():
         path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
@@ -187,10 +214,13 @@ def test_the_rules_of_a_models_own_code_are_not_guessed(tmp_path):
     (tmp_path / "tiktoken.model").write_bytes(tiktoken)
     config = {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "tokenizer_class": "Own"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k25"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "phi3"}))
     assert theirs(tmp_path, trust_remote_code=False).encode("a") == [97]
     with pytest.raises(ModelError, match="--trust-remote-code"):
         Tokenizer.load(tmp_path)
+    if is_older("transformers", "5.13"):  # It would pass over the code even if that is trusted.
+        with pytest.raises(ModelError, match=r"needs transformers 5\.13"):
+            Tokenizer.load(tmp_path, trust_remote_code=True)
 
 
 OWN_CODE = """

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from tests.support.chat_models import DIM, assistant, call, sample_of, user, write_tokenizer
 from tests.support.template_sweep import written_by_model
+from tests.support.versions import is_older, skip_below
 from trueroll.chat import ReplyParser, Tokenizer, call_grammar, parse_reply
-from trueroll.core import Grammar, Request, SamplingParams
+from trueroll.core import Grammar, ModelError, Request, SamplingParams
 
 RAW = '{"level":0.50,"fade":false}'
 HERMES = f'<tool_call>\n{{"name": "dim", "arguments": {RAW}}}\n</tool_call>'
@@ -34,7 +35,14 @@ DO = f'<do>{{"name": "dim", "arguments": {RAW}}}</do>'
 @pytest.fixture(scope="module")
 def load(templated, tmp_path_factory):
     custom = Tokenizer.load(write_tokenizer(tmp_path_factory.mktemp("spec"), "qwen3", response_template=SPEC))
-    return lambda name: custom if name == "spec" else templated(name)
+
+    def by_name(name):
+        if name != "spec":
+            return templated(name)
+        skip_below("transformers", "5.15")
+        return custom
+
+    return by_name
 
 
 def parse(tokenizer, text, chunk=10**6, tools=(DIM,), **params):
@@ -154,6 +162,7 @@ def test_what_a_template_writes_for_a_call_parses_back(load, name):
 def test_the_response_templates_of_trl_parse_their_own_calls(tmp_path, name):
     from trl import chat_template_utils
 
+    skip_below("transformers", "5.15")
     spec = getattr(chat_template_utils, f"{name}_template")
     tokenizer = Tokenizer.load(write_tokenizer(tmp_path, name, response_template=spec))
     reply = assistant("", tool_calls=[call('{"level": 0.5, "room": "hall"}')])
@@ -162,6 +171,13 @@ def test_the_response_templates_of_trl_parse_their_own_calls(tmp_path, name):
     )
     content, _, ((tool, parsed),) = parse(tokenizer, text, 2)
     assert (content, tool, json.loads(parsed)) == ("", "dim", {"level": 0.5, "room": "hall"})
+
+
+@pytest.mark.skipif(not is_older("transformers", "5.15"), reason="runs at the lowest pins")
+def test_a_response_template_names_the_transformers_that_it_needs(tmp_path):
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, "qwen3", response_template=SPEC))
+    with pytest.raises(ModelError, match=r"response_template .* needs transformers 5\.15 or newer, and 5\."):
+        parse(tokenizer, DO)
 
 
 THOUGHT = "<|channel|>analysis<|message|>Maybe 5. No, 4.<|end|><|start|>assistant"
@@ -283,6 +299,8 @@ def test_spoilt_ids_of_a_call_parse_alike_whole_and_streamed(tmp_path, name):
     from trl import chat_template_utils
 
     spec = getattr(chat_template_utils, f"{name}_template") if name.startswith("g") else None
+    if spec:
+        skip_below("transformers", "5.15")
     tokenizer = Tokenizer.load(write_tokenizer(tmp_path, name, response_template=spec))
     reply = assistant("", reasoning_content="hm", tool_calls=[call('{"level": 0.5, "room": "hall"}')])
     text = written_by_model(

@@ -1,0 +1,22 @@
+"""Refusals for models that need a newer transformers than the oldest that trueroll installs with."""
+
+from functools import cache
+from importlib.metadata import version
+
+from packaging.version import Version
+
+from trueroll.core import ModelError
+
+
+@cache
+def transformers_is_older(release: str) -> bool:
+    """A development build counts as the release that it leads to."""
+    return Version(Version(version("transformers")).base_version) < Version(release)
+
+
+def needs_transformers(release: str, feature: str, way_out: str) -> ModelError:
+    """`way_out` is for those who cannot upgrade, as beside verl, which pins an older release."""
+    return ModelError(
+        f"{feature} needs transformers {release} or newer, and {version('transformers')} is installed. "
+        f"Run pip install 'transformers>={release}', or {way_out}."
+    )
