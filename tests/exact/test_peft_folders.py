@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests.support.engines import prompt, seeded, small_engine
-from tests.support.families import family_folder
+from tests.support.families import family_folder, write_family
 from tests.support.tiny import write_tiny_model
 from tests.support.training import load, placed_policy
 from trueroll.models import ModelConfig
@@ -71,3 +71,10 @@ def test_fused_matrices_routers_and_experts_take_lora_too(tmp_path, family):
             "alpha_pattern": {f"{router}.weight": 1},
         }
     check_folder(family_folder(family), tmp_path, settings, "float32")
+
+
+@pytest.mark.parametrize("parameters", [["gate_up_proj"], ["gate_up_proj", "down_proj"]], ids=str)
+def test_square_experts_take_lora_in_the_installed_pefts_layout(tmp_path, parameters):
+    base = write_family(tmp_path / "base", "olmoe", intermediate_size=36)  # Half of the hidden size.
+    settings = {"target_modules": ["q_proj"], "target_parameters": [f"experts.{name}" for name in parameters]}
+    check_folder(base, tmp_path / "adapter", settings, "float32")

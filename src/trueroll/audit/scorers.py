@@ -28,6 +28,8 @@ from trueroll.core.request import check_vocabulary
 from trueroll.devices.cpu import Kernels
 from trueroll.engine import Engine
 from trueroll.models import ModelConfig
+from trueroll.models.checkpoint import check_no_adapter_beside
+from trueroll.models.expert_lora import config_transposes, version_transposes
 from trueroll.rollouts import Turn
 from trueroll.sampling import score_logits
 
@@ -220,6 +222,7 @@ class TransformersScorer(Scorer):
         if threads:
             torch.set_num_threads(threads)
         files = ModelFiles(model)
+        check_no_adapter_beside(files.of_base())
         base, adapter = files.of_base().name, adapter or (model if files.is_adapter else None)
         try:
             loaded, found = AutoModelForCausalLM.from_pretrained(
@@ -256,16 +259,26 @@ class TransformersScorer(Scorer):
 
 def _with_adapter(model: Any, adapter: str) -> Any:
     try:
-        from peft import PeftModel
+        import peft
     except ImportError:
         raise ModelError(f"Scoring {adapter!r} with transformers needs PEFT: pip install peft") from None
 
     files = ModelFiles(adapter)
     folder = files.require("adapter_model.safetensors").parent  # Or PEFT would look for a pickle.
-    if files.read_json(ADAPTER_CONFIG, required=True).get("megatron_config"):
+    settings = files.read_json(ADAPTER_CONFIG, required=True)
+    if settings.get("megatron_config"):
         raise ModelError(f"The adapter {adapter!r} sets megatron_config, which names code to run. Remove it.")
     try:
-        return PeftModel.from_pretrained(model, str(folder)).eval()
+        adapted = peft.PeftModel.from_pretrained(model, str(folder)).eval()
     except Exception as error:  # PEFT and torch raise many kinds.
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"PEFT cannot load the adapter {adapter!r}: {reason}") from None
+    # PEFT reads LoRA on experts in its own layout. Unless they are square, the other layout fails to load.
+    shapes = [module.get_param().shape for module in adapted.modules() if hasattr(module, "get_param")]
+    are_square = {shape[1] == shape[2] for shape in shapes if len(shape) == 3}
+    if are_square == {True} and config_transposes(settings) != version_transposes(peft.__version__):
+        raise ModelError(
+            f"PEFT {peft.__version__} may read the experts' LoRA in {adapter!r} transposed, since its "
+            f"peft_version is {settings.get('peft_version')!r:.80}. Install the PEFT that trained it."
+        )
+    return adapted

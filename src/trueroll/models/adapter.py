@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,6 +13,7 @@ from trueroll.core import ModelError
 from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.checkpoint import Adapters
 from trueroll.models.config import ModelConfig
+from trueroll.models.expert_lora import config_transposes, split_by_expert
 from trueroll.models.names import ExpertPart, canonical, expert_part
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
@@ -35,6 +36,14 @@ _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 _Factors = tuple[Any, Any, float]  # A, B and the scale.
 
 
+class _Saved(NamedTuple):
+    """One LoRA, as the file has it."""
+
+    module: str
+    a: Any
+    b: Any
+
+
 @dataclass(frozen=True)
 class Adapter:
     """Held in memory, so its folder may go."""
@@ -50,11 +59,6 @@ class Adapter:
         if tied & adapter.factors.keys() or len(tied & adapter.tensors.keys()) == 1:
             reader.refuse("adapts or copies lm_head or embed_tokens, which the model ties", _MERGE)
         return adapter
-
-
-def split_by_expert(a: Any, b: Any, experts: int) -> tuple[Any, Any]:
-    """PEFT's two matrices for stacked experts, as [experts, rank, inputs] and [experts, outputs, rank]."""
-    return a.reshape(experts, -1, a.shape[1]), b.reshape(len(b), -1, experts).swapaxes(0, 2).swapaxes(1, 2)
 
 
 class _Reader:
@@ -98,13 +102,17 @@ class _Reader:
     def _by_weight(self, halves: dict[str, dict[str, Any]]) -> Adapters:
         factors: dict[str, _Factors] = {}
         apart: dict[str, dict[ExpertPart, _Factors]] = {}
+        by_name: dict[str, _Saved] = {}
         for module, pair in halves.items():
             if len(pair) != 2:
                 self.refuse(f"has only half of the LoRA for {module}", "Save it again")
             name = self._weight_of(module, pair["A"], pair["B"])
-            if name in factors:
+            if name in by_name:
                 self._unused(f"a second LoRA for {name}")
-            factors[name] = self._factors(module, name, pair["A"], pair["B"])
+            by_name[name] = _Saved(module, pair["A"], pair["B"])
+        transposed = self._are_experts_transposed(by_name)
+        for name, saved in by_name.items():
+            factors[name] = self._factors(name, saved, transposed)
         for name in list(factors):
             if part := expert_part(name):
                 apart.setdefault(part.tensor, {})[part] = factors.pop(name)
@@ -113,6 +121,24 @@ class _Reader:
                 self._unused(f"a second LoRA for {name}")
             factors[name] = self._stacked(name, parts)
         return factors
+
+    def _are_experts_transposed(self, by_name: Mapping[str, _Saved]) -> bool:
+        """Shapes outrank the config, which may have been copied from an older adapter."""
+        stacked = {name: self._shape(name)[1:] for name in by_name if len(self._shape(name)) == 3}
+        oblong = [(name, outputs) for name, (outputs, inputs) in stacked.items() if outputs != inputs]
+        layouts = {len(by_name[name].b) != outputs for name, outputs in oblong}
+        if len(layouts) > 1:
+            self.refuse("has LoRA on experts in both of PEFT's layouts", "Save it again with one PEFT")
+        if layouts or not stacked:
+            return any(layouts)
+        if (transposed := config_transposes(self._settings)) is None:
+            self.refuse(
+                f"has LoRA on the square {next(iter(stacked))}, which PEFT transposed up to 0.19.0, and its "
+                "config does not tell which PEFT trained it",
+                f"Set peft_version in its {ADAPTER_CONFIG} to that version, and remove any use_bdlora and "
+                "velora_config",
+            )
+        return transposed
 
     def _stacked(self, name: str, parts: dict[ExpertPart, _Factors]) -> _Factors:
         """From LoRA on single experts. A gate and an up projection each get ranks of their own."""
@@ -155,12 +181,15 @@ class _Reader:
         """Stacked experts have two weights in one module, which PEFT's names do not tell apart."""
         for name in (_own_name(f"{module}.{kind}") for kind in ("weight", "gate_up_proj", "down_proj")):
             shape = self._shape(name)
-            if a.ndim == b.ndim == 2 and is_matrix(name, shape) and shape[-2:] == (len(b), a.shape[1]):
+            if not (a.ndim == b.ndim == 2 and is_matrix(name, shape)):
+                continue
+            product = (len(b), a.shape[1])
+            if shape[-2:] == product or (len(shape) == 3 and shape[1:] == product[::-1]):
                 return name
         self._unused(f"LoRA for {module}, with A {list(a.shape)} and B {list(b.shape)}")
 
-    def _factors(self, module: str, name: str, a: Any, b: Any) -> _Factors:
-        module = module.replace(".base_layer", "")
+    def _factors(self, name: str, saved: _Saved, transposed: bool) -> _Factors:
+        module, a, b = saved.module.replace(".base_layer", ""), saved.a, saved.b
         parameter = f"{module}.{name.rpartition('.')[2]}"
         targets = self._settings.get("target_parameters") or ()
         by_parameter = isinstance(targets, list) and any(f".{parameter}".endswith(f".{t}") for t in targets)
@@ -174,7 +203,7 @@ class _Reader:
                 f"{ADAPTER_CONFIG} and the weights must come from the same adapter",
             )
         if stacked:
-            a, b = split_by_expert(a, b, *stacked)
+            a, b = split_by_expert(a, b, stacked[0], transposed)
         return a, b, alpha / (math.sqrt(rank) if self._settings.get("use_rslora") else rank)
 
     def _number(self, target: str, setting: str, patterns: str) -> float:

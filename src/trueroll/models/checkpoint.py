@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from trueroll.core import ModelError
 from trueroll.core.arithmetic import FLOAT32, Arithmetic
-from trueroll.core.files import ModelFiles
+from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.config import ModelConfig
 from trueroll.models.names import canonical, expert_part, prediction_layers
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
@@ -46,6 +46,7 @@ class Checkpoint:
 
     @classmethod
     def from_files(cls, files: ModelFiles) -> Self:
+        check_no_adapter_beside(files)
         entries: dict[str, _Entry] = {}
         for path in _shards(files):
             try:
@@ -216,6 +217,16 @@ def _place(tensor: Any) -> object:
     if hasattr(tensor, "data_ptr"):
         return tensor.device, tensor.data_ptr(), tensor.stride(), tensor.dtype
     return getattr(tensor, "__array_interface__", id(tensor))
+
+
+def check_no_adapter_beside(files: ModelFiles) -> None:
+    """Weights beside an adapter may be its base, or the result of merging it. Nothing in them says which."""
+    if files.folder and not files.is_adapter and files.find(ADAPTER_CONFIG):
+        raise ModelError(
+            f"{files.name} holds both a whole model's weights and an adapter, which may or may not be merged "
+            f"into them. Move {ADAPTER_CONFIG} and adapter_model.safetensors to a folder of their own, and "
+            "give the folder that you mean."
+        )
 
 
 def _shards(files: ModelFiles) -> list[Path]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from trueroll.core import ModelError
 from trueroll.models import ModelConfig, decoder
-from trueroll.models.adapter import split_by_expert
+from trueroll.models.expert_lora import split_by_expert, version_transposes
 
 
 class Source(NamedTuple):
@@ -135,8 +135,16 @@ def _adapted(name: str, module: Any, source: Source) -> Source:
     else:
         a, b = module.lora_embedding_B[key].T, module.lora_embedding_A[key].T
     if source.weight.ndim == 3:
-        a, b = split_by_expert(a, b, len(source.weight))
+        a, b = split_by_expert(a, b, len(source.weight), _peft_transposes())
     return source._replace(a=a, b=b, scale=float(module.scaling[key]))
+
+
+def _peft_transposes() -> bool:
+    import peft
+
+    if (transposes := version_transposes(peft.__version__)) is None:
+        _refuse(f"has LoRA on experts, whose layout PEFT {peft.__version__} may change", "Install a release")
+    return transposes
 
 
 def _refuse(fact: str, remedy: str) -> NoReturn:
