@@ -29,8 +29,12 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def found(folders, tmp_path_factory):
+    return findings(tmp_path_factory, "driver.py", *folders, json.dumps(PROMPT), json.dumps(PARAMS))
+
+
+def findings(tmp_path_factory, script, *arguments):
     log = tmp_path_factory.mktemp("verl") / "log"
-    command = [PYTHON, JOB / "driver.py", *folders, json.dumps(PROMPT), json.dumps(PARAMS)]
+    command = [PYTHON, JOB / script, *arguments]
     settings = {
         "VERL_USE_EXTERNAL_MODULES": "no_gpu,trueroll.verl.plugin",
         "PYTHONPATH": f"{JOB}:{Path(trueroll.__file__).parents[1]}",
@@ -48,7 +52,7 @@ def fresh(folder, max_tokens=8, **changes):
     return [sample.token_ids, sample.logprobs, sample.routing.ids.tolist()]
 
 
-def test_before_and_after_a_sync_it_samples_what_a_fresh_engine_does(found, folders):
+def test_before_and_after_a_sync_it_samples_what_a_fresh_int16_engine_does(found, folders):
     old, new = map(fresh, folders)
     assert old != new
     assert found["before"] == {"bits": old, "stop": "completed", "step": None}
@@ -60,9 +64,14 @@ def test_an_incomplete_sync_fails_and_changes_nothing(found):
     assert found["kept"] == found["before"]
 
 
-def test_full_determinism_repeats_a_request_and_keeps_a_group_diverse(found):
-    first, again, other = found["unseeded"]
-    assert first == again != other
+def test_under_full_determinism_samples_differ_and_a_second_run_repeats_each(folders, tmp_path_factory):
+    groups, again = (findings(tmp_path_factory, "default_trainer.py", folders[0]) for _ in range(2))
+    assert len({tuple(ids) for group in groups for ids in group}) == 12
+    assert again == groups
+
+
+def test_requests_differ_even_if_they_share_their_id(found):
+    assert len({tuple(sample["bits"][0]) for sample in found["unseeded"]}) == 3
 
 
 def test_an_abort_returns_the_partial_output_and_holds_or_rejects_later_requests(found, folders):

@@ -1,7 +1,6 @@
 """The Ray actor that holds one engine. Its methods have the names that verl calls."""
 
 import asyncio
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +13,7 @@ from trueroll.core import ModelError, Request, RequestError, Sample
 from trueroll.engine import Engine
 from trueroll.engine.transfer.staging import Arrays, StagedUpdate
 from trueroll.verl import settings
+from trueroll.verl.seeds import Seeds
 
 _NO_STEP = "default"  # The version of weights that came with no `global_steps`.
 
@@ -22,6 +22,7 @@ class EngineServer:
     def __init__(self, path: str, options: dict[str, Any], config: Any, mode: RolloutMode) -> None:
         self._engine = Engine(path, weight_version=_NO_STEP, **options)
         self._config, self._mode = config, mode
+        self._seeds = Seeds(config.seed)
         self._update: StagedUpdate | None = None
         self._is_open = True  # To new requests. Otherwise they wait, or are turned away.
         self._is_rejecting = False
@@ -50,9 +51,7 @@ class EngineServer:
             steps = {"global_steps": _step(version)}
             return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields=steps)
         if config.full_determinism and params.seed is None:
-            # The request's id is in it, or else all the samples of a prompt would be one.
-            digest = hashlib.sha256(repr((config.seed, version, request_id, ids)).encode()).digest()
-            params = replace(params, seed=int.from_bytes(digest[:7]))
+            params = replace(params, seed=self._seeds.next(version, request_id, ids))
         request = Request(ids, params, request_id=request_id, priority=priority)
         (sample,) = await self._engine.complete(request)
         return _output(sample, version, bool(sampling_params.get("logprobs")))

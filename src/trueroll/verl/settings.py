@@ -56,7 +56,8 @@ def engine_options(rollout: Any, device: str) -> dict[str, Any]:
     """`Engine`'s keywords. Those in `engine_kwargs.trueroll` win."""
     return {
         "device": device,
-        "dtype": rollout.dtype,
+        # bfloat16 is verl's own default, and so no sign of a choice. It would round small steps away.
+        "dtype": "int16" if rollout.dtype == "bfloat16" else rollout.dtype,
         "gpu_memory_utilization": rollout.gpu_memory_utilization,
         "max_model_len": rollout.max_model_len,
         "max_num_seqs": rollout.max_num_seqs,

@@ -4,31 +4,16 @@ import asyncio
 import json
 import sys
 
-import ray
-from hydra import compose, initialize_config_module
+from job import configured, run, start
 from verl.checkpoint_engine import CheckpointEngineManager
-from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.rollout.llm_server import LLMServerManager
 from verl.workers.rollout.replica import get_rollout_replica_class
-from worker import Worker
 
 old, new, prompt, params = sys.argv[1], sys.argv[2], *map(json.loads, sys.argv[3:])
 SETTINGS = [
-    f"model.path={old}",
-    "rollout.name=trueroll",
-    "rollout.dtype=int16",
-    "rollout.tensor_model_parallel_size=1",
-    "rollout.response_length=8",
     "rollout.enable_rollout_routing_replay=true",
-    "rollout.full_determinism=true",
     "rollout.checkpoint_engine.update_weights_bucket_megabytes=1",
 ]
-
-
-def configured(*settings):
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        return compose("ppo_trainer", [f"++actor_rollout_ref.{each}" for each in (*SETTINGS, *settings)])
 
 
 async def error_of(awaitable):
@@ -40,17 +25,13 @@ async def error_of(awaitable):
 
 
 async def replica_with(setting):
-    config = configured(setting).actor_rollout_ref
+    config = configured(old, setting).actor_rollout_ref
     get_rollout_replica_class("trueroll")(0, config.rollout, config.model)
 
 
 async def main():
-    config = configured()
-    worker = RayClassWithInitArgs(ray.remote(Worker), config=config.actor_rollout_ref, role="rollout")
-    workers = RayWorkerGroup(RayResourcePool([1], max_colocate_count=1), worker, device_name="cpu")
-    workers.join()
-    workers.init_model()
-    servers = await LLMServerManager.create(config, worker_group=workers)
+    config = configured(old, *SETTINGS)
+    workers, servers = await start(config)
     sync = omega_conf_to_dataclass(config.actor_rollout_ref.rollout.checkpoint_engine)
     manager, client = CheckpointEngineManager(sync, workers, servers.get_replicas()), servers.get_client()
 
@@ -99,17 +80,7 @@ async def main():
         "lora.merge": await error_of(replica_with("model.lora_rank=8")),
         "rms_norm_eps": await error_of(replica_with("model.override_config.rms_norm_eps=0.1")),
     }
-    print("FINDINGS" + json.dumps(found), flush=True)
+    return found
 
 
-ray.init(
-    num_cpus=2,
-    num_gpus=1,  # Ray only counts them.
-    include_dashboard=False,
-    object_store_memory=200 << 20,
-    _node_ip_address="127.0.0.1",
-)
-try:
-    asyncio.run(main())
-finally:
-    ray.shutdown()
+run(main)
