@@ -25,6 +25,7 @@ class BackendInfo:
     kind: str  # "trueroll" for our engine, else the upstreams' kind. For messages and records only.
     vocab_size: int
     max_model_len: int
+    length_flag: str | None = None  # The setting that would raise max_model_len, if one would.
     eos_token_ids: tuple[int, ...]
     logprobs_mode: LogprobsMode  # For requests that name none.
     convention: Convention = "vllm"  # The meaning that it gives settings natively.

@@ -16,12 +16,16 @@ class RequestError(TruerollError, ValueError):
 
 
 class ContextLengthError(RequestError):
-    """A prompt that leaves no room for output. NeMo Gym and NeMo RL match on the first sentence."""
+    """A prompt that leaves no room for output. NeMo Gym and NeMo RL match on the first sentence.
 
-    def __init__(self, length: int, limit: int, flag: str = "--max-model-len") -> None:
+    `flag` is the setting that would raise the limit. A model's own limit has none.
+    """
+
+    def __init__(self, length: int, limit: int, flag: str | None = None) -> None:
+        remedy = f"Shorten it or raise {flag}." if flag else "Shorten it."
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, your prompt contains "
-            f"{length} tokens, which leaves no room for output. Shorten it or raise {flag}."
+            f"{length} tokens, which leaves no room for output. {remedy}"
         )
         self.length = length
         self.limit = limit

@@ -73,7 +73,7 @@ class Request:
         if self.cache_salt is not None and not isinstance(self.cache_salt, str):
             raise refusal("cache_salt", self.cache_salt, "a string")
 
-    def check_fits(self, vocab_size: int, max_model_len: int, flag: str = "--max-model-len") -> None:
+    def check_fits(self, vocab_size: int, max_model_len: int, flag: str | None = None) -> None:
         """Refuse ids that the model lacks, and a prompt that leaves no room for output."""
         params = self.params
         if len(self.prompt_ids) + (params.max_tokens != 0) > max_model_len:

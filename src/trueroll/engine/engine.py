@@ -142,6 +142,7 @@ class Engine(Backend):
         self._info = BackendInfo(
             **facts,
             kind="trueroll",
+            length_flag=capacity.flag,
             reads_output_start=True,
             returns_mask_logprobs=True,
             returns_routed_experts=routing is not None,

@@ -25,7 +25,7 @@ def check_sizes(**sizes: int | None) -> None:
 @dataclass(frozen=True)
 class Capacity:
     max_model_len: int
-    flag: str  # The one that would raise max_model_len.
+    flag: str | None  # The setting that would raise max_model_len. None at the model's own limit.
     pages: PagePool
     windows: WindowPool | None
     slots: SlotPool | None
@@ -77,9 +77,14 @@ class Capacity:
                 tokens = min(_full_tokens(model, left, wanted), max(wanted, budget))
             if not model.kv_bytes_per_token:  # No memory bounds such pages, but their keys take some.
                 max_idle = max(_IDLE_TOKENS, in_windows, longest) // size
+        flag = None
+        if tokens < longest:
+            flag = f"--kv-cache-tokens (at most {affordable})" if budget < affordable else room.limit
+        elif longest < model.config.max_position_embeddings:
+            flag = f"--max-model-len (at most {model.config.max_position_embeddings})"
         return cls(
             max_model_len=min(longest, tokens),
-            flag="--kv-cache-tokens" if tokens < longest else "--max-model-len",
+            flag=flag,
             pages=PagePool(_pages(tokens, size), size, max_idle),
             windows=windows,
             slots=SlotPool(slots, _IDLE_STATES if on_use else None) if slots else None,

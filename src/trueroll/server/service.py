@@ -111,7 +111,7 @@ class Service:
     def check_prompt_length(self, token_ids: Sequence[int]) -> None:
         """Routes call this before each of what may be millions of ids is looked at."""
         if len(token_ids) > (limit := self.backend.info.max_model_len):
-            raise ContextLengthError(len(token_ids), limit)
+            raise ContextLengthError(len(token_ids), limit, self.backend.info.length_flag)
 
     async def generate(
         self,
