@@ -78,7 +78,7 @@ def whole_softmax(logits, batch):
 
 def stock_logprobs(model, batch, replay=True):
     """As trainers usually get them: all logits, then a softmax over the mask or the whole vocabulary."""
-    logits = model(**batch.model_inputs()).logits
+    logits = model(**batch.model_inputs(model)).logits
     return replay_logits(logits, batch).logprobs if replay else whole_softmax(logits, batch)
 
 
@@ -215,7 +215,7 @@ def ratios(quick):
                     # torch's bfloat16 is too slow on many CPUs to run at every step.
                     for dtype in ["float32", "bfloat16"] if step == steps - 1 else ["float32"]:
                         with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, dtype == "bfloat16"):
-                            logits = model(**batch.model_inputs()).logits
+                            logits = model(**batch.model_inputs(model)).logits
                         name = f"{kind}: transformers {dtype}"
                         found[f"{name}, replay"].append(
                             mismatch(replay_logits(logits, batch).logprobs, batch)

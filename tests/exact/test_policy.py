@@ -84,7 +84,7 @@ def test_the_whole_entropy_is_that_of_transformers_logits(folders):
     with start(folders["llama"], "float32") as engine:
         batch = RolloutBatch.from_samples(engine.generate(PROMPTS, params), params)
     scores = ExactPolicy(model, "float32")(batch, whole_entropy=True)
-    logits = model(**batch.model_inputs()).logits[:, :-1] / params.temperature
+    logits = model(**batch.model_inputs(model)).logits[:, :-1] / params.temperature
     theirs = torch.distributions.Categorical(logits=logits).entropy()[batch.loss_mask[:, 1:]]
     torch.testing.assert_close(scores.entropy[batch.loss_mask], theirs)
     assert same_bits(scores.logprobs, batch.logprobs)
@@ -138,7 +138,7 @@ def test_gradients_agree_with_transformers(folders, engine, family, lora, dtype,
     settings = [SETTINGS["penalties"], SETTINGS["whole"]]
     entries = [(turns, p) for p in settings for turns in converse(engine, PROMPTS, p)]
     batch = RolloutBatch.from_samples(*zip(*entries, strict=True))
-    theirs = gradients(model, replay_logits(model(**batch.model_inputs()).logits, batch))
+    theirs = gradients(model, replay_logits(model(**batch.model_inputs(model)).logits, batch))
     ours = gradients(model, ExactPolicy(model, dtype, threads=1)(batch))
     errors = {name: float((ours[name] - theirs[name]).norm() / theirs[name].norm()) for name in theirs}
     assert max(errors.values()) < tolerance, errors

@@ -93,7 +93,7 @@ def test_bits_are_the_engines_before_and_after_a_step(family, dtype, held, lora)
 def test_gradients_agree_with_transformers(family, lora):
     model, batch = load(family_folder(family)), made_up(80, 66, 5)
     model = adapted(model, lora_alpha=1) if lora else model
-    theirs = gradients(model, replay_logits(model(**batch.model_inputs()).logits, batch))
+    theirs = gradients(model, replay_logits(model(**batch.model_inputs(model)).logits, batch))
     ours = gradients(model, ExactPolicy(model, "float32", threads=1)(batch))
     assert worst_error(ours, theirs) < (2**-24 * 2000,)
 
@@ -119,7 +119,7 @@ def test_the_balancing_loss_is_transformers_and_checkpointing_changes_no_bit():
         return loss, found
 
     loss, plain = run()
-    torch.testing.assert_close(loss, model(**batch.model_inputs(), output_router_logits=True).aux_loss)
+    torch.testing.assert_close(loss, model(**batch.model_inputs(model), output_router_logits=True).aux_loss)
     model.activation_checkpointing_enable()
     _, checkpointed = run()
     assert all(same_bits(plain[name], checkpointed[name]) for name in plain)

@@ -46,7 +46,9 @@ def placed_policy(model, dtype, threads=1):
 def stock_scores(model, batch):
     """transformers' own forward pass, with the masks replayed."""
     base = model.get_base_model() if hasattr(model, "peft_config") else model
-    return replay_hidden(base.model(**batch.model_inputs()).last_hidden_state, base.lm_head.weight, batch)
+    return replay_hidden(
+        base.model(**batch.model_inputs(model)).last_hidden_state, base.lm_head.weight, batch
+    )
 
 
 def converse(engine, prompts, params, turns=2):

@@ -55,6 +55,9 @@ class Sample:
     # update. No single checkpoint gives the logprobs from there on.
     stale_kv_start: int | None = None
     lora_name: str | None = None  # The adapter that sampled it.
+    # As in the engine's BackendInfo, so that a trainer can tell whether it can replay the sample.
+    dtype: str | None = field(default=None, compare=False)
+    logits_processors: tuple[str, ...] = field(default=(), compare=False)
     text: str | None = None  # A view of the ids, added by trueroll.chat; backends leave it out.
     # From scoring with a seed: the id that the seed draws at each position, given the ids before it.
     redrawn_ids: list[int] | None = None

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from trueroll.chat import TextStream, Tokenizer
@@ -48,7 +49,7 @@ class SequenceGroup:
         stepwise: bool,
         weights: Weights,
     ) -> None:
-        self.spec, self.tokenizer, self.weights = spec, tokenizer, weights
+        self.spec, self.info, self.tokenizer, self.weights = spec, info, tokenizer, weights
         self.request = request = spec.request
         params, forced_ids = request.params, spec.forced_ids
         self.size = params.n if forced_ids is None else 1
@@ -89,7 +90,7 @@ class SequenceGroup:
     def samples(self) -> list[Sample]:
         if self.error:
             raise self.error
-        samples = [one.piece() for one in sorted(self.sequences, key=lambda one: one.state.index)]
+        samples = [sequence.piece() for sequence in sorted(self.sequences, key=attrgetter("state.index"))]
         self.release()
         return samples
 
@@ -215,6 +216,8 @@ class SampleSequence(Sequence):
             end,
             weight_versions=spans,
             lora_name=self.group.request.lora_name,
+            dtype=self.group.info.dtype,
+            logits_processors=self.group.info.logits_processors,
             stale_kv_start=first_stale - start if first_stale < end else None,
             prompt_logprobs=None if start else self.group.prompt_logprobs,
             cached_tokens=min(self.num_cached or 0, self.prompt_length),

@@ -40,6 +40,7 @@ _TURN = {
     "fork": pa.string(),
     "reward": pa.float64(),
     "logits_processors": pa.list_(pa.string()),
+    "dtype": pa.string(),
 }
 _SCHEMA = pa.schema(
     {
@@ -159,6 +160,7 @@ def _turn(turn: Turn, lost_routing: bool) -> Json:
         "fork": turn.fork,
         "reward": turn.reward,
         "logits_processors": list(turn.logits_processors),
+        "dtype": turn.dtype,
     }
 
 

@@ -1,6 +1,5 @@
 """Rollouts as padded or packed tensors."""
 
-import logging
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -22,8 +21,6 @@ from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.train.advantages import group_advantages
 from trueroll.train.edits import EditIndex, PlacedTurn
 from trueroll.train.turns import check_mask_recorded, replayable, turn_of
-
-_log = logging.getLogger("trueroll")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,6 +59,7 @@ class RolloutBatch:
     packed: bool
     _turns: Sequence[PlacedTurn] = field(repr=False)
     _edits: EditIndex | None = field(repr=False)
+    _dtypes: frozenset[str] = frozenset()  # Those that the turns were sampled in. Empty without `strict`.
 
     @classmethod
     def from_rollouts(
@@ -79,7 +77,8 @@ class RolloutBatch:
 
         `params` are the settings of turns that record none. `eos_token_ids` are needed to replay min_tokens
         where there is no mask. Without `strict`, logits processors and unrecorded masks are left out of the
-        replay instead of being refused, and turns of different adapters may share the batch.
+        replay instead of being refused, and so is routing that cannot be read. Turns of different adapters
+        may then share the batch, and an ExactPolicy of any dtype may score it.
         """
         if padding_side not in ("left", "right"):
             raise refusal("padding_side", padding_side, "left or right")
@@ -124,7 +123,8 @@ class RolloutBatch:
             starts = [i * width + (width - n) * (padding_side == "left") for i, n in enumerate(lengths)]
         size = width if packed else width * len(rows)
         columns, placed = _lay_out(rows, starts, size, pad_token_id, lora_names)
-        experts = _lay_out_experts(rows, starts, size)
+        experts = _lay_out_experts(rows, starts, size, strict)
+        dtypes = frozenset(turn.dtype for row in rows for turn in row.turns if turn.dtype and strict)
         widths = columns.pop("widths")
         return cls(
             **{name: column.view(-1, width) for name, column in columns.items()},
@@ -139,6 +139,7 @@ class RolloutBatch:
             group_ids=torch.tensor(group_ids),
             groups=tuple(groups),
             packed=packed,
+            _dtypes=dtypes,
             _turns=placed,
             _edits=EditIndex.of(
                 columns["input_ids"], placed, token_id_tuple("eos_token_ids", eos_token_ids or ())
@@ -198,8 +199,9 @@ class RolloutBatch:
         """
         return group_advantages(self.rewards, self.episode_ids, self.group_ids, normalize)
 
-    def model_inputs(self) -> dict[str, Any]:
-        """Arguments for a transformers model. It tells packed sequences apart by their positions."""
+    def model_inputs(self, model: Any = None) -> dict[str, Any]:
+        """Arguments for a transformers model. A packed batch needs the `model`, to check that it fits."""
+        self._check_packing(model)
         inputs = {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
         return inputs if self.packed else inputs | {"attention_mask": self.attention_mask.long()}
 
@@ -209,6 +211,29 @@ class RolloutBatch:
             k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | EditIndex)
         }
         return replace(self, **moved)
+
+    def _check_packing(self, model: Any) -> None:
+        """In transformers, attention tells packed sequences apart, but linear attention does not."""
+        if not self.packed or len(self) == 1:
+            return
+        if model is None:
+            raise RequestError(
+                "Not every model keeps packed sequences apart. Call batch.model_inputs(model), which checks."
+            )
+        config = getattr(model, "module", model).config.get_text_config()  # DDP's wrapper has no config.
+        if "linear_attention" in (getattr(config, "layer_types", None) or ()):
+            raise RequestError(
+                "transformers carries linear attention's state from one packed sequence into the next. "
+                "Make the batch with packed=False."
+            )
+
+    def _check_dtype(self, dtype: str) -> None:
+        if others := sorted(self._dtypes - {dtype}):
+            raise DataError(
+                f"The batch was sampled in {others[0]} and the policy computes in {dtype}, so their logprobs "
+                "would differ. Give both the same dtype, or make the batch with strict=False and correct the "
+                "gap with importance_weights."
+            )
 
     def _check(self, vocab_size: int) -> None:
         check_vocabulary("input_ids", int(self.input_ids[self.attention_mask].max()), vocab_size)
@@ -235,13 +260,17 @@ def _rewards(rows: Sequence[FlatRow]) -> Tensor:
     return rewards if overflows.any() else rewards.float()
 
 
-def _lay_out_experts(rows: Sequence[FlatRow], starts: Sequence[int], size: int) -> Tensor | None:
+def _lay_out_experts(
+    rows: Sequence[FlatRow], starts: Sequence[int], size: int, strict: bool
+) -> Tensor | None:
     shapes = {row.routed_experts.shape[1:] for row in rows if row.routed_experts is not None}
     if len(shapes) > 1 or any(row.lost_routing for row in rows):
-        _log.warning(
-            "batch.routed_experts is None: some rollouts' routed experts cannot be decoded, do not fit their "
-            "tokens, or have another shape. `trueroll verify` names the first two kinds."
-        )
+        if strict:
+            raise DataError(
+                "Some rollouts' routed experts cannot be decoded, do not fit their tokens, or have another "
+                "shape; `trueroll verify` names the first two kinds. Leave those rollouts out, or pass "
+                "strict=False for a batch without routed experts."
+            )
         return None
     if not shapes:
         return None

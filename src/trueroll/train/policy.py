@@ -76,6 +76,7 @@ class ExactPolicy(nn.Module):
             self._kernels, _ = self._open(config, device, self.dtype)
         batch = batch.to(device)
         batch._check(config.vocab_size)
+        batch._check_dtype(self.dtype)
         if (
             config.model_type == "phi3"
             and (longest := int(batch.lengths.max())) > config.max_position_embeddings

@@ -37,7 +37,7 @@ _IN_FORCE: WeakKeyDictionary[nn.Module, "RoutingReplay | None"] = WeakKeyDiction
 def replay_routing(
     model: nn.Module, batch: RolloutBatch, *, missing: Literal["refuse", "own"] = "refuse"
 ) -> Iterator["RoutingReplay"]:
-    """Inside the block, `model(**batch.model_inputs())` sends each token to `batch.routed_experts`.
+    """Inside the block, `model(**batch.model_inputs(model))` sends each token to `batch.routed_experts`.
 
     Padding and each sequence's last token, on which no logprob depends, take the model's own choice. Any
     other token without recorded routing is refused, or with `missing="own"` does likewise.
@@ -64,11 +64,7 @@ class RoutingReplay:
     def __init__(self, model: Any, batch: RolloutBatch) -> None:
         self._batch, self._routers = batch, _routers(model)
         config = model.config.get_text_config()
-        if batch.packed and len(batch) > 1 and "linear_attention" in getattr(config, "layer_types", ()):
-            raise RequestError(
-                "transformers carries linear attention's state from one packed sequence into the next. "
-                "Make the batch with packed=False."
-            )
+        batch._check_packing(model)
         self._ids = _recorded_ids(batch, self._routers, config.num_hidden_layers)
         last = batch.position_ids == batch.lengths[batch.sequence_ids] - 1
         matters = (batch.attention_mask & ~last).flatten()
@@ -114,7 +110,7 @@ class RoutingReplay:
         if len(own_ids) != len(self._replayed):
             raise RequestError(
                 f"The router got {len(own_ids)} tokens, and the batch has {len(self._replayed)}. "
-                "Run the model on batch.model_inputs()."
+                "Run the model on batch.model_inputs(model)."
             )
         ids = self._ids[layer].to(own_ids).where(self._replayed[:, None].to(own_ids.device), own_ids)
         self._overruled[layer] = (ids.sort().values != own_ids.sort().values).any(1).sum()
@@ -176,7 +172,7 @@ def _check_input(batch: RolloutBatch, _: nn.Module, inputs: tuple[Tensor, ...]) 
     if inputs and not torch.equal(inputs[0], batch.input_ids.to(inputs[0].device)):
         raise RequestError(
             "The model got other input_ids than the batch whose routing is replayed. Run it on "
-            "batch.model_inputs(), and make a batch for each micro-batch."
+            "batch.model_inputs(model), and make a batch for each micro-batch."
         )
 
 

@@ -26,6 +26,8 @@ def turn_of(sample: Sample, params: SamplingParams) -> Turn:
         routed_experts=sample.routed_experts,
         routing_shape=sample.routing_shape,
         lora_name=sample.lora_name,
+        dtype=sample.dtype,
+        logits_processors=sample.logits_processors,
         stale_kv_start=sample.stale_kv_start,
         params=replace(params, logprobs_mode=sample.logprobs_mode if drawn is None else "processed_logprobs"),
     )

@@ -14,7 +14,7 @@ import pytest
 from tests.support.collecting import write_jsonl
 from tests.support.experts import ENCODINGS, SHAPE, experts, sent
 from tests.support.turns import turn_after
-from trueroll.core import Routing, Sample, SamplingParams
+from trueroll.core import DataError, Routing, Sample, SamplingParams
 from trueroll.rollouts import Rollout, episode_rows, flatten
 from trueroll.train import RolloutBatch
 
@@ -152,8 +152,10 @@ def test_stored_routing_that_cannot_be_aligned_is_kept_and_named(
     assert trueroll("export", path, "--out", out)[0] == 0
     [record] = pq.read_table(out).to_pylist()
     assert (record["routed_experts"], json.loads(record["turns"][1]["undecoded_experts"])) == (None, second)
-    assert RolloutBatch.from_rollouts([row]).routed_experts is None
-    assert "undecoded_experts" in caplog.text and "batch.routed_experts is None" in caplog.text
+    assert "undecoded_experts" in caplog.text
+    with pytest.raises(DataError, match="routed experts cannot be decoded"):
+        RolloutBatch.from_rollouts([row])
+    assert RolloutBatch.from_rollouts([row], strict=False).routed_experts is None
 
 
 def test_stored_routing_that_runs_past_a_stop_string_is_cut(tmp_path, trueroll):

@@ -78,7 +78,7 @@ def batch_of(routings, encoding="npy", **layout):
 
 
 def logprobs(model, batch):
-    return replay_logits(model(**batch.model_inputs()).logits, batch).logprobs[batch.loss_mask]
+    return replay_logits(model(**batch.model_inputs(model)).logits, batch).logprobs[batch.loss_mask]
 
 
 def gradients(model, values):
@@ -99,7 +99,7 @@ def taken(model, batch):
         for name, module in model.named_modules()
         if name.endswith(".experts")
     ]
-    model(**batch.model_inputs())
+    model(**batch.model_inputs(model))
     for hook in hooks:
         hook.remove()
     return [ids[:-1].numpy() for ids in seen[batch.attention_mask.flatten()].split(batch.lengths.tolist())]
