@@ -2,15 +2,18 @@
 
 import csv
 import logging
+import math
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from trueroll.collect.columns import Columns, column_key
+from trueroll.collect.quotes import QuoteCheck, has_unescaped_quote, is_quoted
 from trueroll.core import DataError
 from trueroll.rollouts.jsonfile import MAX_ROW_CHARS, Broken, undecoded
 
@@ -18,7 +21,6 @@ _log = logging.getLogger("trueroll")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # Lines.
 _LOCAL_NUMBER = re.compile(r"[-+]?(?:\d[\d. ]*,\d+|[1-9]\d{0,2}\.\d{3})")  # 3,5 and 1.234
-_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 _TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum):?", re.IGNORECASE)
 _FIGURE = re.compile(r"[-+($€£]*\d[\d.,' ]*[%)$€£]?|=[A-Z]+\(.*\)")  # Or the formula for one.
 
@@ -29,7 +31,7 @@ class _Header(NamedTuple):
     line: int  # From 1.
     delimiter: str
     names: list[str]  # Up to the last column that has one.
-    quoted: bool
+    text: str
 
 
 class CsvFile:
@@ -44,7 +46,11 @@ class CsvFile:
         self._header = self._find_header(head)
         self._body = chain(head[self._header.line :], lines)
         self._keys = [*map(column_key, self._header.names)]
-        self._noted_trimming = self._noted_swallowing = False
+        # pandas and spreadsheets save a cell's outer spaces without quotes. A person who pads cells with
+        # spaces pads the header too.
+        names = self._header.text.rstrip("\r\n").split(self._header.delimiter)
+        self._is_padded = any(name != name.strip() for name in names)
+        self._sums = [0.0] * len(self._keys)  # Of each column's numbers so far.
         if twice := [key for key, count in Counter(self._keys).items() if key and count > 1]:
             raise DataError(
                 f"{self._place(self._header.line)}: two columns are named {twice[0]!r}. Rename one."
@@ -62,10 +68,19 @@ class CsvFile:
                 yield line, cells
             elif not any(cells) or _trim_end([*map(column_key, cells)]) == self._keys:
                 continue  # Joined files repeat their header.
-            elif self._is_total(cells):
-                _log.warning("%s: skipped a row of totals.", self._place(line))
-            else:
+            elif not self._is_total(cells):
+                self._add_to_sums(cells)
                 yield line, self._row(cells)
+            elif self._could_be_task(cells):
+                yield (
+                    line,
+                    Broken(
+                        "this may be a task or a row of totals, though it does not add up the rows above; "
+                        "if it is a task, save the file as JSONL"
+                    ),
+                )
+            else:
+                _log.warning("%s: skipped a row of totals.", self._place(line))
 
     def _find_header(self, head: list[str]) -> _Header:
         """The first line that names a prompt column, unless it is a title above another that does."""
@@ -74,7 +89,7 @@ class CsvFile:
         if header is None:
             first = next((line.strip() for line in head if line.strip()), None)
             if first is None:
-                return _Header(len(head), ",", [], False)
+                return _Header(len(head), ",", [], "")
             raise DataError(
                 f"{self._path} is not JSON, and none of its first {_HEADER_WITHIN} lines is a CSV header "
                 f"with a column named {' or '.join(sorted(self._prompts))}; it begins {first!r:.120}. "
@@ -83,84 +98,95 @@ class CsvFile:
         return next((later for later in headers if _is_title(header, later, head)), header)
 
     def _records(self, lines: Iterable[str]) -> Iterator[Record]:
-        source: list[str] = []  # The lines of the record that is being read.
+        quotes = QuoteCheck(self._header.text, self._header.delimiter, len(self._keys))
+        source: list[str] = []
+        line = self._header.line + 1
+        try:
+            for written in self._written_cells(lines, source):
+                cells = [self._cell(*entry) for entry in enumerate(written)]
+                problem = quotes.problem(line, source, written)
+                if len(source) > 1 and not problem and not self._fits(cells):
+                    problem = (
+                        f"quotes join lines {line} to {line + len(source) - 1} into a row of {len(cells)} "
+                        f"cells, and the header has {len(self._keys)}; inside quotes, write a quote as two"
+                    )
+                yield line, Broken(problem) if problem else cells
+                if problem:
+                    return
+                line += len(source)
+        except csv.Error as error:
+            reach = f" by line {line + len(source) - 1}" if len(source) > 1 else ""
+            yield (
+                line,
+                Broken(f"the quotes do not pair up{reach} ({error}); inside quotes, write a quote as two"),
+            )
+        finally:  # --limit stops the reading early.
+            if doubt := quotes.doubt():
+                _log.warning("%s: %s.", self._path, doubt)
+
+    def _written_cells(self, lines: Iterable[str], source: list[str]) -> Iterator[list[str]]:
+        """Each record's cells with their quotes and spaces, which `csv` drops. `source` holds its lines."""
 
         def remembered() -> Iterator[str]:
             for text in lines:
                 source.append(text)
                 yield text
 
-        reader = csv.reader(
-            remembered(), delimiter=self._header.delimiter, skipinitialspace=True, strict=True
-        )
-        line = self._header.line + 1
-        try:
-            for cells in reader:
-                self._note_swallowed_rows(line, source)
-                yield line, self._trimmed(line, cells, "".join(source))
-                line += len(source)
-                source.clear()
-        except csv.Error as error:
-            yield line, Broken(f"the quotes do not pair up ({error}); inside quotes, write a quote as two")
+        delimiter = self._header.delimiter
+        for cells in csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            text, written, end = "".join(source), [], 0
+            for cell in cells:
+                start = end
+                while text.startswith(" ", end):
+                    end += 1
+                end += len(cell) + (cell.count('"') + len('""') if text.startswith('"', end) else 0)
+                written.append(text[start:end])
+                end += len(delimiter)
+            yield written
+            source.clear()
 
-    def _note_swallowed_rows(self, line: int, source: list[str]) -> None:
-        """Two stray quotes make valid CSV of the rows between them, so this can only be suspected."""
-        if self._noted_swallowing or len(source) < 2 or len(self._keys) < 2:
-            return
-        if all(self._fits(text.strip("\r\n").split(self._header.delimiter)) for text in source):
-            self._noted_swallowing = True
-            _log.warning(
-                "%s: quotes join %d lines into one task, though each looks like a row. If they are rows, put "
-                "each cell that holds a quote inside quotes, and write its quote as two.",
-                self._place(line),
-                len(source),
-            )
+    def _cell(self, place: int, written: str) -> str:
+        if not is_quoted(written):
+            return self._unquoted_cell(place, written)
+        text = written.lstrip(" ")[1:-1].replace('""', '"')
+        return re.sub(r"\r\n?", "\n", text) if text.strip() else ""
 
-    def _trimmed(self, line: int, cells: list[str], source: str) -> list[str]:
-        """Space inside quotes is the cell's own, and space outside is padding. `csv` does not say which."""
-        trimmed, start = [], 0
-        for place, cell in enumerate(cells):
-            padding = start
-            while source.startswith(" ", start):
-                start += 1
-            if source.startswith('"', start):
-                start += len(cell) + cell.count('"') + len('""')
-                trimmed.append(re.sub(r"\r\n?", "\n", cell) if cell.strip() else "")
-            else:
-                start += len(cell)
-                trimmed.append(self._unpadded(line, place, source[padding:start]))
-            start += len(self._header.delimiter)
-        return trimmed
-
-    def _unpadded(self, line: int, place: int, cell: str) -> str:
-        text = cell.strip()
-        is_prompt = place < len(self._keys) and self._keys[place] in self._prompts
-        if is_prompt and text and text != cell and not self._noted_trimming:
-            self._noted_trimming = True
-            _log.warning("%s: spaces around prompts are dropped, unless inside quotes.", self._place(line))
-        return text
+    def _unquoted_cell(self, place: int, written: str) -> str:
+        text = written.strip()
+        is_answer = place < len(self._keys) and self._keys[place] in self._answers
+        return text if self._is_padded or is_answer or not text else written
 
     def _tsv_records(self) -> Iterator[Record]:
         """Spreadsheets and pandas quote TSV as they quote CSV. To other programs a quote is only text.
 
-        A file is of the second kind if each of its lines is a whole row and some quote encloses no cell.
+        A file is of the second kind if each of its lines is a whole row, and it cannot be of the first.
         """
         with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogatepass", newline="") as copy:
-            all_whole, stray_quote = True, False
+            all_whole = True
             for text in self._body:
                 copy.write(text)
                 cells = [cell.strip() for cell in text.split("\t")]
                 if any(cells) and not self._is_total(cells):
                     all_whole &= self._fits(cells) and not self._is_indented(cells)
-                    stray_quote |= any('"' in cell and not _QUOTED.fullmatch(cell) for cell in cells)
             copy.seek(0)
-            if self._header.quoted or not (all_whole and stray_quote):
+            quotes_are_text = all_whole and '"' not in self._header.text and not self._escapes_quotes(copy)
+            copy.seek(0)
+            if not quotes_are_text:
                 yield from self._records(copy)
                 return
-            _log.warning("%s: each line is a row, and quotes are read as text.", self._path)
             for line, text in enumerate(copy, self._header.line + 1):
                 cells = text.rstrip("\r\n").split("\t")
-                yield line, [self._unpadded(line, *entry) for entry in enumerate(cells)]
+                yield line, [self._unquoted_cell(*entry) for entry in enumerate(cells)]
+
+    def _escapes_quotes(self, lines: Iterable[str]) -> bool:
+        try:
+            records = (written for written in self._written_cells(lines, []) if "".join(written).strip())
+            return all(
+                not has_unescaped_quote(written) and (self._fits(written) or self._is_total(written))
+                for written in records
+            )
+        except csv.Error:
+            return False
 
     def _is_indented(self, cells: list[str]) -> bool:
         """Code inside a quoted cell, whose leading tab looks like an empty first column."""
@@ -171,8 +197,21 @@ class CsvFile:
         return len(cells) >= width and not any(cells[width:])
 
     def _is_total(self, cells: list[str]) -> bool:
-        label, *rest = filter(None, cells)
-        return bool(_TOTAL.fullmatch(label.strip())) and all(map(_FIGURE.fullmatch, rest))
+        label, *rest = filter(None, (cell.strip() for cell in cells))
+        return bool(_TOTAL.fullmatch(label)) and all(map(_FIGURE.fullmatch, rest))
+
+    def _could_be_task(self, total: list[str]) -> bool:
+        """Whether a row that looks like totals has a prompt, and no figure that adds up its column."""
+        has_prompt = any(cell and key in self._prompts for key, cell in zip(self._keys, total, strict=False))
+        for cell, column_sum in zip(total, self._sums, strict=False):
+            if cell.startswith("=") or math.isclose(_number(cell), column_sum):
+                return False
+        return has_prompt
+
+    def _add_to_sums(self, cells: list[str]) -> None:
+        for place, number in enumerate(map(_number, cells[: len(self._sums)])):
+            if math.isfinite(number):
+                self._sums[place] += number
 
     def _row(self, cells: list[str]) -> dict[str, str] | Broken:
         delimiter = self._header.delimiter
@@ -208,7 +247,7 @@ def _as_header(number: int, line: str, prompts: set[str]) -> _Header | None:
     names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
     if prompts.isdisjoint(map(column_key, names)):
         return None
-    return _Header(number, delimiter, _trim_end(names), '"' in line)
+    return _Header(number, delimiter, _trim_end(names), line)
 
 
 def _is_title(first: _Header, later: _Header, head: list[str]) -> bool:
@@ -219,6 +258,13 @@ def _is_title(first: _Header, later: _Header, head: list[str]) -> bool:
         return too_wide_for_a_row and not between
     set_apart = bool(between) and not "".join(between).strip()
     return too_wide_for_a_row or set_apart
+
+
+def _number(cell: str) -> float:
+    """NaN for text."""
+    with suppress(ValueError):
+        return float(cell.replace(",", ""))
+    return math.nan
 
 
 def _trim_end(cells: list[str]) -> list[str]:

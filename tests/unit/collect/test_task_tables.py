@@ -11,6 +11,7 @@ import pytest
 from xopen import xopen
 
 from trueroll.collect.tasks import TaskFile
+from trueroll.core import DataError
 
 WORDS = [
     *["prompt", "answer", "question", "Total", "a", "né", "日本", "🙂", "7", "-3", "NaN", "null", "{}"],
@@ -53,7 +54,7 @@ def as_csv(chance, header, rows):
     if chance.random() < 0.3:
         table = [[chance.choice(["My tasks", "Prompt"]), *blank], ["", *blank], *table]
     if chance.random() < 0.3:
-        table.append(["Total", *blank[1:], "12"])
+        table.append(["Total", *blank[1:], "=SUM(C2:C9)"])
     return "".join(map(line, table)).replace("\n", end)
 
 
@@ -112,7 +113,8 @@ def test_a_table_in_any_dialect_reads_back_as_the_same_tasks(tmp_path, dialect):
         ("Question\nSaved today\n\nprompt,answer\na,1\n", [("a", "1")]),
         ("Question\n\nprompt\na\n", [("a", None)]),
         ("Kind,prompt\nid,prompt,answer\n0,a,1\n", [("a", "1")]),
-        ('prompt\tanswer\n"Open\t1\nb\t2\nSay 5"\t3\n', [('"Open', "1"), ("b", "2"), ('Say 5"', "3")]),
+        ('prompt\tanswer\n"Open\t1\nA 5" nail\t2\n', [('"Open', "1"), ('A 5" nail', "2")]),
+        ("prompt,answer\n    x = ,1 \nSay: ,2\n", [("    x = ", "1"), ("Say: ", "2")]),
         ('prompt\tanswer\n"Hi" she said\t1\n"Bye"\t2\n', [('"Hi" she said', "1"), ('"Bye"', "2")]),
         ('prompt\tanswer\n"Say ""hi"""\t1\n', [('Say "hi"', "1")]),
         ('answer\tprompt\n1\t"def f():\n\treturn 1"\n', [("def f():\n\treturn 1", "1")]),
@@ -131,11 +133,69 @@ def test_a_row_of_totals_is_no_task_and_is_reported(tmp_path, caplog, total):
     assert "line 4: skipped a row of totals" in caplog.text
 
 
-def test_quotes_that_join_whole_rows_are_pointed_out(tmp_path, caplog):
-    assert read_text(tmp_path, 'prompt,answer\n"Two\nlines",1\n') == [("Two\nlines", "1")]
+def test_a_total_in_the_prompts_column_is_skipped_only_if_it_adds_up(tmp_path):
+    assert read_text(tmp_path, "prompt,answer\na,1\nb,2.5\nTotal,3.50\n") == [("a", "1"), ("b", "2.5")]
+    for text in ("prompt,answer\nHouse,5\nSum,3\nTree,4\n", "prompt\nHouse\nTotal\n"):
+        with pytest.raises(DataError, match="line 3: this may be a task or a row of totals"):
+            read_text(tmp_path, text)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt,answer\n"Hi,1\nplain,2\nHe is 5",3\nlast,4\n',
+        'prompt,answer\n"Hi,1\n\nHe is 5",3\n',
+        'prompt,answer\n"Hi, Bob,1\nWell, well,2\nHe is 5",3\n',
+        'prompt,answer\n"Add 7 to 93,100\nAdd 1 to 199,200\nHe is 5",3\n',
+        'prompt, answer\n"Hi, 1\nplain, 2\nHe is 5", 3\n',
+        'prompt,answer\nHi,"1\nplain,2\nHow tall?,5"\n',
+        'id;prompt;answer\n0;"Hi;1\n1;plain;2\n2;He is 5";3\n',
+        'prompt\tanswer\n"Open\t1\nb\t2\nSay 5"\t3\n',
+        'prompt,answer\n"Hi,1\nplain,2\nHow tall?,5"\n',
+        'prompt\n"Hi\nplain\nHe is 5"\nA 2" nail\n',
+    ],
+)
+def test_stray_quotes_that_join_rows_are_refused_with_their_lines(tmp_path, text, end):
+    with pytest.raises(DataError, match="quotes join lines 2 to 4 "):
+        read_text(tmp_path, text.replace("\n", end))
+
+
+def test_stray_quotes_that_do_not_pair_up_are_refused_with_their_lines(tmp_path):
+    with pytest.raises(DataError, match="line 2: the quotes do not pair up by line 4"):
+        read_text(tmp_path, 'prompt\n"Hi\nplain\nA 2" nail\n')
+
+
+def test_lines_that_quotes_join_in_a_lone_column_are_named(tmp_path, caplog):
+    """pandas saves one task of three lines as these very bytes, so they cannot be refused."""
+    assert len(read_text(tmp_path, 'prompt\n"Hi\nplain\nHe is 5"\nlast\n')) == 2
+    assert "quotes join lines 2 to 4 into one task" in caplog.text
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("end", ["\n", "\r\n"])
+@pytest.mark.parametrize("columns", [["prompt"], ["prompt", "answer"], ["answer", "prompt"]])
+def test_cells_of_several_lines_read_as_they_were_saved(tmp_path, delimiter, end, columns):
+    prompts = [
+        "Two\nlines",
+        "Hello, Bob\nHow are you, Bob",
+        "def f(a,b):\n    return g(a,b)",
+        "def f():\n\treturn 1",
+        "He has 1,000 apples.\nHow many are 2,000 more?",
+        "Add these:\n1,2\n3,4\nReply in digits.",
+        'She said "hi",then\nleft,sadly',
+    ]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", delimiter=delimiter, lineterminator=end)
+    writer.writeheader()
+    writer.writerows({"prompt": prompt, "answer": "x"} for prompt in prompts)
+    assert [prompt for prompt, _ in read_text(tmp_path, text.getvalue())] == prompts
+
+
+@pytest.mark.parametrize("header", ['"prompt","answer"\n', "prompt,answer\r\n"])
+def test_a_cell_that_looks_like_rows_reads_if_its_quotes_are_shown_to_be_meant(tmp_path, caplog, header):
+    assert read_text(tmp_path, f'{header}"1,2\n3,4",10') == [("1,2\n3,4", "10")]
     assert not caplog.text
-    assert len(read_text(tmp_path, 'prompt,answer\n"Hi,1\nplain,2\nHe is 5",3\n')) == 1
-    assert "line 2: quotes join 3 lines into one task" in caplog.text
 
 
 def test_columns_that_only_look_wrong_are_read(tmp_path):
