@@ -16,6 +16,7 @@ from trueroll.collect.options import REQUEST_SETTINGS, RunOptions
 from trueroll.collect.policy import Policy, Reply
 from trueroll.collect.rewards import Rule
 from trueroll.collect.tasks import Task
+from trueroll.collect.timeouts import StalledError
 from trueroll.collect.world import World
 from trueroll.core import ContextLengthError, DataError
 from trueroll.core.items import Json, text_of, to_flat_tools, to_items
@@ -37,10 +38,6 @@ class Agent:
         self._worker = Worker(run.timeout)
         self._stamps = stamps(task, repeat)
         self._episode = f"{run.seed}/{task.index}/{repeat}"
-        self._env: Any = None
-        self._messages = task.messages
-        self._turns: list[Turn] = []
-        self._tail: list[Json] = []  # The messages after the last reply.
         self._request = dict(task.request)
         for theirs, ours in REQUEST_SETTINGS.items():
             if theirs in self._request and ours in run.sampling:
@@ -49,6 +46,15 @@ class Agent:
             self._request["tools"] = to_flat_tools(list(policy.tools.values()))
 
     async def rows(self, first: Reply, notes: Json) -> list[Json]:
+        while True:  # This ends, since each stall uses up an attempt of the rollout that caused it.
+            with suppress(StalledError):
+                return await self._play(first, notes)
+
+    async def _play(self, first: Reply, notes: Json) -> list[Json]:
+        self._env: Any = None
+        self._messages = self._task.messages
+        self._turns: list[Turn] = []
+        self._tail: list[Json] = []  # The messages after the last reply.
         try:
             await self._open()
             end = await self._converse(first)
@@ -83,7 +89,8 @@ class Agent:
     async def _close(self) -> None:
         try:
             if isinstance(self._env, Environment):
-                await self._worker.call(self._env.close)
+                with suppress(StalledError):  # The row does not depend on this call.
+                    await self._worker.call(self._env.close)
         finally:
             self._worker.close()
 
@@ -117,9 +124,9 @@ class Agent:
             ]
         said = await self._ask(self._env.step) if isinstance(self._env, Environment) else None
         said = [{"role": "user", "content": said}] if isinstance(said, str) else said or []
-        if not isinstance(said, list) or not all(isinstance(one, dict) for one in said):
+        if not isinstance(said, list) or not all(isinstance(entry, dict) for entry in said):
             raise DataError(f"step returned {said!r:.60}; return text, a list of messages or None")
-        if any(one.get("role") == "assistant" for one in said):
+        if any(entry.get("role") == "assistant" for entry in said):
             raise DataError("step returned an assistant message; only the model writes those")
         return said
 

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
+from trueroll.collect.timeouts import TimeLimit
 from trueroll.core import RequestError
 
 
@@ -55,10 +56,6 @@ def _import_file(path: Path) -> ModuleType:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def timed_out(name: str, timeout: float | None) -> TimeoutError:
-    return TimeoutError(f"{name} took over {timeout:g} s; --timeout allows more")
 
 
 class SignalUseError(RequestError):
@@ -105,24 +102,24 @@ class Worker:
         self._jobs: SimpleQueue[Any] | None = None
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        limit = TimeLimit(getattr(function, "__qualname__", "a call"), self.timeout)
+
         async def run() -> Any:
             if inspect.iscoroutinefunction(function):
-                return await function(*arguments)
-            result = await asyncio.wrap_future(self._submit(function, arguments))
-            return await result if inspect.isawaitable(result) else result
+                result = function(*arguments)
+            else:
+                result = await asyncio.wrap_future(self._submit(function, arguments))
+            return await limit.on_loop(result) if inspect.isawaitable(result) else result
 
-        return await self.wait(run(), getattr(function, "__qualname__", "a call"))
+        try:
+            return await limit.enforce(run())
+        finally:
+            if limit.expired:
+                self.close()  # The thread may hang, so later calls get a new one.
 
     async def wait(self, call: Awaitable[Any], name: str) -> Any:
-        limit = asyncio.timeout(self.timeout)
-        try:
-            async with limit:
-                return await call
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            self.close()  # That thread is lost; later calls get a new one.
-            raise timed_out(name, self.timeout) from None
+        limit = TimeLimit(name, self.timeout)
+        return await limit.enforce(limit.on_loop(call))
 
     def close(self) -> None:
         if self._jobs is not None:

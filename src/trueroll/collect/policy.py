@@ -8,7 +8,8 @@ from typing import NamedTuple
 from trueroll.chat import Tokenizer, add_text, next_prompt
 from trueroll.collect.options import RunOptions, TaskOptions
 from trueroll.collect.tasks import Task
-from trueroll.core import Backend, BackendError
+from trueroll.collect.timeouts import loop_use
+from trueroll.core import Backend, BackendError, Request, Sample
 from trueroll.core.items import Json, to_chat_tools
 from trueroll.core.messages import read_message
 from trueroll.rollouts import Turn
@@ -73,7 +74,7 @@ class Policy:
             routing_key=routing_key,
             return_routed_experts=self._run.routed_experts,
         )
-        samples = await self._backend.complete(request)
+        samples = await self._complete(request)
         finished = [sample.index for sample in samples if sample.finish_reason in ("stop", "length")]
         if finished != list(repeats):
             raise BackendError("The backend aborted the request.")
@@ -97,3 +98,13 @@ class Policy:
             )
             replies.append(Reply(turn, message))
         return replies
+
+    async def _complete(self, request: Request) -> list[Sample]:
+        """An upstream's time-out can expire while a reward blocks the loop. It is then asked again."""
+        while True:
+            overruns = loop_use.overruns
+            try:
+                return await self._backend.complete(request)
+            except BackendError:
+                if loop_use.overruns == overruns:
+                    raise

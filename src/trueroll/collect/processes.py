@@ -17,7 +17,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trueroll.collect.calls import Worker, describe, load_object, timed_out
+from trueroll.collect.calls import Worker, describe, load_object
+from trueroll.collect.timeouts import TimeLimit
 from trueroll.core.resources import usable_cores
 from trueroll.core.worker_process import WorkerEndedError, WorkerProcess
 
@@ -41,13 +42,11 @@ class ProcessPool:
         process = await self._free_process()
         started = time.monotonic()
         try:
-            reply = await asyncio.wait_for(process.ask(*arguments), timeout)
+            reply = await TimeLimit(self._name, timeout).enforce(process.ask(*arguments))
             result, error, cpu_seconds = pickle.loads(reply)
-        except BaseException as failure:
+        except BaseException:
             self._processes.discard(process)
             process.kill()
-            if isinstance(failure, TimeoutError):
-                raise timed_out(self._name, timeout) from None
             raise
         self._computes = cpu_seconds > (time.monotonic() - started) / 20
         self._idle.put_nowait(process)

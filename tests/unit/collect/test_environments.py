@@ -1,7 +1,6 @@
 """Multi-turn runs: Python environments, and the faults of a resources server."""
 
 import asyncio
-import json
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,17 +13,6 @@ from trueroll.rollouts import flatten, read_rollouts
 
 GUESSING = ("--env", f"{EXAMPLES / 'guessing.py'}:Guessing")
 TASK = {"prompt": "Guess.", "secret": 3}
-
-
-@pytest.fixture
-def env(monkeypatch):
-    """The flags that name a class defined in a test."""
-
-    def flags(cls):
-        monkeypatch.setattr(json, "env_under_test", cls, raising=False)
-        return "--env", "json:env_under_test"
-
-    return flags
 
 
 def in_turn(*replies, **info):
