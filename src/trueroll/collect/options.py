@@ -2,23 +2,25 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from trueroll.core import Grammar, RequestError, SamplingParams
+from pydantic import ValidationError
+
+from trueroll.core import RequestError, SamplingParams
 from trueroll.core.call import ModelCall
-from trueroll.core.items import Json, to_chat_tools
+from trueroll.core.items import Json
 from trueroll.core.params import is_integer, refusal
+from trueroll.protocols.responses import ResponsesRequest
+from trueroll.protocols.sampling import SamplingFields
 
 # A request's name for a setting: ours.
 REQUEST_SETTINGS = {"max_output_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
-_NEEDS_STORED_STATE = (
-    "previous_response_id",
-    "conversation",
-    "prompt",
-    "context_management",
-    "max_tool_calls",
-)
+# Fields that the server has no need to refuse, and that a rollout would not follow.
+_REFUSED = {
+    "max_tool_calls": "use --max-turns",
+    "required_prefix_token_ids": "put the whole conversation in `input`",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,47 +56,49 @@ class RunOptions:
 
 @dataclass(frozen=True)
 class TaskOptions:
-    """What a Responses request asks for, read as NeMo Gym's model server reads it."""
+    """What a task's request asks for, as /v1/responses reads it."""
 
     params: SamplingParams
-    call: ModelCall  # Without messages and tools.
+    call: ModelCall
 
     @classmethod
     def of(cls, request: Json) -> Self:
-        if name := next((name for name in _NEEDS_STORED_STATE if name in request), None):
-            raise RequestError(f"{name} is not supported; put the whole conversation in `input`.", name)
-        metadata = json_object("metadata", request.get("metadata"))
-        body = json_object("metadata.extra_body", metadata.get("extra_body"))
-        kwargs = json_object("metadata.chat_template_kwargs", metadata.get("chat_template_kwargs"))
-        kwargs = json_object("chat_template_kwargs", body.pop("chat_template_kwargs", None)) | kwargs
-        if effort := json_object("reasoning", request.get("reasoning")).get("effort"):
-            kwargs.setdefault("reasoning_effort", effort)
-        named = {ours: request[theirs] for theirs, ours in REQUEST_SETTINGS.items() if theirs in request}
-        call = ModelCall(
-            messages=(),
-            template_variables=kwargs,
-            parallel_tool_calls=request.get("parallel_tool_calls") is not False,
-        )
-        choice = request.get("tool_choice", "auto")
-        if choice in ("auto", "none", "required"):
-            call = replace(call, tool_mode=choice)
-        elif isinstance(choice, dict) and choice.get("name") in _names(request):
-            call = replace(call, tool_mode="required", tool_names=[choice["name"]])
-        else:
-            raise refusal("tool_choice", choice, "auto, none, required or one of the task's functions")
-        text = json_object("text", request.get("text"))
-        grammar = _grammar(json_object("text.format", text.get("format")))
-        if grammar and call.tool_mode != "required":
-            # Not the call's answer_format, which would allow tool calls too: seeded rollouts keep their bits.
-            named["grammar"] = grammar
-        return cls(replace(_extra_body(body), **named) if named or body else _NEUTRAL, call)
+        for name in sorted(_REFUSED.keys() & request.keys()):
+            raise RequestError(f"{name} is not supported; {_REFUSED[name]}.", name)
+        try:
+            body = ResponsesRequest.model_validate(_with_metadata_lifted(request))
+        except ValidationError as error:
+            raise _first_refusal(error, request) from None
+        call = body.to_call()
+        if call.tool_names is not None:
+            call.forced_tools()  # Refuses a name that none of the task's tools has.
+        overrides = call.overrides | {"logprobs": None}  # A row has no place for the alternatives.
+        return cls(body.to_params(return_sampling_mask=True, **overrides), call)
 
 
-_NEUTRAL = SamplingParams()
+def _first_refusal(error: ValidationError, request: Json) -> RequestError:
+    first = error.errors()[0]
+    if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+        return cause
+    path = [str(key) for key in first["loc"]]
+    if path and path[0] not in request:
+        path.insert(0, "metadata.extra_body")
+    return RequestError(f"{'.'.join(path)}: {first['msg'].removeprefix('Value error, ').rstrip('.')}.")
 
 
-def _names(request: Json) -> list[str]:
-    return [tool["function"]["name"] for tool in to_chat_tools(request.get("tools"))]
+def _with_metadata_lifted(request: Json) -> Json:
+    """NeMo Gym keeps vLLM's fields in `metadata`, and its model server moves them to the top of the body."""
+    metadata = json_object("metadata", request.get("metadata"))
+    extra_body = json_object("metadata.extra_body", metadata.get("extra_body"))
+    variables = (
+        json_object("metadata.extra_body.chat_template_kwargs", extra_body.pop("chat_template_kwargs", None))
+        | json_object("metadata.chat_template_kwargs", metadata.get("chat_template_kwargs"))
+        | json_object("chat_template_kwargs", request.get("chat_template_kwargs"))
+    )
+    for name in sorted(extra_body.keys() - SamplingFields.model_fields.keys()):
+        remedy = SamplingFields.refused.get(name, "remove it")
+        raise RequestError(f"metadata.extra_body.{name} is not supported; {remedy}.", name)
+    return extra_body | request | {"metadata": metadata, "chat_template_kwargs": variables}
 
 
 def json_object(name: str, value: object) -> Json:
@@ -106,31 +110,3 @@ def json_object(name: str, value: object) -> Json:
     if not isinstance(parsed, dict):
         raise refusal(name, value, "a JSON object")
     return {key: entry for key, entry in parsed.items() if entry is not None}
-
-
-def _grammar(wanted: Json) -> Grammar | None:
-    kind = wanted.get("type", "text")
-    if kind not in ("text", "json_object", "json_schema"):
-        raise refusal("text.format.type", kind, "text, json_object or json_schema")
-    schema = json_object("text.format.schema", wanted.get("schema")) or {"type": "object"}
-    return None if kind == "text" else Grammar("json_schema", json.dumps(schema))
-
-
-def _extra_body(body: Json) -> SamplingParams:
-    if not body:
-        return _NEUTRAL
-    from pydantic import ValidationError  # Slow to import, and seldom needed.
-
-    from trueroll.protocols.sampling import SamplingFields
-
-    for name in sorted(body.keys() - SamplingFields.model_fields.keys()):
-        remedy = SamplingFields.refused.get(name, "remove it")
-        raise RequestError(f"metadata.extra_body.{name} is not supported; {remedy}.", name)
-    try:
-        return SamplingFields.model_validate(body).to_params(return_sampling_mask=True)
-    except ValidationError as error:
-        first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ").rstrip(".")
-        raise RequestError(
-            f"{'.'.join(['metadata.extra_body', *map(str, first['loc'])])}: {reason}."
-        ) from None

@@ -248,19 +248,20 @@ def grammar_of(collect, **fields):
     return backend.requests[0].params.grammar
 
 
-def test_a_format_beside_tools_stays_a_plain_schema(collect):
-    assert grammar_of(collect, **AS_JSON) == Grammar("json_schema", '{"type": "object"}')
+def test_a_format_beside_tools_leaves_room_for_a_call(collect):
+    schema = Grammar("json_schema", '{"type": "object"}')
+    assert grammar_of(collect, **AS_JSON) == call_grammar(tokenizer("qwen2_5"), [COUNT], True, schema)
 
 
 @pytest.mark.parametrize(
     ("fields", "parallel"),
     [
-        ({"tool_choice": COUNT}, True),
-        ({"tool_choice": COUNT, "parallel_tool_calls": False}, False),
+        ({"tool_choice": COUNT}, False),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, False),
         ({"tool_choice": "required", **AS_JSON}, True),
     ],
 )
-def test_forced_calls_are_parallel_unless_the_task_says_otherwise(collect, fields, parallel):
+def test_a_named_function_is_called_once_and_required_calls_may_be_parallel(collect, fields, parallel):
     assert grammar_of(collect, **fields) == call_grammar(tokenizer("qwen2_5"), [COUNT], parallel)
 
 
