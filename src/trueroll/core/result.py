@@ -1,9 +1,7 @@
 """The one result type. A stream is made of the same type: each piece holds only its own tokens."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Self
 
@@ -104,7 +102,7 @@ class Sample:
     def head(self, count: int) -> Self:
         """The first `count` tokens, with everything that is aligned to them.
 
-        Routed experts that cannot be decoded cannot be cut either, so a shorter sample has none.
+        Routed experts that cannot be decoded cannot be cut either, so that raises BackendError.
         """
         kept = len(self.token_ids[:count])
         experts = self.routed_experts
@@ -112,7 +110,7 @@ class Sample:
             routing = self.routing
             experts = None if routing is None else routing.until(routing.end - dropped).encode()
             if kept and routing is None and self.routed_experts is not None:
-                _warn_of_dropped_experts()
+                raise _unaligned_experts("cut short, as at a stop string")
         stale = self.stale_kv_start
         return replace(
             self,
@@ -173,11 +171,11 @@ class Sample:
         return [cls.join(by_index[index]) for index in sorted(by_index)]
 
 
-@cache  # Once is enough.
-def _warn_of_dropped_experts() -> None:
-    logging.getLogger("trueroll").warning(
-        "A sample was shortened, as at a stop string, and lost its routed experts: they are in no known "
-        "encoding, or lack their shape, so they cannot be cut."
+def _unaligned_experts(change: str) -> BackendError:
+    return BackendError(
+        f"A sample was {change}, and its routed experts cannot be aligned with its tokens: they are in no "
+        "known encoding, lack their shape or leave positions out. Give the gateway a model whose config has "
+        "num_hidden_layers and num_experts_per_tok, or sample without routed experts."
     )
 
 
@@ -203,8 +201,13 @@ def _join_experts(pieces: Sequence[Sample]) -> Any:
     joined, *rest = (pieces[place].routing for place in places)
     for later in rest:
         joined = None if joined is None or later is None else joined.continued_by(later)
-    # Parts that cannot be joined leave the last one's, which covers the whole sample by itself.
-    return pieces[places[-1]].routed_experts if joined is None else joined.encode()
+    if joined is not None:
+        return joined.encode()
+    # The last part covers the whole sample, but it has routed the earlier tokens with its own weights.
+    weights = {(span.version, span.fingerprint) for piece in pieces for span in piece.weight_versions}
+    if len(weights) > 1:
+        raise _unaligned_experts("resumed on other weights")
+    return pieces[places[-1]].routed_experts
 
 
 def _join_spans(pieces: Sequence[Sample]) -> list[WeightSpan]:

@@ -3,8 +3,6 @@
 import base64
 import io
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +12,7 @@ import pytest
 from tests.support.collecting import write_jsonl
 from tests.support.experts import ENCODINGS, SHAPE, experts, sent
 from tests.support.turns import turn_after
-from trueroll.core import DataError, Routing, Sample, SamplingParams
+from trueroll.core import BackendError, DataError, Routing, Sample, SamplingParams, WeightSpan
 from trueroll.rollouts import Rollout, episode_rows, flatten
 from trueroll.train import RolloutBatch
 
@@ -79,7 +77,8 @@ def test_what_is_not_routing_is_passed_on_whole_and_never_cut(value):
     sample = piece([7, 8, 9], value)
     assert sample.routing is None
     assert sample.head(3).routed_experts == sample.routed_experts_as("npy") == value
-    assert sample.head(2).routed_experts is None
+    with pytest.raises(BackendError, match="routed experts cannot be aligned"):
+        sample.head(2)
 
 
 def test_bare_int32_is_not_read_without_its_shape():
@@ -167,9 +166,7 @@ def test_stored_routing_that_runs_past_a_stop_string_is_cut(tmp_path, trueroll):
     assert trueroll("verify", path)[0] == 0
 
 
-def test_a_process_says_once_that_it_dropped_routing():
-    script = (
-        f"from trueroll.core import Sample; one = {piece([7, 8, 9], 'opaque')!r}; one.head(2); one.head(1)"
-    )
-    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
-    assert said.count("lost its routed experts") == 1
+def test_parts_from_two_weight_versions_are_not_given_the_last_parts_routing():
+    parts = [replace(piece([7], "opaque"), weight_versions=[WeightSpan(version, 0, 1)]) for version in "01"]
+    with pytest.raises(BackendError, match="resumed on other weights"):
+        Sample.join(parts)
