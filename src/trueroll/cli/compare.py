@@ -13,7 +13,7 @@ Json = dict[str, Any]
 _VERDICTS = {
     "better": "B is better.",
     "worse": "B is worse.",
-    "unclear": "No clear change: the interval of the change in reward includes 0.",
+    "unclear": "No clear change: the interval of the change includes 0, or fewer than six tasks changed.",
     "too_few_tasks": "Too few tasks to tell: an interval takes six.",
     "unscored": "No task has a reward in both runs.",
 }

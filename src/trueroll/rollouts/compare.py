@@ -195,7 +195,7 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
         "paired_by": paired_by,
         "tasks": len(pairs),
         "scored_tasks": len(scored),
-        "verdict": _verdict(metrics.get("reward")),
+        "verdict": _verdict(metrics.get("reward"), sum(change["a"] != change["b"] for change in changes)),
         "metrics": metrics,
         "better_tasks": sum(change["b"] > change["a"] for change in changes),
         "worse_tasks": sum(change["b"] < change["a"] for change in changes),
@@ -256,11 +256,13 @@ def _metric(
         raise DataError("The rewards are too large to average. Scale them down.") from None
 
 
-def _verdict(reward: Json | None) -> str:
+def _verdict(reward: Json | None, changed_tasks: int) -> str:
     if reward is None:
         return "unscored"
     if reward["change"]["low"] is None:
         return "too_few_tasks"
+    if changed_tasks < FEWEST_TASKS:  # Tasks that did not change narrow the interval, but are no evidence.
+        return "unclear"
     if reward["change"]["low"] > 0:
         return "better"
     return "worse" if reward["change"]["high"] < 0 else "unclear"

@@ -72,6 +72,14 @@ def test_pairing_finds_a_small_gain_among_tasks_that_differ_much(compare):
     assert compare(scored(before), scored(after[:5]), "--json")["verdict"] == "too_few_tasks"
 
 
+@pytest.mark.parametrize(("risen", "verdict"), [(4, "unclear"), (6, "better")])
+def test_a_few_tasks_that_changed_among_many_that_did_not_prove_nothing(compare, risen, verdict):
+    """Four tasks all move one way by chance once in eight times."""
+    report = compare(scored([[0]] * 20), scored([[1]] * risen + [[0]] * (20 - risen)), "--json")
+    assert report["metrics"]["reward"]["change"]["low"] > 0
+    assert report["verdict"] == verdict
+
+
 def test_pass_at_k_the_tasks_that_changed_and_what_is_left_out(compare):
     failure = [{"_ng_failure_class": "timeout"}]
     a, b = scored([[0, 0], [1, 0], [None, None], [1, 1]]), scored([[1, 1], [0, 0], [1, 1]])
