@@ -31,6 +31,7 @@ def view(
 
     from trueroll.chat import Tokenizer
     from trueroll.rollouts import read_rollouts
+    from trueroll.rollouts.permissions import umask_like
     from trueroll.viewer.page import Source, write_page
 
     notes: list[str] = []
@@ -61,7 +62,8 @@ def view(
                 Source(name, verifier.check(rollouts) if verifier else ((r, None) for r in rollouts))
             )
         vocabulary = vocabulary or (verifier.tokenizer if verifier else None)
-        count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=all_notes())
+        with umask_like(paths):
+            count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=all_notes())
     for note in all_notes():
         print(note, file=sys.stderr)
     print(f"Wrote {count:,} rollouts to {out}")

@@ -7,7 +7,7 @@ twice changes nothing, so a kill at any point is harmless.
 
 import json
 import os
-import shutil
+import stat
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps, loads, whole_lines
+from trueroll.rollouts.permissions import narrow
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.writer import RolloutWriter, writing
 
@@ -70,9 +71,9 @@ class LateScores:
 class LateLog:
     """The recorder's side. Thread-safe."""
 
-    def __init__(self, rollouts: Path, folder: Path) -> None:
+    def __init__(self, writer: RolloutWriter, folder: Path) -> None:
         self.path = folder / _NAME
-        self._rollouts = rollouts
+        self._writer, self._rollouts = writer, writer.path
         self._lock = threading.Lock()
         # What the file's first `_indexed` bytes hold. It stays empty until a score is late.
         self._uses, self._indexed = _Uses(), 0
@@ -99,7 +100,7 @@ class LateLog:
 
     def add(self, episode: str, score: Score) -> None:
         """For the episode that `turn_count` last found."""
-        with self._lock, RolloutWriter(self.path) as log:
+        with self._lock, RolloutWriter(self.path, beside=self._writer) as log:
             log.mend()
             log.append([{"episode": episode, "use": self._uses.counts[episode], **score.to_json()}])
 
@@ -120,6 +121,8 @@ class LateLog:
     def _rewrite(self, path: Path, late: LateScores) -> None:
         partial = path.with_name(f".{path.name}.partial")
         try:
+            partial.unlink(missing_ok=True)  # A kill may have left one with other permissions.
+            partial.touch(0o600)
             with path.open("rb") as old, partial.open("wb") as new:
                 for line in old:
                     if score := late.of(_parsed(line)):
@@ -129,7 +132,11 @@ class LateLog:
                     new.write(line)
                 new.flush()
                 os.fsync(new.fileno())
-            shutil.copymode(path, partial)
+            record = path.stat()
+            with suppress(OSError):
+                os.chown(partial, -1, record.st_gid)  # Before the mode, which would open it to our own group.
+            partial.chmod(stat.S_IMODE(record.st_mode))
+            narrow(partial, record)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

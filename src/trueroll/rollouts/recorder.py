@@ -22,6 +22,7 @@ from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps, loads, whole_lines
 from trueroll.rollouts.late import LateLog
+from trueroll.rollouts.permissions import make_folder_like, narrow, open_like
 from trueroll.rollouts.rows import FORMAT, check_format, episode_rows, is_torn_row
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields
@@ -43,7 +44,7 @@ class Recorder:
     def __init__(self, path: str | Path) -> None:
         self._writer = RolloutWriter(path)
         self._folder = journal_folder(self._writer.path)
-        self._late = LateLog(self._writer.path, self._folder)
+        self._late = LateLog(self._writer, self._folder)
         self._lock = threading.RLock()  # Briefly, for the fields below.
         self._appending = threading.Lock()  # For the rollout file; taken after a journal's lock.
         self._journal_locks: WeakValueDictionary[Path, AbstractContextManager[Any]] = WeakValueDictionary()
@@ -155,7 +156,9 @@ class Recorder:
     def _note(self, path: Path, entry: Json) -> None:
         data = dumps(entry)
         with self._journal_lock(path), self._watched(path, len(data)), writing(path):
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            record = self._writer.stat()  # Its permissions may have changed since the last turn.
+            narrow(self._folder, record)
+            fd = open_like(path, os.O_WRONLY | os.O_APPEND, record)
             try:
                 append_whole(fd, data)
             finally:
@@ -185,7 +188,9 @@ class Recorder:
     def _recover(self) -> None:
         check_appendable(self._writer.path)
         with writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
+            make_folder_like(self._folder, self._writer.stat())
+            if self._late.path.exists():
+                narrow(self._late.path, self._writer.stat())
             for path in journal_paths(self._folder):
                 if (span := written_span(path)) is None:
                     continue

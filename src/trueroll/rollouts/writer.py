@@ -11,16 +11,22 @@ from typing import Self
 from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps, loads
+from trueroll.rollouts.permissions import open_like
 
 
 class RolloutWriter:
     """Appends to a JSONL file, which it creates if need be and locks until `close`. It never overwrites."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, beside: "RolloutWriter | None" = None) -> None:
+        """A file that is written `beside` another is no wider in its permissions."""
         self.path = Path(path)
         with writing(self.path):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._fd = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
+            if beside is None:
+                self._fd = os.open(self.path, flags, 0o666)
+            else:
+                self._fd = open_like(self.path, flags, beside.stat())
         if not stat.S_ISREG(os.fstat(self._fd).st_mode):
             os.close(self._fd)
             raise DataError(f"{self.path} is not a regular file. Give the path of a .jsonl file.")
@@ -38,7 +44,10 @@ class RolloutWriter:
 
     @property
     def size(self) -> int:
-        return os.fstat(self._fd).st_size
+        return self.stat().st_size
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self._fd)
 
     def append(self, rows: Sequence[Json]) -> None:
         """On return the rows survive a kill of this process. If the write fails, none of them is left."""
