@@ -60,7 +60,7 @@ class Verifier:
             report.add(Problem("cut_short", note))
 
         rollouts = read_rollouts(path, on_error=on_error, on_note=report.note, on_cut_short=on_cut_short)
-        for _ in self.check(rollouts):
+        for _ in self.check(_text_only(rollouts)):
             on_progress(report.rows)
         if report.with_model and broken and path.is_file():
             spans = [span for rollout in _trimmed(path, broken) for span in self._spans(rollout)]
@@ -105,6 +105,8 @@ class Verifier:
                 )
 
     def _spans(self, rollout: Rollout) -> Iterator[Span]:
+        if rollout.non_text:  # The viewer shows such a row without a gap.
+            return
         for place, turn in enumerate(rollout.turns):
             try:
                 params = replay_settings(rollout, turn, self._assumed)
@@ -175,6 +177,12 @@ class Verifier:
             report.add(problem)
         elif not positions:
             report.note("Routed experts are checked only by the engine, and where they have its shape.")
+
+
+def _text_only(rollouts: Iterable[Rollout]) -> Iterator[Rollout]:
+    for rollout in rollouts:
+        rollout.require_text()
+        yield rollout
 
 
 def _weight_spans(turn: Turn) -> Iterator[WeightSpan]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -28,6 +29,7 @@ from trueroll.core import DataError, RequestError
 from trueroll.core.items import (
     ALL_TOKEN_FIELDS,
     Json,
+    non_text,
     text_of,
     to_flat_tools,
     to_items,
@@ -40,7 +42,7 @@ from trueroll.rollouts.rows import NewerFormatError, check_format
 
 _MAX_DEPTH = 100
 _SURROGATE = "its text holds half of a surrogate pair, which is no character"
-_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
+_MEDIA_COLUMN = re.compile(r"(image|video|audio)(_url|_path|_file)?s?|multi_modal_(data|inputs)")
 # What a collector or a verifier adds to a task.
 _RESULT_KEYS = (
     "response",
@@ -226,7 +228,7 @@ class TaskFile:
 
 def _refuse_media(row: Json) -> None:
     for name, value in row.items():
-        if column_key(name) in _MEDIA_COLUMNS and value and not is_missing(value):
+        if _MEDIA_COLUMN.fullmatch(column_key(name)) and value and not is_missing(value):
             raise DataError(f"it has {name!r}, and multimodal tasks are not supported")
 
 
@@ -270,6 +272,8 @@ def _input(prompt: Cell) -> list[Json]:
 def _chat_messages(given: list[Any]) -> list[Message]:
     """As the chat route reads them. In a row, though, an assistant's parts join with nothing between."""
     read = read_messages(given)
+    if found := non_text("messages", given):
+        raise DataError(f"{found}, and multimodal tasks are not supported")
     for place, (first, second) in enumerate(pairwise(read)):
         only_adds_calls = not (second.content or second.reasoning)
         if first.role == second.role == "assistant" and not only_adds_calls:
@@ -314,7 +318,7 @@ def _identity(row: Json, raw: Json) -> bytes:
     metadata = json_object("metadata", request.get("metadata"))
     body = json_object("metadata.extra_body", metadata.get("extra_body"))
     request["metadata"] = metadata | {"extra_body": body | {"seed": None}}
-    return _digest(request if _is_rollout(raw) else row | {REQUEST: request})
+    return _digest([request, row.get("answer")] if _is_rollout(raw) else row | {REQUEST: request})
 
 
 def _digest(value: object) -> bytes:

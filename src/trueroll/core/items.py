@@ -17,6 +17,19 @@ TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_prob
 ALL_TOKEN_FIELDS = (*TOKEN_FIELDS, "sampling_mask", "routed_experts")
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
+_MEDIA_WORDS = ("image", "audio", "video", "file", "screenshot")
+# Keys under which clients attach media to a message, or to a part that has no type.
+_MEDIA_KEYS = (
+    "image",
+    "images",
+    "image_url",
+    "audio",
+    "audios",
+    "input_audio",
+    "video",
+    "videos",
+    "video_url",
+)
 
 
 def to_messages(items: object, instructions: object = None) -> list[Json]:
@@ -27,6 +40,8 @@ def to_messages(items: object, instructions: object = None) -> list[Json]:
     reply: Json | None = None  # The assistant message that is still taking items.
     for name, item in _objects("input", items):
         kind = item.get("type") or "message"
+        if key := _media_key(item):
+            raise RequestError(f"{name} has {key!r}. Multimodal input is not supported; use text only.", name)
         if kind == "function_call_output":
             content = _content(f"{name}.output", item.get("output"))
             call_id = _string(name, item, "call_id")
@@ -151,6 +166,37 @@ def _functions(tools: object) -> list[Json]:
 def text_of(content: object, name: str = "content") -> str:
     """A string, or the text of a list of parts, joined with nothing between."""
     return content if isinstance(content, str) else "".join(_texts(name, content or []))
+
+
+def non_text(name: str, items: Sequence[Json]) -> str | None:
+    """A clause that names the first image, file, sound or other content that token ids cannot stand for."""
+    for place, item in enumerate(items):
+        holders: dict[str, object] = {f"{name}[{place}]": item}
+        for key in ("content", "output", "outputs"):
+            if isinstance(parts := item.get(key), list):
+                holders |= {f"{name}[{place}].{key}[{index}]": part for index, part in enumerate(parts)}
+            else:
+                holders[f"{name}[{place}].{key}"] = parts
+        for where, holder in holders.items():
+            if not isinstance(holder, dict):
+                continue
+            kind = holder.get("type")
+            if kind is not None and not _is_text_type(str(kind), is_item=holder is item):
+                return f"{where} has the type {kind!r:.40}"
+            if media := _media_key(holder):
+                return f"{where} has {media!r}"
+    return None
+
+
+def _is_text_type(kind: str, is_item: bool) -> bool:
+    """Items of many types hold only text, as a search's call does. Few types of part do."""
+    if is_item:
+        return kind == "file_search_call" or not any(word in kind for word in _MEDIA_WORDS)
+    return kind in (*_TEXT_PARTS, "thinking", "reasoning", "logs")
+
+
+def _media_key(holder: Mapping[str, Any]) -> str | None:
+    return next((key for key in _MEDIA_KEYS if holder.get(key)), None)
 
 
 def _content(name: str, content: object) -> str | list[Json]:

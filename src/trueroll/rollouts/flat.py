@@ -38,6 +38,7 @@ class FlatRow:
 
 def flatten(rollout: Rollout) -> list[FlatRow]:
     """One sequence per run of contiguous turns: one for a row of ours, none for a row without token ids."""
+    rollout.require_text()
     for turn in rollout.turns:
         if not all(abs(logprob) <= _FLOAT32_MAX for logprob in turn.logprobs):
             raise DataError(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from trueroll.core import DataError, RequestError
-from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, text_of
+from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of
 from trueroll.rollouts.jsonfile import Broken, json_rows, open_text
 from trueroll.rollouts.late import LateScores
 from trueroll.rollouts.recorder import Journal, journal_folder, journal_paths, written_span
@@ -62,7 +62,10 @@ class Rollout:
             turns = _turns(given, output, typed(request, "tools", list) or [], header)
         except RequestError as error:
             raise DataError(str(error).rstrip(".")) from None
-        task_index = _index(row.get("_ng_task_index"))
+        task = row.get("_ng_task_index")
+        task_index = _index(task)
+        # A label that is no index still says which rollouts are attempts at one task.
+        task_name = str(task_index) if task_index is not None else _label(task)
         return cls(
             row=row,
             line=line,
@@ -72,7 +75,7 @@ class Rollout:
             reward=float(reward) if reward is not None and math.isfinite(to_float(reward)) else None,
             task_index=task_index,
             rollout_index=_index(row.get("_ng_rollout_index")),
-            group=typed(header, "group", str) or (None if task_index is None else str(task_index)),
+            group=typed(header, "group", str) or task_name,
             episode=typed(header, "episode", str),
             branch=typed(header, "branch", int) or 0,
             branches=typed(header, "branches", int) or 1,
@@ -90,8 +93,30 @@ class Rollout:
     @property
     def extra(self) -> Json:
         """The task's, the verifier's and the episode's own keys."""
-        ours = (*FORMAT_KEYS, "mask_sample", "_ng_task_index", "_ng_rollout_index")
+        indices = [
+            key for key in ("_ng_task_index", "_ng_rollout_index") if _index(self.row.get(key)) is not None
+        ]
+        ours = (*FORMAT_KEYS, "mask_sample", *indices)
         return {key: value for key, value in self.row.items() if key not in ours}
+
+    @property
+    def has_reply(self) -> bool:
+        """Whether the model wrote anything, with token ids or without."""
+        acted = any(item.get("type") in ("reasoning", "function_call") for item in self.output)
+        return acted or any(_last_text([item], "assistant") for item in self.output)
+
+    @property
+    def non_text(self) -> str | None:
+        """Names the first image, file or sound. The model saw it, and the ids hold only placeholders."""
+        return non_text("input", self.input) or non_text("response.output", self.output)
+
+    def require_text(self) -> None:
+        if found := self.non_text:
+            rollout = f"the rollout on line {self.line}" if self.line else "a rollout"
+            raise DataError(
+                f"In {rollout}, {found}. Multimodal rollouts are not supported: their token ids do not hold "
+                "all that the model saw. Remove those rows."
+            )
 
     @property
     def text(self) -> str:
@@ -113,8 +138,18 @@ def _last_text(items: list[Json], role: str) -> str:
 
 
 def _index(value: object) -> int | None:
-    """A client's `extra` can put anything under Gym's names. What is no index stays in `row` alone."""
+    """pandas makes floats of a column with gaps, and a table may hold text. All else stays in `extra`."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
+        value = int(value)
     return value if type(value) is int and -(2**63) <= value < 2**63 else None
+
+
+def _label(value: object) -> str | None:
+    if type(value) not in (str, int):
+        return None
+    return str(value).encode(errors="backslashreplace").decode() or None  # Parquet takes no lone surrogate.
 
 
 def _turns(given: list[Json], output: list[Json], tools: list[Json], header: Json) -> list[Turn]:

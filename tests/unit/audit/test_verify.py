@@ -313,3 +313,12 @@ def test_memory_does_not_grow_with_the_file(rows, tmp_path, tiny_model):
         verifier.verify(path, lambda _: sizes.append(sys.getallocatedblocks()))
     # A batch has under 350 of these rows. Keeping the 700 in between would take 70,000 objects.
     assert max(sizes[-350:]) - max(sizes[350:700]) < 3000
+
+
+def test_a_row_with_an_image_is_refused_and_not_blamed_on_the_weights(engine, rows, tmp_path, capsys):
+    message = {"role": "user", "content": [{"type": "input_image", "image_url": "a.png"}]}
+    rows[1]["responses_create_params"]["input"] = [message]
+    path = write_jsonl(tmp_path / "r.jsonl", rows)
+    status, said = run(capsys, "verify", path, "--model", engine.info.model)
+    assert (status, "line 2, input[0].content[0] has the type 'input_image'" in said) == (2, True)
+    assert run(capsys, "view", path, "--model", engine.info.model)[0] == 0

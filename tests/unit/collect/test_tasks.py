@@ -133,6 +133,19 @@ def gym(**request):
         ('{"prompt": "a", "images": ["a.png"]}', "'images', and multimodal"),
         ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "'image_url'. Multimodal"),
         (gym(input=[{"role": "user", "content": [{"type": "input_image"}]}]), "'input_image'. Multimodal"),
+        (gym(input=[{"role": "user", "content": [{"type": "input_file"}]}]), "'input_file'. Multimodal"),
+        (gym(input=[{"role": "user", "content": "a", "images": ["a.png"]}]), "'images'. Multimodal"),
+        (
+            gym(
+                input=[{"type": "function_call_output", "call_id": "c", "output": [{"type": "input_audio"}]}]
+            ),
+            "'input_audio'. Multimodal",
+        ),
+        ('{"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}', "images"),
+        ("prompt,image_url\nWhat is it?,a.png\n", "'image_url', and multimodal"),
+        (gym(tool_choice={"type": "function", "name": "absent"}), "tool_choice is 'absent'"),
+        (gym(text={"format": {"type": "json_schema"}}), "has no schema"),
+        (gym(max_tool_calls=2), "use --max-turns"),
         (gym(temperature=-1), "temperature is -1"),
         (gym(previous_response_id="r"), "previous_response_id is not supported"),
         (gym(metadata={"extra_body": '{"logits_processors": ["a:B"]}'}), "cannot name code"),
@@ -173,6 +186,11 @@ def test_a_null_is_an_absent_key(tmp_path):
 def test_a_token_limit_that_pandas_made_a_float_is_whole(tmp_path):
     [task] = read_bytes(tmp_path, gym(max_output_tokens=20.0))
     assert repr(task.request["max_output_tokens"]) == "20"
+
+
+def test_rollouts_without_an_index_are_two_tasks_if_their_answers_differ(tmp_path):
+    rows = [json.loads(gym()) | {"response": {}, "answer": answer} for answer in "aab"]
+    assert [task.row["answer"] for task in read(write_jsonl(tmp_path / "old.jsonl", rows))] == ["a", "b"]
 
 
 def test_the_limit_counts_tasks_and_not_their_rollouts(tmp_path):

@@ -1,0 +1,85 @@
+"""Nothing that is written beside a record, or made from it, is wider than the record."""
+
+import os
+import stat
+from pathlib import Path
+
+import pytest
+
+from tests.support.collecting import write_jsonl
+from tests.support.rows import gym_row
+from tests.support.turns import turn_after
+from trueroll.rollouts import Recorder
+from trueroll.rollouts.score import Score
+
+
+@pytest.fixture(autouse=True)
+def usual_umask():
+    earlier = os.umask(0o022)
+    yield
+    assert os.umask(earlier) == 0o022
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def record_everything(recorder):
+    """Leaves a late reward and a journal in the folder."""
+    for episode in ("closed", "open"):
+        recorder.add_turn(episode, turn_after(None, 0))
+    recorder.finish("closed")
+    recorder.score_late("closed", Score(1.0))
+
+
+@pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o600, 0o700), (0o640, 0o750), (0o644, 0o755)])
+def test_the_folder_and_the_rewritten_file_follow_the_record(tmp_path, monkeypatch, file_mode, folder_mode):
+    path, folder = tmp_path / "r.jsonl", tmp_path / "r.jsonl.open"
+    path.touch(file_mode)
+    modes_while_written, fsync = [], os.fsync
+
+    def watched(fd):
+        modes_while_written.append(stat.S_IMODE(os.fstat(fd).st_mode))
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", watched)
+    with Recorder(path) as recorder:
+        record_everything(recorder)
+        assert (mode(folder), [mode(entry) for entry in folder.iterdir()]) == (folder_mode, [file_mode] * 2)
+    assert mode(path) == file_mode
+    assert {written & ~file_mode for written in modes_while_written} == {0}
+
+
+def test_a_record_that_is_narrowed_later_takes_its_folder_along(tmp_path):
+    path, folder = tmp_path / "r.jsonl", tmp_path / "r.jsonl.open"
+    with Recorder(path) as recorder:
+        recorder.add_turn("open", turn_after(None, 0))
+        path.chmod(0o600)
+        record_everything(recorder)
+        assert (mode(folder), [mode(entry) for entry in folder.iterdir()]) == (0o700, [0o600] * 2)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file to any group.")
+@pytest.mark.parametrize("may_join", [True, False])
+def test_the_records_group_permissions_go_to_no_other_group(tmp_path, monkeypatch, may_join):
+    def refuse(*_):
+        raise PermissionError
+
+    (path := tmp_path / "r.jsonl").touch(0o640)
+    os.chown(path, -1, 4242)
+    if not may_join:
+        monkeypatch.setattr(os, "chown", refuse)
+    expected = (0o640, 4242) if may_join else (0o600, os.getegid())
+    with Recorder(path) as recorder:
+        record_everything(recorder)
+        assert {(mode(entry), entry.stat().st_gid) for entry in Path(f"{path}.open").iterdir()} == {expected}
+    assert (mode(path), path.stat().st_gid) == expected
+
+
+@pytest.mark.parametrize("command", ["export", "view"])
+@pytest.mark.parametrize("file_mode", [0o600, 0o644])
+def test_exports_and_pages_follow_the_record(tmp_path, trueroll, command, file_mode):
+    path = write_jsonl(tmp_path / "r.jsonl", [gym_row(([1], [2], [-0.5]))])
+    path.chmod(file_mode)
+    assert trueroll(command, path, "--out", tmp_path / "out")[0] == 0
+    assert mode(tmp_path / "out") == file_mode
