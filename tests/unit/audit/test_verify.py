@@ -85,8 +85,8 @@ def relabelled(rows, dtype, arithmetic):
 
 
 def test_rows_are_held_to_the_arithmetic_that_they_name(rows, verify):
-    report = verify(relabelled(rows, "int16", 2), "--allow-rounding")
-    assert (report["exit"], report["scorers"]) == (1, ["the engine in int16"])
+    report = verify(relabelled(rows, "bfloat16", 1), "--allow-rounding")
+    assert (report["exit"], report["scorers"]) == (1, ["the engine in bfloat16"])
 
 
 def test_rows_of_a_later_dtype_are_measured_in_the_one_given(rows, verify):
