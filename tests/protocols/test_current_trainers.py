@@ -23,6 +23,7 @@ from tests.support.families import FAMILIES, family_folder, family_tensors
 from tests.support.routes import GENERATE, outcome_of, request_for
 from tests.support.served import serve_process, serving
 from tests.support.tiny import write_tiny_model
+from tests.support.versions import skip_if_redefined
 from trueroll import Request, SamplingParams
 from trueroll.core import ModelError
 from trueroll.core.control import ControlCall
@@ -231,6 +232,7 @@ def is_buffer(name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_named_parameters_are_a_whole_update_for_every_family(family, tmp_path):
+    skip_if_redefined(family)
     trained = AutoModelForCausalLM.from_pretrained(family_folder(family, 1), dtype=torch.bfloat16)
     # A trainer starts from the engine's checkpoint, and its optimiser leaves the buffers alone.
     kept = {name: values for name, values in family_tensors(family).items() if is_buffer(name)}

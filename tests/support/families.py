@@ -156,6 +156,9 @@ def save_with_transformers(folder, name, **overrides):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    from tests.support.versions import skip_if_redefined
+
+    skip_if_redefined(name)
     settings = json.loads(json.dumps(family_config(name, **overrides)))  # It changes what it is given.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.float32)
     tensors = {

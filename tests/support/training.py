@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import device_for
+from tests.support.versions import skip_if_redefined
 from trueroll import Engine, SamplingParams
 from trueroll.train import ExactPolicy, replay_hidden
 
@@ -33,7 +34,9 @@ LAYOUTS = {"right": {}, "left": {"padding_side": "left", "pad_token_id": 2}, "pa
 
 
 def load(folder, dtype=torch.float32, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+    skip_if_redefined(model.config.model_type)
+    return model
 
 
 def placed_policy(model, dtype, threads=1):

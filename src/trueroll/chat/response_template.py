@@ -11,9 +11,9 @@ from typing import Any, Literal
 from trueroll.chat.builder import MessageBuilder
 from trueroll.chat.calls import Call, checked_call, json_at
 from trueroll.chat.tokenizer import Tokenizer
-from trueroll.chat.versions import needs_transformers, transformers_is_older
 from trueroll.core import ModelError, Request
 from trueroll.core.messages import REASONING_KEYS, Tools
+from trueroll.core.versions import needs_transformers, transformers_is_older
 
 _PROMPT_TAIL = 2048  # Tokens in which to find the start of the assistant's turn.
 _TRIED_BRACES = 64

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from trueroll.core import DataError, ModelError, PauseMode
 from trueroll.core.arithmetic import INT16, Arithmetic
 from trueroll.core.params import refusal
+from trueroll.core.versions import needs_transformers, transformers_is_older
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu.kernels import Kernels, check_heads
 from trueroll.devices.selftest import require_exact
@@ -26,6 +27,10 @@ from trueroll.train.shards import class_name, reshard, whole
 
 if TYPE_CHECKING:
     from trueroll.engine import Engine
+
+# Older releases of transformers hold Granite's experts in other modules, and scale RoPE in all of OLMo 3's
+# layers.
+_TRANSFORMERS_SINCE = {"granitemoe": "5.13", "olmo3": "5.13"}
 
 
 class ExactPolicy(nn.Module):
@@ -148,6 +153,9 @@ class ExactPolicy(nn.Module):
     def _inspect(model: nn.Module) -> tuple[ModelConfig, dict[str, Source]]:
         """On every use, since adapters are switched and embeddings resized in place."""
         base = base_of(model)
+        release = _TRANSFORMERS_SINCE.get(base.config.model_type)
+        if release and transformers_is_older(release):
+            raise needs_transformers(release, f"The exact policy of a {base.config.model_type} model")
         settings = base.config.to_dict() | {"architectures": [class_name(base)], "auto_map": None}
         config = ModelConfig.from_dict(settings, name=base.config.name_or_path or "the model")
         return config, sources_of(base, config)

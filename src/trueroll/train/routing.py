@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from trueroll.core import DataError, ModelError, RequestError
 from trueroll.core.params import refusal
 from trueroll.core.routing import UNROUTED
+from trueroll.core.versions import needs_transformers, transformers_is_older
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.experts import sigmoid_weights, softmax_weights
 
@@ -29,6 +30,8 @@ _ROUTERS = {
     "Qwen3NextTopKRouter": softmax_weights,
     "Qwen3_5MoeTopKRouter": softmax_weights,
 }
+# In older releases of transformers, the routers of these model types return something else.
+_TRANSFORMERS_SINCE = {"glm4_moe": "5.13", "granitemoe": "5.13"}
 # A checkpointed layer may be recomputed inside another batch's block, whose hook must then stand aside.
 _IN_FORCE: WeakKeyDictionary[nn.Module, "RoutingReplay | None"] = WeakKeyDictionary()
 
@@ -62,8 +65,11 @@ class RoutingReplay:
     """`missing_tokens` counts those left to the model for want of a record."""
 
     def __init__(self, model: Any, batch: RolloutBatch) -> None:
-        self._batch, self._routers = batch, _routers(model)
         config = model.config.get_text_config()
+        release = _TRANSFORMERS_SINCE.get(config.model_type)
+        if release and transformers_is_older(release):
+            raise needs_transformers(release, f"Routing replay in a {config.model_type} model")
+        self._batch, self._routers = batch, _routers(model)
         batch._check_packing(model)
         self._ids = _recorded_ids(batch, self._routers, config.num_hidden_layers)
         last = batch.position_ids == batch.lengths[batch.sequence_ids] - 1

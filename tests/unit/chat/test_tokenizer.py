@@ -69,7 +69,9 @@ def test_sentencepiece_ids_equal_those_of_transformers_and_splice_alike(sentence
 def test_tool_conversations_equal_those_of_transformers(tmp_path, name):
     folder = write_tokenizer(tmp_path, name, adds_bos=True)
     reply = assistant(None, reasoning="hm", tool_calls=[call('{"level":0.50, "room":"é<b>"}')])
-    parsed = assistant("", reasoning="hm", tool_calls=[call({"level": 0.5, "room": "é<b>"})])
+    # An older transformers gives a template the reasoning only under the names that the message has.
+    reasoning = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "hm")
+    parsed = assistant("", **reasoning, tool_calls=[call({"level": 0.5, "room": "é<b>"})])
     options = {"enable_thinking": False}
     assert Tokenizer.load(folder).render(
         [user("Dim."), reply, result(reply)], [DIM], chat_template_kwargs=options

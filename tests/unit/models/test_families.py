@@ -18,6 +18,7 @@ from tests.support.families import (
     save_with_transformers,
     write_family,
 )
+from tests.support.versions import skip_if_redefined
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import INT16
 from trueroll.devices import Model
@@ -148,6 +149,7 @@ def test_a_setting_that_changes_no_tensor_changes_the_fingerprint_and_is_no_upda
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(name):
+    skip_if_redefined(name)
     sizes = (
         "hidden_size",
         "intermediate_size",

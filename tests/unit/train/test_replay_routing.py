@@ -11,9 +11,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.training import LAYOUTS
+from tests.support.versions import is_older, skip_below
 from trueroll import Sample, SamplingParams
 from trueroll.core import DataError, ModelError, RequestError, Routing
-from trueroll.train import RolloutBatch, replay_logits, replay_routing
+from trueroll.train import ExactPolicy, RolloutBatch, replay_logits, replay_routing
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +54,8 @@ TOKENS = [list(range(3, 10)), list(range(20, 33))]
 
 def build(family="glm4_moe"):
     """GLM's first layer is dense."""
+    if family in ("glm4_moe", "granitemoe"):
+        skip_below("transformers", "5.13")
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **MIXTURES.get(family, {})))
 
@@ -196,3 +199,20 @@ def test_another_batchs_tokens_are_refused():
     model, batch = build(), batch_of(random_routing())
     with pytest.raises(RequestError, match="other input_ids"), replay_routing(model, batch):
         logprobs(model, replace(batch, input_ids=batch.input_ids.flip(0)))
+
+
+@pytest.mark.skipif(not is_older("transformers", "5.13"), reason="runs at the lowest pins")
+@pytest.mark.parametrize(
+    ("family", "use"),
+    [("glm4_moe", "replay"), ("granitemoe", "replay"), ("granitemoe", "policy"), ("olmo3", "policy")],
+)
+def test_a_family_names_the_transformers_that_it_needs(family, use):
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **SIZES, **MIXTURES.get(family, {}))
+    )
+    with pytest.raises(ModelError, match=rf"{use} .* {family} model needs transformers 5\.13 or newer"):
+        if use == "policy":
+            ExactPolicy(model)
+        else:
+            with replay_routing(model, batch_of(random_routing())):
+                pass

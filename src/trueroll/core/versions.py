@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from packaging.version import Version
 
-from trueroll.core import ModelError
+from trueroll.core.errors import ModelError
 
 
 @cache
@@ -14,9 +14,10 @@ def transformers_is_older(release: str) -> bool:
     return Version(Version(version("transformers")).base_version) < Version(release)
 
 
-def needs_transformers(release: str, feature: str, way_out: str) -> ModelError:
+def needs_transformers(release: str, feature: str, way_out: str | None = None) -> ModelError:
     """`way_out` is for those who cannot upgrade, as beside verl, which pins an older release."""
+    alternative = f", or {way_out}" if way_out else ""
     return ModelError(
         f"{feature} needs transformers {release} or newer, and {version('transformers')} is installed. "
-        f"Run pip install 'transformers>={release}', or {way_out}."
+        f"Run pip install 'transformers>={release}'{alternative}."
     )
