@@ -156,7 +156,7 @@ def test_gradient_checkpointing_keeps_less_and_changes_no_bit(folders, batch, lo
         return sum(kept), gradients(policy, scores)
 
     plain_size, plain = run()
-    policy.model.activation_checkpointing_enable()
+    policy.model.gradient_checkpointing_enable()
     size, checkpointed = run()
     assert size < plain_size / 3
     assert all(same_bits(plain[name], checkpointed[name]) for name in plain)

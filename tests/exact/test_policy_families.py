@@ -120,7 +120,7 @@ def test_the_balancing_loss_is_transformers_and_checkpointing_changes_no_bit():
 
     loss, plain = run()
     torch.testing.assert_close(loss, model(**batch.model_inputs(model), output_router_logits=True).aux_loss)
-    model.activation_checkpointing_enable()
+    model.gradient_checkpointing_enable()
     _, checkpointed = run()
     assert all(same_bits(plain[name], checkpointed[name]) for name in plain)
 

@@ -157,7 +157,7 @@ def test_checkpointed_layers_are_recomputed_with_their_own_batchs_routing(lora, 
 
     expected = run(nullcontext())
     assert all(gradient.any() for name, gradient in expected.items() if "mlp.gate." in name)
-    model.activation_checkpointing_enable({"use_reentrant": reentrant})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     torch.testing.assert_close(run(nullcontext()), expected, rtol=0, atol=0)
     torch.testing.assert_close(run(replay_routing(model, other)), expected, rtol=0, atol=0)
 
