@@ -15,6 +15,15 @@ SOURCES = Path(os.environ["TRUEROLL_TRAINERS_SOURCES"])
 PROMPT, SEED, LENGTH = [1, 4093, 198, 28120, 2, 198], 11, 8
 
 
+def _exit_at_once(*error):
+    """A client that fails may leave a thread waiting for the server, which Python would join."""
+    sys.__excepthook__(*error)
+    os._exit(1)
+
+
+sys.excepthook = _exit_at_once
+
+
 class _Empty(ModuleType):
     """Has a class under every name."""
 
@@ -52,11 +61,11 @@ def skip_init(*packages):
         package.__path__ = [str(Path(folder, *name.split("."))) for folder in sys.path]
 
 
-class _Idle:
+class _Idle(nullcontext):
     """A CUDA stream or event."""
 
     def __init__(self, *_, **__):
-        pass
+        super().__init__()
 
     def __getattr__(self, name):
         return lambda *_: None
@@ -65,8 +74,8 @@ class _Idle:
 def no_cuda():
     import torch
 
-    torch.cuda.Stream = torch.cuda.current_stream = torch.Event = _Idle
-    torch.cuda.stream = lambda stream: nullcontext()
+    torch.cuda.Stream = torch.cuda.current_stream = torch.accelerator.current_stream = torch.Event = _Idle
+    torch.cuda.stream = torch.accelerator.device_index = nullcontext
     torch.Tensor.cuda = lambda tensor: tensor
     torch.Tensor.record_stream = torch.accelerator.current_device_index = lambda *_: None
 
@@ -79,18 +88,21 @@ class GlooCommunicator:
     def __init__(self, group, device):
         import torch
 
-        self.group, self.device = group, torch.device("cpu")
+        self.group, self.rank, self.device = group, group.rank, torch.device("cpu")
         timeout = timedelta(seconds=120)
         self._gloo = torch.distributed.ProcessGroupGloo(group.store, group.rank, group.world_size, timeout)
 
     def broadcast(self, tensor, src, stream=None):
         self._gloo.broadcast(tensor, src).wait()
 
+    def destroy(self):
+        self._gloo = None
+
 
 def vllm(version):
-    """Its rendezvous and its packing of weights are real."""
+    """Its rendezvous, its packing of weights, and its trainer's engine and client are real."""
     sys.path.append(str(SOURCES / f"vllm-{version}"))
-    transfer = ["base", "nccl_common", "nccl_engine", "packed_tensor"]
+    transfer = ["base", "clients", "nccl_common", "nccl_engine", "packed_tensor"]
     real = ["utils", "device_communicators.pynccl_wrapper", *(f"weight_transfer.{name}" for name in transfer)]
     stub("vllm", but=["vllm.utils.math_utils", *(f"vllm.distributed.{name}" for name in real)])
     no_cuda()
