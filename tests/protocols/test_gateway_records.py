@@ -53,6 +53,7 @@ def test_an_agents_own_model_name_means_the_base_but_a_lost_adapters_does_not(tm
     with gateway(tmp_path, "vllm") as http:
         reply = posted(http, "/v1/chat/completions", CHAT | {"model": "gpt-4o"})
         assert reply["model"] == str(tmp_path / "model")
+        assert reply["choices"][0]["episode"]["warnings"] == ["base_model_answered"]
         assert http.post("/v1/completions", json={"prompt": [5], "model": "gpt-4o"}).status_code == 400
         assert http.post(
             "/v1/load_lora_adapter", json={"lora_name": "lost", "lora_path": str(tmp_path)}

@@ -13,6 +13,7 @@ class MessageBuilder:
 
     def __init__(self, request_id: str, short_ids: bool, parallel_calls: bool) -> None:
         self.sample_index = 0
+        self.left_out_calls = False
         self._request_id = request_id  # Call ids derive from it and from the sample index.
         self._short_ids = short_ids  # Mistral's templates insist on nine letters and digits.
         self._parallel_calls = parallel_calls
@@ -45,6 +46,7 @@ class MessageBuilder:
     def add_calls(self, calls: Iterable[Call]) -> None:
         for name, arguments, label in calls:
             if self._calls and not self._parallel_calls:  # vLLM, too, keeps only the first.
+                self.left_out_calls = True
                 break
             place = f"{self._request_id}/{self.sample_index}/{self._calls}"
             digest = hashlib.sha256(place.encode(errors="replace")).hexdigest()

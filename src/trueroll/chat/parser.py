@@ -66,6 +66,11 @@ class ReplyParser:
         return self._builder.take()
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        """Names for what the model wrote and the message lacks."""
+        return ("extra_calls_left_out",) if self._builder.left_out_calls else ()
+
+    @property
     def message(self) -> dict[str, Any]:
         """In OpenAI's chat form, with `reasoning_content` and `tool_calls` where there are any."""
         return self._builder.message.to_json()

@@ -1,7 +1,7 @@
 """A model's vocabulary together with its chat template."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +10,7 @@ from trueroll.chat.loading import load
 from trueroll.chat.notations import has_unknown_notation
 from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.vocabulary import Vocabulary
+from trueroll.chat.warnings import WARNINGS
 from trueroll.core import ModelError, RequestError
 from trueroll.core.files import ModelFiles, read_text
 from trueroll.core.messages import Message, Tools, check_tools, read_messages
@@ -17,24 +18,6 @@ from trueroll.core.messages import Message, Tools, check_tools, read_messages
 logger = logging.getLogger(__name__)
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
-_FOR_TOOLS = "Give --chat-template with one that supports tools."
-_WARNINGS = {
-    "system_folded": "The chat template takes one system message only. Later ones join their neighbours.",
-    "template_ignores_tools": (
-        f"The chat template ignores `tools`: the model is not told about them. {_FOR_TOOLS}"
-    ),
-    "template_ignores_tool_results": (
-        f"The chat template ignores tool messages: the model does not see them. {_FOR_TOOLS}"
-    ),
-    "calls_not_parsed": (
-        "The model writes tool calls in an unknown notation, so they may come back as text. Describe it in a "
-        "response_template in tokenizer_config.json."
-    ),
-    "reasoning_not_parsed": (
-        "The model marks its reasoning in an unknown way, so a reply's content may hold it. Describe the "
-        "marks in a response_template in tokenizer_config.json."
-    ),
-}
 
 
 class Tokenizer(Vocabulary):
@@ -51,6 +34,7 @@ class Tokenizer(Vocabulary):
         loaded = load(files, config, trust_remote_code)
         super().__init__(loaded)
         self.name = files.name
+        self._class_name = config.get("tokenizer_class") or "PreTrainedTokenizerFast"
         self.parse_control_tokens = parse_control_tokens
         own_eos = () if self.eos_token_id is None else (self.eos_token_id,)
         self.stop_ids = frozenset((*files.stated_eos_ids(), *own_eos))  # Ids on which the model ends a turn.
@@ -87,6 +71,16 @@ class Tokenizer(Vocabulary):
             )
         return found
 
+    def description(self) -> dict[str, Any]:
+        """The special tokens and the chat template in use, under their names in tokenizer_config.json."""
+        template = self._templates.get("default")
+        return {
+            "tokenizer_class": self._class_name,
+            **dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token")),
+            **self.named_tokens,
+            "chat_template": None if template is None else template.source,
+        }
+
     def render(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> list[int]:
         """The prompt's ids, as transformers' apply_chat_template gives them. Options: see `conversation`."""
         return self.encode(self.conversation(messages, tools, **options).text(), add_special_tokens=False)
@@ -114,6 +108,12 @@ class Tokenizer(Vocabulary):
                 "chat_template_kwargs",
             )
         template = self.template(tools)
+        if any(message.role == "tool" for message in read) and template.ignores_tool_results:
+            raise RequestError(
+                "The chat template leaves out tool messages, so the model would not see these results. Send "
+                "them as user messages, or give --chat-template with one that supports tools.",
+                "messages",
+            )
         generate = not continue_final_message and add_generation_prompt is not False
         warnings = self._warnings(template, read, tools)
         return Conversation(template, read, tools, variables, generate, continue_final_message, warnings)
@@ -123,18 +123,20 @@ class Tokenizer(Vocabulary):
         found = []
         if tools and template.ignores_tools:
             found.append("template_ignores_tools")
-        if any(message.role == "tool" for message in messages) and template.ignores_tool_results:
-            found.append("template_ignores_tool_results")
         if template.folds_system(messages):
             found.append("system_folded")
         if tools and has_unknown_notation(template) and not self.response_template:
             found.append("calls_not_parsed")
         if not self.response_template and merges_reasoning(template):
             found.append("reasoning_not_parsed")
-        for name in set(found) - self._warned:
-            self._warned.add(name)
-            logger.warning(_WARNINGS[name])
+        self.log_once(found)
         return tuple(found)
+
+    def log_once(self, warnings: Iterable[str]) -> None:
+        for name in warnings:
+            if name not in self._warned:
+                self._warned.add(name)
+                logger.warning("%s: %s", name, WARNINGS[name])
 
 
 def _own_renderer(pretrained: Any) -> Callable[..., str] | None:

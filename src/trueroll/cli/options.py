@@ -116,7 +116,7 @@ def named_adapters(modules: list[str] | None) -> list[tuple[str, str]]:
 class UpstreamFlags:
     upstream: Annotated[list[str] | None, Option(help="URL of a server to sample from; repeatable.")] = None
     upstream_kind: Annotated[
-        str | None, Option(help="vllm, sglang, sglang-router, dynamo or chat; else detected.")
+        str | None, Option(help="trueroll, vllm, sglang, sglang-router, dynamo or chat; else detected.")
     ] = None
     upstream_model: Annotated[
         str | None, Option(help="The upstreams' name for the model, if they serve several.")

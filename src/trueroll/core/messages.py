@@ -11,6 +11,23 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 
+# Fields that would change the output and that we lack, each with the way out. They are refused unless empty.
+TEXT_ONLY = "this server takes text models only"
+MEDIA_FIELDS = {
+    **dict.fromkeys(("images", "videos", "audio", "audios"), TEXT_ONLY),
+    **dict.fromkeys(("multi_modal_data", "mm_payload", "image_data", "video_data", "audio_data"), TEXT_ONLY),
+    **dict.fromkeys(("prompt_embeds", "input_embeds"), "send text or token ids"),
+}
+REFUSED_ON_A_MESSAGE = {
+    **MEDIA_FIELDS,
+    **dict.fromkeys(("image", "image_url", "video"), TEXT_ONLY),
+    "function_call": "use tool_calls",
+    "tools": "list them in the request's tools",
+    "task": "write the task's token into the prompt of /v1/completions",
+    **dict.fromkeys(("prefix", "partial"), "use continue_final_message"),
+    "clear_at": "use /v1/messages, or leave the message out once it is to be cleared",
+}
+
 Tools = Sequence[Mapping[str, Any]] | None
 
 
@@ -108,6 +125,7 @@ def read_message(message: Any, where: str = "message") -> Message:
         raise _refusal(f"{where}.role", f"is {role!r:.40}; it must be one of {', '.join(ROLES)}")
     if len(message) == 2 and type(content) is str:
         return Message(role, (content,))
+    check_message_fields(message, where)
     parts, reasoning = _read_content(content, f"{where}.content")
     if role != "assistant":
         call_id, name = _call_id(message, "tool_call_id", where), _text(message, "name", where)
@@ -117,11 +135,16 @@ def read_message(message: Any, where: str = "message") -> Message:
     calls = message.get("tool_calls") or ()
     if not isinstance(calls, list | tuple):
         raise _refusal(f"{where}.tool_calls", "must be a list")
-    for key in ("audio", "function_call"):
-        if message.get(key):
-            raise _refusal(f"{where}.{key}", "is not supported; use text and tool_calls")
+    if not any(parts) and (declined := _text(message, "refusal", where)):
+        parts = (declined,)
     read = tuple(_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls))
     return Message(role, parts, reasoning, read, name=_text(message, "name", where))
+
+
+def check_message_fields(message: Mapping[str, Any], where: str) -> None:
+    for key in sorted(REFUSED_ON_A_MESSAGE.keys() & message.keys()):
+        if message[key]:
+            raise _refusal(f"{where}.{key}", f"is not supported; {REFUSED_ON_A_MESSAGE[key]}")
 
 
 def check_tools(tools: Any) -> list[Mapping[str, Any]] | None:

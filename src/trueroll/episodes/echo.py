@@ -5,7 +5,9 @@ docs/agents.md states these rules; anything else is an edit.
 """
 
 import json
+import posixpath
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from trueroll.chat.prefix_check import gist
@@ -13,9 +15,20 @@ from trueroll.chat.schemas import Schema, alternatives, child, functions
 from trueroll.core.items import Json
 from trueroll.core.messages import Message, ToolCall, Tools
 
-_CHANGE_OF_FOLDER = re.compile(r"""cd\s+(?:"[^"]*"|'[^']*'|[^\s&;|]+)\s*&&\s*""")
-_FOLDER = re.compile(r"/(?:\S| (?![-/.&|;<>]))*")  # A space before one of these is a command's.
+# As Claude Code states it. It is the only agent that was seen to rewrite commands and paths.
+_WORKING_DIRECTORY = re.compile(r"^[ -]*(?:Primary working|Working) directory: (/.*)$", re.MULTILINE)
+_PATH_ARGUMENTS = ("file_path", "notebook_path")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
+
+
+def working_directory(messages: Sequence[Message]) -> str | None:
+    """The last one that the agent states. What the model or a tool has written does not count."""
+    for message in reversed(messages):
+        if message.role not in ("assistant", "tool") and (
+            stated := _WORKING_DIRECTORY.findall(message.content)
+        ):
+            return str(stated[-1]).rstrip()
+    return None
 
 
 def addition(
@@ -26,10 +39,12 @@ def addition(
     ended: bool,
     tools: Tools,
     marks: tuple[str, str] | None,
+    directory: str | None,
 ) -> str | None:
     """The text that the agent has added to the reply, often none. None if it is another reply.
 
     `stop` is the stop string that cut the reply, and `ended` says that the model ended it itself.
+    `directory` is the working directory in which the reply was sampled, if the conversation states one.
     """
     said, shown = (gist(message, marks)[0][1] for message in (sampled, echoed))
     if sampled.tool_calls and not echoed.tool_calls:
@@ -37,7 +52,7 @@ def addition(
     if echoed.tool_calls:
         calls = sampled.tool_calls, echoed.tool_calls
         same = len(calls[0]) == len(calls[1]) and all(
-            _same_call(*pair, tools) for pair in zip(*calls, strict=True)
+            _same_call(*pair, tools, directory) for pair in zip(*calls, strict=True)
         )
         return "" if same and _lines(said) == _lines(shown) else None
     if not said or not shown.startswith(said):
@@ -65,15 +80,31 @@ def _retells(text: str, calls: tuple[ToolCall, ...]) -> bool:
     return not any(map(str.isalnum, text[end:]))
 
 
-def _same_call(sampled: ToolCall, echoed: ToolCall, tools: Tools) -> bool:
+def _same_call(sampled: ToolCall, echoed: ToolCall, tools: Tools, directory: str | None) -> bool:
     """Only a call that comes back under the id that we gave it may have been tidied."""
     if (sampled.id, sampled.name) != (echoed.id, echoed.name):
         return False
     parameters = child(functions(tools).get(sampled.name), "parameters")
+    said, shown = sampled.parsed_arguments(), echoed.parsed_arguments()
+    forms = [said]
+    if directory is not None and isinstance(said, dict):
+        forms.append(_as_run_in(directory, said))
     try:
-        return _same_value(sampled.parsed_arguments(), echoed.parsed_arguments(), parameters, parameters)
+        return any(_same_value(form, shown, parameters, parameters) for form in forms)
     except RecursionError:
         return False
+
+
+def _as_run_in(directory: str, arguments: Json) -> Json:
+    """The arguments with absolute paths, and with no `cd` to the directory that a command runs in anyway."""
+    resolved = dict(arguments)
+    if isinstance(command := arguments.get("command"), str):
+        spellings = "|".join(re.escape(f"{quote}{directory}{quote}") for quote in ("", '"', "'"))
+        resolved["command"] = re.sub(rf"\Acd (?:{spellings}) && ", "", command)
+    for name in _PATH_ARGUMENTS:
+        if isinstance(path := arguments.get(name), str):
+            resolved[name] = posixpath.normpath(posixpath.join(directory, path))
+    return resolved
 
 
 def _same_value(sampled: Any, echoed: Any, schema: Schema, root: Schema) -> bool:
@@ -86,7 +117,7 @@ def _same_value(sampled: Any, echoed: Any, schema: Schema, root: Schema) -> bool
             items, pairs = child(_shape(schema, root, "array"), "items"), zip(sampled, echoed, strict=False)
             return len(sampled) == len(echoed) and all(_same_value(*two, items, root) for two in pairs)
         case str(), str():
-            return _same_text(sampled, echoed)
+            return _lines(sampled) == _lines(echoed)
         case str(), _:  # "5" for 5, or a list that the model wrote as text.
             try:
                 return _same_value(json.loads(sampled), echoed, schema, root)
@@ -112,18 +143,6 @@ def _same_field(key: str, sampled: Json, echoed: Json, shape: Schema, root: Sche
     value = sampled[key] if key in sampled else echoed[key]
     defaults = (None, own["default"]) if "default" in own else _EMPTY
     return any(_same_value(default, value, own, root) for default in defaults)
-
-
-def _same_text(sampled: str, echoed: str) -> bool:
-    said, shown = _lines(sampled), _lines(echoed)
-    if said == shown:
-        return True
-    if (change := _CHANGE_OF_FOLDER.match(said)) and said[change.end() :] == shown:
-        return True
-    relative = said.removeprefix("./")  # A path that was made absolute.
-    if not relative or "\n" in shown or not shown.endswith(f"/{relative}"):
-        return False
-    return bool(_FOLDER.fullmatch(shown.removesuffix(relative)))
 
 
 def _lines(text: str) -> str:

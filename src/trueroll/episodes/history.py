@@ -12,7 +12,7 @@ from trueroll.chat.prefix_check import gist
 from trueroll.chat.template import Conversation
 from trueroll.core import RequestError
 from trueroll.core.messages import Message
-from trueroll.episodes.echo import addition
+from trueroll.episodes.echo import addition, working_directory
 from trueroll.episodes.tree import Node, TemplateInputs
 
 
@@ -66,9 +66,14 @@ class History:
         turn = node.turn
         stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
         ended = turn.finish_reason == "stop" and stop is None
-        tools = node.template_inputs.tools
         return addition(
-            node.reply, self.messages[index], stop=stop, ended=ended, tools=tools, marks=self._marks
+            node.reply,
+            self.messages[index],
+            stop=stop,
+            ended=ended,
+            tools=node.template_inputs.tools,
+            marks=self._marks,
+            directory=working_directory(self.messages[:index]),
         )
 
     def client_ids(self, index: int) -> tuple[Any, ...]:

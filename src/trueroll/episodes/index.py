@@ -17,6 +17,13 @@ class Match(NamedTuple):
     miss: str | None = None  # Without a node: the reason for a fork, where one is known.
     has_twin: bool = False  # Another turn has the very same ids, and may have been the one meant.
     addition: str = ""  # What the client added to its reply.
+    is_tidied: bool = False  # The client sent the reply's calls back in another form.
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """For the turn that goes on from this one."""
+        found = {"twin_parent": self.has_twin, "tidied_parent": self.is_tidied}
+        return tuple(name for name, holds in found.items() if holds)
 
 
 class TurnIndex:
@@ -78,7 +85,10 @@ class TurnIndex:
             return Match(miss="ambiguous")
         # Samples with the same ids give the same prompt. Each is continued once, so all stay rollouts.
         least_claimed = min(reversed(nodes), key=lambda node: len(node.claims))
-        return Match(least_claimed, has_twin=len(nodes) > 1, addition=addition)
+        is_tidied = (
+            bool(least_claimed.reply.tool_calls) and least_claimed.reply_key != history.keys[index + 1]
+        )
+        return Match(least_claimed, has_twin=len(nodes) > 1, addition=addition, is_tidied=is_tidied)
 
     def _echoed(self, scope: str | None, history: History, index: int) -> tuple[list[Node], str]:
         """The turns of which the message is a tidied or extended form, and what it adds: the least of all."""

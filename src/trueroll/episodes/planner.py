@@ -40,7 +40,7 @@ class _Prefix(NamedTuple):
     reply_index: int = -1  # Of the assistant message with which the ids end.
     parent: Node | None = None  # The turn that they are remembered from. Without one, they are the client's.
     fork: str | None = None  # Why the request does not simply go on from its last reply.
-    has_twin: bool = False  # These two are as in Match.
+    warnings: tuple[str, ...] = ()  # These two are as in Match.
     addition: str = ""
 
 
@@ -101,7 +101,7 @@ class Planner:
             token_ids=spliced.token_ids,
             prefix_length=spliced.prefix_length,
             fork=spliced.fork or prefix.fork,
-            warnings=spliced.warnings + (("twin_parent",) if prefix.has_twin else ()),
+            warnings=spliced.warnings + prefix.warnings,
             _history=history,
             _scope=episode,
             _parent=prefix.parent,
@@ -123,7 +123,7 @@ class Planner:
                     remembered_ids = match.node.ids()
                     if not client_ids or client_ids == remembered_ids:
                         return _Prefix(
-                            remembered_ids, reply_index, match.node, fork, match.has_twin, match.addition
+                            remembered_ids, reply_index, match.node, fork, match.warnings, match.addition
                         )
                 miss = miss or match.miss
             fork = miss or "unknown_history"

@@ -93,8 +93,12 @@ class Episodes:
         params: SamplingParams,
         info: BackendInfo,
         message: Mapping[str, Any],
+        warnings: Sequence[str] = (),
     ) -> TurnRef:
-        """Record a finished sample and the message that the client gets for it. It is on disk on return."""
+        """Record a finished sample and the message that the client gets for it. It is on disk on return.
+
+        `warnings` are recorded after the prompt's own.
+        """
         history, reply = prompt._history, read_message({**message, "role": "assistant"})
         with self._locked_for(prompt.episode_of(sample.index)):
             episode, parent, fork = self._place(prompt, sample.index)
@@ -111,7 +115,7 @@ class Episodes:
                 id=len(episode.nodes),
                 parent=parent.turn.id if parent else None,
                 fork=fork,
-                warnings=prompt.warnings,
+                warnings=(*prompt.warnings, *warnings),
             )
             if self._recorder is not None:
                 self._recorder.add_turn(episode.id, turn)

@@ -11,9 +11,10 @@ from pydantic import Field
 from trueroll.core import RequestError
 from trueroll.core.call import ModelCall, ToolMode
 from trueroll.core.items import TOKEN_FIELDS
-from trueroll.core.messages import ToolCall
+from trueroll.core.messages import REFUSED_ON_A_MESSAGE, ToolCall
 from trueroll.core.params import refusal
-from trueroll.protocols.conversation import ConversationRequest
+from trueroll.protocols.billing import without_billing_line
+from trueroll.protocols.conversation import ConversationRequest, check_callers
 from trueroll.protocols.openai import Context, ParsedPiece, ResponseFormat, Writer
 from trueroll.protocols.wire import Fault, Json, MessageList, Wire
 
@@ -26,8 +27,6 @@ _ERROR_TYPES = {
     503: "overloaded_error",
 }
 _TOOL_MODES: dict[str, ToolMode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
-# Claude Code opens its system prompt with this block. It differs on every call, so it would fork each turn.
-_BILLING_BLOCK = "x-anthropic-billing-header"
 _SIGNATURE = "unsigned"  # Clients drop a thinking block whose signature is empty.
 
 
@@ -68,6 +67,12 @@ class _ToolResult(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | list[Annotated[_Text | _ToolReference, Field(discriminator="type")]] = ""
+    is_error: bool = False
+    status: Literal["completed", "failed"] = "completed"
+
+    @property
+    def failed(self) -> bool:
+        return self.is_error or self.status == "failed"
 
     def to_chat(self, tools: Mapping[str, Json]) -> Json:
         """A reference to a tool stands for its definition, so that loading one changes no earlier prompt."""
@@ -80,6 +85,8 @@ class _ToolResult(Wire):
             return _Text(type="text", text=json.dumps(tools[block.tool_name], ensure_ascii=False))
 
         content = self.content if isinstance(self.content, str) else list(map(text, self.content))
+        if self.failed and not content:  # No template has a place for the flag, and silence reads as success.
+            content = "Error"
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _chat_content(content)}
 
 
@@ -87,12 +94,35 @@ def _chat_content(content: str | Sequence[_Text]) -> str | list[Json]:
     return content if isinstance(content, str) else [{"type": "text", "text": one.text} for one in content]
 
 
+class _OutputConfig(Wire):
+    effort: str | None = None
+    format: ResponseFormat | None = None
+
+    refused: ClassVar = {"task_budget": "state the budget in the system prompt"}
+
+
+_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+
+
 class _Message(Wire):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]]
+    content: str | list[_Block] = []
+    # These two are for a system message.
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: _OutputConfig | None = None
     prompt_token_ids: Any = None
     generation_token_ids: Any = None
     generation_log_probs: Any = None
+
+    refused: ClassVar = REFUSED_ON_A_MESSAGE | {"clear_at": ""}
+
+    def check(self) -> None:
+        if self.role != "system" and (self.clear_at != "never" or self.output_config):
+            raise RequestError("Only a system message takes clear_at and output_config.", "messages")
+        if self.output_config and self.output_config.format:
+            raise RequestError("A message takes no format; use the request's output_config.", "messages")
+        if "content" not in self.model_fields_set and not self.output_config:
+            raise RequestError(f"A {self.role} message has no content; give it some.", "messages")
 
     @property
     def blocks(self) -> list[Any]:
@@ -125,6 +155,18 @@ class _Message(Wire):
         } | {name: value for name in TOKEN_FIELDS if (value := getattr(self, name)) is not None}
 
 
+def _shown(messages: Sequence[_Message]) -> list[_Message]:
+    """Without the system messages that a later user message has cleared, or that only set the effort."""
+    last_user = max((place for place, message in enumerate(messages) if message.role == "user"), default=-1)
+    shown = []
+    for place, message in enumerate(messages):
+        is_cleared = message.clear_at == "next_user_message" and place < last_user
+        only_sets_effort = message.output_config is not None and not message.content
+        if not (is_cleared or only_sets_effort):
+            shown.append(message)
+    return shown
+
+
 def _turns(messages: Sequence[_Message]) -> Iterator[_Message]:
     """As in Anthropic's API, neighbouring messages of one role are one turn."""
     for _, group in groupby(messages, lambda message: message.role):
@@ -139,9 +181,15 @@ class _Tool(Wire):
     input_schema: Json
     strict: bool = False
     defer_loading: bool = False
+    input_examples: list[Json] = []
+    allowed_callers: list[str] | None = None
 
     def to_chat(self) -> Json:
+        check_callers(self.allowed_callers)
         function = self.model_dump(include={"name", "description"}, exclude_none=True)
+        if self.input_examples:  # Every template that shows tools shows their descriptions.
+            examples = f"Example inputs: {json.dumps(self.input_examples, ensure_ascii=False)}"
+            function["description"] = f"{self.description}\n\n{examples}" if self.description else examples
         return {"type": "function", "function": function | {"parameters": self.input_schema}}
 
 
@@ -157,9 +205,8 @@ class _ThinkingConfig(Wire):
     display: str = "summarized"  # It does not bear on sampling, and all but "omitted" show the reasoning.
 
 
-class _OutputConfig(Wire):
-    effort: str | None = None
-    format: ResponseFormat | None = None
+class _Resumption(Wire):
+    type: Literal["disabled"] = "disabled"
 
 
 class _ContextEdit(Wire):
@@ -185,6 +232,7 @@ class MessagesRequest(ConversationRequest):
     output_config: _OutputConfig = _OutputConfig()
     output_format: ResponseFormat | None = None
     context_management: _ContextManagement = _ContextManagement()
+    resumption: _Resumption | None = None
 
     id_prefix: ClassVar = "msg_"
     named_events: ClassVar = True
@@ -201,6 +249,8 @@ class MessagesRequest(ConversationRequest):
         self.require_one_sample()
         if not self.messages:
             raise RequestError("messages is empty; send at least one message.", "messages")
+        for message in self.messages:
+            message.check()
         for edit in self.context_management.edits:
             if not edit.changes_nothing():
                 raise refusal("context_management", edit.type, "null, and edit the messages yourself")
@@ -209,11 +259,14 @@ class MessagesRequest(ConversationRequest):
         answer_format = self.output_config.format or self.output_format
         tools = [tool.to_chat() for tool in self.tools]
         by_name = {tool["function"]["name"]: tool for tool in tools}
+        messages = [{"role": "system", "content": _chat_content(self.system)}] if self.system else []
+        for turn in _turns(_shown(self.messages)):
+            messages += turn.to_chat(by_name)
+        blocks = (block for message in self.messages for block in message.blocks)
+        has_failure = any(isinstance(block, _ToolResult) and block.failed for block in blocks)
         return ModelCall(
-            messages=[
-                *self._system(),
-                *(one for turn in _turns(self.messages) for one in turn.to_chat(by_name)),
-            ],
+            messages=without_billing_line(messages),
+            warnings=["is_error_not_shown"] if has_failure else [],
             tools=tools,
             deferred_tools={tool.name for tool in self.tools if tool.defer_loading},
             strict_tools=any(tool.strict for tool in self.tools),
@@ -222,7 +275,7 @@ class MessagesRequest(ConversationRequest):
             parallel_tool_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
             answer_format=answer_format.to_grammar() if answer_format else None,
             template_variables=self.template_variables(
-                self.output_config.effort,
+                self._effort(),
                 enable_thinking=thinking and thinking.type != "disabled",
                 thinking_budget=budget,
             ),
@@ -238,11 +291,10 @@ class MessagesRequest(ConversationRequest):
             },
         )
 
-    def _system(self) -> list[Json]:
-        system = self.system
-        if not isinstance(system, str):
-            system = [block for block in system if not block.text.startswith(_BILLING_BLOCK)]
-        return [{"role": "system", "content": _chat_content(system)}] if system else []
+    def _effort(self) -> str | None:
+        """The latest system message that sets one overrules the request's."""
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        return next((config.effort for config in reversed(configs) if config and config.effort), None)
 
     def writer(self, context: Context) -> "MessagesWriter":
         return MessagesWriter(self, context)

@@ -4,12 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
+from pydantic import AliasChoices, Field
+
 from trueroll.core import RequestError, Sample
 from trueroll.core.call import ModelCall, ToolMode
 from trueroll.core.items import function_of, to_chat_tools
+from trueroll.core.messages import REFUSED_ON_A_MESSAGE
 from trueroll.core.params import refusal
 from trueroll.protocols import vllm
-from trueroll.protocols.conversation import ConversationRequest
+from trueroll.protocols.billing import without_billing_line
+from trueroll.protocols.conversation import ConversationRequest, check_callers
 from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, Context, ParsedPiece
 from trueroll.protocols.wire import Json, MessageList, Name, Wire, wire_logprob
 
@@ -44,8 +48,13 @@ class ToolFields(Wire):
     def tool_options(self, functions: Sequence[Json]) -> Json:
         """Fields of ModelCall."""
         choice = self.tool_choice
+        tools = to_chat_tools(functions)
+        for given, tool in zip(functions, tools, strict=True):
+            check_callers(function_of(given).get("allowed_callers"))
+            if given.get("defer_loading"):  # As in vLLM, the template finds it in the function.
+                tool["function"]["defer_loading"] = True
         return {
-            "tools": to_chat_tools(functions),
+            "tools": tools,
             "strict_tools": any(function_of(tool).get("strict") for tool in functions),
             "tool_mode": choice if isinstance(choice, str) else "required",
             "tool_names": None if isinstance(choice, str) else choice.names(),
@@ -61,6 +70,15 @@ class _ConversationParams(Wire):
 class _ThinkingOptions(Wire):
     type: Literal["enabled", "adaptive", "disabled"] = "enabled"
     effort: str | None = None
+    budget_tokens: int | None = None
+    clear_thinking: bool | None = None  # GLM's templates read it.
+
+
+class _ReasoningOptions(Wire):
+    effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+
+    refused: ClassVar = {"max_tokens": "use thinking.budget_tokens", "exclude": "use include_reasoning"}
 
 
 class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
@@ -71,6 +89,8 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
     reasoning_effort: str | None = None
     verbosity: str | None = None
     thinking: _ThinkingOptions | None = None  # SGLang's.
+    reasoning: _ReasoningOptions = _ReasoningOptions()  # SGLang's.
+    separate_reasoning: Literal[True] = True  # SGLang's. Reasoning always has its own field here.
     documents: list[Json] | None = None
     input_ids: list[int] | None = None  # SGLang's: the prompt, in place of the rendered messages.
     return_meta_info: bool = False  # SGLang's.
@@ -83,9 +103,15 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
         "functions": "use tools",
         "function_call": "use tool_choice",
         "echo": "use /v1/completions",
-        "audio": "this server takes text models only",
+        "task": REFUSED_ON_A_MESSAGE["task"],
         "web_search_options": "give the model a function tool that searches",
     }
+
+    def request_options(self) -> Json:
+        options = super().request_options()
+        if self.return_meta_info:  # The client is SGLang's, where a higher priority goes first.
+            options["priority"] = -self.priority
+        return options
 
     def to_call(self) -> ModelCall:
         if self.top_logprobs and not self.logprobs:
@@ -97,19 +123,23 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
         if self.input_ids is not None and self.nvext.token_data is not None:
             raise RequestError("input_ids and nvext.token_data both give the prompt; send one.", "input_ids")
         self.nvext.check(self.n)
+        thinking = self.thinking or _ThinkingOptions()
         return ModelCall(
-            messages=self.messages,
+            messages=without_billing_line(self.messages),
             **self.tool_options(self.tools),
             answer_format=self.response_format.to_grammar(),
             template_variables=self.template_variables(
-                self.reasoning_effort or (self.thinking.effort if self.thinking else None),
-                enable_thinking=self.thinking and self.thinking.type != "disabled",
+                thinking.effort or self.reasoning.effort or self.reasoning_effort,
+                enable_thinking=thinking.type != "disabled" if self.thinking else self.reasoning.enabled,
+                thinking_budget=thinking.budget_tokens,
+                clear_thinking=thinking.clear_thinking,
                 verbosity=self.verbosity,
                 documents=self.documents,
             ),
             continue_final_message=self.continue_final_message,
             add_generation_prompt=self.add_generation_prompt,
             include_reasoning=self.include_reasoning,
+            thinking_budget=thinking.budget_tokens,
             prompt_ids=self.nvext.token_data if self.input_ids is None else self.input_ids,
             episode=self.conversation_params.conversation_id,
             overrides=self.overrides(self.top_logprobs if self.logprobs else None)

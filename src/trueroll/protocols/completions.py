@@ -21,7 +21,6 @@ class CompletionRequest(ChoicesRequest):
     refused: ClassVar = {
         "suffix": "write the model's fill-in-the-middle tokens into the prompt",
         "required_prefix_token_ids": "send the whole prompt as token ids",
-        "prompt_embeds": "send text or token ids",
     }
 
     def prompts(self) -> Sequence[str | list[int]]:

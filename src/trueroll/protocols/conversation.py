@@ -84,5 +84,11 @@ class ConversationRequest(TextRequest):
         return entries
 
 
+def check_callers(allowed_callers: Any) -> None:
+    """The model would call a tool that only a hosted program may call."""
+    if isinstance(allowed_callers, list) and "direct" not in allowed_callers:
+        raise refusal("allowed_callers", allowed_callers, 'a list that has "direct"')
+
+
 def _given(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}

@@ -11,7 +11,13 @@ from trueroll.core.messages import Delta
 from trueroll.protocols import vllm
 from trueroll.protocols.dynamo import Nvext
 from trueroll.protocols.routing import sglang_experts, vllm_experts
-from trueroll.protocols.sampling import USE_A_PROCESSOR, SamplingFields, StreamOptions, json_grammar
+from trueroll.protocols.sampling import (
+    USE_A_PROCESSOR,
+    SamplingFields,
+    StreamOptions,
+    joined_salt,
+    json_grammar,
+)
 from trueroll.protocols.wire import Fault, Json, Name, Wire
 
 
@@ -41,6 +47,8 @@ class TextRequest(SamplingFields):
     request_id: Name | None = None
     session_id: Name | None = None  # Wins over the X-Session-ID header, as in vLLM.
     cache_salt: Name | None = None
+    rid: Name | None = None  # SGLang's request id, by which its /abort_request finds the request.
+    extra_key: Name | None = None  # SGLang's second cache salt.
     priority: int = 0
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
@@ -49,12 +57,14 @@ class TextRequest(SamplingFields):
 
     named_events: ClassVar[bool] = False  # Whether a stream names each event, and so needs no [DONE].
     refused: ClassVar = {
-        "mm_payload": "this server takes text models only",
         "return_prompt_text": "use return_token_ids and /detokenize",
         # SGLang's additions to these routes.
         **dict.fromkeys(("regex", "ebnf", "json_schema"), "use structured_outputs"),
         **dict.fromkeys(("input_ids", "stop_regex", "no_stop_trim", "lora_path"), "use /generate"),
-        **dict.fromkeys(("return_sampling_mask", "return_meta_info"), "use /generate"),
+        **dict.fromkeys(
+            ("return_sampling_mask", "sampling_logprobs_mode", "return_meta_info"), "use /generate"
+        ),
+        "return_flat_raw_output_top_logprobs": "read the nested top logprobs",
         **dict.fromkeys(
             ("return_prompt_token_ids", "return_input_ids_in_sglext", "return_output_ids_in_sglext"),
             "use return_token_ids",
@@ -73,7 +83,7 @@ class TextRequest(SamplingFields):
     def request_options(self) -> Json:
         """Keyword arguments of Request."""
         return {
-            "cache_salt": self.cache_salt,
+            "cache_salt": joined_salt(self.cache_salt, self.extra_key),
             "priority": self.priority,
             "return_routed_experts": self.return_routed_experts,
         }
@@ -99,7 +109,7 @@ class ChoicesRequest(TextRequest):
 
     def request_options(self) -> Json:
         return super().request_options() | {
-            "cache_salt": self.nvext.cache_salt or self.cache_salt,
+            "cache_salt": joined_salt(self.nvext.cache_salt or self.cache_salt, self.extra_key),
             "return_routed_experts": self.return_routed_experts
             or "routed_experts" in self.nvext.extra_fields,
         }

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 
 from trueroll.core.call import ModelCall
 from trueroll.core.items import to_flat_tools, to_messages
+from trueroll.protocols.billing import without_billing_line
 from trueroll.protocols.chat_completions import ToolFields
 from trueroll.protocols.conversation import ConversationRequest
 from trueroll.protocols.openai import Context, ParsedPiece, ResponseFormat, Writer
@@ -18,6 +19,14 @@ _SEND_IT_ALL = "send the whole conversation in input"
 
 class _Reasoning(Wire):
     effort: str | None = None
+    context: Literal["auto", "all_turns"] = "auto"  # Earlier reasoning follows --reasoning-history.
+    mode: Literal["standard"] = "standard"
+
+    refused: ClassVar = {"experimental": "leave it out"}
+
+
+class _PromptCacheOptions(Wire):
+    refused: ClassVar = {"prewarm": "ask for one token; the prompt is then cached"}
 
 
 class _TextOptions(Wire):
@@ -35,6 +44,7 @@ class ResponsesRequest(ConversationRequest, ToolFields):
     text: _TextOptions = _TextOptions()
     truncation: Literal["disabled"] = "disabled"
     metadata: Json = {}
+    prompt_cache_options: _PromptCacheOptions | None = None
 
     id_prefix: ClassVar = "resp_"
     history_field: ClassVar = "input"
@@ -44,6 +54,7 @@ class ResponsesRequest(ConversationRequest, ToolFields):
         "previous_input_messages": _SEND_IT_ALL,
         "background": "wait for the reply, or stream it",
         "context_management": "shorten the input before sending it",
+        "enable_response_messages": "use return_token_ids",
         "nvext": "use /v1/chat/completions",
         "response_format": "use text.format",
     }
@@ -56,9 +67,9 @@ class ResponsesRequest(ConversationRequest, ToolFields):
         self.require_one_sample()
         scored = self.top_logprobs or self.logprob_token_ids or "message.output_text.logprobs" in self.include
         return ModelCall(
-            messages=to_messages(self.toolbox.items, self.instructions),
+            messages=without_billing_line(to_messages(self.toolbox.items, self.instructions)),
             **self.tool_options(self.toolbox.functions),
-            warnings=["hosted_tools_left_out"] if self.toolbox.left_out_hosted else [],
+            warnings=sorted(self.toolbox.warnings),
             answer_format=self.text.format.to_grammar(),
             template_variables=self.template_variables(self.reasoning.effort, verbosity=self.text.verbosity),
             continue_final_message=self.continue_final_message,

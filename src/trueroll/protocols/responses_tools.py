@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from trueroll.core import RequestError
-from trueroll.core.messages import ToolCall
+from trueroll.core.messages import ToolCall, check_message_fields
 from trueroll.core.params import refusal
+from trueroll.protocols.conversation import check_callers
 from trueroll.protocols.wire import Json
 
 _DEFAULT_NAMESPACE = "functions"
@@ -26,7 +27,7 @@ class _Declared(NamedTuple):
 class Toolbox:
     def __init__(self, tools: Sequence[Json], items: str | Sequence[Json]) -> None:
         self.functions: list[Json] = []
-        self.left_out_hosted = False
+        self.warnings: set[str] = set()
         self._declared: dict[str, _Declared] = {}
         self._add("tools", tools)
         self.items = items if isinstance(items, str) else self._read(items)  # The input, with plain calls.
@@ -49,6 +50,7 @@ class Toolbox:
             if item.get("type") == "additional_tools":
                 self._add(f"input[{place}].tools", item.get("tools"))
             else:
+                check_message_fields(item, f"input[{place}]")
                 plain.append(_as_function_item(item))
         return plain
 
@@ -62,7 +64,7 @@ class Toolbox:
                     raise refusal(f"{where}[{place}].name", name, "a string")
                 self._add(f"{where}[{place}].tools", tool.get("tools"), name)
             elif isinstance(kind, str) and kind.startswith(_HOSTED):
-                self.left_out_hosted = True
+                self.warnings.add("hosted_tools_left_out")
             elif isinstance(name, str):
                 self._declare(_Declared(namespace, name, kind == "custom"), tool)
             else:  # Chat's nested form, or else it is refused with the functions.
@@ -72,6 +74,10 @@ class Toolbox:
         shown = _shown_name(declared.namespace, declared.name)
         if self._declared.setdefault(shown, declared) != declared:
             raise RequestError(f"Two tools would both be named {shown!r:.80}. Rename one.", "tools")
+        check_callers(tool.get("allowed_callers"))
+        match tool:
+            case {"type": "custom", "format": {"type": "grammar"}}:
+                self.warnings.add("tool_grammar_not_enforced")
         self.functions.append((_as_function(tool) if declared.custom else tool) | {"name": shown})
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from trueroll.core import Grammar, RequestError, SamplingParams
+from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.protocols.wire import Json, Wire
 
 USE_A_PROCESSOR = "start the server with a logits processor that does this (--logits-processors)"
@@ -20,6 +21,11 @@ def one_grammar(grammars: Mapping[str, Grammar | None]) -> Grammar | None:
     if len(given) > 1:
         raise RequestError(f"{' and '.join(given)} each constrain the output; keep one.", next(iter(given)))
     return next(iter(given.values()), None)
+
+
+def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """SGLang keeps requests apart in its cache by two fields."""
+    return json.dumps([cache_salt, extra_key]) if cache_salt and extra_key else cache_salt or extra_key
 
 
 def bias_by_id(bias: Mapping[str, float]) -> dict[int, float]:
@@ -88,6 +94,7 @@ class SamplingFields(Wire):
     routed_experts_prompt_start: int = 0
 
     refused: ClassVar = {
+        **MEDIA_FIELDS,
         **dict.fromkeys(("bad_words", "repetition_detection", "watermarking"), USE_A_PROCESSOR),
         **dict.fromkeys(
             ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"),

@@ -1,14 +1,14 @@
 """SGLang's /generate request. Its settings keep SGLang's meaning, which differs from vLLM's."""
 
-import json
 import uuid
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trueroll.core import BackendInfo, ContextLengthError, Grammar, Request, RequestError, SamplingParams
+from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.core.params import refusal
-from trueroll.protocols.sampling import USE_A_PROCESSOR, bias_by_id, json_grammar, one_grammar
+from trueroll.protocols.sampling import USE_A_PROCESSOR, bias_by_id, joined_salt, json_grammar, one_grammar
 from trueroll.protocols.wire import Fault, Json, Name, Wire
 
 VERSION = "1.0.1"  # The release whose protocol this matches.
@@ -156,8 +156,8 @@ class NativeRequest(Wire):
         "watermark": USE_A_PROCESSOR,
         "lora_id": "use lora_path",
         "session_params": "send the whole prompt; its prefix is cached",
-        **dict.fromkeys(("image_data", "video_data", "audio_data"), "this server takes text models only"),
-        **dict.fromkeys(("input_embeds", "positional_embed_overrides"), "send input_ids"),
+        **MEDIA_FIELDS,
+        "positional_embed_overrides": "send input_ids",
         **dict.fromkeys(
             ("return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
             "read the nested top logprobs",
@@ -280,15 +280,14 @@ class NativeRequest(Wire):
             )
         if len(ids) + (params.max_tokens or 0) > info.max_model_len:  # SGLang refuses where vLLM clamps.
             raise ContextLengthError(len(ids), info.max_model_len)
-        salts = [own.cache_salt, own.extra_key]
         request = Request(
             ids,
             params,
             request_id=own.rid,
             sample_index=self.sample_index,
             output_start=self.output_start,
-            cache_salt=json.dumps(salts) if all(salts) else salts[0] or salts[1],
-            priority=self.priority,
+            cache_salt=joined_salt(own.cache_salt, own.extra_key),
+            priority=-self.priority,  # In SGLang, higher goes first.
             routing_key=key or self.routing_key or self.session_id,
             lora_name=own.lora_path,
             return_routed_experts=self.return_routed_experts,

@@ -4,7 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from trueroll.core import Alternatives, Candidate, Request, RequestError, Sample, WeightSpan
+from trueroll.core import (
+    Alternatives,
+    Candidate,
+    Convention,
+    LogprobsMode,
+    Request,
+    RequestError,
+    Sample,
+    WeightSpan,
+)
+from trueroll.core.messages import MEDIA_FIELDS, TEXT_ONLY
+from trueroll.core.params import refusal
 from trueroll.protocols.routing import vllm_experts
 from trueroll.protocols.sampling import SamplingFields, StreamOptions
 from trueroll.protocols.wire import Fault, Json, Name, Wire, wire_logprob
@@ -45,12 +56,19 @@ class GenerateRequest(Wire):
     output_mode: Literal["tokens", "text"] = "tokens"
     cache_salt: Name | None = None
     priority: int = 0
+    reasoning_ended: bool = True
     # Ours: they resume an aborted sample as if it had never stopped.
     sample_index: int = 0
     output_start: int | None = None
+    # Ours too: a gateway gets what it records, whatever flags this server was started with.
+    return_sampling_mask: bool = False
+    return_drawn_logprobs: bool = False
+    logprobs_mode: LogprobsMode | None = None
+    convention: Convention = "vllm"
 
     refused: ClassVar = {
-        **dict.fromkeys(("features", "content_parts"), "this server takes text models only"),
+        **MEDIA_FIELDS,
+        **dict.fromkeys(("features", "content_parts"), TEXT_ONLY),
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), "send the whole request to one server"),
     }
 
@@ -64,8 +82,12 @@ class GenerateRequest(Wire):
         params = sampling.to_params(
             logprobs=0 if alternatives is None and sampling.logprob_token_ids else alternatives,
             prompt_logprobs_start=sampling.prompt_logprob_start,
-            return_sampling_mask=masks,
+            return_sampling_mask=masks or self.return_sampling_mask,
+            logprobs_mode=self.logprobs_mode,
+            convention=self.convention,
         )
+        if params.grammar and not self.reasoning_ended:
+            raise refusal("reasoning_ended", False, "true: a grammar holds from the first token here")
         return Request(
             self.token_ids,
             params,
@@ -159,6 +181,8 @@ def choice(
         "weight_versions": None if spans is None else weight_spans(spans),
         "routed_experts": vllm_experts(sample, body.sampling_params.routed_experts_prompt_start),
     }
+    if body.return_drawn_logprobs:
+        fields["drawn_logprobs"] = sample.drawn_logprobs
     if sample.finish_reason:
         fields["seed"] = sample.seed
     return fields | {"text": sample.text or ""} if body.output_mode == "text" else fields

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from trueroll.chat import ReplyParser
+from trueroll.chat.warnings import WARNINGS
 from trueroll.core import Request, RequestError, Sample
+from trueroll.core.messages import read_messages
 from trueroll.core.request import CheckedIds
 from trueroll.episodes import Prompt
 from trueroll.protocols.conversation import ConversationRequest
@@ -44,12 +46,13 @@ class ServedTurn:
         return self._call.prompt_ids or (await self._begin(peek=True)).token_ids
 
     @asynccontextmanager
-    async def started(self, options: Json) -> AsyncIterator[Request]:
-        """The request, with `options` among its fields."""
+    async def started(self, options: Json, warnings: Sequence[str] = ()) -> AsyncIterator[Request]:
+        """The request, with `options` among its fields. `warnings` go into the reply and the record."""
         call = self._call
         masks = self._record_is_readable and self._info.returns_masks and call.prompt_ids is None
         params = self._body.to_params(return_sampling_mask=masks, **call.overrides)
         self._turn = ChatTurn(call, params, self._tokenizer, self._info)
+        self._turn.warnings += warnings
         if call.prompt_ids is not None:
             self._request = self._turn.request(tuple(call.prompt_ids), 0, **options)
             yield self._request
@@ -59,6 +62,7 @@ class ServedTurn:
         begun = self._begin(peek=False)
         try:
             self._prompt = prompt = await asyncio.shield(begun)
+            self._check_template(prompt)
             # The backend has admitted or sampled the ids of earlier turns.
             checked = CheckedIds(prompt.token_ids, prompt.remembered, self._info.vocab_size - 1)
             options = options | {"routing_key": prompt.routing_key, "checked": checked}
@@ -70,6 +74,26 @@ class ServedTurn:
     async def read(self, parsed: ParsedPiece) -> ParsedPiece:
         """Fills in what the text says. A sample is recorded before its last piece is returned."""
         return self._read(parsed) if parsed.whole is None else await asyncio.to_thread(self._read, parsed)
+
+    def _check_template(self, prompt: Prompt) -> None:
+        call = self._call
+        if "reasoning_not_parsed" in prompt.warnings and not call.include_reasoning:
+            raise RequestError(
+                f"The reasoning cannot be left out of the reply. {WARNINGS['reasoning_not_parsed']}",
+                "include_reasoning",
+            )
+        if "template_ignores_tools" not in prompt.warnings or call.tool_mode != "auto" or call.answer_format:
+            return  # The template shows the tools, none may be called, or a grammar names them.
+        # Some agents describe their tools in the system prompt as well.
+        text = "\n".join(message.content for message in read_messages(call.messages))
+        for tool in call.listed_tools:
+            if (name := tool["function"]["name"]) not in text:
+                raise RequestError(
+                    f"The chat template ignores tools, and no message names {name!r:.80}, so the model would "
+                    "not know of it. Describe the tools in the system prompt, or give --chat-template with "
+                    "one that supports tools.",
+                    "tools",
+                )
 
     def _begin(self, peek: bool) -> asyncio.Future[Prompt]:
         body, call = self._body, self._call
@@ -102,21 +126,26 @@ class ServedTurn:
             return parsed._replace(deltas=deltas)
 
         message = parser.message
-        episode = self._record(parsed.whole, message)
+        episode = self._record(parsed.whole, message, parser.warnings)
         if not self._call.include_reasoning:
             message.pop("reasoning_content", None)
         return parsed._replace(
             deltas=deltas, message=message, episode=episode, reasoning_tokens=parser.reasoning_tokens
         )
 
-    def _record(self, sample: Sample, message: Json) -> Json | None:
+    def _record(self, sample: Sample, message: Json, parser_warnings: Sequence[str]) -> Json | None:
         """Returns the reply's `episode` field."""
         if self._prompt is None:
             return None
-        turn = self._episodes.commit(self._prompt, sample, self._request.params, self._info, message)
+        warnings = [*self._turn.warnings, *parser_warnings]
+        turn = self._episodes.commit(
+            self._prompt, sample, self._request.params, self._info, message, warnings
+        )
+        warnings = [*self._prompt.warnings, *warnings]
+        self._tokenizer.log_once(warnings)
         return {
             "id": turn.episode if self._record_is_readable else None,
             "turn": turn.turn,
             "fork": turn.fork,
-            "warnings": [*self._call.warnings, *self._prompt.warnings, *self._turn.warnings],
+            "warnings": warnings,
         }

@@ -71,15 +71,25 @@ class Service:
             return model
         if any_name and not (self.expects_adapters or info.adapters):
             return None
-        served = ", ".join((*self.model_names, *info.adapters))
-        raise StatusError(404, f"The model `{model:.200}` does not exist. Served here: {served}.", "model")
+        raise self._unknown_model(model)
+
+    def _unknown_model(self, model: str) -> StatusError:
+        served = ", ".join((*self.model_names, *self.backend.info.adapters))
+        return StatusError(404, f"The model `{model:.200}` does not exist. Served here: {served}.", "model")
 
     async def agent_lora_name(self, lora_name: str | None) -> str | None:
-        """A gateway's `lora_name` may be any name at all. None if no upstream knows it, as with gpt-4o."""
+        """A gateway's `lora_name` may be any name at all. None if no upstream knows it, as with gpt-4o.
+
+        As on the engine, such a name is a 404 once adapters are in use, since it could be a mistyped one.
+        """
         if lora_name is None or not isinstance(self.backend, Gateway):
             return lora_name
         in_sglang_form = lora_name.startswith(tuple(f"{name}:" for name in self.model_names))
-        return lora_name if in_sglang_form or await self.backend.may_be_adapter(lora_name) else None
+        if in_sglang_form or await self.backend.may_be_adapter(lora_name):
+            return lora_name
+        if self.expects_adapters or self.backend.info.adapters:
+            raise self._unknown_model(lora_name)
+        return None
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

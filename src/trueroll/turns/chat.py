@@ -5,6 +5,8 @@ from typing import Any
 
 from trueroll.chat import ReplyParser, Tokenizer, call_grammar
 from trueroll.chat.forcing import allows_reasoning
+from trueroll.chat.notations import has_unknown_notation
+from trueroll.chat.warnings import WARNINGS
 from trueroll.core import BackendInfo, Grammar, Request, RequestError, SamplingParams
 from trueroll.core.call import ModelCall
 from trueroll.core.items import Json
@@ -18,7 +20,7 @@ class ChatTurn:
         self, call: ModelCall, params: SamplingParams, tokenizer: Tokenizer, info: BackendInfo
     ) -> None:
         self._call, self._tokenizer, self._info = call, tokenizer, info
-        self.warnings: list[str] = []  # What the call asks for, and will not get.
+        self.warnings = list(call.warnings)  # What the call asks for, and will not get.
         # Unless the call says how top_p and top_k combine, they mean what they do to the backend.
         self._params = replace(params, convention=call.overrides.get("convention", info.convention))
         self._forced = call.forced_tools()
@@ -32,16 +34,31 @@ class ChatTurn:
 
     def request(self, prompt_ids: tuple[int, ...], prefix_length: int, **options: Any) -> Request:
         """The first `prefix_length` ids were kept from earlier turns. `options` are fields of Request."""
+        self._check_calls_can_be_read()
         if self._info.chat_only and self._call.prompt_ids is None:
             options["conversation"] = self._conversation(prompt_ids[:prefix_length])
         grammar = self._grammar(prompt_ids)
         params = replace(self._params, grammar=grammar) if grammar else self._params
-        return Request(prompt_ids, self._with_thinking_budget(params), **options)
+        params = self._with_thinking_budget(params)
+        self._tokenizer.log_once(self.warnings)
+        return Request(prompt_ids, params, **options)
 
     def parser(self, request: Request) -> ReplyParser:
         """For one of the request's samples."""
         tools = None if self._call.tool_mode == "none" else self._call.tools
         return ReplyParser(self._tokenizer, request, tools, self._call.parallel_tool_calls)
+
+    def _check_calls_can_be_read(self) -> None:
+        """A call that came back as text would look like an answer. A grammar writes calls that we read."""
+        call, tokenizer = self._call, self._tokenizer
+        if not call.tools or call.tool_mode != "auto" or call.answer_format or tokenizer.response_template:
+            return
+        if has_unknown_notation(tokenizer.template(call.tools)):
+            raise RequestError(
+                f"{WARNINGS['calls_not_parsed']} To read the calls from the text yourself, set tool_choice "
+                "to none.",
+                "tools",
+            )
 
     def _grammar(self, prompt_ids: tuple[int, ...]) -> Grammar | None:
         call, parallel = self._call, self._call.parallel_tool_calls

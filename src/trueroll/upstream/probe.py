@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from trueroll.chat import Tokenizer
 from trueroll.core import BackendError, LogprobsMode, Request, RequestError, Sample, SamplingParams
@@ -22,6 +22,7 @@ from trueroll.upstream.client import Client, Profile
 from trueroll.upstream.connection import Connection, NoRouteError, UnavailableError
 from trueroll.upstream.dialects import model_cards, other_models, sglang_info, stated_kind
 from trueroll.upstream.dynamo import DynamoClient
+from trueroll.upstream.own import TruerollClient
 from trueroll.upstream.reply import token_ids
 from trueroll.upstream.sglang import SglangClient, SglangRouterClient
 from trueroll.upstream.vllm import CompletionsClient, VllmClient
@@ -31,6 +32,7 @@ T = TypeVar("T")
 
 # For each kind, the routes to try in turn.
 KINDS: dict[str, tuple[type[Client], ...]] = {
+    "trueroll": (TruerollClient,),
     "vllm": (VllmClient, CompletionsClient),
     "sglang": (SglangClient,),
     "sglang-router": (SglangRouterClient,),
@@ -56,12 +58,21 @@ async def detect(
         raise RequestError(f"--upstream-kind is {kind!r}; set it to {', '.join(KINDS)}, or leave it out.")
     cards = await _patiently(lambda: model_cards(connection))
     card = _pick_card(connection, cards, model, exact_name)
-    routes = KINDS[kind] if kind else _routes_to_try(card)
     is_ours = card.get("owned_by") == "trueroll"
+    engine_mode = await _engine_mode(connection) if is_ours and kind in (None, "trueroll") else None
+    if engine_mode:
+        kind = "trueroll"
+    elif kind == "trueroll":
+        raise BackendError(
+            f"{connection.url} does not sample from a trueroll engine. Leave out --upstream-kind."
+        )
+    routes = KINDS[kind] if kind else _routes_to_try(card)
     adapters = other_models(cards, card["id"])
     profile = Profile(
         model=card["id"], is_trueroll=is_ours, seed_by_position=is_ours, needs_seed=is_ours, adapters=adapters
     )
+    if engine_mode:
+        profile = replace(profile, logprobs_mode=engine_mode)
     refusals = []
     for route in routes:
         client = route(connection, profile)
@@ -73,8 +84,10 @@ async def detect(
         except RequestError:
             pass  # The route is there. The probe will say what is wrong with it.
         limits = [card.get("max_model_len"), card.get("context_window")]
-        if issubclass(route, SglangClient):
+        if isinstance(client, SglangClient):
             stated = await sglang_info(connection, "server_info")
+            if is_ours or stated.get("enable_priority_scheduling"):
+                client.priority_sign = 1 if stated.get("schedule_low_priority_values_first") else -1
             limits += [stated.get("context_length"), stated.get("max_req_len")]
             if isinstance(longest := stated.get("max_req_input_len"), int):
                 # Only this one, less a fixed margin, shows the room that speculative decoding reserves.
@@ -92,6 +105,14 @@ async def detect(
         f"{connection.url} has no route of a {kind or 'vLLM, SGLang, Dynamo or chat'} server for the model "
         f"{card['id']!r}. Check the URL, --upstream-kind and --upstream-model. {refusals[0]}"
     )
+
+
+async def _engine_mode(connection: Connection) -> LogprobsMode | None:
+    """The logprobs mode of one of our servers. None if it is a gateway before another kind of server."""
+    match await _patiently(lambda: connection.find("/server_info")):
+        case {"trueroll": {"backend": {"kind": "trueroll", "logprobs_mode": mode}}}:
+            return cast(LogprobsMode, mode)
+    return None
 
 
 async def router_workers(connection: Connection) -> list[str] | None:
@@ -114,7 +135,10 @@ async def probe(client: Client, tokenizer: Tokenizer | None = None) -> Profile:
         hot, cold = [await _best_tokens(client, temperature) for temperature in (_HOT, _COLD)]
     except RequestError as error:
         raise BackendError(f"A request that every {client.kind} server takes was refused. {error}") from None
-    mode = logprobs_mode(hot.logprobs, cold.logprobs, client.profile.vocab_size)
+    if isinstance(client, TruerollClient):  # It gives each request the mode that the request names.
+        mode = client.profile.logprobs_mode
+    else:
+        mode = logprobs_mode(hot.logprobs, cold.logprobs, client.profile.vocab_size)
     if client.kind == "dynamo" and mode == "unfiltered_logprobs":  # Only SGLang workers report those.
         found |= {"convention": "sglang", "needs_seed": True}
     client.profile = replace(
@@ -216,7 +240,7 @@ async def _masks(client: Client) -> dict[str, Any]:
             client.profile = plain
         return True
 
-    has_route = type(client) in (VllmClient, SglangClient)
+    has_route = type(client) in (TruerollClient, VllmClient, SglangClient)
     masks = has_route and await works(_request(), True, Exception)
     # A vLLM that returns masks insists on top_k on every route; SGLang only when asked for a mask.
     insists = not await works(_request(top_k=0, top_p=1e-6), masks, RequestError)

@@ -172,8 +172,9 @@ class UpstreamReply:
         """The tokens since the last call. The caller adds the weight versions."""
         start, self.taken = self.taken, len(self.ids)
         logprobs = self.logprobs[start:]
-        known = len(self.drawn) == len(self.ids)
-        drawn = logprobs if self.is_drawn else self.drawn[start:] if self.masked and known else None
+        drawn = logprobs if self.is_drawn else None
+        if drawn is None and (self.masked or self.drawn) and len(self.drawn) == len(self.ids):
+            drawn = self.drawn[start:]
         scored = None
         if self.request.params.return_mask_logprobs:
             scored = np.concatenate([np.empty(0, np.float32), *self.row_logprobs[start:]])

@@ -33,6 +33,9 @@ class SglangClient(Client):
     dialect = SGLANG
     max_stop_strings = 32
     returns_mask_logprobs = True
+    # What turns our priority, where lower goes first, into this server's. None if it does not schedule by
+    # priority: it may then refuse a request that has one.
+    priority_sign: int | None = None
 
     def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
         params = request.params
@@ -91,6 +94,8 @@ class SglangClient(Client):
         body |= {"stream": True, "return_sampling_mask": reply.masked, "logprob_start_len": -1}
         if params.prompt_logprobs is not None:
             body["logprob_start_len"] = _logprob_start(request)
+        if self.priority_sign is not None:  # Also for 0: SGLang puts a request that has none last.
+            body["priority"] = self.priority_sign * request.priority
         return body | given(
             token_ids_logprob=params.logprob_token_ids,
             sampling_logprobs_mode="support" if params.return_mask_logprobs else None,

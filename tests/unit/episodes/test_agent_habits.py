@@ -11,6 +11,8 @@ from trueroll.rollouts import Rollout
 Q = [user("Q")]
 PROPERTIES = {
     "text": {"type": "string"},
+    "command": {"type": "string"},
+    "file_path": {"type": "string"},
     "count": {"type": "integer", "default": 3},
     "all": {"type": "boolean"},
     "env": {"properties": {}, "additionalProperties": {"type": "string"}},
@@ -26,6 +28,10 @@ RUN = {
 @pytest.fixture
 def agent(templated):
     return Agent(templated("qwen2_5"), Episodes(templated("qwen2_5")), episode="e")
+
+
+def system(text, role="system"):
+    return {"role": role, "content": text}
 
 
 def rows(agent):
@@ -49,18 +55,13 @@ def added_by(agent, messages, tools=None):
         ({"text": "a"}, {"text": "a", "all": False, "count": 3}, True),
         ({"text": "a", "all": None, "unknown": 1}, {"text": "a"}, True),
         ({"text": "a  \r\nb\n"}, {"text": "a\nb"}, True),
-        ({"text": 'cd "/my work" && ls'}, {"text": "ls"}, True),
-        ({"text": "./a.txt"}, {"text": "/work/a.txt"}, True),
         ({"count": "5", "all": "true"}, {"count": 5, "all": True}, True),
         ({"text": "a"}, {"text": "b"}, False),
         ({"text": "a"}, {"text": "a", "all": True}, False),
         ({"text": "a"}, {"text": "a", "count": 0}, False),
         ({"text": "a", "count": 4}, {"text": "a"}, False),
         ({"text": " a"}, {"text": "a"}, False),
-        ({"text": "rm x && ls"}, {"text": "ls"}, False),
         ({"count": 1}, {"count": True}, False),
-        ({"text": "cd a&&make&& ls"}, {"text": "ls"}, False),
-        ({"text": "a.txt"}, {"text": "/bin/rm /work/a.txt"}, False),
         ({"env": {"A": "1", "B": "2"}}, {"env": {"A": "1"}}, False),
         ({"options": {}}, {"options": {"safe": True}}, True),
         ({"options": {}}, {"options": {"safe": False}}, False),
@@ -73,6 +74,63 @@ def test_a_tidied_call_is_the_same_turn_and_an_edited_one_is_not(agent, sampled,
         assert (added_by(agent, [*Q, echo, result(echo)], [RUN]) is not None) == (
             same and call_id != "another"
         )
+
+
+STATED = "# Environment\n - Primary working directory: /my work\n - Platform: linux"
+
+
+def next_turn(agent, history, sampled, echoed):
+    """The record of the turn after a call, which comes back with the arguments `echoed`."""
+    [made] = agent.ask(history, calling(sampled), [RUN])["tool_calls"]
+    echo = assistant(None, tool_calls=[call(json.dumps(echoed), "run", made["id"])])
+    agent.ask([*history, echo, result(echo)], "ok<|im_end|>", [RUN])
+    turn = agent.episodes.fetch("e")["turns"][-1]
+    return turn["fork"], turn["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("key", "sampled", "echoed", "same"),
+    [
+        ("command", 'cd "/my work" && ls', "ls", True),
+        ("file_path", "config.py", "/my work/config.py", True),
+        ("file_path", "./src/../config.py", "/my work/config.py", True),
+        ("command", "cd /tmp/scratch && rm -rf *", "rm -rf *", False),
+        ("command", 'cd "/my work/sub" && rm -rf *', "rm -rf *", False),
+        ("command", 'cd "/my work" && make && ls', "ls", False),
+        ("command", "ls", 'cd "/my work" && ls', False),
+        ("command", "ls", "/my work/ls", False),
+        ("file_path", "config.py", "/other/repo/config.py", False),
+        ("file_path", "config.py", "/my work/sub/config.py", False),
+        ("file_path", "/config.py", "/my work/config.py", False),
+        ("text", "config.py", "/my work/config.py", False),
+        ("text", 'cd "/my work" && ls', "ls", False),
+    ],
+)
+def test_only_the_stated_working_directory_is_tidied_away_and_the_record_notes_it(
+    agent, key, sampled, echoed, same
+):
+    turn = next_turn(agent, [system(STATED), *Q], {key: sampled}, {key: echoed})
+    assert turn == ((None, ["tidied_parent"]) if same else ("edited", []))
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        Q,
+        [*Q, assistant(STATED), user("R")],
+        [*Q, assistant(None, tool_calls=[call("{}", "run", "c")]), {"role": "tool", "content": STATED}],
+        [system(STATED), user("Primary working directory: /elsewhere")],
+    ],
+)
+def test_a_directory_counts_only_if_the_agent_stated_it_last(agent, history):
+    assert next_turn(agent, history, {"file_path": "a"}, {"file_path": "/my work/a"}) == ("edited", [])
+
+
+@pytest.mark.parametrize(
+    ("echoed", "warnings"), [({"text": "a"}, []), ({"text": "a", "count": 3}, ["tidied_parent"])]
+)
+def test_a_call_that_comes_back_as_it_was_is_not_noted(agent, echoed, warnings):
+    assert next_turn(agent, Q, {"text": "a"}, echoed) == (None, warnings)
 
 
 def test_a_call_that_is_retold_in_words_is_the_same_turn(agent):
@@ -133,10 +191,6 @@ def test_a_reply_that_the_agent_quotes_in_a_growing_prompt_is_not_unused(agent):
     agent.ask([user("Q\nAction: look\nA door.")], "open<|im_end|>")
     agent.ask([user("Q\nAction: look\nA door.\nAction: open\nDone.")], "leave<|im_end|>")
     assert [row.unused for row in rows(agent)] == [False] * 3
-
-
-def system(text, role="system"):
-    return {"role": role, "content": text}
 
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "gemma3"])

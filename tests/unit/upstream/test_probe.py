@@ -12,7 +12,7 @@ from aiohttp import web
 from tests.support.fake_upstream import GENERATE, MODEL, Fake, pool_of, request, run
 from trueroll.chat import Tokenizer
 from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend
-from trueroll.core import BackendError, ModelError, RequestError
+from trueroll.core import BackendError, ModelError, Request, RequestError
 from trueroll.upstream import Connection, ServedModel, detect
 
 
@@ -54,7 +54,7 @@ async def test_the_kind_is_detected(routes, found):
     ("routes", "options", "words"),
     [
         ({GENERATE: None}, {}, "has no route"),
-        ({}, {"kind": "tgi"}, "set it to vllm, sglang, sglang-router, dynamo, chat"),
+        ({}, {"kind": "tgi"}, "set it to trueroll, vllm, sglang, sglang-router, dynamo, chat"),
         ({}, {"logprobs_mode": "processed_logprobs"}, "--logprobs-mode raw_logprobs"),
         ({}, {"logprobs_mode": "raw"}, "--logprobs-mode is 'raw'"),
         ({}, {"max_model_len": 513}, "at most the upstreams' limit, 512"),
@@ -89,6 +89,24 @@ async def test_sglang_is_not_asked_for_more_than_it_has_room_for(stated, limit):
         client = await detect(connection, "sglang")
         await connection.aclose()
     assert client.profile.max_model_len == limit
+
+
+@pytest.mark.parametrize(
+    ("stated", "sent"),
+    [
+        ({}, [None, None]),
+        ({"enable_priority_scheduling": True}, [4, 0]),
+        ({"enable_priority_scheduling": True, "schedule_low_priority_values_first": True}, [-4, 0]),
+    ],
+)
+@run
+async def test_sglang_gets_a_priority_in_the_order_that_it_schedules_by(stated, sent):
+    async with Fake({"/generate": {}, "/server_info": stated}) as fake:
+        connection = Connection(fake.url)
+        client = await detect(connection, "sglang")
+        await connection.aclose()
+    bodies = [client.body(client.expect(Request([5], priority=priority))) for priority in (-4, 0)]
+    assert [body.get("priority") for body in bodies] == sent
 
 
 @run

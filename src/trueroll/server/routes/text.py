@@ -102,9 +102,11 @@ async def _completion(body: CompletionRequest, service: Service, http: HttpReque
 @asynccontextmanager
 async def _turn(body: ConversationRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
     options = _options(body, body.id_prefix, service, http)
-    options["lora_name"] = await service.agent_lora_name(options["lora_name"])
+    named = options["lora_name"]
+    options["lora_name"] = await service.agent_lora_name(named)
+    warnings = [] if options["lora_name"] == named else ["base_model_answered"]
     turn = ServedTurn(service, body, episode_id(http, body.session_id))
-    async with turn.started(options) as request:
+    async with turn.started(options, warnings) as request:
         yield _Answer([request], body.writer(_context([request], body, service)), turn)
 
 
@@ -137,8 +139,9 @@ def _options(body: TextRequest, id_prefix: str, service: Service, http: HttpRequ
     """Keyword arguments of Request."""
     # An agent that changes only its base URL still sends the name of the model that it was written for.
     any_name = "episode" in http.path_params
+    name = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
     options = body.request_options() | {
-        "request_id": id_prefix + (http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex),
+        "request_id": body.rid or id_prefix + name,
         "lora_name": service.lora_name(body.model, any_name=any_name),
     }
     return options | {"cache_salt": http.headers.get("x-tenant-id") or options["cache_salt"]}

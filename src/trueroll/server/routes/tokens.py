@@ -73,3 +73,9 @@ async def detokenize(body: DetokenizeRequest, service: Served) -> Response:
         "tokens", max(ids, default=0), max(tokenizer.vocab_size, service.backend.info.vocab_size)
     )
     return reply({"prompt": await asyncio.to_thread(tokenizer.decode, ids)})
+
+
+@router.get("/tokenizer_info")
+async def tokenizer_info(service: Served) -> Response:
+    """vLLM's route, from which lm-eval's remote tokenizer takes the special tokens and the chat template."""
+    return reply(service.require_tokenizer("tokenizer_info").description())
