@@ -90,7 +90,7 @@ def test_sub_agents_and_retries_branch_and_each_token_is_trained_once(server, pa
     a1, b1, a2, b2, older, newer, a4 = server.backend.play(*([400 + turn, 2] for turn in range(7)))
     main, helper, retry = (protocol(server, base="/episodes/tree", tools=tools) for tools in ([], [DIM], []))
     main.ask("A")
-    assert helper.ask("B").episode["fork"] == "sub_agent"
+    assert helper.ask("B, with dim").episode["fork"] == "sub_agent"
     main.ask("A again")
     helper.ask("B again")
     retry.history = list(main.history)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.adapters import write_adapter
 from tests.support.fake_upstream import request, run
 from tests.support.gateways import converse, finished
 from tests.support.served import serve_process, serving
@@ -97,3 +98,15 @@ async def test_a_priority_keeps_its_meaning_on_the_way(server, kind, monkeypatch
         monkeypatch.setattr(server.service, "generate", noting)
         await pool.complete(replace(request([5], max_tokens=1, convention=pool.info.convention), priority=-4))
     assert seen == [-4]
+
+
+def test_a_gateway_with_an_adapter_takes_no_unknown_name_for_the_base(tiny_chat_model, tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1, "model": "polcy"}
+    adapter = {"lora_name": "policy", "lora_path": write_adapter(tmp_path, tiny_chat_model)}
+    with (
+        upstream(tiny_chat_model) as server,
+        serve_process(tiny_chat_model, "--upstream", server.url) as (_, http, _),
+    ):
+        assert http.post("/v1/chat/completions", json=chat).status_code == 200
+        http.post("/v1/load_lora_adapter", json=adapter).raise_for_status()
+        assert http.post("/v1/chat/completions", json=chat).status_code == 404

@@ -70,7 +70,8 @@ def extra(rng):
 
 
 def chat_call(rng, messages):
-    text, tool = rng.choice(TEXTS), {"name": "f", "description": rng.choice(TEXTS)}
+    text = f"{rng.choice(TEXTS)} Call f."  # The template ignores tools, so the prompt must name them.
+    tool = {"name": "f", "description": rng.choice(TEXTS)}
     schema = {"type": "object", "default": rng.choice(VALUES)}
     match rng.randrange(4):
         case 0:
