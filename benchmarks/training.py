@@ -65,7 +65,7 @@ def update(quick):
             "bfloat16": {"dtype": torch.bfloat16},
             "LoRA": {"lora": True},
         }.items():
-            policy = ExactPolicy(load(**options))
+            policy = ExactPolicy(load(**options).requires_grad_(False))  # Frozen, so it keeps its dtype.
             (seconds,) = medians(rounds, lambda policy=policy: policy.sync(engine))
             print(f"  {name:10} {seconds * 1e3:6.0f} ms  {seconds / step:5.1f} steps")
 
@@ -167,7 +167,7 @@ def conversations(engine, step, count, length):
     closed = [[*s.prompt_token_ids, *s.token_ids, *[end] * (s.token_ids[-1] != end)] for s in replies[count:]]
     later = sample([ids + question for ids in closed], 100 * step + 50)
     entries = {"one turn": replies[:count], "two turns": list(zip(replies[count:], later, strict=True))}
-    return {kind: RolloutBatch.from_samples(own, NUCLEUS) for kind, own in entries.items()}
+    return {kind: RolloutBatch.from_samples(own, NUCLEUS, strict=False) for kind, own in entries.items()}
 
 
 def report(name, found):

@@ -69,7 +69,7 @@ def test_every_setting_and_layout_gives_the_samplers_bits(folders, family, dtype
 
 def test_trainable_weights_are_widened_and_refused_once_they_are_narrow_again(folders, batch):
     model = with_lora(load(folders["llama"], torch.bfloat16), modules_to_save=["norm"])
-    policy = ExactPolicy(model, "bfloat16")
+    policy = ExactPolicy(model)
     held = {(parameter.requires_grad, parameter.dtype) for parameter in model.parameters()}
     assert held == {(True, torch.float32), (False, torch.bfloat16)}
     model.half()
@@ -137,7 +137,7 @@ def test_gradients_agree_with_transformers(folders, engine, family, lora, dtype,
         )
     settings = [SETTINGS["penalties"], SETTINGS["whole"]]
     entries = [(turns, p) for p in settings for turns in converse(engine, PROMPTS, p)]
-    batch = RolloutBatch.from_samples(*zip(*entries, strict=True))
+    batch = RolloutBatch.from_samples(*zip(*entries, strict=True), strict=False)  # For a policy of any dtype.
     theirs = gradients(model, replay_logits(model(**batch.model_inputs(model)).logits, batch))
     ours = gradients(model, ExactPolicy(model, dtype, threads=1)(batch))
     errors = {name: float((ours[name] - theirs[name]).norm() / theirs[name].norm()) for name in theirs}
@@ -266,8 +266,8 @@ def test_sync_refuses_another_dtype_or_architecture_and_bad_weights(folders, eng
     before = engine.info.fingerprint
     with pytest.raises(RequestError, match="dtype"):
         ExactPolicy(load(folders["llama"]), "float16")
-    for dtype in ("float32", "int16"):
-        with pytest.raises(ModelError, match=f"engine computes in bfloat16 and the policy in {dtype}"):
+    for dtype in ("float32", "bfloat16"):
+        with pytest.raises(ModelError, match=f"engine computes in int16 and the policy in {dtype}"):
             ExactPolicy(load(folders["llama"]), dtype).sync(engine)
     with pytest.raises(ModelError, match="rms_norm_eps"):
         ExactPolicy(load(folders["llama"], rms_norm_eps=0.1)).sync(engine)

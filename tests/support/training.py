@@ -70,7 +70,7 @@ def same_bits(a, b):
     return torch.equal(a.detach().cpu().view(torch.int32), b.detach().cpu().view(torch.int32))
 
 
-def start(folder, dtype="bfloat16", **flags):
+def start(folder, dtype="int16", **flags):
     return Engine(folder, device=device_for(dtype), dtype=dtype, threads=1, skip_tokenizer_init=True, **flags)
 
 
