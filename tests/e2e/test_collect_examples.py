@@ -18,22 +18,25 @@ from trueroll.rollouts import read_rollouts
 
 def test_the_example_tasks_earn_mixed_rewards_and_verify(trueroll, tmp_path):
     out, sampling = tmp_path / "r.jsonl", ["--top-k", 50, "--top-p", 0.95, "--max-tokens", 64, "--seed", 0]
-    flags = ["--model", SMOL, "--dtype", "int16", "-n", 8, *sampling, "--limit", 1, "--out", out]
+    flags = ["--model", SMOL, "-n", 8, *sampling, "--limit", 1, "--out", out]
     assert trueroll("collect", EXAMPLES / "tasks.jsonl", *flags)[0] == 0
     assert {rollout.reward for rollout in read_rollouts(out)} == {0, 1}
     assert trueroll("verify", out, "--model", SMOL)[0] == 0
 
 
-def test_a_run_resumes_only_in_its_own_dtype(trueroll, tmp_path, tiny_chat_model):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_run_resumes_in_its_own_dtype(trueroll, tmp_path, tiny_chat_model, dtype):
     out = tmp_path / "r.jsonl"
     command = ["collect", EXAMPLES / "tasks.jsonl", "--model", tiny_chat_model, "--out", out, "--resume"]
     command += ["--limit", 3, "--top-k", 5, "--max-tokens", 4]
-    assert trueroll(*command, "--dtype", "int16")[0] == 0
+    assert trueroll(*command, "--dtype", dtype)[0] == 0
     whole = out.read_bytes()
     out.write_bytes(whole[:-50])
-    code, _, errors = trueroll(*command)
-    assert (code, "dtype was int16 and is now bfloat16" in errors) == (2, True)
-    assert trueroll(*command, "--dtype", "int16")[0] == 0
+    code, _, errors = trueroll(*command, "--dtype", "int16")
+    assert (code, f"dtype was {dtype} and is now int16" in errors) == (2, True)
+    code, _, errors = trueroll(*command, "--device", "cuda")
+    assert (code, f"sampled in {dtype}, and a GPU runs only int16" in errors) == (2, True)
+    assert trueroll(*command)[0] == 0
     assert out.read_bytes() == whole
 
 

@@ -44,6 +44,9 @@ def collect(
         str | None, Option(help="module:Class, or the URL of a NeMo Gym resources server.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
+    allow_code_change: Annotated[
+        bool, Option("--allow-code-change", help="Resume although the file of --reward or --env was edited.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
     prompt_column: Annotated[
         str | None, Option(help="Default: prompt, messages, question or problem.")
@@ -114,7 +117,11 @@ def collect(
         if reward is not None and world.reward.needs_answer and not task_file.answered:
             raise DataError(f"--reward {reward} needs answers, and {tasks} has none. Give --answer-column.")
         print(task_file.describe(), file=sys.stderr)
-        collector = Collector(task_file, output, world, options)
+        collector = Collector(task_file, output, world, options, allow_code_change)
+        earlier_run = output.earlier_run or {}
+        if engine.dtype is None and not upstreams.upstream and earlier_run.get("backend") == "trueroll":
+            engine = replace(engine, dtype=earlier_run.get("dtype"))
+            _check_device_has_dtype(engine, out)
         try:
             asyncio.run(_run(collector, world, model, engine, upstreams))
         except (KeyboardInterrupt, asyncio.CancelledError):
@@ -132,6 +139,15 @@ def collect(
             file=sys.stderr,
         )
         raise Exit(1)
+
+
+def _check_device_has_dtype(engine: EngineFlags, out: Path) -> None:
+    """The engine's own refusal would advise int16, which the run cannot change to."""
+    if (engine.device or "").startswith("cuda") and engine.dtype != "int16":
+        raise DataError(
+            f"Cannot resume {out} on a GPU: it was sampled in {engine.dtype}, and a GPU runs only int16. "
+            "Finish it with --device cpu, or give another --out."
+        )
 
 
 async def _run(

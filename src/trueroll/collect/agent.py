@@ -23,7 +23,7 @@ from trueroll.core.items import Json, text_of, to_flat_tools, to_items
 from trueroll.rollouts import Turn, episode_rows
 from trueroll.rollouts.rows import gym_row
 
-_RULES = 2  # Raised when the same task gives another prompt, or the same reply another built-in reward.
+RULES = 3  # Raised when the same task gives another prompt, or the same reply another built-in reward.
 _UNKNOWN_TOOL = '{"detail":"Not Found"}'  # What a resources server says, so the model sees the same tokens.
 
 
@@ -74,7 +74,7 @@ class Agent:
             episode=self._episode,
             reward=reward,
             extra=self._task.row | extra | self._stamps,
-            notes={"end": end, "rules": _RULES, **notes},
+            notes={"end": end, "rules": RULES, **notes},
             **ending,
         )
 

@@ -17,7 +17,8 @@ from trueroll.collect.calls import describe
 from trueroll.collect.options import RunOptions
 from trueroll.collect.output import Output
 from trueroll.collect.policy import Policy, Reply
-from trueroll.collect.resuming import check_first_rules
+from trueroll.collect.ranking import RankingRewardError
+from trueroll.collect.resuming import check_code, check_rules
 from trueroll.collect.summary import Summary
 from trueroll.collect.tasks import Task, TaskFile
 from trueroll.collect.world import World
@@ -33,7 +34,14 @@ T = TypeVar("T")
 class Collector:
     """Checks what it can before a model is loaded; `run` takes the backend."""
 
-    def __init__(self, tasks: TaskFile, output: Output, world: World, options: RunOptions) -> None:
+    def __init__(
+        self,
+        tasks: TaskFile,
+        output: Output,
+        world: World,
+        options: RunOptions,
+        allow_code_change: bool = False,
+    ) -> None:
         seed = options.seed
         if seed is None:
             seed = (output.earlier_run or {}).get("seed", secrets.randbelow(2**32))
@@ -55,14 +63,14 @@ class Collector:
         if options.routed_experts or "routed_experts" in (output.earlier_run or ()):
             self._run["routed_experts"] = options.routed_experts
         output.check_run(self._run)
+        check_rules(output, tasks, world)
+        self._run |= check_code(output, world, allow_code_change)
 
     async def run(self, backend: Backend, tokenizer: Tokenizer) -> Summary:
         self._backend, self._tokenizer = backend, tokenizer
         self._run |= _model_settings(backend, tokenizer)
         self._output.check_run(self._run)
         self._run |= self._output.check_upstream_weights(backend.pin_weights())
-        if self._output.has_first_rules:
-            await check_first_rules(self._output, self._tasks, self._world, self.options, tokenizer)
         self._output.begin(self._run, self.summary)
         pending = enumerate(self._unfinished())
         in_flight = self.options.concurrency or 4 * backend.info.max_num_seqs
@@ -116,6 +124,8 @@ class Collector:
         for number in range(self.options.retries + 1):
             try:
                 return await attempt()
+            except RankingRewardError:
+                raise
             except Exception as error:
                 if reason := self._backend.failure():
                     raise BackendError(f"{reason.rstrip('.')}. Add --resume to go on from here.") from None

@@ -3,6 +3,7 @@
 import inspect
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -57,10 +58,10 @@ class Convention:
 
     def __init__(self, signature: inspect.Signature | None) -> None:
         parameters = signature.parameters.values() if signature else ()
-        named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        self.names = [one.name for one in named]
-        self.required = [one.name for one in named if one.default is one.empty]
-        self.takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        named = [spec for spec in parameters if spec.kind not in (spec.VAR_POSITIONAL, spec.VAR_KEYWORD)]
+        self.names = [spec.name for spec in named]
+        self.required = [spec.name for spec in named if spec.default is spec.empty]
+        self.takes_any = any(spec.kind is spec.VAR_KEYWORD for spec in parameters)
 
     def check(self, task: Json) -> None:
         """Refuse a task that lacks what the function needs."""
@@ -85,6 +86,32 @@ class Convention:
         return {name: value for name, value in offered.items() if self.takes_any or name in self.names}
 
 
+class Batched(Convention, ABC):
+    """The function takes lists, and returns a list of rewards."""
+
+    @abstractmethod
+    def call_batch(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any: ...
+
+    def call(self, function: Callable[..., Any], attempt: Attempt, logged: Json) -> Any:
+        return self.call_batch(function, [attempt], logged)
+
+    def read(self, result: Any, logged: Json) -> Verdict:
+        reward, extra = verdict(_only(result))
+        return reward, extra | ({"reward_extra_info": _as_json(logged)} if logged else {})
+
+    def score_batch(self, function: Callable[..., Any], attempts: list[Attempt]) -> Any:
+        """The reward of each attempt, or a coroutine that gives them. The attempts share one task."""
+        results = self.call_batch(function, attempts, {})
+
+        def rewards(results: Any) -> list[float | None]:
+            return [verdict(result)[0] for result, _ in zip(results, attempts, strict=True)]
+
+        async def awaited() -> list[float | None]:
+            return rewards(await results)
+
+        return awaited() if inspect.isawaitable(results) else rewards(results)
+
+
 class Verl(Convention):
     name = "verl"
     keywords = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -103,14 +130,12 @@ class Verl(Convention):
         return function(**self.accepted(dict(zip(self.keywords, self.values(attempt), strict=True))))
 
 
-class VerlBatch(Verl):
+class VerlBatch(Batched, Verl):
     keywords = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
-    def values(self, attempt: Attempt) -> tuple[Any, ...]:
-        return tuple([value] for value in super().values(attempt))
-
-    def read(self, result: Any, logged: Json) -> Verdict:
-        return verdict(_only(result))
+    def call_batch(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+        columns = map(list, zip(*map(self.values, attempts), strict=True))
+        return function(**self.accepted(dict(zip(self.keywords, columns, strict=True))))
 
 
 class VerlScorer(Verl):
@@ -120,7 +145,7 @@ class VerlScorer(Verl):
         return function(attempt.completion_text, _ground_truth(attempt.task))
 
 
-class Trl(Convention):
+class Trl(Batched):
     name = "TRL"
     keywords = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
@@ -137,25 +162,29 @@ class Trl(Convention):
                 columns = ", ".join(key for key in task if key != REQUEST)[:200] or "none"
                 raise DataError(f"the TRL reward needs the column {name!r}, and the task's are: {columns}")
 
-    def call(self, function: Callable[..., Any], attempt: Attempt, logged: Json) -> Any:
-        as_text = self.wants_text or (isinstance(attempt.prompt, str) and not self.wants_messages)
-        prompt = attempt.prompt
+    def call_batch(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+        prompt = attempts[0].prompt
+        as_text = self.wants_text or (isinstance(prompt, str) and not self.wants_messages)
         if isinstance(prompt, str) and not as_text:
             prompt = [{"role": "user", "content": prompt}]
-        columns = {name: [value] for name, value in attempt.task.items() if name != REQUEST}
+
+        def log_extra(column: str, values: Any) -> None:
+            if len(attempts) == 1:
+                logged[column] = _only(values)
+
+        names = [name for name in attempts[0].task if name != REQUEST]
+        columns = {name: [attempt.task[name] for attempt in attempts] for name in names}
         given = {
-            "prompts": [prompt],
-            "completions": [attempt.completion_text if as_text else attempt.completion],
-            "completion_ids": [attempt.completion_ids],
+            "prompts": [prompt] * len(attempts),
+            "completions": [
+                attempt.completion_text if as_text else attempt.completion for attempt in attempts
+            ],
+            "completion_ids": [attempt.completion_ids for attempt in attempts],
             "trainer_state": None,
-            "log_extra": lambda column, values: logged.update({column: _only(values)}),
+            "log_extra": log_extra,
             "log_metric": lambda name, value: logged.update({name: value}),
         }
         return function(**self.accepted(columns | given))
-
-    def read(self, result: Any, logged: Json) -> Verdict:
-        reward, extra = verdict(_only(result))
-        return reward, extra | ({"reward_extra_info": _as_json(logged)} if logged else {})
 
 
 def convention_of(function: Callable[..., Any], name: str) -> Convention:

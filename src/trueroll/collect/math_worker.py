@@ -1,9 +1,16 @@
 """Calls of math-verify. It times itself out with signals, so they run in a reward process."""
 
+import re
+from decimal import Decimal
+
 from math_verify import LatexExtractionConfig, parse, verify
 
 from trueroll.collect.answers.expressions import as_latex, final_expression
 from trueroll.core import DataError
+
+_DECIMAL = re.compile(r"-?\d*\.?\d+(?:[eE][-+]?\d{1,3})?")
+_EXPONENT = re.compile(r"(?<=\d)e(?=[-+]?\d)")
+_ROUNDING = 6  # The decimal places that the library compares by default.
 
 
 def same_expression(reply: str, golds: list[str]) -> bool:
@@ -14,8 +21,17 @@ def same_expression(reply: str, golds: list[str]) -> bool:
 
 def verify_reply(reply: str, golds: list[str]) -> bool:
     """The library both finds the reply's answer and compares it."""
-    given = parse(reply)
-    return any(verify(_parse_gold(gold), given) for gold in golds)
+    return any(_verify_reply(reply, gold) for gold in golds)
+
+
+def _verify_reply(reply: str, gold: str) -> bool:
+    if not _DECIMAL.fullmatch(gold):
+        return verify(_parse_gold(gold), parse(reply))
+    number = Decimal(gold)
+    # The library reads the e of 2e-5 as Euler's number, and would round 0.0000001 and 0.0000002 alike.
+    given = parse(_EXPONENT.sub("E", reply))
+    leading_zeros = max(-number.adjusted() - 1, 0)
+    return verify(_parse_gold(f"{number:f}"), given, float_rounding=_ROUNDING + leading_zeros)
 
 
 def _parse_latex(expression: str) -> list[object]:

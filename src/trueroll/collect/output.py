@@ -10,7 +10,7 @@ from typing import Any, Self
 from trueroll.collect.summary import Summary
 from trueroll.core import DataError
 from trueroll.core.canary import canaries_agree
-from trueroll.core.items import Json, text_of, to_messages
+from trueroll.core.items import Json
 from trueroll.rollouts import RolloutWriter
 from trueroll.rollouts.jsonfile import dumps, loads
 from trueroll.rollouts.rows import NewerFormatError, check_format, is_torn_row
@@ -22,10 +22,6 @@ _log = logging.getLogger("trueroll")
 _HOLD_BYTES = 2**25
 _HOLD_SECONDS = 300
 _BLOCK = 4096
-_FIRST_RULES_COLUMNS = (
-    ", or are now read otherwise (that run took no answer from a column such as `solution` or "
-    "`reward_model` unless it was named, and --answer-column none takes none)"
-)
 
 
 def failures_path(path: Path) -> Path:
@@ -41,7 +37,6 @@ class Output:
         self.path = Path(path)
         self.failures_path = failures_path(self.path)
         self.earlier_run: Json | None = None
-        self.has_first_rules = False  # The run to resume is from before rows named their `rules`.
         self.resuming = resume
         self._overwrite = overwrite
         self._done: dict[int, int] = {}  # Bit sets, by block of rollouts.
@@ -61,42 +56,14 @@ class Output:
                 )
             if resume and (first := next(self._stored_rows(), None)):
                 self.earlier_run = first[1]["trueroll"]["run"]
-                self.has_first_rules = "rules" not in first[1]["trueroll"]
         except BaseException:
             self._files.close()
             raise
 
-    def first_prompts(self) -> Iterator[tuple[int, list[int]]]:
-        """The line and the first prompt's ids of each rollout in the file. Later prompts hold sampled ids."""
-        for _, row in self._stored_rows():
-            try:
-                prompts = [
-                    item["prompt_token_ids"]
-                    for item in row["response"]["output"]
-                    if "prompt_token_ids" in item
-                ]
-                if row["trueroll"]["branch"] == 0:
-                    yield self._line, prompts[0]
-            except (LookupError, TypeError):
-                raise self._not_resumable("is not a row that collect wrote") from None
-
-    def scored_replies(self) -> Iterator[tuple[int, str, Json]]:
-        """The line, last reply and row of each scored rollout in the file."""
-        last: tuple[int, int, Json] | None = None  # A rollout's last turn may be in any of its branches.
-        for _, row in self._stored_rows():
-            try:
-                header = row["trueroll"]
-                if last is None or header["turns"][-1]["id"] > last[0]:
-                    last = header["turns"][-1]["id"], self._line, row
-                if header["branch"] + 1 < header["branches"]:
-                    continue
-                (_, line, row), last = last, None
-                messages = to_messages(row["response"]["output"])
-                reply = [message for message in messages if message["role"] == "assistant"][-1]
-            except (LookupError, TypeError):
-                raise self._not_resumable("is not a row that collect wrote") from None
-            if row.get("reward") is not None:
-                yield line, text_of(reply.get("content")), row
+    def earlier_rows(self) -> Iterator[Json]:
+        """The rows of the run to resume."""
+        if self.earlier_run is not None:
+            yield from (row for _, row in self._stored_rows())
 
     def check_run(self, run: Json) -> None:
         """Refuse to resume if any of these settings is not the earlier run's."""
@@ -105,7 +72,6 @@ class Output:
                 change = f"{key} was {earlier} and is now {value}"
                 if key == "tasks":
                     change = "the tasks (or --limit) have changed"
-                    change += _FIRST_RULES_COLUMNS if self.has_first_rules else ""
                 raise DataError(f"Cannot resume {self.path}: {change}. Restore that, or give another --out.")
 
     def check_upstream_weights(self, evidence: Json | None) -> Json:

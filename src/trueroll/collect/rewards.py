@@ -8,17 +8,22 @@ import re
 import sys
 import unicodedata
 from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
-from trueroll.collect.answers import Kind, kind_of, matches
+from trueroll.collect.answers import kind_of, matches
 from trueroll.collect.answers.quantities import as_quantity, plain_characters, plain_text, quantities
-from trueroll.collect.answers.statements import gold_answer
-from trueroll.collect.answers.text import find_words
+from trueroll.collect.answers.statements import final_statement, gold_answer
+from trueroll.collect.answers.text import whole_words
 from trueroll.collect.calls import SignalUseError, Worker, load_object, without_signals
-from trueroll.collect.conventions import Attempt, Convention, Verdict, convention_of, verdict
+from trueroll.collect.conventions import Attempt, Batched, Convention, Verdict, convention_of, verdict
 from trueroll.collect.processes import ProcessPool
+from trueroll.collect.ranking import RankingCheck
+from trueroll.collect.tasks import REQUEST
 from trueroll.core import DataError, MissingExtraError, RequestError
-from trueroll.core.items import Json
+from trueroll.core.items import Json, text_of, to_messages
 
 # What stands for a number in some locale or spreadsheet. As text, it would match no reply.
 _ALMOST_NUMBER = re.compile(
@@ -35,7 +40,7 @@ def exact(reply: str, answer: str) -> bool:
 
 
 def contains(reply: str, answer: str) -> bool:
-    return find_words(plain_characters(reply.casefold()), plain_characters(answer.casefold())) is not None
+    return bool(whole_words(plain_characters(answer.casefold())).search(plain_characters(reply.casefold())))
 
 
 def last_number(reply: str, answer: str) -> bool:
@@ -43,12 +48,11 @@ def last_number(reply: str, answer: str) -> bool:
     return bool(numbers) and gold is not None and gold.equals(numbers[-1])
 
 
-def auto(reply: str, answer: str) -> bool:
-    return matches(reply, gold_answer(answer))
+def auto(reply: str, answer: str, prompt: str = "") -> bool:
+    return matches(reply, gold_answer(answer), prompt)
 
 
 _RULES: dict[str, Callable[[str, str], bool]] = {
-    "auto": auto,
     "exact": exact,
     "contains": contains,
     "last-number": last_number,
@@ -70,7 +74,22 @@ def _answers(task: Json) -> list[str]:
             f"the answer is {given!r:.60}, but a built-in reward needs text, a number or a list of those "
             "(--reward module:function takes anything)"
         )
-    return [value if isinstance(value, str) else json.dumps(value) for value in values]
+    return [spelling for value in values for spelling in _spellings(value)]
+
+
+def _spellings(value: str | float) -> list[str]:
+    """A JSON number keeps no spelling: 0.00002 is read as 2e-05, and 18 in a column of floats as 18.0."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, int):
+        return [json.dumps(value)]
+    return [f"{Decimal(repr(value)).normalize():f}", repr(value)]
+
+
+def _prompt(task: Json) -> str:
+    """The task's last user message. Those before it may be worked examples, with numbers of their own."""
+    asked = [message for message in to_messages(task[REQUEST]["input"]) if message["role"] == "user"]
+    return text_of(asked[-1].get("content")) if asked else ""
 
 
 class Rule:
@@ -80,14 +99,14 @@ class Rule:
 
     def __init__(self, name: str) -> None:
         self.name = name.replace("_", "-")
-        if self.name not in (*_RULES, "math-verify"):
+        if self.name not in ("auto", *_RULES, "math-verify"):
             raise RequestError(
-                f"--reward is {name!r}; set it to {', '.join(_RULES)}, math-verify or module:function."
+                f"--reward is {name!r}; set it to auto, {', '.join(_RULES)}, math-verify or module:function."
             )
         if self.name == "math-verify" and find_spec("math_verify") is None:
             raise MissingExtraError("--reward math-verify", "math")
         self.finds_marks = self.name in ("auto", "math-verify")
-        self._kinds: set[Kind] = set()  # Of the answers that were checked.
+        self._kinds: set[str] = set()  # Of the answers that were checked.
         function = "same_expression" if self.name == "auto" else "verify_reply"
         self._math_verify = ProcessPool(f"trueroll.collect.math_worker:{function}", operator.call)
 
@@ -125,19 +144,30 @@ class Rule:
         answers = _answers(task)
         if not answers:
             return verdict(None)
+        right = await self._is_right(reply, answers, task, timeout)
+        if self.name != "auto":
+            return verdict(right)
+        return float(right), {"reward_extra_info": {"unmarked": not final_statement(reply).marked}}
+
+    async def _is_right(self, reply: str, answers: list[str], task: Json, timeout: float | None) -> bool:
+        if self.name in _RULES:
+            return any(_RULES[self.name](reply, answer) for answer in answers)
         for_math_verify = []
         for answer in answers:
             gold = gold_answer(answer)
-            if self.name == "math-verify" or (self.name == "auto" and kind_of(gold) == "expression"):
+            if self.name == "math-verify" or kind_of(gold) == "expression":
                 for_math_verify.append(gold)
-            elif _RULES[self.name](reply, answer):
-                return verdict(True)
-        if not for_math_verify:
-            return verdict(False)
-        return verdict(await self._math_verify.call(reply, for_math_verify, timeout=timeout))
+            elif auto(reply, answer, _prompt(task)):
+                return True
+        return bool(for_math_verify) and await self._math_verify.call(reply, for_math_verify, timeout=timeout)
 
     async def aclose(self) -> None:
         await self._math_verify.aclose()
+
+
+def _apply(function: Callable[..., Any], score: Callable[..., Any], attempt: Attempt | list[Attempt]) -> Any:
+    """In a reward process, which has loaded the function itself."""
+    return score(function, attempt)
 
 
 class RewardFunction:
@@ -150,7 +180,8 @@ class RewardFunction:
         self._function = load_object(name, "--reward")
         self._convention = convention_of(self._function, name)
         self.description = f"{name}, called as {self._convention.name}"
-        self._pool = ProcessPool(name, self._convention.score)
+        self._pool = ProcessPool(name, _apply)
+        self._ranking_check = RankingCheck(name)
         module_name = name.rpartition(":")[0]
         has_file = getattr(sys.modules.get(module_name), "__file__", None) is not None
         self._importable = module_name.endswith(".py") or (has_file and module_name != "__main__")
@@ -162,7 +193,15 @@ class RewardFunction:
         self._convention.check(task)
 
     async def score(self, attempt: Attempt, worker: Worker) -> Verdict:
-        score, function = self._convention.score, self._function
+        convention = self._convention
+        reward, extra = await self._call(convention.score, attempt, worker)
+        if isinstance(convention, Batched):
+            score_batch = partial(self._call, convention.score_batch, worker=worker)
+            await self._ranking_check.observe(attempt, reward, score_batch)
+        return reward, extra
+
+    async def _call(self, score: Callable[..., Any], attempt: Attempt | list[Attempt], worker: Worker) -> Any:
+        function = self._function
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
             return await worker.wait(score(function, attempt), self.name)
         if self._on_thread:
@@ -172,7 +211,7 @@ class RewardFunction:
                 if not self._importable:
                     raise
                 self._on_thread = False
-        return await self._pool.call(attempt, timeout=worker.timeout)
+        return await self._pool.call(score, attempt, timeout=worker.timeout)
 
     async def aclose(self) -> None:
         await self._pool.aclose()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from trueroll.core.items import Json
 from trueroll.rollouts.groups import pass_at, reported_ks
 
+_ASK_FOR_MARKS = r"ask for \boxed{} or Answer:"
+
 
 @dataclass
 class Summary:
@@ -14,6 +16,7 @@ class Summary:
     failed: int = 0
     scored: int = 0
     reward_sum: float = 0
+    unmarked: int = 0  # Replies that the default reward judged without a marked answer.
     truncated: int = 0
     forked: int = 0
     tokens: int = 0  # Sampled in this run, and written.
@@ -34,6 +37,7 @@ class Summary:
         if reward is not None:
             self.scored += 1
             self.reward_sum += reward
+            self.unmarked += last.get("reward_extra_info") == {"unmarked": True}
         group = self._open.setdefault(last["_ng_task_index"], [])
         group.append(reward)
         if len(group) == self.n:
@@ -63,6 +67,10 @@ class Summary:
             ("unscored", unscored and f"{unscored:,} (no answer, --reward or --env gave a reward)"),
             ("mean reward", self.scored and f"{self.mean_reward:.3f}"),
             *((f"pass@{k}", f"{share:.3f}") for k, share in self.pass_at.items()),
+            (
+                "unmarked",
+                self.unmarked and f"{self.unmarked:,} of {self.scored:,} replies ({_ASK_FOR_MARKS})",
+            ),
             ("truncated", self.rollouts and f"{self.truncated / self.rollouts:.1%}"),
             ("forked", self.forked and f"{self.forked:,}"),
             ("no variance", self.n > 1 and self.groups and f"{self.flat_groups:,} of {self.groups:,} groups"),

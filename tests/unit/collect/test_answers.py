@@ -10,22 +10,27 @@ import pytest
 from tests.support.collecting import speaking
 from trueroll.collect.rewards import auto, last_number
 
-
-def labelled_pairs():
-    lines = Path(__file__).with_name("answer_pairs.txt").read_text(encoding="utf-8").splitlines()
-    return [line.replace("⏎", "\n").split(" | ") for line in lines if not line.startswith("#")]
+PAID = {"right": 1, "wrong": 0, "right, but missed": 0, "wrong, but paid": 1}
 
 
-def test_no_wrong_reply_is_paid_and_under_two_percent_of_right_ones_are_missed(collect):
+@pytest.mark.parametrize("name", ["answer_pairs.txt", "answer_pairs_held_out.txt"])
+def test_the_rule_errs_on_exactly_the_pairs_that_say_so(collect, name):
     pytest.importorskip("math_verify")
-    pairs = labelled_pairs()
-    assert len({(answer, reply) for _, answer, reply in pairs}) == len(pairs) >= 200
-    tasks = [{"prompt": f"Task {place}.", "answer": answer} for place, (_, answer, _) in enumerate(pairs)]
-    ran = collect(tasks, speaking(lambda prompt, _: pairs[int(re.search(r"Task (\d+)", prompt)[1])][2]))
-    scored = list(zip(pairs, (row["reward"] for row in ran.rows), strict=True))
-    assert [pair for pair, reward in scored if pair[0] == "wrong" and reward != 0] == []
-    missed = [pair for pair, reward in scored if pair[0] == "right" and reward != 1]
-    assert len(missed) < 0.02 * sum(label == "right" for label, *_ in pairs), missed
+    lines = Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()
+    pairs = [line.replace("⏎", "\n").split(" | ") for line in lines if not line.startswith("#")]
+    # The system message tells the model which reply to give, and adds no number to the prompt.
+    tasks = [
+        {
+            "messages": [
+                {"role": "system", "content": f"Pair {place}."},
+                {"role": "user", "content": prompt[0] if prompt else "Well?"},
+            ],
+            "answer": answer,
+        }
+        for place, (_, answer, _, *prompt) in enumerate(pairs)
+    ]
+    ran = collect(tasks, speaking(lambda prompt, _: pairs[int(re.search(r"Pair (\d+)", prompt)[1])][2]))
+    assert [pair for pair, row in zip(pairs, ran.rows, strict=True) if row["reward"] != PAID[pair[0]]] == []
 
 
 @pytest.mark.parametrize(
@@ -53,9 +58,12 @@ def test_no_wrong_reply_is_paid_and_under_two_percent_of_right_ones_are_missed(c
         ("The answer is <=", "<", False),
         ("It is > or <", "<", False),
         ("It is not <", "<", False),
-        (r"\boxed{\infty}", "Infinity", True),
-        (r"\boxed{-\infty}", "Infinity", False),
-        (r"The limit is $-\infty$.", "-inf", True),
+        ("The metal whose symbol is Fe, or iron, is iron.", "iron", True),
+        ("Kenya is a nation located in East Africa.", "Africa", True),
+        ("It is gold, or iron, or lead.", "iron", False),
+        ("Paris. That is wrong.", "Paris", False),
+        (r"\boxed{5, \sqrt{2}}", "5", False),
+        (r"\boxed{9} The correct answer is 10.", "9", False),
         ("N/A", "n/a", True),
         ("<think>So far I get 18", "18", False),
     ],

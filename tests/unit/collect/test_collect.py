@@ -34,7 +34,8 @@ def test_a_task_is_one_request_and_a_row_holds_what_was_sampled(collect):
     assert (turn.params.seed, turn.sample_index, turn.params.top_k) == (request.params.seed, 2, 5)
     assert (rollouts[6].text, rollouts[6].row["topic"]) == ("It is 2", "sums")
     lines = " ".join(ran.out.split())
-    assert "mean reward 0.200 pass@1 0.200 pass@4 0.800 truncated 0.0% no variance 1 of 5 groups" in lines
+    assert "mean reward 0.200 pass@1 0.200 pass@4 0.800 unmarked 20 of 20 replies" in lines
+    assert "truncated 0.0% no variance 1 of 5 groups" in lines
 
 
 def test_adjacent_run_seeds_share_no_request_seed(collect):

@@ -99,3 +99,29 @@ def test_only_an_expression_needs_math_verify_and_is_refused_without_it(collect,
 def test_a_worked_solution_that_marks_no_answer_is_refused(collect):
     ran = collect([{"prompt": "a", "answer": "We add the two sides and find four. " * 6}], None)
     assert (ran.code, "a long text with no final answer" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize("rule", ["auto", "exact", "contains", "last-number", "math-verify"])
+def test_a_json_number_is_the_number_however_python_prints_it(collect, rule):
+    pytest.importorskip("math_verify")
+    cases = [
+        (0.00002, "0.00002", "0.00003"),
+        (1e21, "1" + "0" * 21, "1" + "0" * 20),
+        (-1e-7, "-0.0000001", "-0.0000002"),
+        (18.0, "18", "180"),
+        (2e-05, "2e-05", "2"),
+    ]
+    frame = "@" if rule == "exact" else r"\boxed{@}"
+    backend = speaking(lambda prompt, index: frame.replace("@", cases[prompt.count("#")][index + 1]))
+    tasks = [{"prompt": "?" + "#" * place, "answer": case[0]} for place, case in enumerate(cases)]
+    ran = collect(tasks, backend, "-n", 2, "--reward", rule)
+    assert [row["reward"] for row in ran.rows] == [1, 0] * len(cases)
+
+
+def test_the_summary_counts_unmarked_replies_and_those_from_before(collect):
+    backend = speaking(lambda _, index: ["It is 4.", r"\boxed{4}", "Answer: 5", "No idea."][index])
+    tasks = [{"prompt": "Half of 8?", "answer": 4}, {"prompt": "Hello."}]
+    for _ in range(2):
+        ran = collect(tasks, backend, "-n", 4, "--resume")
+        assert "unmarked     2 of 4 replies" in ran.out
+    assert [row["reward_extra_info"]["unmarked"] for row in ran.rows[:4]] == [True, False, False, True]

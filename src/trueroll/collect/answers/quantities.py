@@ -31,16 +31,16 @@ _REWRITES = [
     )
 ]
 _DECIMAL = r"(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![A-Za-z.])\.[0-9]+"
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 # A minus belongs to the number unless it joins two things, as in "3-4".
 _NUMBER = re.compile(
     rf"""(?P<minus>(?<![A-Za-z0-9)}}])-|\b(?:minus|negative)[ ])?
     (?: (?:(?P<whole>[0-9]+)[ ](?:and[ ])?(?=[0-9]+/))?
         (?P<top>{_DECIMAL})[ ]?/[ ]?(?P<bottom>(?=[0.,]*[1-9])(?:{_DECIMAL}))
       | (?P<decimal>(?:{_DECIMAL})(?:[eE][-+]?[0-9]{{1,3}}(?![0-9]))?) )
-    (?:[ ](?P<scale>hundred|thousand|million|billion|trillion)\b)?""",
+    (?:[ ](?P<scale>{"|".join(_SCALES)})\b)?""",
     re.VERBOSE,
 )
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SMALL = (
     "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|"
     "seventeen|eighteen|nineteen"
@@ -48,9 +48,7 @@ _SMALL = (
 _TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
 _WORDS = {word: value for value, word in enumerate(_SMALL.split("|"))}
 _WORDS |= {word: 20 + 10 * place for place, word in enumerate(_TENS.split("|"))}
-_BELOW_100 = rf"(?:(?:{_TENS})(?:[- ](?:{_SMALL}))?|{_SMALL})\b"
-_SPELLED = re.compile(rf"\b{_BELOW_100}(?: hundred\b(?: (?:and )?{_BELOW_100})?)?", re.IGNORECASE)
-_BEFORE_THE_PRONOUN_ONE = ("no ", "the ", "this ", "that ", "which ", "each ", "tricky ", "hard ")
+_SPELLED = re.compile(rf"(?<!no )\b(?:(?:{_TENS})(?:[- ](?:{_SMALL}))?|{_SMALL})\b", re.IGNORECASE)
 
 # A unit's symbol, and its other spellings without a plural's s.
 _UNIT_SPELLINGS = {
@@ -131,15 +129,10 @@ def plain_text(text: str) -> str:
 
 
 def with_digits(text: str) -> str:
-    """Numbers below a thousand that are spelled out in English, as digits."""
+    """Numbers below a hundred that are spelled out in English, as digits."""
 
-    def digits(match: re.Match[str]) -> str:
-        if match[0].lower() == "one" and text[: match.start()].lower().endswith(_BEFORE_THE_PRONOUN_ONE):
-            return match[0]
-        value = 0
-        for word in re.split("[- ]", match[0].lower()):
-            value = value * 100 if word == "hundred" else value + _WORDS.get(word, 0)
-        return str(value)
+    def digits(number: re.Match[str]) -> str:
+        return str(sum(_WORDS.get(word, 0) for word in re.split("[- ]", number[0].lower())))
 
     return _SPELLED.sub(digits, text)
 

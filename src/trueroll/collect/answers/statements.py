@@ -1,68 +1,62 @@
 """Where a reply, or a worked solution, states its final answer. The cue words are English."""
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
-from trueroll.collect.answers.wording import offers_alternative
-
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?P<bare>[^\s$]+))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-# GSM8K's mark is on the last line or before a number. Elsewhere "####" starts a Markdown heading.
-_HASHES = r"(?<!\#)\#\#\#\#[ ]*(?=[^\n]*\s*\Z|[-$\d.,/]+[ ]*\n)"
+HEDGE = re.compile(r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively|(?:might|could|may) (?:also )?be)\b)")
+_DENIAL = re.compile(
+    r"(?i)n't|\b(?:not|cannot|never|neither|wrong|incorrect|doubt|rule out|instead of|except)\b|≠|\\neq|\?$"
+)
+_RETRACTION = re.compile(
+    r"(?i)\b(?:wait|actually|correction|oops|scratch that|on second thought)[,.!:]|\bI meant?\b|"
+    r"\bthat(?: is| was|'s) (?:wrong|incorrect|a mistake)|(?<=[.!?]\s)no[,:]"
+)
+_EXPLANATION = re.compile(rf"(?:,? because|,? since|, not)\b(?!.*{HEDGE.pattern}).*")
+_ALTERNATIVE = re.compile(rf"(?i)^\W*{HEDGE.pattern}|\b(?:could|might|may|also) be\b")
+_LIST_ENTRY = re.compile(r"[-*•] .{1,30}|\W*[A-J][.):] .*|\W*(?:[\w.,/]+|[A-Z]\w*(?: [A-Z]\w*)+)\W*")
+_SENTENCE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z]\.)(?<!\b(?:sq|[DM]r|[SM]t)\.)\s+|(?<=[。！？])|\n")
 _MARK = re.compile(
-    rf"""{_HASHES} | <answer> | 答案[是为:：]+
-    | \b(?:answer|(?:correct|best|right)[ ](?:option|choice))[*"]{{0,2}}
-      (?:[ ]?[:=] | (?:[ ]to[ ][^.\n]{{1,60}}?)?[ ](?:is|would[ ]be|should[ ]be|must[ ]be)\b[*]{{0,2}}:?)
-    | \b(?:final[ ]|(?<=[#][ ]))answer[*]{{0,2}}[ ]*\n""",
+    r"""(?<!\#)\#{4}[ ]*(?=[^\n]*\s*\Z|[-$\d.,/]+[ ]*\n)  # GSM8K's mark, but no Markdown heading.
+    | <answer> | 答案[是为:：]+ | \b(?:final[ ]|(?<=[#][ ]))answer[*]{0,2}[ ]*\n
+    | \b(?:answer|(?:correct|best|right)[ ](?:option|choice))[*"]{0,2}
+      (?:[ ]?[:=] | [ ](?:is|would[ ]be)\b(?![ ](?:correct|consistent))[*]*:?)""",
     re.IGNORECASE | re.VERBOSE,
 )
-# "The answer is correct" remarks on an answer and gives none.
-_REMARK = re.compile(
-    r"\s*(?:indeed |also )?(?:correct|right|consistent|reasonable|valid|unique|based|rounded|the same)\b"
-)
-_SENTENCE_END = re.compile(
-    r"(?<=[.!?])(?<!\b[A-Z]\.)(?<![ap]\.m\.)(?<!\bsq\.)(?<!\b[DM]r\.)(?<!\b[SM]t\.)\s+|(?<=[。！？])|\s*\n\s*"
-)
-_DISPLAY = re.compile(r"\$\$[^$]{1,2000}\$\$|(?<!\\)\\\[.{1,2000}?\\\]", re.DOTALL)
-_RETRACTION = re.compile(
-    r"\b(?:wait[,.!:]|actually[,:]|correction\b|I meant?\b|on second thought|scratch that|oops\b|"
-    r"(?:that|this)(?: is| was|'s) (?:wrong|incorrect|a mistake))|^no[,:]",
-    re.IGNORECASE,
-)
+_BRACED = ""
+for _ in range(12):  # Each round allows one more level of braces.
+    _BRACED = rf"(?:\\.|[^{{}}\\]|\{{{_BRACED}\}})*+"
+# A box that is never closed was cut short, and holds no answer.
+_BOX = re.compile(rf"\\(?:boxed|fbox)\s*(?:\{{({_BRACED})\}}|\{{.*|([^\s$]*[^\s$.]))", re.DOTALL)
+_BESIDE = re.compile(rf"(?:[\W\d]|and|q?quad|text|[a-z] ?=)*|(?s:.*){HEDGE.pattern}[^.\n]{{0,20}}")
 
 
 class Statement(NamedTuple):
-    """The sentences in which to look for the final answer."""
-
     sentences: list[str]
     marked: bool = False  # By a box, "####" or "answer". There is then one sentence.
     boxed: bool = False
 
 
 def final_statement(reply: str) -> Statement:
-    """What follows the last mark, or else the whole reply. A mark that is taken back does not count."""
+    """What follows the last mark, or else the whole reply. What is taken back does not count."""
     reply = reply.rpartition("</think>")[2].partition("<think>")[0]  # Cut reasoning has no answer.
-    reply = _DISPLAY.sub(lambda formula: " ".join(formula[0].split()), reply)
-    if boxes := _boxes(reply):
-        after = reply[boxes[-1].end :]
-        if not _changes_answer(after):
-            return Statement([" or ".join(_last_boxes(reply, boxes))], marked=True, boxed=True)
-        reply = after
-    marks = [mark for mark in _MARK.finditer(reply) if not _REMARK.match(reply, mark.end())]
-    if not marks:
-        return Statement(_since_retraction(_sentences(reply)))
-    stated, *later = _sentences(reply[marks[-1].end() :].partition("</answer>")[0]) or [""]
-    if any(map(_RETRACTION.search, later)):
-        return Statement(_since_retraction(later))
-    if later and (stated.endswith(":") or offers_alternative(later[0])):
-        stated += " " if stated.endswith(":") else " or "
-        stated += later[0]
-    for earlier, mark in zip(marks[-2::-1], marks[::-1], strict=False):  # "Answer: 8", then "Answer: 9".
-        between = reply[earlier.end() : mark.start()].replace("</answer>", "").strip()
-        if not between or len(between.split()) > 1:
-            break
-        stated = f"{between.removesuffix('.')} or {stated}"
+    reply = _RETRACTION.split(reply)[-1]
+    boxes = list(_BOX.finditer(reply))
+    if boxes and not re.search(r"(?:final|correct) answer(?: is|:)[ *$]*[-\dA-Z]", reply[boxes[-1].end() :]):
+        return Statement([_last_boxes(reply, boxes)], marked=True, boxed=True)
+    before, *marked = _MARK.split(reply.replace("</answer>", "\n"))
+    if not marked:
+        return Statement(_sentences(before))
+    stated = _sentences(marked.pop())[0]
+    while marked and len(marked[-1].split()) == 1:  # "Answer: 8", then "Answer: 9".
+        stated = f"{marked.pop().strip().removesuffix('.')} or {stated}"
     return Statement([stated], marked=True)
+
+
+def asserted(sentence: str) -> str:
+    """The sentence without its explanation, or nothing if it denies or asks."""
+    claim = _EXPLANATION.sub("", sentence)
+    return "" if _DENIAL.search(claim) else claim
 
 
 def gold_answer(cell: str) -> str:
@@ -82,62 +76,25 @@ def open_mark(prefill: str) -> str:
     return mark[0] if mark else ""
 
 
-class _Box(NamedTuple):
-    content: str
-    start: int
-    end: int
-
-
-def _boxes(text: str) -> list[_Box]:
-    """A box that is never closed was cut short, and holds no answer."""
-    boxes: list[_Box] = []
-    position = 0
-    while opening := _BOX.search(text, position):
-        content, position = (opening["bare"] or "").removesuffix("."), opening.end()
-        if not opening["bare"]:
-            content, position = _braced(text, position)
-        boxes.append(_Box(content.strip(), opening.start(), position))
-    return boxes
-
-
-def _braced(text: str, start: int) -> tuple[str, int]:
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return text[start : brace.start()], brace.end()
-    return "", len(text)
-
-
-def _last_boxes(text: str, boxes: list[_Box]) -> list[str]:
+def _last_boxes(text: str, boxes: list[re.Match[str]]) -> str:
     """The last box, with those that are offered beside it and not as steps towards it."""
-    contents = [boxes[-1].content]
-    for earlier, later in zip(boxes[-2::-1], boxes[::-1], strict=False):
-        between = text[earlier.end : later.start]
-        in_a_list = re.fullmatch(r"(?:[\W\d]|and|q?quad|text|\b[a-z] ?=)*", between)
-        if not (in_a_list or re.search(r"\bor\b[^.\n]{0,20}$", between) or _offers_last(between)):
-            break
-        contents.insert(0, earlier.content)
-    return list(dict.fromkeys(contents))
-
-
-def _offers_last(text: str) -> bool:
-    return any(map(offers_alternative, _sentences(text)[-1:]))
-
-
-def _changes_answer(after_box: str) -> bool:
-    marked_again = re.search(r"(?:final|correct|real) answer(?: is|:)[ *$]*[-\dA-Z\\(]", after_box)
-    return bool(marked_again or _RETRACTION.search(after_box))
+    offered = [boxes.pop()]
+    while boxes and _BESIDE.fullmatch(text, boxes[-1].end(), offered[-1].start()):
+        offered.append(boxes.pop())
+    contents = [(box[1] or box[2] or "").strip() for box in reversed(offered)]
+    return " or ".join(dict.fromkeys(contents))
 
 
 def _sentences(text: str) -> list[str]:
-    return [part.strip() for part in _SENTENCE_END.split(text) if re.search(r"\w", part)]
-
-
-def _since_retraction(sentences: list[str]) -> list[str]:
-    for place in reversed(range(len(sentences))):
-        if retractions := list(_RETRACTION.finditer(sentences[place])):
-            if place == 0 and retractions[-1].start() == 0:  # There is nothing to take back yet.
-                break
-            return [sentences[place][retractions[-1].end() :], *sentences[place + 1 :]]
+    """Guesses that are spread over several sentences or lines become one sentence, joined by "or"."""
+    text = re.sub(r"(?i)^\s*(?:sure|okay|of course|certainly|great question)[.!,]", "", text)
+    parts = [part.strip() for part in _SENTENCE_END.split(text) if re.search(r"\w", part)]
+    sentences = parts[:1] or [text.strip()]
+    for previous, part in pairwise(parts):
+        if previous.endswith(":"):
+            sentences[-1] += f" {part}"
+        elif _ALTERNATIVE.search(part) or all(map(_LIST_ENTRY.fullmatch, (previous, part))):
+            sentences[-1] += f" or {part}"
+        else:
+            sentences.append(part)
     return sentences
