@@ -9,6 +9,7 @@ from tests.support.engines import prompt, seeded, small_engine
 from tests.support.families import family_folder, write_family
 from tests.support.tiny import write_tiny_model
 from tests.support.training import load, placed_policy
+from tests.support.versions import skip_if_router_differs
 from trueroll.models import ModelConfig
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -61,6 +62,7 @@ def test_a_saved_adapter_is_the_trainers(tmp_path, name, dtype):
 
 @pytest.mark.parametrize("family", ["phi3", "granitemoe", "glm4_moe", "qwen3_next", "qwen3_5_moe"])
 def test_fused_matrices_routers_and_experts_take_lora_too(tmp_path, family):
+    skip_if_router_differs(family)
     settings = {"target_modules": "all-linear"}
     if layers := ModelConfig.load(family_folder(family)).expert_layers:
         router = next(iter(layers.values())).router

@@ -18,6 +18,7 @@ from tests.support.training import (
     stock_scores,
     with_lora,
 )
+from tests.support.versions import skip_if_router_differs
 from trueroll import Sample, SamplingParams
 from trueroll.core import DataError, ModelError, RequestError
 from trueroll.train import ExactPolicy, RolloutBatch, replay_logits, replay_routing
@@ -91,6 +92,8 @@ def test_bits_are_the_engines_before_and_after_a_step(family, dtype, held, lora)
     ("family", "lora"), [*((name, False) for name in FAMILIES), *((name, True) for name in ADAPTED)]
 )
 def test_gradients_agree_with_transformers(family, lora):
+    if lora:
+        skip_if_router_differs(family)
     model, batch = load(family_folder(family)), made_up(80, 66, 5)
     model = adapted(model, lora_alpha=1) if lora else model
     theirs = gradients(model, replay_logits(model(**batch.model_inputs(model)).logits, batch))
@@ -136,6 +139,7 @@ def test_a_saved_adapter_has_the_trainers_bits_in_the_engine(family, tmp_path):
 
 @pytest.mark.parametrize("family", ["glm4_moe", "qwen3_5_moe"])
 def test_the_engines_routing_replays_in_transformers(family):
+    skip_if_router_differs(family)
     model = load(family_folder(family))
     with start(family_folder(family), "float32", enable_return_routed_experts=True) as engine:
         batch = sampled(engine)

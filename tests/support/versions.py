@@ -19,3 +19,9 @@ def skip_if_redefined(model_type):
     """transformers 5.13 changed the modules of Granite's experts, and which of OLMo 3's layers scale RoPE."""
     if model_type in ("granitemoe", "olmo3"):
         skip_below("transformers", "5.13")
+
+
+def skip_if_router_differs(model_type):
+    """Before transformers 5.13, GLM's router is not replayed, and its own forward fails with LoRA on it."""
+    if model_type in ("glm4_moe", "granitemoe"):
+        skip_below("transformers", "5.13")

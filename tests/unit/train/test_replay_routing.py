@@ -11,7 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.training import LAYOUTS
-from tests.support.versions import is_older, skip_below
+from tests.support.versions import is_older, skip_if_router_differs
 from trueroll import Sample, SamplingParams
 from trueroll.core import DataError, ModelError, RequestError, Routing
 from trueroll.train import ExactPolicy, RolloutBatch, replay_logits, replay_routing
@@ -54,8 +54,7 @@ TOKENS = [list(range(3, 10)), list(range(20, 33))]
 
 def build(family="glm4_moe"):
     """GLM's first layer is dense."""
-    if family in ("glm4_moe", "granitemoe"):
-        skip_below("transformers", "5.13")
+    skip_if_router_differs(family)
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **MIXTURES.get(family, {})))
 
