@@ -125,7 +125,10 @@ def judge(tokenizer, prompt, previous, full, words):
         )
         return "exact"
     # The template would now show the earlier turns otherwise. Still, nothing may be lost or doubled,
-    assert [text.count(word) for word in words] == [full.count(word) for word in words]
+    counts = {word: full.count(word) for word in words}
+    # Mistral's templates drop the system prompt after a tool's result. The kept ids still hold it.
+    counts["Sys0"] = counts["Sys0"] or tokenizer.decode(previous).count("Sys0")
+    assert {word: text.count(word) for word in words} == counts
     # and the added text is the template's own: its end of the last reply, less what was sampled.
     added, after = tokenizer.decode(prompt.token_ids[len(previous) :]), full.rpartition(words[-2])[2]
     assert after.endswith(added.removeprefix("</think>")) and (words[-1] in added) == (words[-1] in full)

@@ -75,8 +75,8 @@ class _ThinkingOptions(Wire):
 
 
 class _ReasoningOptions(Wire):
-    effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
-    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    effort: str | None = Field(default=None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
 
     refused: ClassVar = {"max_tokens": "use thinking.budget_tokens", "exclude": "use include_reasoning"}
 

@@ -126,6 +126,8 @@ def test_every_template_is_contiguous_or_forks_with_a_reason(templated, name):
     system = name not in ("gemma", "mistral_v3")  # These two refuse a system message.
     policy = rng.choice(["keep", "fork"])
     outcomes = set(converse(tokenizer, rng.choices(kinds, k=9), system=system, policy=policy))
+    if name in ("mistral_7b_v0_3", "mistral_nemo"):  # They move the system prompt to the last user message.
+        outcomes.discard("template_rewrites_history")
     assert outcomes <= {"exact", "contiguous", "reasoning_dropped" if policy == "fork" else "exact"}
 
 
