@@ -16,7 +16,8 @@ from trueroll.core.items import Json
 from trueroll.core.messages import Message, ToolCall, Tools
 
 # As Claude Code states it. It is the only agent that was seen to rewrite commands and paths.
-_WORKING_DIRECTORY = re.compile(r"^[ -]*(?:Primary working|Working) directory: (/.*)$", re.MULTILINE)
+# After a `cd` it states the new one, followed by " (was /the/old/one)".
+_WORKING_DIRECTORY = re.compile(r"^[ -]*Primary working directory: (/.*?)(?: \(was /.*)?$", re.MULTILINE)
 _PATH_ARGUMENTS = ("file_path", "notebook_path")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 

@@ -133,6 +133,14 @@ def test_a_call_that_comes_back_as_it_was_is_not_noted(agent, echoed, warnings):
     assert next_turn(agent, Q, {"text": "a"}, echoed) == (None, warnings)
 
 
+def test_the_working_directory_follows_a_cd(agent):
+    history = [system(STATED), *Q, system(" - Primary working directory: /sub (was /my work)")]
+    assert next_turn(agent, history, {"command": "cd /sub && ls"}, {"command": "ls"}) == (
+        None,
+        ["tidied_parent"],
+    )
+
+
 def test_a_call_that_is_retold_in_words_is_the_same_turn(agent):
     [made] = agent.ask(Q, calling({"text": "a"}), [RUN])["tool_calls"]
     for text, more, same in (("a", "", True), ("b", "", False), ("a", "\nIt gave 42.", False)):
