@@ -13,8 +13,10 @@ from tests.support.engines import all_bits, prompt, seeded, small_engine
 from tests.support.families import write_family
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll import Engine, LogitsProcessor, Request
+from trueroll.control.operations import LoadWeights
 from trueroll.core import BackendError, Grammar, RequestError
 from trueroll.devices.cuda import device as cuda_device
+from trueroll.engine.control import EngineControl
 from trueroll.models import ModelConfig
 from trueroll.sampling import vllm_compat
 
@@ -191,7 +193,7 @@ def test_running_out_of_memory_names_the_gpu_and_keeps_the_old_weights(model, mo
     with small_engine(model, device="cuda", **SMALL) as engine:
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty", full)
-            (result,) = asyncio.run(engine.load_weights(model))
+            (result,) = asyncio.run(EngineControl(engine).apply(LoadWeights(path=model))).results
         assert "The old weights stay. The GPU cuda:0 ran out of memory while packing" in result.message
         assert engine.generate([5], seeded(max_tokens=1))[0].token_ids
 

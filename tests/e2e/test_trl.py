@@ -11,7 +11,6 @@ from tests.support.families import write_family
 from tests.support.served import serving
 from tests.support.tiny import SMOL
 from tests.support.training import stock_scores
-from tests.support.versions import skip_below
 from trueroll import Engine
 from trueroll.core import (
     BackendError,
@@ -186,8 +185,6 @@ def test_one_seed_gives_one_run_even_through_a_checkpoint(build, tmp_path):
 
 
 def test_trls_tool_loop_is_exact_in_every_turn(build, tiny_chat_model, monkeypatch):
-    skip_below("transformers", "5.13")  # With an older one, TRL refuses tools unless jmespath is installed.
-
     def ping() -> str:
         """Answers."""
         return "pong"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.exact.test_updates import interrupt, resumed
-from tests.support.engines import bits, prompt, seeded, small_engine
+from tests.support.engines import bits, load_weights, prompt, seeded, small_engine
 from tests.support.families import FAMILIES, family_folder
 from trueroll import Request, Sample
 from trueroll.core import RequestError
@@ -102,7 +102,7 @@ def test_a_group_that_straddles_an_update(family, mode):
     request = Request(SHARED, seeded(n=2, max_tokens=50))
     with family_engine(family) as engine:
         samples = interrupt(
-            engine, request, 18, lambda: engine.load_weights(family_folder(family, 1), "1", mode)
+            engine, request, 18, lambda: load_weights(engine, family_folder(family, 1), "1", mode)
         )
         # Nothing that the old weights computed is found again, even if a sample went on from it.
         later = [request, Request([*SHARED, *samples[0].token_ids], seeded(max_tokens=2))]

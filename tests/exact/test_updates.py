@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.engines import Hold, all_bits, bits, prompt, seeded, settled, small_engine
+from tests.support.engines import Hold, all_bits, bits, load_weights, prompt, seeded, settled, small_engine
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
 from trueroll import Request, Sample
 from trueroll.core import ModelError
@@ -81,8 +81,7 @@ def test_a_request_that_straddles_an_update(engine, old, new, new_model, mode, p
     async def update():
         if paused:
             await engine.pause(mode)
-        (result,) = await engine.load_weights(new_model, "1", "recompute" if paused else mode)
-        assert result.success
+        await load_weights(engine, new_model, "1", "recompute" if paused else mode)
         await engine.resume()
 
     request = replace(REQUEST, params=seeded(max_tokens=100, repetition_penalty=1.2))
@@ -111,7 +110,7 @@ def test_a_stream_marks_stale_kv_from_the_first_kept_token_on(engine, new_model,
                 pieces.append(await anext(stream))
             await hold.wait()
             hold = Hold.after_tokens(engine, 5 if length == 9 else 99)
-            await engine.load_weights(model, running="keep")
+            await load_weights(engine, model, running="keep")
         return pieces + [piece async for piece in stream]
 
     pieces = asyncio.run(run())
@@ -122,7 +121,7 @@ def test_a_stream_marks_stale_kv_from_the_first_kept_token_on(engine, new_model,
 
 
 def test_keeping_kv_across_an_update_to_the_same_weights_is_exact(engine, old, tiny_model):
-    (sample,) = interrupt(engine, REQUEST, 9, lambda: engine.load_weights(tiny_model, "1", "keep"))
+    (sample,) = interrupt(engine, REQUEST, 9, lambda: load_weights(engine, tiny_model, "1", "keep"))
     assert sample.stale_kv_start is None
     assert [bits(sample)] == all_bits(old.generate(REQUEST))
 
@@ -136,7 +135,7 @@ def test_under_load_every_span_scores_exactly_on_its_own_weights(tiny_model, dty
         for version in range(1, 12):
             await hold.wait()
             hold = Hold.after_tokens(engine, 37)
-            await engine.load_weights(new_model if version % 2 else tiny_model, str(version))
+            await load_weights(engine, new_model if version % 2 else tiny_model, str(version))
         await hold.wait()
         await engine.resume()
         return await task
@@ -164,7 +163,7 @@ def test_prompt_logprobs_never_mix_two_sets_of_weights(tiny_model, dtype, new_mo
         hold = Hold(engine, lambda stats: stats.prefilled_tokens >= 32)
         task = asyncio.create_task(engine.complete(request))
         await hold.wait()
-        await engine.load_weights(new_model, running="keep")
+        await load_weights(engine, new_model, running="keep")
         return await task
 
     with small_engine(tiny_model, dtype=dtype, max_num_batched_tokens=16) as engine:
@@ -185,14 +184,13 @@ def test_a_bad_update_leaves_the_old_weights_serving(engine, old, new_model, tmp
         if fault == "cut":
             file = Path(shutil.copytree(new_model, weights)) / "model.safetensors"
             file.write_bytes(file.read_bytes()[:-100])
-        assert not asyncio.run(engine.load_weights(weights, "1"))[0].success
     with pytest.raises(ModelError):
         engine.update_weights(weights, version="1")
     assert engine.generate(REQUEST) == old.generate(REQUEST)
 
 
 def test_a_new_label_starts_a_span_and_changes_no_bit(engine, old):
-    (sample,) = interrupt(engine, REQUEST, 9, lambda: engine.set_weight_version("step-2"))
+    (sample,) = interrupt(engine, REQUEST, 9, lambda: asyncio.to_thread(engine.relabel, "step-2"))
     assert [span[:3] for span in sample.weight_versions] == [("default", 0, 9), ("step-2", 9, 40)]
     assert [bits(sample)] == all_bits(old.generate(REQUEST))
 

@@ -14,6 +14,7 @@ import pytest
 from tests.support.fake_upstream import request, run
 from tests.support.gateways import assert_contiguous, converse, finished, gateway, turns_of
 from tests.support.isolated import loopback_only, running, wait_for_model
+from tests.support.operating import load_weights, set_weight_version
 from tests.support.served import serving
 from trueroll import Engine
 from trueroll.core import BackendError, ContextLengthError, Grammar, Sample
@@ -81,9 +82,9 @@ async def test_the_engines_bits_come_through(engine, name, caplog):
                 assert got.logprobs == want.logprobs
         with pytest.raises(ContextLengthError, match="maximum context length is 256"):
             await pool.complete(request([100] * 300))
-        (result,) = await pool.load_weights("/checkpoint", "7")
+        (result,) = await load_weights(pool, "/checkpoint", "7")
         assert (result.success, result.message) == (False, "It has no route for this.")
-        await pool.set_weight_version("7")
+        await set_weight_version(pool, "7")
         assert (await pool.complete(request(prompt)))[0].weight_versions[0].version == "7"
 
 

@@ -80,7 +80,7 @@ async def test_control_requests_use_its_routes_and_fields():
         await client.pause("recompute")
         await client.load_weights("/checkpoint", "7")
         await client.set_weight_version("7")
-        await client.reset_prefix_cache()
+        await client.reset_prefix_cache(running=False, external=False)
         await client.resume()
     assert {route for route, _ in fake.calls} == inputs.keys()
     for route, body in fake.calls:

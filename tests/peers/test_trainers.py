@@ -16,7 +16,7 @@ from tests.support.isolated import loopback_only, running
 from tests.support.served import serve_process
 from tests.support.tiny import write_tiny_model
 from trueroll import SamplingParams
-from trueroll.core.transfer import TensorSpec
+from trueroll.control.operations import TensorSpec
 from trueroll.engine.transfer import layout
 from trueroll.engine.transfer.literals import nccl_id
 

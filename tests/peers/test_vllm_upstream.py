@@ -9,6 +9,7 @@ import pytest
 from tests.support.fake_upstream import request, run
 from tests.support.gateways import assert_contiguous, converse, finished, gateway, turns_of
 from tests.support.isolated import kill
+from tests.support.operating import load_weights, pause, reset_prefix_cache, resume, set_weight_version
 from tests.support.tiny import SMOL
 from tests.support.upstreams import Cable
 from tests.support.vllm_server import PYTHON, URL
@@ -136,17 +137,17 @@ async def test_a_pause_and_a_new_version_in_the_middle_of_a_sample(vllm):
             pieces.append(piece)
             if len(pieces) == 3:
                 steps = [
-                    await pool.pause("recompute"),
-                    await pool.set_weight_version("7"),
-                    await pool.resume(),
+                    await pause(pool, "recompute"),
+                    await set_weight_version(pool, "7"),
+                    await resume(pool),
                 ]
                 assert [result.message for (result,) in steps] == ["Done."] * 3
         sample = Sample.join(pieces)
         assert [span.version for span in sample.weight_versions] == ["default", "7"]
         assert len(sample.token_ids) == 24 and mean_gap(vllm, [sample], asked.params, vllm.mode) < MEAN_GAP
-        (result,) = await pool.load_weights("/no/such/checkpoint", "8")  # Stock vLLM cannot load from disk.
-        assert (result.success, result.message) == (False, "It has no route for this.")
-        assert await pool.reset_prefix_cache()
+        (result,) = await load_weights(pool, "/no/such/checkpoint", "8")  # Stock vLLM cannot load from disk.
+        assert not result.success and "no route" in result.message
+        assert (await reset_prefix_cache(pool))[0].success
         assert (await pool.complete(turn(vllm, max_tokens=1)))[0].weight_versions[0].version == "7"
 
 

@@ -58,7 +58,7 @@ def test_updates_pauses_refusals_and_failures_get_one_line_each(tiny_model, tmp_
         ("/pause", None, "INFO", "POST /pause 200"),
         ("/update_weights_from_disk", {"model_path": tiny_model, "weight_version": "7"}, "INFO", "'7'"),
         ("/resume", None, "INFO", "POST /resume 200"),
-        ("/update_weights_from_disk", {"model_path": str(tmp_path)}, "WARNING", str(tmp_path)),
+        ("/update_weights_from_disk", {"model_path": str(tmp_path)}, "WARNING", tmp_path.name),
         ("/inference/v1/generate", {"token_ids": [999]}, "WARNING", "POST /inference/v1/generate 400"),
         ("/no%0Aroute?key=secret", None, "WARNING", r"POST /no\nroute 404"),
     ]

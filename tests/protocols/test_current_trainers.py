@@ -3,7 +3,6 @@
 tests/peers/test_trainers.py runs their own code.
 """
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
@@ -20,13 +19,14 @@ from tests.support.broadcasts import TIMEOUT, Sender, specs
 from tests.support.engines import Hold, bits, prompt, seeded, small_engine
 from tests.support.fake_upstream import Fake, pool_of, run
 from tests.support.families import FAMILIES, family_folder, family_tensors
+from tests.support.operating import call, reset_prefix_cache
 from tests.support.routes import GENERATE, outcome_of, request_for
 from tests.support.served import serve_process, serving
 from tests.support.tiny import write_tiny_model
 from tests.support.versions import skip_if_redefined
 from trueroll import Request, SamplingParams
+from trueroll.control.routes import ROUTES
 from trueroll.core import ModelError
-from trueroll.core.control import ControlCall
 
 SETTINGS = {"seed": 3, "max_tokens": 6, "ignore_eos": True}
 AS_LAST_TIME = {"names": [], "dtype_names": [], "shapes": []}
@@ -141,13 +141,19 @@ def test_a_bucket_from_no_rank_of_the_trainer_or_of_sparse_patches_is_refused(di
 
 @run
 async def test_a_gateway_knows_which_tensors_empty_names_bring_to_an_upstream():
-    routes = {path: {} for path in ("/update_weights", "/pause", "/resume", "/reset_prefix_cache")}
+    routes = {path: {} for path in ROUTES}
     async with pool_of(Fake(routes), flaky := Fake(routes)) as pool:
 
         async def write(*names):
-            body = json.dumps({"update_info": {"names": names}}).encode()
-            await pool.forward(ControlCall.read("POST", "/update_weights", "", body))
-            return pool.upstreams()[1].problem is None
+            info = {
+                "names": list(names),
+                "dtype_names": ["float32"] * len(names),
+                "shapes": [[]] * len(names),
+            }
+            await call(pool, "/start_weight_update")
+            await call(pool, "/update_weights", update_info=info)
+            await call(pool, "/finish_weight_update")
+            return pool.control.upstreams()[1].problem is None
 
         flaky.routes["/update_weights"] = lambda body: web.json_response({}, status=400)
         assert not await write("a")
@@ -161,7 +167,8 @@ def test_a_trainer_may_shut_its_group_down_and_make_another(front, direct, steps
     for step in steps[:2]:
         sync(front, join(front), step.tensors)
         front.post("/shutdown_weight_transfer_engine")
-        assert direct.backend.trainer_groups == [] and sampled(front) == step.outcome
+        late = direct.http.post("/update_weights", json={"update_info": {}})
+        assert "in no group" in late.text and sampled(front) == step.outcome
     front.post("/shutdown_weight_transfer_engine")
 
 
@@ -207,8 +214,8 @@ def test_a_reset_of_running_requests_leaves_no_old_kv(
             lambda: sync(front, trainer, step.tensors),
             lambda: front.post(f"/reset_prefix_cache{query}", body),
         ]
-        for call in reversed(calls) if reset_first else calls:
-            call()
+        for send in reversed(calls) if reset_first else calls:
+            send()
         front.post("/resume")
         ids, logprobs = outcome_of(GENERATE, running.result())
     cut = running.result()["choices"][0]["weight_versions"][0]["end"]
@@ -221,7 +228,7 @@ def test_a_reset_of_running_requests_leaves_no_old_kv(
 @run
 async def test_a_gateway_passes_a_reset_on_as_both_vllm_and_skyrl_read_it():
     async with pool_of(fake := Fake({"/reset_prefix_cache": {"success": True}})) as pool:
-        assert await pool.reset_prefix_cache(running=True, external=True)
+        assert await reset_prefix_cache(pool, running=True, external=True)
     query = "reset_running_requests=true&reset_external=true"
     assert (f"/reset_prefix_cache?{query}", {"reset_running_requests": True}) in fake.calls
 

@@ -12,8 +12,6 @@ from tests.support.broadcasts import Sender
 from tests.support.engines import prompt, small_engine
 from tests.support.served import serve_process, serving
 from tests.support.tiny import write_tiny_model
-from trueroll.core.control import ROUTES
-from trueroll.server.routes import adapters, sleep, transfer
 
 pytestmark = pytest.mark.slow
 
@@ -62,12 +60,6 @@ def assert_all_sample(pool, bits, version):
 def halves(tensors):
     items = list(tensors.items())
     return dict(items[::2]), dict(items[1::2])
-
-
-def test_the_gateway_passes_on_every_transfer_route_of_the_engine():
-    routers = [one for module in (adapters, sleep, transfer) for one in vars(module).values()]
-    paths = {route.path for router in routers for route in getattr(router, "routes", ())}
-    assert len(paths) > 20 and paths <= ROUTES.keys()
 
 
 def test_slimes_buckets_around_a_sleep(pool, new):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.collecting import Ran, read_jsonl, write_jsonl
 from tests.support.fake_upstream import run
+from tests.support.operating import set_weight_version
 from tests.support.served import serving
 from tests.support.tiny import write_tiny_model
 from tests.support.upstreams import Cable, gateway, upstream
@@ -28,7 +29,8 @@ def gateway_over(*servers):
     engine = servers[0].backend
     with serving(engine, engine.tokenizer) as front:
         opened = gateway("vllm", *servers)
-        front.service.backend = front.run(opened.__aenter__())
+        pool = front.service.backend = front.run(opened.__aenter__())
+        front.service.control = front.service.gateway = pool.control
         try:
             yield front
         finally:
@@ -91,7 +93,7 @@ async def test_a_restart_with_other_weights_under_the_same_label_is_left_out(tin
     with upstream(tiny_chat_model) as first, upstream(other_model) as stranger:
         async with Cable(first) as cable, gateway("vllm", cable, first) as pool:
             await cable.plug_into(stranger)
-            assert [one.success for one in await pool.set_weight_version("1")] == [False, True]
+            assert [one.success for one in await set_weight_version(pool, "1")] == [False, True]
 
 
 @pytest.fixture

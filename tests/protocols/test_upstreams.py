@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.engines import Hold
 from tests.support.fake_upstream import request, run
+from tests.support.operating import load_weights
 from tests.support.tiny import write_tiny_model
 from tests.support.upstreams import Cable, gateway, key_homed_at, upstream
 from trueroll import Engine
@@ -126,7 +127,7 @@ async def test_an_update_passes_to_every_upstream(tiny_chat_model, tmp_path, kin
         servers = [stack.enter_context(upstream(tiny_chat_model)) for _ in range(2)]
         fresh = stack.enter_context(Engine(checkpoint, threads=1))
         async with gateway(kind, *servers) as pool:
-            assert [one.success for one in await pool.load_weights(str(tmp_path / "none"), "6")] == [
+            assert [one.success for one in await load_weights(pool, str(tmp_path / "none"), "6")] == [
                 False
             ] * 2
             assert pool.info.weight_version == "default"
@@ -136,7 +137,7 @@ async def test_an_update_passes_to_every_upstream(tiny_chat_model, tmp_path, kin
             hold = Hold.after_tokens(servers[0].backend, 5)
             running = asyncio.create_task(pool.complete(asked))
             await hold.wait()
-            assert [one.success for one in await pool.load_weights(checkpoint, "7")] == [True] * 2
+            assert [one.success for one in await load_weights(pool, checkpoint, "7")] == [True] * 2
             (got,) = await running
         assert [server.backend.info.weight_version for server in servers] == ["7", "7"]
         assert [span[:3] for span in got.weight_versions] == [("default", 0, 5), ("7", 5, 12)]

@@ -135,6 +135,36 @@ def test_an_abandoned_update_is_never_mixed_with_the_next(http, models, restart)
     assert sampled(http) == (old.bits, "default")
 
 
+def test_a_begin_that_is_never_ended_does_not_swallow_the_next_trainers_update(http, models):
+    trainer, new = sender(http), models[1]
+    ok(http.post("/begin_weight_update"))
+    ok(http.post("/pause_generation"))
+    assert "Staged" in ok(trainer.send(new.tensors)).json()["message"]
+    ok(http.post("/continue_generation"))
+    assert sampled(http) == (new.bits, "default+1")
+    ok(http.post("/update_weight_version", json={"new_version": "2"}))
+    assert sampled(http) == (new.bits, "2")
+
+
+def test_buckets_that_announce_more_are_staged_until_the_last(http, models):
+    old, new, _ = models
+    trainer = sender(http)
+    ok(trainer.send(new.halves[0], weight_version="1", flush_cache=False))
+    assert sampled(http) == (old.bits, "default")
+    ok(trainer.send(new.halves[1], weight_version="1"))
+    assert sampled(http) == (new.bits, "1")
+
+
+def test_health_tells_of_a_pause_and_of_discarded_weights(http, models):
+    ok(http.post("/pause"))
+    assert ok(http.get("/health")).json() == {"status": "paused"}
+    ok(http.post("/resume"))
+    ok(http.post("/weights_checker", json={"action": "reset_tensors"}))
+    assert http.get("/health").status_code == 503
+    ok(http.post(SAFETENSORS, content=save(models[1].tensors)))
+    ok(http.get("/health"))
+
+
 def test_an_update_from_disk_replaces_what_is_staged(http, models):
     _, staged, new = models
     ok(http.post("/pause_generation"))

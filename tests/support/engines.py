@@ -64,6 +64,11 @@ class Hold:
         assert await asyncio.to_thread(self.reached.wait, 60)
 
 
+def load_weights(engine, weights, version=None, running="recompute"):
+    """`update_weights`, to await."""
+    return asyncio.to_thread(engine.update_weights, weights, version=version, running=running)
+
+
 async def settled(engine):
     """The stats, once every earlier command has run."""
     await engine.abort([])

@@ -50,7 +50,8 @@ class Fake:
 
     A fault is an HTTP status, or (after this many tokens, what): "cut", "close", "hang", "error", an
     asyncio.Event to wait for, or a function that spoils that token's choice.
-    `routes` maps other paths to a reply: JSON, a web.Response, a list of events, or a function of the body.
+    `routes` maps other paths to a reply: JSON, a web.Response, a list of events, or a function of the body,
+    which may be async.
     """
 
     def __init__(self, routes=None, version="default"):
@@ -88,6 +89,8 @@ class Fake:
                 self.open -= 1
         reply = self.routes.get(http.path)
         reply = reply(body) if callable(reply) else reply
+        if asyncio.iscoroutine(reply):
+            reply = await reply
         if reply is None:
             return web.json_response({"detail": "Not Found"}, status=404)
         if isinstance(reply, list):

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import httpx2
 
+from trueroll import Engine
+from trueroll.engine.control import EngineControl
 from trueroll.server import Runner, Service, Settings, bind
 
 
@@ -63,7 +65,10 @@ class Server:
 @contextmanager
 def serving(backend, tokenizer=None, episodes=None, **settings):
     """`settings` are those of trueroll.server.Settings. The backend stays the caller's to close."""
-    service = Service(backend, tokenizer, episodes, Settings(**settings))
+    control = getattr(backend, "control", None)
+    if isinstance(backend, Engine):
+        control = EngineControl(backend, settings.get("weight_transfer_backend"))
+    service = Service(backend, tokenizer, episodes, Settings(**settings), control)
     loop = asyncio.new_event_loop()
     with bind("127.0.0.1", 0) as listener:
         runner = Runner(service, listener, drain_timeout=0)
@@ -77,6 +82,8 @@ def serving(backend, tokenizer=None, episodes=None, **settings):
             with handle.http:
                 yield handle
         finally:
+            if isinstance(backend, Engine) and thread.is_alive():
+                handle.run(control.aclose())
             loop.call_soon_threadsafe(runner.stop)
             thread.join()
             loop.close()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from trueroll.audit.scorers import EngineScorer, Scorer, Span, TransformersScorer
 from trueroll.chat import Tokenizer
+from trueroll.control.labels import base_label
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import DTYPES, INT16
 from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
@@ -80,11 +81,12 @@ class Checkpoints:
         if span.version in self._named:
             return Source(self._named[span.version], dtype)
         candidates = whole = [Source(model, dtype) for model in self._plain]
+        base_version = version if name is None else base_label(version)
         if name is not None:  # Only a fingerprint can show that a whole model has this adapter merged in.
-            bases = [self._named[version]] if version in self._named else self._plain
+            bases = [self._named[base_version]] if base_version in self._named else self._plain
             paths = [path for given, path in self._adapters if given == name]
             candidates = [Source(base, dtype, path) for path in paths for base in bases]
-        key = (name, version if version in self._named else None)
+        key = (name, base_version if base_version in self._named else None)
         for source in dict.fromkeys(candidates + whole) if fingerprint else ():
             if source not in self._fingerprints:
                 self.open(source)

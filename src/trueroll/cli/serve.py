@@ -13,9 +13,10 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend, with_flag_groups
-from trueroll.core import BackendError, RequestError
+from trueroll.control.base import Control
+from trueroll.control.operations import Collective
+from trueroll.core import Backend, BackendError, RequestError
 from trueroll.core.params import refusal
-from trueroll.core.transfer import Collective
 
 logger = logging.getLogger("trueroll.server")
 
@@ -126,6 +127,18 @@ def _transfer_backend(config: str | None) -> Collective | None:
     raise refusal("--weight-transfer-config", config, """'{"backend": "nccl"}' or '{"backend": "gloo"}'""")
 
 
+def _control_of(backend: Backend, transfer_backend: Collective | None) -> Control:
+    from trueroll.upstream import UpstreamPool
+
+    if isinstance(backend, UpstreamPool):
+        return backend.control
+    from trueroll.engine import Engine
+    from trueroll.engine.control import EngineControl
+
+    assert isinstance(backend, Engine)
+    return EngineControl(backend, transfer_backend)
+
+
 async def _serve(
     model: str, server: ServerFlags, flags: EpisodeFlags, engine: EngineFlags, upstreams: UpstreamFlags
 ) -> None:
@@ -178,7 +191,11 @@ async def _serve(
                 "are off. Set --api-key.",
                 server.host,
             )
-        runner = Runner(Service(backend, tokenizer, episodes, settings), listener, server.drain_timeout)
+        control = _control_of(backend, settings.weight_transfer_backend)
+        stack.push_async_callback(control.aclose)
+        runner = Runner(
+            Service(backend, tokenizer, episodes, settings, control), listener, server.drain_timeout
+        )
         gc.freeze()  # Or every full collection walks all that was imported, with the GIL held.
         serving = asyncio.create_task(runner.run_until_signal())
         while not (await asyncio.wait([serving], timeout=1))[0]:

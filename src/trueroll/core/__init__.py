@@ -1,6 +1,6 @@
 """The types that every layer shares: one request, one result, one backend interface."""
 
-from trueroll.core.backend import Backend, BackendInfo, BackendStats, PauseMode, UpdateResult, UpstreamStatus
+from trueroll.core.backend import Backend, BackendInfo, BackendStats, PauseMode
 from trueroll.core.errors import (
     BackendError,
     ContextLengthError,
@@ -41,7 +41,5 @@ __all__ = [
     "Sample",
     "SamplingParams",
     "TruerollError",
-    "UpdateResult",
-    "UpstreamStatus",
     "WeightSpan",
 ]

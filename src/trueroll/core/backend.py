@@ -7,12 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from trueroll.core.errors import RequestError
 from trueroll.core.mask_budget import MaskBudget
 from trueroll.core.params import Convention, LogprobsMode
 from trueroll.core.request import Request
 from trueroll.core.result import Sample
-from trueroll.core.transfer import WeightReceiver
 
 # What becomes of running requests at a pause or a weight update. They end with their partial output
 # (abort), finish first (wait), or go on afterwards: from recomputed KV (recompute) or their old KV (keep).
@@ -71,23 +69,8 @@ class BackendStats:
     accepted_tokens: int = 0  # and found right.
 
 
-@dataclass(frozen=True)
-class UpdateResult:
-    target: str  # "engine", or an upstream's URL.
-    success: bool
-    message: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class UpstreamStatus:
-    url: str
-    weight_version: str
-    fingerprint: str | None
-    problem: str | None  # Why it is out of the pool.
-
-
 class Backend(ABC):
-    """Token ids in, token ids out. Only `info`, `stream` and `abort` are required."""
+    """Token ids in, token ids out. Pauses and weight updates are the job of a trueroll.control `Control`."""
 
     @property
     @abstractmethod
@@ -122,62 +105,6 @@ class Backend(ABC):
         """Why nothing can be served, or None while healthy. Never blocks."""
         return None
 
-    async def pause(self, mode: PauseMode = "abort") -> list[UpdateResult] | None:
-        """Returns once nothing is computed. New requests wait until `resume`. A pool reports each member."""
-        raise self._unsupported("pausing")
-
-    async def resume(self) -> list[UpdateResult] | None:
-        raise self._unsupported("resuming")
-
-    async def reset_prefix_cache(self, *, running: bool = False, external: bool = False) -> bool:
-        """With `running`, running requests compute their KV again. `external` is a KV connector's cache."""
-        raise self._unsupported("resetting the prefix cache")
-
-    async def load_weights(
-        self, path: str, version: str | None = None, running: PauseMode = "recompute"
-    ) -> list[UpdateResult]:
-        """Swap in the checkpoint at `path`, atomically. Requests frozen by a pause follow its mode."""
-        raise self._unsupported("weight updates")
-
-    async def set_weight_version(self, version: str) -> list[UpdateResult] | None:
-        raise self._unsupported("weight versions")
-
-    async def load_adapter(self, name: str, path: str, replace: bool = False) -> list[UpdateResult]:
-        """Serve the LoRA adapter at `path` to requests that name it. A name in use needs `replace`."""
-        raise self._unsupported("loading adapters")
-
-    async def unload_adapter(self, name: str) -> list[UpdateResult]:
-        raise self._unsupported("unloading adapters")
-
-    @property
-    def receiver(self) -> WeightReceiver:
-        raise self._unsupported("weight transfer")
-
-    @property
-    def trainer_groups(self) -> list[str]:
-        """The names of the trainers' groups that its receiver is in."""
-        return []
-
-    def sleep(
-        self, level: int = 1, *, tags: Collection[str] | None = None, running: PauseMode = "abort"
-    ) -> None:
-        """Blocks, as `wake_up` does."""
-        raise self._unsupported("sleeping")
-
-    def wake_up(self, tags: Collection[str] | None = None) -> None:
-        raise self._unsupported("sleeping")
-
-    @property
-    def is_sleeping(self) -> bool:
-        return False
-
-    def upstreams(self) -> list[UpstreamStatus]:
-        return []
-
-    async def vouch_for(self, urls: Collection[str], version: str) -> list[UpdateResult]:
-        """`set_weight_version`, on the caller's word that these upstreams have been given those weights."""
-        raise self._unsupported("upstreams")
-
     def pin_weights(self) -> dict[str, Any] | None:
         """From now on fail rather than sample from other weights, where others can change them.
 
@@ -187,6 +114,3 @@ class Backend(ABC):
 
     async def aclose(self) -> None:  # noqa: B027 (optional: a backend may hold nothing)
         """Release threads and connections."""
-
-    def _unsupported(self, feature: str) -> RequestError:
-        return RequestError(f"This {self.info.kind} backend does not support {feature}.")

@@ -1,9 +1,11 @@
 """The adapters that are being served. Each is merged into a model of its own, as the trainer merges it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from trueroll.control.labels import adapter_label
 from trueroll.core import ModelError, RequestError
 from trueroll.core.errors import UnknownAdapterError
 from trueroll.core.files import ModelFiles
@@ -26,6 +28,7 @@ class LiveAdapters:
 
     def __init__(self, base: Model, version: str, paths: Mapping[str, str | Path]) -> None:
         self._live: dict[str, _Live] = {}  # Replaced whole, so that a reader never sees it change.
+        self._loads: Counter[str] = Counter()
         if not isinstance(paths, Mapping):
             raise refusal("lora_modules", paths, "a mapping from names to folders")
         for name, path in paths.items():
@@ -57,9 +60,14 @@ class LiveAdapters:
             )
         adapter = Adapter.load(ModelFiles(path), base.config)
         model = base.with_adapter(adapter)
+        self._loads[name] += 1
         if old and swap:
-            swap({old.weights: model})
-        weights = old.weights if old else Weights(model, WeightsLabel(version, model.fingerprint))
+            weights = old.weights
+            weights.loads = self._loads[name]
+            swap({weights: model})
+        else:
+            label = WeightsLabel(adapter_label(version, self._loads[name]), model.fingerprint)
+            weights = Weights(model, label, self._loads[name])
         self._live = self._live | {name: _Live(str(path), adapter, weights)}
 
     def remove(self, name: str) -> None:

@@ -13,6 +13,8 @@ from typing import Any, Self
 import numpy as np
 
 from trueroll.chat import Tokenizer, add_text, with_text
+from trueroll.control.labels import Labels
+from trueroll.control.operations import MEMORY_TAGS
 from trueroll.core import (
     Backend,
     BackendInfo,
@@ -25,12 +27,10 @@ from trueroll.core import (
     RequestError,
     Sample,
     SamplingParams,
-    UpdateResult,
 )
 from trueroll.core.mask_budget import MaskBudget
 from trueroll.core.params import check_choice, is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
-from trueroll.core.resources import out_of_memory_message
 from trueroll.devices import Batch, Model
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu import Kernels
@@ -43,8 +43,8 @@ from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
 from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requests
 from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.step import ModelRunner
-from trueroll.engine.transfer import EngineReceiver, StagedUpdate
 from trueroll.engine.transfer.buffers import read_buffers, with_buffers
+from trueroll.engine.transfer.staging import StagedUpdate
 from trueroll.models import ModelConfig
 from trueroll.sampling.grammar import GrammarCompiler
 from trueroll.sampling.plugins import Plugin, find_processors
@@ -167,7 +167,7 @@ class Engine(Backend):
         )
         self.loop = EngineLoop(runner)
         self._adapters, self._updating = adapters, threading.Lock()
-        self._receiver = EngineReceiver(weakref.proxy(self))  # A dropped engine is freed at once.
+        self._labels = Labels(weight_version, loaded.fingerprint)
         weakref.finalize(self, self.loop.close)  # Also at exit, lest the thread be in a kernel then.
 
     def __enter__(self) -> Self:
@@ -179,7 +179,6 @@ class Engine(Backend):
     def close(self) -> None:
         """Abort what is running, stop the engine thread and free the KV cache."""
         self.loop.close()
-        self._receiver.close()
         self.model.device.return_memory()
 
     @property
@@ -267,10 +266,10 @@ class Engine(Backend):
     ) -> None:
         """Swap in a folder's weights, or named tensors. On any error the old weights go on serving.
 
-        The label changes only if `version` is given. Requests frozen by `pause` follow that pause's mode,
-        and others `running`. `adapters` maps a weight's name to LoRA's (A, B, scale). Live adapters are
-        merged into the new weights, and change with them. Named tensors must hold every parameter, and
-        buffers that they leave out keep their values.
+        Without a `version`, or with one that other weights have had, the label gets a count: "7+1". Requests
+        frozen by `pause` follow that pause's mode, and others `running`. `adapters` maps a weight's name to
+        LoRA's (A, B, scale). Live adapters are merged into the new weights, and change with them. Named
+        tensors must hold every parameter, and buffers that they leave out keep their values.
         """
         check_choice("running", running, PauseMode)
         if version is not None:
@@ -280,9 +279,18 @@ class Engine(Backend):
                 weights = with_buffers(weights, self._buffers)
             model = self.model.with_weights(weights, adapters=adapters)
             buffers = read_buffers(model)
-            self._swap({self.loop.runner.base: model, **self._adapters.merged_into(model)}, version, running)
+            models = {self.loop.runner.base: model, **self._adapters.merged_into(model)}
+            self._swap(models, self._labels.assign(version, model.fingerprint), running)
             self._buffers = buffers
-        self._receiver.abandon()  # Older buckets must not land on top of this.
+
+    def relabel(self, version: str) -> None:
+        """Give the weights in use another version."""
+        _check_version(version)
+        with self._updating:
+            label = self._labels.assign(version, self._labels.identity)
+            self.loop.post(
+                partial(self.loop.relabel, [self.loop.runner.base, *self._adapters], label)
+            ).result()
 
     def begin_update(self, *, version: str | None = None, running: PauseMode = "recompute") -> StagedUpdate:
         """`update_weights` for tensors that come in buckets. Nothing changes until it is committed."""
@@ -299,10 +307,8 @@ class Engine(Backend):
         check_choice("running", running, PauseMode)
         with self._updating:
             self.require_weights()
-            base, swap = self.loop.runner.base, partial(self._swap, version=None, running=running)
-            self._adapters.add(name, path, base.model, base.label.version, swap if replace else None)
-            # The base may have got another label meanwhile.
-            self.loop.post(lambda: self.loop.relabel(self._adapters, base.label.version)).result()
+            swap = partial(self._swap, label=self._labels.current, running=running)
+            self._adapters.add(name, path, self.model, self._labels.current, swap if replace else None)
 
     def remove_adapter(self, name: str) -> None:
         """Requests that have been accepted finish with it, and new ones are refused."""
@@ -319,9 +325,9 @@ class Engine(Backend):
     def _weights(self, lora_name: str | None) -> Weights:
         return self.loop.runner.base if lora_name is None else self._adapters[lora_name]
 
-    def _swap(self, models: Mapping[Weights, Model], version: str | None, running: PauseMode) -> None:
+    def _swap(self, models: Mapping[Weights, Model], label: str, running: PauseMode) -> None:
         self.loop.post(
-            partial(self.loop.swap, models, version, running), after_drain=running == "wait"
+            partial(self.loop.swap, models, label, running), after_drain=running == "wait"
         ).result()
 
     def release_kv(self) -> None:
@@ -339,7 +345,7 @@ class Engine(Backend):
         if not is_integer(level) or not 0 <= level <= 2:
             raise refusal("level", level, "0, 1 or 2")
         check_choice("running", running, PauseMode)
-        named = sleep.checked_tags(tags or sleep.MEMORY_TAGS)
+        named = sleep.checked_tags(tags or MEMORY_TAGS)
         given_up = named if level else frozenset({"scheduling"})
         command = partial(sleep.fall_asleep, tags=given_up, discard=level == 2, running=running)
         self._with_all_weights(command, after_drain=running == "wait")
@@ -369,14 +375,6 @@ class Engine(Backend):
                 raise error
 
     # The Backend interface.
-
-    @property
-    def receiver(self) -> EngineReceiver:
-        return self._receiver
-
-    @property
-    def trainer_groups(self) -> list[str]:
-        return self._receiver.groups
 
     @property
     def info(self) -> BackendInfo:
@@ -422,36 +420,13 @@ class Engine(Backend):
         if mode == "wait":
             await self._command(lambda: None, after_drain=True)
 
-    async def resume(self) -> list[UpdateResult] | None:
-        """Buckets that came during the pause take effect first. If they cannot, the old weights go on."""
-        commit = self._receiver.take_for_resume()
-        try:
-            return await _report(commit, "The weights are updated.") if commit else None
-        finally:
-            await self._command(self.loop.resume)
+    async def resume(self) -> None:
+        await self._command(self.loop.resume)
 
-    async def reset_prefix_cache(self, *, running: bool = False, external: bool = False) -> bool:
+    async def reset_prefix_cache(self, *, running: bool = False) -> None:
+        """With `running`, running requests compute their KV again too."""
         scheduler = self.loop.scheduler
         await self._command(scheduler.invalidate if running else scheduler.clear_cache)
-        return True
-
-    async def load_weights(
-        self, path: str, version: str | None = None, running: PauseMode = "recompute"
-    ) -> list[UpdateResult]:
-        update = partial(self.update_weights, path, version=version, running=running)
-        return await _report(update, f"Loaded the weights at {path}.")
-
-    async def load_adapter(self, name: str, path: str, replace: bool = False) -> list[UpdateResult]:
-        return await _report(partial(self.add_adapter, name, path, replace=replace), f"Loaded {name!r}.")
-
-    async def unload_adapter(self, name: str) -> list[UpdateResult]:
-        return await _report(partial(self.remove_adapter, name), f"Unloaded {name!r}.")
-
-    async def set_weight_version(self, version: str) -> None:
-        _check_version(version)
-        if self._receiver.label_staged(version):
-            return
-        await self._command(lambda: self.loop.relabel([self.loop.runner.base, *self._adapters], version))
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.close)
@@ -535,16 +510,6 @@ class Engine(Backend):
         return [
             add_text(sample, self.tokenizer, group.request) for group, samples in pairs for sample in samples
         ]
-
-
-async def _report(update: Callable[[], None], success: str) -> list[UpdateResult]:
-    try:
-        await asyncio.to_thread(update)
-    except ModelError as error:
-        return [UpdateResult("engine", False, str(error))]
-    except MemoryError as error:
-        return [UpdateResult("engine", False, f"The old weights stay. {out_of_memory_message(error)}")]
-    return [UpdateResult("engine", True, success)]
 
 
 def _check_version(version: object) -> None:

@@ -34,6 +34,7 @@ class Weights:
 
     model: Model
     label: WeightsLabel
+    loads: int = 0  # Of an adapter: how often its name has been loaded. It shows in the label.
     # Equal weights under two names share no KV: a page is cached once planned, and they run one by one.
     cache_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 

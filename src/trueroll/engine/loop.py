@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from trueroll.control.labels import adapter_label
 from trueroll.core import BackendError, BackendStats, OverloadedError, PauseMode, TruerollError
 from trueroll.core.resources import out_of_memory_message
 from trueroll.devices import Model
@@ -150,27 +151,29 @@ class EngineLoop:
     def resume(self) -> None:
         self._pause = None
 
-    def swap(self, models: Mapping[Weights, Model], version: str | None, running: PauseMode) -> None:
-        """Requests on other weights go on undisturbed."""
+    def swap(self, models: Mapping[Weights, Model], version: str, running: PauseMode) -> None:
+        """`version` is the base's label. Requests on other weights go on undisturbed."""
         mode = self._pause if self._frozen else running
         for weights, model in models.items():
-            label = WeightsLabel(weights.label.version if version is None else version, model.fingerprint)
+            label = WeightsLabel(adapter_label(version, weights.loads), model.fingerprint)
             self._swap(weights, model, label, mode)
         if self.runner.base in models:
             self.scheduler.clear_cache()
 
     def relabel(self, relabelled: Iterable[Weights], version: str) -> None:
         for weights in relabelled:
-            weights.label = weights.label._replace(version=version)
+            weights.label = weights.label._replace(version=adapter_label(version, weights.loads))
 
     def _swap(self, weights: Weights, model: Model, label: WeightsLabel, mode: PauseMode | None) -> None:
         def runs_on_them(sequence: SampleSequence) -> bool:
             return sequence.group.weights is weights
 
         if mode == "abort":
-            self._abort([one for one in self._unanswered() if one.in_scheduler and one.weights is weights])
+            self._abort(
+                [group for group in self._unanswered() if group.in_scheduler and group.weights is weights]
+            )
         changed = model.fingerprint != weights.label.fingerprint
-        if changed or mode != "keep":  # Or KV that is sound would be marked as stale.
+        if changed or mode != "keep":  # If the weights are the same, the KV is still valid.
             self.scheduler.invalidate(keep_running=mode == "keep", only=runs_on_them)
             # Prompt logprobs never mix two sets of weights: a prefill that was under way starts anew.
             for sequence in filter(runs_on_them, self.scheduler.waiting):

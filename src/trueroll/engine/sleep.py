@@ -7,13 +7,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import get_args
 
+from trueroll.control.operations import MEMORY_TAGS, SleepTag
 from trueroll.core import PauseMode
 from trueroll.core.params import check_choice
-from trueroll.core.transfer import SleepTag
 from trueroll.engine.group import Weights
 from trueroll.engine.loop import EngineLoop
-
-MEMORY_TAGS = frozenset({"weights", "kv_cache"})
 
 
 def checked_tags(tags: Collection[str] | None) -> frozenset[str]:

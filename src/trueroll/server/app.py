@@ -6,12 +6,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from trueroll import __version__
-from trueroll.core.control import Gateway
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import StatusError
 from trueroll.server.episode_ids import routed_before_decoding
 from trueroll.server.frame import error_reply
-from trueroll.server.routes import ROUTERS, forward
+from trueroll.server.routes import ROUTERS
 from trueroll.server.service import Service
 
 
@@ -20,8 +19,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="trueroll", version=__version__, openapi_url=None)
     app.state.service = service
     app.add_middleware(routed_before_decoding)
-    forwarded = [forward.router, forward.status_router] if isinstance(service.backend, Gateway) else []
-    for router in (*forwarded, *ROUTERS):  # The first match wins.
+    for router in ROUTERS:
         app.include_router(router)
 
     @app.exception_handler(HTTPException)

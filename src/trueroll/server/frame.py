@@ -49,13 +49,10 @@ def error_reply(http: Request, error: Exception, error_body: ErrorBody) -> Respo
     return reply(error_body(fault), fault.status, headers)
 
 
-def protocol_router(
-    error_body: ErrorBody, access: Access = "client", *, raw: bool = False, control: bool = True
-) -> APIRouter:
-    """A router whose errors have one protocol's shape. A handler is cancelled when its client leaves.
+def protocol_router(error_body: ErrorBody, access: Access = "client", *, raw: bool = False) -> APIRouter:
+    """A router whose errors have one protocol's shape. The handlers of a `raw` one read the body themselves.
 
-    The handlers of a `raw` one, which is for operators, read the body themselves. An operator's
-    routes pause or update, unless `control` is false.
+    A client's handler is cancelled when that client leaves. An operator's runs to its end.
     """
 
     class Route(APIRoute):
@@ -67,12 +64,10 @@ def protocol_router(
                 settings = service.settings
                 try:
                     authorize(http, access, settings)
-                    parsed = http if raw else _ParsedRequest(http, await read_json(http, settings.limits))
-                    if access == "open":
+                    limits = service.operator_limits if access == "operator" else settings.limits
+                    parsed = http if raw else _ParsedRequest(http, await read_json(http, limits))
+                    if access != "client":
                         return await handle(parsed)
-                    if access == "operator" and control:  # An update runs to its end, whoever is left.
-                        with service.operator_call():
-                            return _logged_control(http, await handle(parsed), service)
                     async with _until_disconnect(http.receive):
                         return await handle(parsed)
                 except ClientDisconnect:
@@ -169,25 +164,17 @@ def _logged_fault(scope: Scope, error: Exception) -> Fault:
     fault = Fault.of(told)
     bug = None if isinstance(told, TruerollError) else told
     level = logging.ERROR if fault.status == 500 else logging.WARNING
-    logger.log(level, "%s", _log_line(scope, fault.status, fault.message), exc_info=bug)
+    log_call(scope, level, fault.status, fault.message, bug)
     # A traceback's frames hold the error, and with it the body and any output, until a full collection.
     error.__traceback__ = told.__traceback__ = None
     return fault
 
 
-def _logged_control(http: Request, response: Response, service: Service) -> Response:
-    if response.status_code == 200:
-        version = service.backend.info.weight_version
-        logger.info("%s", _log_line(http.scope, 200, f"The weight version is {version!r}."))
-    else:
-        logger.warning("%s", _log_line(http.scope, response.status_code, bytes(response.body).decode()))
-    return response
-
-
-def _log_line(scope: Scope, status: int, message: str) -> str:
+def log_call(scope: Scope, level: int, status: int, message: str, bug: Exception | None = None) -> None:
     """The query is left out, since it may hold a key. A client's text cannot start a new line."""
     line = f"{scope['method']} {scope['path']:.200} {status}: {message:.1000}"
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+    printable = "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in line)
+    logger.log(level, "%s", printable, exc_info=bug)
 
 
 def _schema_refusal(error: RequestValidationError) -> RequestError:

@@ -1,15 +1,15 @@
 """What every route is handed: the backend behind admission, text, aborts and metrics."""
 
 import asyncio
-import math
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import replace
 
 from trueroll.chat import Tokenizer
+from trueroll.control.base import Control, GatewayControl
 from trueroll.core import Backend, ContextLengthError, OverloadedError, Request, RequestError
-from trueroll.core.control import Gateway
 from trueroll.episodes import Episodes
 from trueroll.protocols.wire import StatusError
 from trueroll.server.budget import ReplyBudget
@@ -27,8 +27,11 @@ class Service:
         tokenizer: Tokenizer | None = None,
         episodes: Episodes | None = None,
         settings: Settings | None = None,
+        control: Control | None = None,
     ) -> None:
         self.backend = backend
+        self.control = control
+        self.gateway = control if isinstance(control, GatewayControl) else None
         self.tokenizer = None if tokenizer is None else tokenizer.limited_to(backend.info.max_model_len)
         self.episodes = episodes
         if episodes is None and self.tokenizer is not None:
@@ -38,15 +41,15 @@ class Service:
         self.settings = settings or Settings()
         self.model_names = self.settings.served_model_names or (backend.info.model,)
         self.model_name = self.model_names[0]
-        self.expects_adapters = bool(backend.info.adapters)  # It has had one, or been asked to load one.
+        self.operator_limits = limits = self.settings.limits
+        if self.gateway:  # A body that it passes on may hold tensors.
+            self.operator_limits = replace(limits, body_bytes=limits.forwarded_bytes)
         self.started = int(time.time())
         self.instance = secrets.token_hex(8)  # A gateway tells a restart by it.
         self.metrics = Metrics(backend, self.model_name)
         self._queued_samples = 0
         self._closed = False
         self._generations: set[Generation] = set()
-        self._operator_calls = 0  # Under way.
-        self._last_operator_call = -math.inf  # When it ended.
 
     def check_available(self) -> None:
         if self._closed:
@@ -69,7 +72,7 @@ class Service:
                 return adapter  # SGLang's form.
         if info.takes_lora_names:
             return model
-        if any_name and not (self.expects_adapters or info.adapters):
+        if any_name and not (self.control and self.control.expects_adapters):
             return None
         raise self._unknown_model(model)
 
@@ -82,12 +85,12 @@ class Service:
 
         As on the engine, such a name is a 404 once adapters are in use, since it could be a mistyped one.
         """
-        if lora_name is None or not isinstance(self.backend, Gateway):
+        if lora_name is None or self.gateway is None:
             return lora_name
         in_sglang_form = lora_name.startswith(tuple(f"{name}:" for name in self.model_names))
-        if in_sglang_form or await self.backend.may_be_adapter(lora_name):
+        if in_sglang_form or await self.gateway.may_be_adapter(lora_name):
             return lora_name
-        if self.expects_adapters or self.backend.info.adapters:
+        if self.gateway.expects_adapters:
             raise self._unknown_model(lora_name)
         return None
 
@@ -99,6 +102,11 @@ class Service:
                 field,
             )
         return self.tokenizer
+
+    def require_control(self) -> Control:
+        if self.control is None:
+            raise StatusError(404, "This server's backend cannot be paused or updated.")
+        return self.control
 
     def require_episodes(self) -> Episodes:
         self.require_tokenizer("episode")
@@ -186,18 +194,8 @@ class Service:
             await self.backend.abort([key for victim in victims for key in victim.backend_ids])
         return len(victims)
 
-    @contextmanager
-    def operator_call(self) -> Iterator[None]:
-        """Around a pause or an update. A held sample that these abort is resumed, however often."""
-        self._operator_calls += 1
-        try:
-            yield
-        finally:
-            self._operator_calls -= 1
-            self._last_operator_call = time.monotonic()
-
     def _interrupted_since(self, moment: float) -> bool:
-        return self._operator_calls > 0 or self._last_operator_call >= moment or self.backend.stats().paused
+        return self.control is not None and self.control.has_interrupted_since(moment)
 
     async def close(self) -> None:
         """Abort what is running, and refuse what comes. The backend stays its owner's to close."""

@@ -3,7 +3,7 @@
 import ipaddress
 from dataclasses import dataclass, field
 
-from trueroll.core.transfer import Collective
+from trueroll.control.operations import Collective
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel
 
+from trueroll.control.labels import version_asked_for
 from trueroll.core import (
     DataError,
     Grammar,
@@ -303,7 +304,9 @@ class GRPOTrainer(trl.GRPOTrainer):
                     values.new_zeros(tickets.shape).masked_scatter(tickets < -1, values[batch.loss_mask])
                 )
             # Only the loss asks for entropy, and only before an update can it equal the sampler.
-            if compute_entropy and rows[0][0].weight_versions[0].version == str(self.state.global_step):
+            if compute_entropy and version_asked_for(rows[0][0].weight_versions[0].version) == str(
+                self.state.global_step
+            ):
                 found = mismatch(scores.logprobs, batch)
                 metrics = self._metrics["train" if self.model.training else "eval"]
                 metrics["trueroll/exact_fraction"].append(found.exact_fraction)

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, ClassVar
 
+from trueroll.control.operations import Call
 from trueroll.core import (
     BackendError,
     Convention,
@@ -22,7 +22,6 @@ from trueroll.upstream.connection import Connection, NoRouteError, UnavailableEr
 from trueroll.upstream.dialects import Dialect
 from trueroll.upstream.reply import MalformedError, UpstreamReply
 
-_UPDATE_SECONDS = 3600.0  # Loading a large checkpoint takes minutes.
 _SENT_AS_THEY_ARE = (
     *("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("ignore_eos", "skip_special_tokens"),
@@ -238,55 +237,50 @@ class Client(ABC):
     async def resume(self) -> None:
         await self.control("/resume")
 
-    async def reset_prefix_cache(self) -> None:
-        await self.control("/reset_prefix_cache")
-
-    async def reset_more_kv(self, *, running: bool, external: bool) -> None:
-        """The prefix cache, and with it the KV of running requests or of a KV connector."""
+    async def reset_prefix_cache(self, *, running: bool, external: bool) -> None:
         query = f"reset_running_requests={running}&reset_external={external}".lower()
-        try:  # vLLM reads the query, and SkyRL's server the body.
-            await self.control(f"/reset_prefix_cache?{query}", reset_running_requests=running)
-        except NoRouteError:  # SGLang's flush leaves no KV either: it fails while a request holds any.
-            await self.reset_prefix_cache()
+        # vLLM reads the query, and SkyRL's server the body.
+        await self.control(f"/reset_prefix_cache?{query}", reset_running_requests=running)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.control("/v1/unload_lora_adapter", lora_name=name)
 
     async def set_weight_version(self, version: str) -> None:
         await self.control("/update_weight_version", new_version=version, abort_all_requests=False)
 
-    async def load_weights(self, path: str, version: str) -> bool:
-        """Returns whether that was all. If not, `finish_update` must follow."""
+    async def load_weights(self, path: str, version: str) -> None:
         # Never vLLM's reload_weights RPC: it loads in place, so a failure leaves half of each.
         if not self.in_broadcast_group:
             with suppress(NoRouteError):
-                await self.control("/update_weights_from_disk", model_path=path, weight_version=version)
-                return True
+                return await self.control(
+                    "/update_weights_from_disk", model_path=path, weight_version=version
+                )
         try:
             await self.control("/update_weights", weight_dir=path)  # prime-rl's vLLM server.
         except RequestError as error:
             if "update_info" in str(error):  # Stock vLLM's route of this name is for NCCL transfers.
                 raise NoRouteError(str(error)) from None
             raise
-        return False
-
-    async def finish_update(self, version: str) -> None:
-        with suppress(NoRouteError):
-            await self.set_weight_version(version)
-        with suppress(NoRouteError):  # vLLM keeps the whole cache while any request holds a part of it.
-            await self.control("/reset_prefix_cache?reset_running_requests=true")
+        try:
+            with suppress(NoRouteError):  # vLLM keeps the whole cache while any request holds a part of it.
+                await self.reset_prefix_cache(running=True, external=False)
+        except RequestError as error:  # It is no refusal of the load, which has happened.
+            raise BackendError(f"It has kept the KV of the old weights. {error}") from None
 
     async def control(self, route: str, **body: Any) -> None:
-        timeout = _UPDATE_SECONDS if route.startswith("/update_weights") else None
-        self._check_success(route, await self.connection.call(route, body, timeout=timeout))
+        self._check_success(route, await self.connection.call(route, body))
 
-    async def relay(self, method: str, route: str, query: str, body: bytes | Path) -> Any:
+    async def relay(self, call: Call) -> Any:
         """A trainer's own call. Returns the answer."""
-        path = f"{route}?{query}" if query else route
-        answer = await self.connection.call(path, body or None, timeout=_UPDATE_SECONDS, method=method)
-        self._check_success(route, answer)
+        path = f"{call.path}?{call.query}" if call.query else call.path
+        body = call.content or (call.fields if call.method == "POST" else None)
+        answer = await self.connection.call(path, body, method=call.method)
+        self._check_success(call.path, answer)
         return answer
 
     def _check_success(self, route: str, answer: Any) -> None:
         if isinstance(answer, dict) and (answer.get("success") is False or answer.get("status") == "error"):
-            raise BackendError(f"The upstream {self.url}{route} failed: {self.connection.quote(answer)}")
+            raise RequestError(f"The upstream {self.url}{route} failed: {self.connection.quote(answer)}")
 
 
 def edits_logits(params: SamplingParams) -> bool:

@@ -144,6 +144,8 @@ class Connection:
     async def _open(
         self, path: str, body: Any, timeout: float | None, method: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._session.closed:
+            raise UnavailableError(f"The upstream {self.url} has been taken out of the pool.")
         files = ExitStack()
         try:
             data = body if body is None or isinstance(body, bytes | Path) else orjson.dumps(body)

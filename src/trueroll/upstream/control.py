@@ -1,358 +1,194 @@
-"""Pauses and weight updates, passed on to each upstream that has a route for them."""
+"""A gateway's side of the control plane: one operation at a time, and the pool's members."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from trueroll.core import Backend, BackendError, PauseMode, RequestError, TruerollError, UpdateResult
-from trueroll.upstream.connection import NoRouteError, UnavailableError, root_url
-from trueroll.upstream.relay import Relay
-from trueroll.upstream.router import Member, PoolLimits, Router
-from trueroll.upstream.transfer import Transfer, next_version
-from trueroll.upstream.weights import WAY_BACK, PoolWeights
+from trueroll.chat import Tokenizer
+from trueroll.control import operations as op
+from trueroll.control.base import Activity, GatewayControl, UpstreamStatus
+from trueroll.control.commands import Outcomes, Verdict, send
+from trueroll.control.replicas import Health
+from trueroll.core import OverloadedError, RequestError
+from trueroll.protocols.wire import Json
+from trueroll.upstream import forwarding
+from trueroll.upstream.balancer import Member
+from trueroll.upstream.connection import UnavailableError, root_url
+from trueroll.upstream.dialects import model_cards, other_models
+from trueroll.upstream.driver import Driver
+from trueroll.upstream.health import Watch
+from trueroll.upstream.launch import ranks_of, settings_of
 
-log = logging.getLogger("trueroll.upstream")
-T = TypeVar("T")
+log = logging.getLogger("trueroll.gateway")
 
-_NO_ROUTE = "It has no route for this."
-_BY_US = "It has no route for this, or is down; the gateway does it for the requests that pass through."
+_MOST_WARNINGS = 100  # About model names that no upstream serves.
+
+# From a URL, and whether it is sent the key, to a member that fits the pool.
+Connect = Callable[[str, bool], Awaitable[Member]]
 
 
-class PoolControl(Backend):
-    """The half of UpstreamPool that an operator calls.
+class PoolControl(GatewayControl):
+    def __init__(self, driver: Driver, connect: Connect, tokenizer: Tokenizer | None) -> None:
+        super().__init__(driver.machine.updates, driver.limits.timeout)
+        self._driver, self._machine, self._members = driver, driver.machine, driver.members
+        self._connect, self._tokenizer = connect, tokenizer
+        self._watches = {member: Watch(driver, member, tokenizer) for member in self._members}
+        self._listing_lock = asyncio.Lock()
+        self._listed = 0.0  # When the upstreams' models were last asked for.
+        self._lists_adapters = False
+        self._unknown_models: set[str] = set()
 
-    No sample starts (`Router.paused`) while the upstreams are paused, asleep or part way through a transfer.
-    """
+    async def aclose(self) -> None:
+        await super().aclose()
+        await asyncio.gather(*(watch.aclose() for watch in self._watches.values()))
 
-    def __init__(self, members: Sequence[Member], limits: PoolLimits) -> None:
-        self._router = Router(members, limits)
-        self._weights = PoolWeights(self._router)
-        self._relays: set[Relay] = set()
-        self._lock = asyncio.Lock()
-        self._paused = False
-        self._paused_by_trainer = False  # And not by us, for the length of an update.
-        self._asleep: frozenset[str] = frozenset()  # The tags that are still to be woken.
-        self._transfer: Transfer | None = None
-        self._written: set[str] = set()  # The names of all tensors that transfers have changed.
+    @property
+    def expects_adapters(self) -> bool:
+        return self._machine.adapters.were_changed or self._lists_adapters
 
-    async def pause(self, mode: PauseMode = "abort") -> list[UpdateResult]:
-        async def step() -> list[UpdateResult]:
-            self._paused_by_trainer = True
-            return await self._pause(mode)
+    def activity(self) -> tuple[Activity, str]:
+        machine, serving = self._machine, [member for member in self._members if member.is_serving]
+        if machine.asleep:
+            return "asleep", ""
+        if machine.updates.open or machine.ledger.in_flux:
+            return "updating", ""
+        if machine.paused or (serving and all(member.is_frozen for member in serving)):
+            return "paused", ""
+        if serving and not any(member.health is Health.UP for member in serving):
+            return "stalled", f"No upstream is sampling. {serving[0].health_problem}"
+        return "serving", ""
 
-        return await self._alone(step())
+    # Operations.
 
-    async def resume(self) -> list[UpdateResult]:
-        return await self._alone(self._resume())
+    async def _perform(self, operation: op.Operation) -> op.Report:
+        operation = await self._as_upstreams_read_it(operation)
+        shares = {}
+        if len(members := list(self._members)) > 1 and forwarding.depends_on_ranks(operation):
+            parts = forwarding.split_by_rank(operation, await self.ranks())
+            shares[operation] = dict(zip(members, parts, strict=True))
+        if isinstance(operation, op.SetVersion) and operation.abort_running:
+            for relay in self._driver.relays:
+                relay.interrupt("abort")
+        if isinstance(operation, op.IsSleeping | op.PassOn):  # These need not wait for an update.
+            return self._report(operation, await self._driver.run(send(operation, members), shares), False)
+        # One at a time also keeps collective calls in the same order on every upstream.
+        async with self._driver.operating:
+            await asyncio.gather(*(watch.stand_back() for watch in self._watches.values()))
+            was_open = self._updates.open is not None
+            outcomes = await self._driver.run(self._machine.perform(operation), shares)
+            return self._report(operation, outcomes, was_open and not self._updates.open)
 
-    async def reset_prefix_cache(self, *, running: bool = False, external: bool = False) -> bool:
-        async def reset(member: Member) -> None:
-            if running or external:
-                await member.client.reset_more_kv(running=running, external=external)
+    async def _as_upstreams_read_it(self, operation: op.Operation) -> op.Operation:
+        match operation:
+            case op.SetVersion():
+                return replace(operation, vouched=tuple(map(root_url, operation.vouched)))
+            case op.Sleep(call=op.Call(path="/sleep")) if operation.level and self.upstreams_unpickle:
+                return replace(operation, tags=op.MEMORY_TAGS)  # vLLM reads no tags here.
+            case op.Sleep(call=op.Call(path="/release_memory_occupation")):
+                settings = await self.settings()
+                is_sglang = self._members[0].client.kind == "sglang"
+                frees = settings.get("enable_memory_saver") and not settings.get("enable_weights_cpu_backup")
+                tags = operation.tags if is_sglang else operation.tags - {"cuda_graph"}
+                return replace(operation, level=2 if frees else 1, tags=tags, running="recompute")
+        return operation
+
+    def _report(self, operation: op.Operation, outcomes: Outcomes, ended_update: bool) -> op.Report:
+        members = [member for member in self._machine.replicas if member in outcomes] or list(outcomes)
+        answers = [outcomes[member].answer for member in members]
+        results = []
+        for member, answer in zip(members, answers, strict=True):
+            if forwarding.checksums_differ(answers[0], answer):
+                results.append(op.Result(member.url, False, f"Its checksums differ from {members[0].url}'s."))
             else:
-                await member.client.reset_prefix_cache()
+                results.append(op.Result(member.url, outcomes[member].done, outcomes[member].message))
+        # A client may repeat a call that all have failed, but must not repeat one that some have taken.
+        verdicts = {outcome.verdict for outcome in outcomes.values()}
+        if isinstance(operation, op.ResetCache) and operation.may_fail and not ended_update:
+            status = 200
+        elif verdicts == {Verdict.NO_ROUTE}:
+            status = 404
+        else:
+            status = 500 if verdicts <= {Verdict.LOST, Verdict.SKIPPED} else 400
+        return op.Report(results, forwarding.merged_answer(answers), status)
 
-        def ends_buckets() -> bool:
-            transfer = self._transfer
-            return bool(transfer and transfer.names and not (transfer.in_session or self._paused_by_trainer))
+    # The upstreams.
 
-        async def close() -> list[UpdateResult]:
-            return await self._close_transfer() if ends_buckets() else []
-
-        results = await self._each("Resetting the cache", reset)
-        # A trainer that has not paused says so that its last bucket is in.
-        closing = await self._alone(close()) if ends_buckets() else []
-        if failures := [f"{one.target}: {one.message}" for one in closing if not one.success]:
-            # Not False, after which a client flushes again and hears no more of it.
-            raise RequestError(f"The update that this flush ends has failed. {' '.join(failures)}")
-        return all(result.success for result in results)
-
-    async def set_weight_version(self, version: str) -> list[UpdateResult]:
-        return await self.vouch_for((), version)
-
-    async def vouch_for(self, urls: Collection[str], version: str) -> list[UpdateResult]:
-        """Also how a trainer that loads weights into the upstreams by itself tells us their version.
-
-        An upstream with other weights keeps its label and stays out, unless its URL is vouched for.
-        """
-        weights = self._weights
-        members = {one.client.url: one for one in self._router.members}
-        urls = set(map(root_url, urls))
-        if unknown := urls - members.keys():
-            raise RequestError(f"{min(unknown)} is none of the upstreams, {', '.join(members)}.", "upstreams")
-        vouched, holders = [members[url] for url in urls], []
-
-        async def relabel(member: Member) -> str | None:
-            same_print = weights.fingerprint is not None and member.seen.fingerprint == weights.fingerprint
-            if member.problem and member.sources:
-                raise BackendError(f"{member.problem} Its weights cannot be checked.")
-            if member.stale and not same_print and member not in vouched:
-                raise BackendError(f"{member.stale} A new label would not change that. {WAY_BACK}")
-            if member.stale and not same_print and weights.fingerprint and version == weights.version:
-                raise BackendError(f"{member.stale} Its fingerprint is not that of {version!r}.")
-            note = await _set_version(member, version)
-            member.version, member.relabelled = version, time.monotonic()
-            holders.append(member)
-            return note
-
-        async def update() -> list[UpdateResult]:
-            if (transfer := self._transfer) and (transfer.in_session or transfer.names) and not vouched:
-                transfer.version = version  # It names the weights that are on their way.
-                return await self._label(self._router.members, version)
-            async with weights.changing():
-                results = await self._each("Setting the weight version", relabel)
-                if holders:
-                    await weights.move(version, holders, vouched)
-                if not self._router.paused:
-                    await weights.compare_canaries()
-            return self._with_verdicts(results)
-
-        return await self._alone(update())
-
-    async def load_weights(
-        self, path: str, version: str | None = None, running: PauseMode = "recompute"
-    ) -> list[UpdateResult]:
-        """The upstreams read `path`. One that fails is left out, unless all refuse and so nothing changes."""
-        loaded: list[Member] = []
-
-        async def load(member: Member, label: str) -> None:
-            try:
-                finished = await member.client.load_weights(path, label)
-            except UnavailableError:
-                member.missed_update = True  # It may have either, or half of each.
-                await self._evict([member])
-                raise
-            member.version, member.relabelled = label, time.monotonic()
-            loaded.append(member)
-            if not finished:
-                await member.client.finish_update(label)
-
-        async def update() -> list[UpdateResult]:
-            try:
-                await self._pause(running)
-                async with self._weights.changing():
-                    label = self._weights.version if version is None else version
-                    results = await self._each("Loading weights", lambda member: load(member, label))
-                    done = {result.target for result in results if result.success}
-                    if holders := [one for one in loaded if one.client.url in done] or loaded:
-                        await self._weights.move(label, holders)
-                        if self._transfer:  # What it had written is gone.
-                            self._transfer = Transfer()
-            finally:
-                if not self._paused_by_trainer:
-                    await self._resume()
-            return self._with_verdicts(results)
-
-        return await self._alone(update())
-
-    def _with_verdicts(self, results: list[UpdateResult]) -> list[UpdateResult]:
-        """An upstream's own word of success does not count if its weights then prove to be others."""
+    def upstreams(self) -> list[UpstreamStatus]:
         return [
-            UpdateResult(result.target, False, member.stale) if result.success and member.stale else result
-            for member, result in zip(self._router.members, results, strict=True)
+            UpstreamStatus(
+                url=member.url,
+                weight_version=member.seen.version
+                or ("unknown" if member.weights_problem else self._machine.ledger.label),
+                fingerprint=member.seen.fingerprint,
+                problem=member.problem,
+            )
+            for member in self._members
         ]
 
-    async def _pause(self, mode: PauseMode) -> list[UpdateResult]:
-        router = self._router
-        was_paused, self._paused, router.paused = self._paused, True, True
-        await asyncio.sleep(0)  # A sample that was just given room starts its attempt.
-        if mode == "abort":
-            for relay in self._relays:
-                if relay.member:
-                    relay.interrupt("abort")
-        if was_paused:
-            return [UpdateResult(member.client.url, True, "Already paused.") for member in router.members]
+    @property
+    def upstreams_unpickle(self) -> bool:
+        return not all(member.client.profile.is_trueroll for member in self._members)
 
-        async def hold(member: Member) -> str | None:
-            if mode in ("abort", "wait"):
-                await _idle(member)
+    async def ranks(self) -> list[int]:
+        return await asyncio.gather(*map(ranks_of, self._members))
+
+    async def settings(self) -> Json:
+        return await settings_of(min(self._members, key=lambda member: member.is_down))
+
+    async def may_be_adapter(self, name: str) -> bool:
+        """An adapter may have been loaded without us just now, so a new name is looked up each time."""
+        asked, known = time.monotonic(), self._machine.adapters.known
+        if name not in known:
+            async with self._listing_lock:
+                if self._listed <= asked:  # Requests that wait here together share one look.
+                    await self._list_models()
+        is_new = name not in known | self._unknown_models
+        if is_new and not self.expects_adapters and len(self._unknown_models) < _MOST_WARNINGS:
+            self._unknown_models.add(name)
+            log.warning("No upstream serves the model %.200r. The base model answers for it.", name)
+        return name in known
+
+    async def _list_models(self) -> None:
+        async def listed(member: Member) -> bool:
             try:
-                member.paused = True  # Even if its answer is lost, it may need a resume.
-                await member.client.pause(mode)
-            except TruerollError as error:
-                member.paused = not isinstance(error, RequestError)
-                for relay in self._relays:  # We stop them ourselves. Those that cannot move finish first.
-                    if relay.member is member and relay.movable:
-                        relay.interrupt("pause")
-                await _idle(member)
-                if not (isinstance(error, NoRouteError) or member.problem):
-                    raise
-                return _BY_US
-            return None
+                cards = await model_cards(member.client.connection)
+            except UnavailableError:
+                return False
+            self._machine.adapters.known.update(other_models(cards, member.client.profile.model))
+            self._lists_adapters |= any(card.get("parent") for card in cards)
+            return True
 
-        return await self._each("Pausing", hold)
+        started = time.monotonic()
+        if not any(await asyncio.gather(*(listed(member) for member in self._members if not member.is_down))):
+            raise OverloadedError("No upstream says which models it serves. Send the request again later.")
+        self._listed = started
 
-    async def _resume(self) -> list[UpdateResult]:
-        async def release(member: Member) -> str | None:
-            try:
-                await member.client.resume()
-            except TruerollError as error:
-                member.paused &= not isinstance(error, RequestError)
-                if not (isinstance(error, NoRouteError) or member.problem):
-                    raise
-                return _BY_US
-            member.paused = False
-            return None
+    async def add_upstream(self, url: str, own_instance: str = "", *, with_key: bool = True) -> None:
+        async with self._driver.operating:
+            if self._find(url):
+                return
+            if self._machine.holds_samples:
+                raise OverloadedError("The pool is paused, asleep or in an update. Add the upstream later.")
+            member = await self._connect(url, with_key)
+            if own_instance in (member.seen.processes or ()):
+                await member.client.connection.aclose()
+                return
+            self._machine.admit(member)
+            self._watches[member] = Watch(self._driver, member, self._tokenizer)
+            await self._driver.run(self._machine.verify(member))
 
-        transfer = self._transfer
-        holders = await self._seal(transfer) if transfer else []
-        results = await self._each("Resuming", release)
-        for member, result in zip(self._router.members, results, strict=True):
-            if member.paused:  # Its health checks try again.
-                member.problem = f"The upstream {member.client.url} could not be resumed."
-            if transfer and not result.success:  # Our engine takes the buckets now, or refuses them.
-                transfer.record_loss(member)
-        if transfer:
-            await self._adopt(transfer, holders)
-        self._paused = self._paused_by_trainer = False
-        await self._reopen()
-        return self._with_verdicts(results) if transfer and transfer.names else results
+    async def remove_upstream(self, url: str) -> None:
+        """It waits for no operation: closing the connection ends one that hangs on this upstream."""
+        if (member := self._find(url)) is None:
+            raise RequestError(f"{root_url(url)} is none of the upstreams.", "url")
+        if len(self._members) == 1:
+            raise RequestError(f"{member.url} is the last upstream; add another first.", "url")
+        self._members.remove(member)
+        await self._watches.pop(member).aclose()
+        await self._driver.vacate([member], "evict")
+        await member.client.connection.aclose()
 
-    async def _reopen(self) -> None:
-        """Let samples flow, if nothing holds them any longer."""
-        if not (self._paused or self._asleep or self._transfer):
-            await self._weights.check_all()
-            self._router.paused = False
-            self._router.dispatch()
-
-    def _set_asleep(self, tags: frozenset[str]) -> None:
-        self._asleep = tags
-        self._weights.unsettled = bool(tags or self._transfer)
-
-    async def _vacate(self, mode: str) -> None:
-        """Leave the upstreams with no sample of ours. The modes are those of vLLM's /sleep."""
-        self._router.paused = True
-        await asyncio.sleep(0)  # A sample that was just given room starts its attempt.
-        can_finish = not self._paused
-        for relay in self._relays:
-            if relay.member is None or (can_finish and mode == "wait"):
-                continue
-            if mode == "abort" or not (relay.movable or can_finish):
-                relay.interrupt("abort")
-            elif relay.movable:
-                relay.interrupt("pause")
-        await asyncio.gather(*map(_idle, self._router.members))
-
-    async def _open_transfer(self) -> Transfer:
-        """Nothing is sampled from weights that are half written, whether or not the trainer has paused."""
-        if self._transfer is None:
-            if not self._router.paused:
-                await self._pause("recompute")
-            async with self._weights.changing():
-                for member in self._router.members:
-                    if member.stale:
-                        member.lacks |= self._written
-                self._transfer, self._weights.unsettled = Transfer(), True
-        return self._transfer
-
-    async def _close_transfer(self) -> list[UpdateResult]:
-        """Returns the results of resuming, if the pause was ours."""
-        if self._paused and not self._paused_by_trainer:
-            await self._drop_old_kv()
-            return await self._resume()
-        if transfer := self._transfer:
-            await self._adopt(transfer, await self._seal(transfer))
-            await self._reopen()
-        return []
-
-    async def _drop_old_kv(self) -> None:
-        """An upstream that keeps its prefix cache would sample from both sets of weights."""
-
-        async def reset(member: Member) -> None:
-            with suppress(NoRouteError):
-                await member.client.reset_prefix_cache()
-
-        results = await self._each("Resetting the cache", reset)
-        for member, result in zip(self._router.members, results, strict=True):
-            if self._transfer and not result.success:
-                self._transfer.record_loss(member)
-
-    async def _seal(self, transfer: Transfer) -> list[Member]:
-        """Before any upstream goes on: returns those with the new weights, and clears out the others."""
-        members = self._router.members
-        if transfer.in_session:  # The trainer has given up.
-            for member in members:
-                transfer.record_loss(member)
-        holders = transfer.holders(members)
-        if holders and transfer.version is None:
-            version = next_version(self._weights.version)
-            results = await self._label(holders, version)
-            if any(result.success for result in results):  # Else none has the route, and the label stays.
-                transfer.version = version
-                for member, result in zip(holders, results, strict=True):
-                    if not result.success:
-                        transfer.record_loss(member)
-        for member in holders:
-            if not member.lacks:
-                member.version, member.relabelled = transfer.version or member.version, time.monotonic()
-        await self._evict([member for member in members if member.lacks])
-        return holders
-
-    async def _evict(self, members: Collection[Member]) -> None:
-        """Their samples go on elsewhere, start again, or end with `abort`."""
-        while any(member.running for member in members):
-            for relay in self._relays:
-                if relay.member in members:
-                    relay.interrupt("pause")
-            await asyncio.sleep(0.005)
-
-    async def _adopt(self, transfer: Transfer, holders: Collection[Member]) -> None:
-        self._written |= transfer.names
-        async with self._weights.held():
-            if holders := [member for member in holders if not member.lacks]:
-                await self._weights.move(transfer.version or self._weights.version, holders)
-        self._transfer, self._weights.unsettled = None, False
-        if transfer.names:
-            async with self._weights.changing():  # Its look tells what those that failed now hold.
-                pass
-        self._set_asleep(self._asleep)
-
-    async def _label(self, members: Sequence[Member], version: str) -> list[UpdateResult]:
-        return await self._each("Labelling", lambda member: _set_version(member, version), members=members)
-
-    async def _alone(self, step: Coroutine[Any, Any, T]) -> T:
-        """One step at a time, each to its end: a caller that hangs up must not leave the pool half paused."""
-
-        async def locked() -> T:
-            async with self._lock:
-                return await step
-
-        return await asyncio.shield(locked())
-
-    async def _each(
-        self,
-        what: str,
-        step: Callable[[Member], Awaitable[str | None]],
-        *,
-        members: Sequence[Member] | None = None,
-        quiet: bool = False,
-    ) -> list[UpdateResult]:
-        async def one(member: Member) -> UpdateResult:
-            try:
-                result = UpdateResult(member.client.url, True, await step(member) or "Done.")
-            except TruerollError as error:
-                message = _NO_ROUTE if isinstance(error, NoRouteError) else str(error)
-                result = UpdateResult(member.client.url, False, message)
-            level = (logging.DEBUG if quiet else logging.INFO) if result.success else logging.WARNING
-            log.log(level, "%s at %s: %s", what, result.target, result.message)
-            return result
-
-        return await asyncio.gather(*map(one, members or self._router.members))
-
-
-async def _set_version(member: Member, version: str) -> str | None:
-    try:
-        await member.client.set_weight_version(version)
-    except NoRouteError:
-        if member.seen.version is not None:
-            raise  # Its replies would go on naming the old one.
-        return _BY_US
-    return None
-
-
-async def _idle(member: Member) -> None:
-    while member.running:
-        await asyncio.sleep(0.005)
+    def _find(self, url: str) -> Member | None:
+        return next((member for member in self._members if member.url == root_url(url)), None)

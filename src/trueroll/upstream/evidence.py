@@ -1,14 +1,11 @@
 """What an upstream can show of the weights that it holds.
 
-Fingerprint, version and processes are read at each health check, around each update, at each resume, and
-before a reply's first token is passed on if a connection was opened since the last reading (for Dynamo:
-always). So a restart between two health checks yields no token. A reply that still ends by naming other
-weights is sampled again, or ends in an error if its stream has begun.
+Evidence is read at each health check, around each update, at each resume, and before a reply's first token is
+passed on if a connection was opened since the last reading (for Dynamo: always). So a restart between two
+health checks yields no token.
 
-The canary is taken at the start, after an update or a restart, and before an upstream returns; an update
-that cannot get it in time warns. `collect` also takes one at each health check, so it finds a large change
-under the same label some seconds late. Without a fingerprint, a label that was set on the upstream itself
-is believed unless the canary differs.
+The canary is taken at the start, after an update or a restart, and before an upstream returns. `collect` also
+takes one at each health check, so it finds a large change under the same label some seconds late.
 
 Paths are no evidence: trainers overwrite them, and replicas mount them in different places.
 """
@@ -17,10 +14,10 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import isfinite
 from typing import Any
 
+from trueroll.control.replicas import Evidence
 from trueroll.core import Request, RequestError, SamplingParams, TruerollError
 from trueroll.core.canary import Canary, canaries_agree
 from trueroll.upstream.client import Client, given
@@ -40,23 +37,29 @@ _CANARY_SECONDS = 10.0  # Updates wait for a canary, which may queue behind samp
 _START_TIME = re.compile(r"^process_start_time_seconds\S* (\S+)$", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """None stands for what this upstream does not tell."""
-
-    version: str | None = None
-    fingerprint: str | None = None
-    processes: frozenset[str] | None = None  # Those that hold the weights. A restart changes them.
-
-
 async def find_sources(client: Client) -> list[Source]:
     """The routes on which this upstream tells something. None of them samples, so they work under a pause."""
     candidates: list[Source] = [_dynamo_workers if client.kind == "dynamo" else _start_time]
     if client.profile.weight_version is not None:
         candidates.append(_sglang_version if client.kind.startswith("sglang") else _vllm_version)
+    if client.kind == "vllm":
+        candidates.append(_vllm_pause)
     if "trueroll" in await client.connection.find("/version"):
         candidates = [_trueroll]
     return [source for source in candidates if await source(client.connection)]
+
+
+async def read_evidence(client: Client, sources: Sequence[Source], version: str | None) -> Evidence:
+    """`version` stands where no source tells one."""
+    fields: dict[str, Any] = {"version": version}
+    for source in sources:
+        if not (told := await source(client.connection)):
+            raise UnavailableError(
+                f"The upstream {client.url} no longer says which weights it has. Start it with the flags "
+                "that it had."
+            )
+        fields |= told
+    return Evidence(**fields, refusals=client.connection.refusals)
 
 
 def is_front_end(sources: Sequence[Source]) -> bool:
@@ -68,12 +71,17 @@ async def _trueroll(connection: Connection) -> dict[str, Any]:
     match await connection.find("/server_info"):
         case {"trueroll": {"backend": {"weight_version": version, "fingerprint": fingerprint}} as ours}:
             processes = frozenset([ours["instance"]]) if "instance" in ours else None
-            return given(version=version, fingerprint=fingerprint, processes=processes)
+            paused = ours.get("stats", {}).get("paused")
+            return given(version=version, fingerprint=fingerprint, processes=processes, paused=paused)
     return {}
 
 
 async def _vllm_version(connection: Connection) -> dict[str, Any]:
     return _version(await connection.find("/weight_info"))
+
+
+async def _vllm_pause(connection: Connection) -> dict[str, Any]:
+    return given(paused=(await connection.find("/is_paused")).get("is_paused"))
 
 
 async def _sglang_version(connection: Connection) -> dict[str, Any]:

@@ -1,93 +1,118 @@
 """Watching the upstreams: health checks, silent requests, and an upstream's return to the pool."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Collection
 from contextlib import suppress
 
 from trueroll.chat import Tokenizer
+from trueroll.control.replicas import CURRENT, Health
+from trueroll.control.upkeep import CheckResult, Upkeep
 from trueroll.core import BackendError, RequestError, TruerollError
-from trueroll.upstream.client import Client
+from trueroll.upstream.balancer import Member
 from trueroll.upstream.connection import UnavailableError
+from trueroll.upstream.driver import CHECK_SECONDS, Driver
+from trueroll.upstream.members import behaviour
 from trueroll.upstream.probe import probe
-from trueroll.upstream.relay import Relay
-from trueroll.upstream.router import Member, Router
-from trueroll.upstream.weights import PoolWeights
 
-log = logging.getLogger("trueroll.upstream")
-
-_STRIKES = 2  # Failed checks in a row that take an upstream out.
-_CHECK_SECONDS = 10.0
+_PAUSED_INTERVAL = 0.25  # Seconds between looks at an upstream that somebody else has paused.
 
 
-def behaviour(client: Client) -> str:
-    """What the members of one pool must have in common, for a sample to move between them."""
-    profile = client.profile
-    masks = "with" if profile.returns_masks else "without"
-    return f"{client.kind} ({profile.logprobs_mode} in {profile.convention}'s meaning, {masks} masks)"
-
-
-async def watch_silence(router: Router, relays: Collection[Relay]) -> None:
+async def watch_silence(driver: Driver) -> None:
     """End attempts that hang. Time under a pause does not count."""
-    limits = router.limits
+    limits = driver.limits
     while True:
         await asyncio.sleep(min(limits.timeout, limits.health_interval) / 4)
         now = time.monotonic()
-        for relay in relays:
+        for relay in driver.relays:
             if (member := relay.member) is None:
                 continue
-            patience = min(limits.timeout, _CHECK_SECONDS) if member.problem else limits.timeout
-            if member.paused and router.paused:
+            patience = min(limits.timeout, CHECK_SECONDS) if member.is_down else limits.timeout
+            if member.health is Health.PAUSED or (member.paused_by_us and driver.machine.holds_samples):
                 relay.last_heard = now
             elif now - relay.last_heard > patience:
-                silence = f"The upstream {member.client.url} was silent for {patience:g} s"
+                silence = f"The upstream {member.url} was silent for {patience:g} s"
                 relay.interrupt(UnavailableError(f"{silence} (see --upstream-timeout)."))
 
 
-async def watch_health(
-    router: Router, weights: PoolWeights, member: Member, tokenizer: Tokenizer | None
-) -> None:
-    client, expected, strikes = member.client, behaviour(member.client), 0
-    timeout = min(router.limits.timeout, _CHECK_SECONDS)
-    while True:
-        await asyncio.sleep(router.limits.health_interval)
-        if router.paused:  # SGLang checks its health by sampling a token, so only a restart is looked for.
-            with suppress(TruerollError):
-                await client.connection.call("/v1/models", timeout=timeout)
-                await weights.check(member)
-            continue
+class Watch:
+    """The health checks of one upstream, and the loads that bring it back."""
+
+    def __init__(self, driver: Driver, member: Member, tokenizer: Tokenizer | None) -> None:
+        self._driver, self._member, self._tokenizer = driver, member, tokenizer
+        self._upkeep = Upkeep(driver.machine, member)
+        self._expected = behaviour(member.client)
+        self._restoring: asyncio.Task[None] | None = None
+        self._checks = asyncio.create_task(self._run())
+
+    async def stand_back(self) -> None:
+        """An operation has come, which must not wait for a load of ours."""
+        if restoring := self._restoring:
+            restoring.cancel()
+            await asyncio.wait([restoring])
+
+    async def aclose(self) -> None:
+        self._checks.cancel()
+        await asyncio.wait([self._checks])
+        await self.stand_back()
+
+    async def _run(self) -> None:
+        driver = self._driver
+        while True:
+            await self._sleep()
+            self._upkeep.note_health(*await self._check())
+            driver.settle()
+            await driver.run(self._upkeep.watch_canary())
+            if not driver.operating.locked() and (self._restoring is None or self._restoring.done()):
+                self._restoring = asyncio.create_task(driver.run(self._upkeep.restore()))
+
+    async def _sleep(self) -> None:
+        interval = self._driver.limits.health_interval
+        due = time.monotonic() + interval
+        while time.monotonic() < due:
+            await asyncio.sleep(min(interval, _PAUSED_INTERVAL))
+            if self._member.health is Health.PAUSED:
+                return
+
+    async def _check(self) -> tuple[CheckResult, str]:
+        member = self._member
+        result, problem = await self._ask_health()
         try:
-            with suppress(RequestError):  # Any answer will do from a server without the route.
-                await client.connection.call("/health", timeout=timeout)
-            if member.paused and not router.paused:  # It missed the resume.
-                await client.resume()
-                member.paused = False
-            if member.problem or member.stale:
-                await _probe_again(weights, member, expected, tokenizer)
-            await weights.check(member)
-            if member.problem:
-                log.info("The upstream %s answers again.", client.url)
-            member.problem, strikes = None, 0
+            await self._driver.look(member)
         except TruerollError as error:
-            strikes += 1
-            if strikes >= _STRIKES and not router.paused:
-                if member.problem is None:
-                    log.warning("Taking the upstream %s out of the pool. %s", client.url, error)
-                    member.outages += 1
-                member.problem = str(error)
-        router.dispatch()
+            return "unreachable", str(error)
+        is_out = member.is_down or member.holding is not CURRENT
+        if result == "passed" and is_out and self._upkeep.may_check_health and not member.seen.paused:
+            try:
+                await self._probe_again()
+            except TruerollError as error:
+                return "failed", str(error)
+        return result, problem
 
+    async def _ask_health(self) -> tuple[CheckResult, str]:
+        member, seconds = self._member, min(self._driver.limits.timeout, CHECK_SECONDS)
+        path = "/health" if self._upkeep.may_check_health else "/v1/models"
+        try:
+            async with asyncio.timeout(seconds):
+                with suppress(RequestError):  # Any answer will do from a server without the route.
+                    await member.client.connection.call(path, timeout=2 * seconds)
+        except TimeoutError:
+            # Where a look asks nothing, nothing tells a pause from a hang.
+            result: CheckResult = "hung" if member.sources else "failed"
+            return result, f"The upstream {member.url} gave no answer to {path} in {seconds:g} s."
+        except TruerollError as error:
+            return "failed", str(error)
+        return "passed", ""
 
-async def _probe_again(
-    weights: PoolWeights, member: Member, expected: str, tokenizer: Tokenizer | None
-) -> None:
-    """What is back at this address may be another server."""
-    client, started = member.client, time.monotonic()
-    trial = type(client)(client.connection, client.profile)
-    profile = await probe(trial, tokenizer)
-    if behaviour(trial) != expected:
-        raise BackendError(f"The upstream {client.url} was {expected} and is now {behaviour(trial)}.")
-    client.profile, member.settings = profile, None
-    if profile.weight_version is not None:
-        await weights.heard(member, profile.weight_version, started)
+    async def _probe_again(self) -> None:
+        """What is back at this address may be another server."""
+        member, client = self._member, self._member.client
+        tenures = len(member.tenures)
+        trial = type(client)(client.connection, client.profile)
+        profile = await probe(trial, self._tokenizer)
+        if behaviour(trial) != self._expected:
+            raise BackendError(
+                f"The upstream {client.url} was {self._expected} and is now {behaviour(trial)}."
+            )
+        client.profile, member.settings = profile, None
+        if profile.weight_version not in (None, member.seen.version) and len(member.tenures) == tenures:
+            await self._driver.look(member, profile.weight_version)

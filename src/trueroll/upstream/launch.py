@@ -7,7 +7,7 @@ from typing import Any
 from trueroll.core import BackendError
 from trueroll.core.params import is_integer
 from trueroll.protocols.wire import Json
-from trueroll.upstream.router import Member
+from trueroll.upstream.balancer import Member
 
 # SGLang lists its keys among its settings and in its command line, and vLLM its whole environment.
 _SECRET = re.compile(r"api_?key|secret|password|(hf|auth|access)_token$|launch_command|_env$", re.IGNORECASE)

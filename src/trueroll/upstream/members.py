@@ -12,12 +12,12 @@ from trueroll.core import (
     RequestError,
 )
 from trueroll.core.params import refusal
+from trueroll.upstream.balancer import Member, PoolLimits
 from trueroll.upstream.client import Client
 from trueroll.upstream.connection import Connection, UnavailableError, root_url
 from trueroll.upstream.dialects import model_cards
-from trueroll.upstream.health import behaviour
+from trueroll.upstream.evidence import find_sources, first_canary, is_front_end, read_evidence
 from trueroll.upstream.probe import router_workers
-from trueroll.upstream.router import PoolLimits
 from trueroll.upstream.served import ServedModel
 
 log = logging.getLogger("trueroll.upstream")
@@ -49,6 +49,23 @@ async def behind_router(
         url,
     )
     return {root_url(url): "sglang-router"}
+
+
+async def new_member(client: Client) -> Member:
+    """For a client that has been probed."""
+    sources = await find_sources(client)
+    seen = await read_evidence(client, sources, client.profile.weight_version)
+    canary = None if seen.fingerprint else await first_canary(client)
+    if not (seen.fingerprint or canary):
+        log.warning("The upstream %s gives no steady top logprobs to tell its weights by.", client.url)
+    return Member(client.url, seen, canary, is_front_end(sources), client=client, sources=sources)
+
+
+def behaviour(client: Client) -> str:
+    """What the members of one pool must have in common, for a sample to move between them."""
+    profile = client.profile
+    masks = "with" if profile.returns_masks else "without"
+    return f"{client.kind} ({profile.logprobs_mode} in {profile.convention}'s meaning, {masks} masks)"
 
 
 def best_mode(client: Client, announced: bool) -> LogprobsMode:

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, Self
 
+from trueroll.control.pool import PoolMachine
+from trueroll.control.updates import Coverage
 from trueroll.core import (
+    Backend,
     BackendInfo,
     BackendStats,
     LogprobsMode,
@@ -16,26 +19,32 @@ from trueroll.core import (
     Request,
     RequestError,
     Sample,
-    UpstreamStatus,
 )
 from trueroll.core.params import check_choice
 from trueroll.turns.resume import depends_on_output
+from trueroll.upstream.balancer import Member, PoolLimits
 from trueroll.upstream.connection import Connection, root_url
-from trueroll.upstream.forward import PoolForwarding
-from trueroll.upstream.health import behaviour, watch_health, watch_silence
-from trueroll.upstream.members import behind_router, best_mode, check_fits_pool, describe
+from trueroll.upstream.control import Connect, PoolControl
+from trueroll.upstream.driver import Driver
+from trueroll.upstream.health import watch_silence
+from trueroll.upstream.members import (
+    behaviour,
+    behind_router,
+    best_mode,
+    check_fits_pool,
+    describe,
+    new_member,
+)
 from trueroll.upstream.own import client_for
 from trueroll.upstream.probe import detect, probe
 from trueroll.upstream.relay import Relay
-from trueroll.upstream.router import Member, PoolLimits
 from trueroll.upstream.served import ServedModel
-from trueroll.upstream.weights import WAY_BACK, check_same_weights, new_member
 
 log = logging.getLogger("trueroll.upstream")
 
 
-class UpstreamPool(PoolForwarding):
-    """Make one with `open`, on the event loop that will use it."""
+class UpstreamPool(Backend):
+    """Make one with `open`, on the event loop that will use it. `control` is the operator's half."""
 
     def __init__(
         self,
@@ -45,22 +54,19 @@ class UpstreamPool(PoolForwarding):
         limits: PoolLimits,
         *,
         strict: bool,
-        announced: bool = False,
-        connect: Callable[..., Awaitable[Member]] | None = None,
+        announced: bool,
+        connect: Connect,
     ) -> None:
-        super().__init__(members, limits)
+        listed = [name for member in members for name in member.client.profile.adapters]
+        self._machine = PoolMachine(members, Coverage(model.num_layers, model.num_outer_tensors), listed)
+        self._driver = Driver(self._machine, limits)
+        self._members, self._relays, self._limits = self._driver.members, self._driver.relays, limits
         self._info = info
         self._strict = strict
         self._announced = announced
-        self._connect = connect
-        self._tokenizer = model.tokenizer
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
-        self._watches = {member: self._watch(member) for member in members}
-        self._silence = asyncio.create_task(watch_silence(self._router, self._relays))
-
-    def _watch(self, member: Member) -> list[asyncio.Task[None]]:
-        health = watch_health(self._router, self._weights, member, self._tokenizer)
-        return [asyncio.create_task(health), asyncio.create_task(self._weights.watch_canary(member))]
+        self.control = PoolControl(self._driver, connect, model.tokenizer)
+        self._silence = asyncio.create_task(watch_silence(self._driver))
 
     @classmethod
     async def open(
@@ -87,7 +93,9 @@ class UpstreamPool(PoolForwarding):
         if logprobs_mode is not None:
             check_choice("--logprobs-mode", logprobs_mode, LogprobsMode)
 
-        async def connect(url: str, kind: str | None = kind, with_key: bool = True) -> Member:
+        async def connect(
+            url: str, kind: str | None, with_key: bool = True, *, is_late: bool = False
+        ) -> Member:
             connection = Connection(url, api_key if with_key else None, timeout=limits.timeout)
             try:
                 name = served_name or model.name
@@ -96,6 +104,8 @@ class UpstreamPool(PoolForwarding):
                     client.profile, vocab_size=model.vocab_size, eos_token_ids=model.eos_token_ids
                 )
                 await probe(client, model.tokenizer)
+                if is_late:
+                    check_fits_pool(client, clients[0], info)
                 log.info("The upstream %s%s is %s.", client.url, client.dialect.path, behaviour(client))
                 return await new_member(client)
             except BaseException:
@@ -112,7 +122,16 @@ class UpstreamPool(PoolForwarding):
             clients = [member.client for member in members]
             mode = logprobs_mode or best_mode(clients[0], announced)
             info = describe(clients, model, mode, max_model_len, limits)
-            check_same_weights(members)
+            strict = logprobs_mode is not None or (announced and mode == "raw_logprobs")
+            pool = cls(
+                members,
+                info,
+                model,
+                limits,
+                strict=strict,
+                announced=announced,
+                connect=lambda url, with_key: connect(url, kind, with_key, is_late=True),
+            )
         except BaseException:
             await _cancel(tasks)
             for task in tasks:
@@ -121,56 +140,15 @@ class UpstreamPool(PoolForwarding):
             raise
         if logprobs_mode is None:
             log.info("With no --logprobs-mode, the gateway returns %s.", mode)
-        strict = logprobs_mode is not None or (announced and mode == "raw_logprobs")
-        return cls(members, info, model, limits, strict=strict, announced=announced, connect=connect)
-
-    async def add_upstream(self, url: str, own_instance: str = "", *, with_key: bool = True) -> None:
-        async def add() -> None:
-            members = self._router.members
-            if self._connect is None:
-                raise self._unsupported("new upstreams")
-            if any(member.client.url == root_url(url) for member in members):
-                return
-            if self._router.paused:
-                raise OverloadedError("The pool is paused, asleep or in an update. Add the upstream later.")
-            new = await self._connect(url, with_key=with_key)
-            is_ourselves = own_instance in (new.seen.processes or ())
-            try:
-                if not is_ourselves:
-                    check_fits_pool(new.client, members[0].client, self._info)
-                    members.append(new)
-            finally:
-                if new not in members:
-                    await new.client.connection.aclose()
-            if not is_ourselves:
-                self._weights.admit(new)
-                self._watches[new] = self._watch(new)
-
-        await self._alone(add())
-
-    async def remove_upstream(self, url: str) -> None:
-        """Its samples go on elsewhere; those that cannot move end with `abort`."""
-
-        async def remove() -> None:
-            members = self._router.members
-            member = next((one for one in members if one.client.url == root_url(url)), None)
-            if member is None or len(members) == 1:
-                problem = "is the last upstream; add another first" if member else "is none of the upstreams"
-                raise RequestError(f"{root_url(url)} {problem}.", "url")
-            members.remove(member)
-            await _cancel(self._watches.pop(member))
-            await self._evict([member])
-            await member.client.connection.aclose()
-
-        await self._alone(remove())
+        return pool
 
     @property
     def info(self) -> BackendInfo:
-        version = self._weights.version if self._router.candidates() else "unknown"
+        is_held = any(member.weights_problem is None for member in self._members)
         now = {
-            "weight_version": version,
-            "adapters": self._adapters.loaded,
-            "max_num_seqs": self._router.limits.max_running * len(self._router.members),
+            "weight_version": self._machine.ledger.label if is_held or self._machine.asleep else "unknown",
+            "adapters": self._machine.adapters.paths,
+            "max_num_seqs": self._limits.max_running * len(self._members),
         }
         if any(getattr(self._info, name) != value for name, value in now.items()):
             self._info = replace(self._info, **now)  # type: ignore[arg-type]
@@ -195,7 +173,7 @@ class UpstreamPool(PoolForwarding):
 
         tasks = {}
         for index in range(request.sample_index, request.sample_index + request.params.n):
-            relay = Relay(request, index, self._router, self._weights, self._info, wake if live else None)
+            relay = Relay(request, index, self._driver, self._info, wake if live else None)
             tasks[relay] = asyncio.create_task(relay.run())
             tasks[relay].add_done_callback(lambda _, relay=relay: wake(relay))  # type: ignore[misc]
         self._relays.update(tasks)
@@ -219,7 +197,7 @@ class UpstreamPool(PoolForwarding):
 
     def _admit(self, request: Request) -> Request:
         """The request with its seed and logprobs mode settled, or a refusal."""
-        info, params, limits = self._info, request.params, self._router.limits
+        info, params, limits = self._info, request.params, self._limits
         request.check_fits(info.vocab_size, info.max_model_len, "the upstreams' limit and --max-model-len")
         resumes = request.output_start is not None and request.output_start < len(request.prompt_ids)
         if resumes and depends_on_output(params):
@@ -228,7 +206,7 @@ class UpstreamPool(PoolForwarding):
                 "read the earlier output as prompt. Sample it again from its start.",
                 "output_start",
             )
-        clients = [member.client for member in self._router.members]
+        clients = [member.client for member in self._members]
         mode = params.logprobs_mode or info.logprobs_mode
         is_promised = self._strict or (self._announced and params.logprobs is not None)
         if not (params.logprobs_mode or is_promised or clients[0].gives(mode, params)):
@@ -237,7 +215,7 @@ class UpstreamPool(PoolForwarding):
         seed = params.seed if limits.sends_seeds else None
         if any(client.profile.needs_seed for client in clients):
             seed = secrets.randbits(63) if params.seed is None else params.seed
-        self._adapters.check(request.lora_name)
+        self._machine.adapters.check(request.lora_name)
         experts = request.return_routed_experts or info.returns_routed_experts
         params = replace(params, seed=seed, logprobs_mode=mode)
         request = replace(request, params=params, return_routed_experts=experts)
@@ -258,43 +236,29 @@ class UpstreamPool(PoolForwarding):
         return len({relay.request.request_id for relay in victims})
 
     def stats(self) -> BackendStats:
-        running = sum(member.running for member in self._router.members)
+        running = sum(member.running for member in self._members)
         return BackendStats(
             running=running,
             waiting=max(len(self._relays) - running, 0),
-            paused=self._paused,
+            paused=self._machine.paused,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
         )
 
     def failure(self) -> str | None:
-        members = self._router.members
-        if not all(member.problem or member.stale for member in members):
-            return None
-        if stale := next((member.stale for member in members if not member.problem), None):
-            return f"No healthy upstream has the weights {self._weights.version!r}. {stale} {WAY_BACK}"
-        return f"No upstream is healthy. {members[0].problem}"
-
-    def upstreams(self) -> list[UpstreamStatus]:
-        return [
-            UpstreamStatus(
-                url=member.client.url,
-                weight_version=member.seen.version or ("unknown" if member.stale else member.version),
-                fingerprint=member.seen.fingerprint,
-                problem=member.problem or member.stale,
-            )
-            for member in self._router.members
-        ]
+        return self._machine.failure()
 
     def pin_weights(self) -> dict[str, Any]:
-        self._weights.pinned = True
-        return {"fingerprint": self._weights.fingerprint, "canary": self._weights.canary}
+        ledger = self._machine.ledger
+        ledger.pinned = True
+        return {"fingerprint": ledger.fingerprint, "canary": ledger.canary}
 
     async def aclose(self) -> None:
         await self.abort()
-        await _cancel([self._silence, *(task for tasks in self._watches.values() for task in tasks)])
-        for member in self._router.members:
+        await _cancel([self._silence])
+        await self.control.aclose()
+        for member in self._members:
             await member.client.connection.aclose()
 
 

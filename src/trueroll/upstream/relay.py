@@ -3,12 +3,16 @@
 import asyncio
 import hashlib
 import logging
+import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
+from trueroll.control.labels import adapter_label, base_label
+from trueroll.control.replicas import Health
+from trueroll.control.tickets import Ticket
 from trueroll.core import (
     Alternatives,
     BackendError,
@@ -19,19 +23,21 @@ from trueroll.core import (
     RequestError,
     Routing,
     Sample,
+    TruerollError,
     WeightSpan,
 )
 from trueroll.turns.resume import PartialSample, can_resume
+from trueroll.upstream.balancer import Member
+from trueroll.upstream.client import Client
 from trueroll.upstream.connection import NoRouteError, UnavailableError
+from trueroll.upstream.driver import Driver, Interruption
 from trueroll.upstream.own import client_for
 from trueroll.upstream.reply import UpstreamReply
-from trueroll.upstream.router import Member, Router
-from trueroll.upstream.weights import PoolWeights
 
 log = logging.getLogger("trueroll.upstream")
 
-Interruption = Literal["abort", "pause"] | UnavailableError
 _LONGEST_BACKOFF = 10.0
+_NO_ADAPTER = re.compile(r"\b(lora|adapter)", re.IGNORECASE)  # SGLang refuses an unknown adapter with a 400.
 
 
 class Relay:
@@ -44,16 +50,14 @@ class Relay:
         self,
         request: Request,
         index: int,
-        router: Router,
-        weights: PoolWeights,
+        driver: Driver,
         info: BackendInfo,
         on_tokens: Callable[["Relay"], None] | None,
     ) -> None:
         self.request = request
         self.member: Member | None = None  # While an attempt runs.
         self.last_heard = 0.0
-        self._router = router
-        self._weights = weights
+        self._driver, self._balancer, self._adapters = driver, driver.balancer, driver.machine.adapters
         self._info = info
         self._on_tokens = on_tokens
         self._resumable = can_resume(request, info)
@@ -61,7 +65,7 @@ class Relay:
         self._held: list[Sample] = []
         self._sent = False
         self._reply: UpstreamReply | None = None
-        self._tracked: list[WeightSpan] = []  # Over the reply, by the version that we believe its member has.
+        self._ticket: Ticket | None = None
         self._labelled = 0  # Tokens of the reply whose spans have been handed out.
         self._scope: asyncio.Timeout | None = None
         self._interruption: Interruption | None = None
@@ -84,13 +88,13 @@ class Relay:
         streams = not needs_whole and params.max_tokens != 0
         # A last piece waits for the end of its stream, where the upstream's own counts are checked.
         if streams and reply and not reply.finish_reason and len(reply.ids) > reply.taken:
-            self._held.append(self._take(reply, last=False))
+            self._held.append(self._take(reply, None))
         pieces, self._held = self._held, []
         self._sent |= bool(pieces)
         return pieces
 
     async def run(self) -> None:
-        limits, tried = self._router.limits, set[Member]()
+        limits, tried = self._balancer.limits, set[Member]()
         failures, delay = 0, 0.0
         while why := await self._attempt(tried, delay):
             if why == "abort" or self._sample.finish_reason():
@@ -101,7 +105,9 @@ class Relay:
                 if failures > limits.retries and not self._sample.output:
                     error = OverloadedError if why.busy else BackendError
                     raise error(f"No upstream served this request in {failures} attempts. {why}")
-                has_untried = any(member not in tried for member in self._router.candidates(tried))
+                has_untried = any(
+                    member not in tried for member in self._balancer.candidates(self.request.lora_name, tried)
+                )
                 backoff = max(limits.backoff * 2 ** (failures - 1), why.retry_after)
                 delay = 0.0 if has_untried else min(backoff, _LONGEST_BACKOFF)
             if failures > limits.retries or not self.movable:
@@ -118,27 +124,26 @@ class Relay:
             return "abort"
         self._interruption = None
         why: Interruption | None = None
-        started, version = time.monotonic(), self._weights.version
+        lora_name = self.request.lora_name
         try:
             async with asyncio.timeout(None) as self._scope:
                 if delay:
                     await asyncio.sleep(delay)
-                self.member = await self._router.acquire(self.request, tried)
-                started, version = time.monotonic(), self.member.version
-                self.last_heard, self._tracked, self._labelled = started, [], 0
+                self.member = await self._balancer.acquire(self.request, tried)
+                self._adapters.check(lora_name)  # It may have been unloaded while this sample waited.
+                self._ticket = Ticket(self.member, self._adapters.loads(lora_name) if lora_name else None)
+                self.last_heard, self._labelled = time.monotonic(), 0
                 client = client_for(self.member.client, self.request)
-                self._reply = client.expect(self._rest(self.member), self._info.max_model_len)
-                confirm = partial(self._weights.confirm, self.member)
+                self._reply = client.expect(self._rest(client), self._info.max_model_len)
+                confirm = partial(self._driver.confirm, self.member, lora_name)
                 await client.fill(self._reply, self._heard, confirm=confirm)
                 _check_experts(self._reply)
         except TimeoutError:
             why = self._interruption
         except UnavailableError as error:
             why = error
-        except NoRouteError as error:
-            if self.request.lora_name:  # The adapter is what it lacks.
-                raise
-            why = UnavailableError(str(error))  # Dynamo forgets a model when its last worker dies.
+        except RequestError as error:
+            why = self._reason_to_retry(error, tried)
         finally:
             member, reply = self.member, self._reply
             self._scope = self.member = self._reply = None
@@ -146,61 +151,85 @@ class Relay:
                 if isinstance(why, UnavailableError):
                     tried.add(member)
                     if not why.busy:
-                        member.avoid_until = time.monotonic() + self._router.limits.health_interval
-                self._router.release(member)
+                        member.avoid_until = time.monotonic() + self._balancer.limits.health_interval
+                self._balancer.release(member)
         if member and reply and (reply.finish_reason or reply.ids):
-            if refusal := await self._check_weights(member, reply, started, version):
-                if reply.taken:
-                    raise BackendError(f"{refusal} Discard this sample, and send the request again.")
-                return refusal
-            self._track(member, reply)
-            self._held.append(self._take(reply, last=True))
+            if (spans := await self._labels(member, reply)) is None:
+                return self._refuse_unlabelled(member, reply)
+            self._held.append(self._take(reply, spans))
             self._sample.output += reply.ids
+        elif member and isinstance(why, UnavailableError) and why.busy and await self._is_paused(member):
+            return "pause"  # vLLM answers 503 under a pause. That is no failure, so the sample waits.
         return None if reply and reply.finish_reason else why
 
-    async def _check_weights(
-        self, member: Member, reply: UpstreamReply, started: float, version: str
-    ) -> UnavailableError | None:
-        """Why the reply cannot be used, if it cannot. Its member had `version` when it `started`."""
-        named = [span.version for span in reply.spans or ()]
-        if named and named[-1] not in (version, member.version):
-            await self._weights.heard(member, named[-1], started)
-        if self._weights.pinned and self._weights.fingerprint:  # An update need not change the label.
-            try:
-                await self._weights.confirm(member, always=True)
-            except UnavailableError as error:
-                return error
-        if named and named[0] not in (version, self._weights.version) and member.relabelled < started:
-            used = f"sampled from the weights {named[0]!r}, where the pool's are {self._weights.version!r}"
-            return UnavailableError(f"The upstream {member.client.url} {used}.", busy=True)
-        return None
+    def _reason_to_retry(self, error: RequestError, tried: set[Member]) -> UnavailableError:
+        """Raises the error again, unless another attempt may go better."""
+        lora_name, member = self.request.lora_name, self.member
+        if lora_name is None and isinstance(error, NoRouteError):
+            return UnavailableError(str(error))  # Dynamo forgets a model when its last worker dies.
+        lacks_adapter = isinstance(error, NoRouteError) or _NO_ADAPTER.search(str(error))
+        if not (lora_name and member and self._reply and lacks_adapter):
+            raise error
+        self._adapters.note_missing(member, lora_name)
+        if lora_name in self._adapters.paths or set(self._balancer.candidates(lora_name)) - tried - {member}:
+            return UnavailableError(str(error), busy=True)
+        raise error
 
-    def _rest(self, member: Member) -> Request:
+    async def _is_paused(self, member: Member) -> bool:
+        if member.sources:
+            with suppress(TruerollError):  # The health checks see to that.
+                await self._driver.look(member, unless_since=time.monotonic())
+        return member.health is Health.PAUSED
+
+    async def _labels(self, member: Member, reply: UpstreamReply) -> list[WeightSpan] | None:
+        assert self._ticket
+        self._ticket.track(len(reply.ids))
+        if self.request.lora_name:
+            self._adapters.note_sampled(self.request.lora_name)
+        spans = self._ticket.spans(reply.spans)
+        if spans is None and reply.spans:  # A trainer may have updated this upstream without us.
+            with suppress(TruerollError):
+                await self._driver.look(member, base_label(reply.spans[-1].version))
+            spans = self._ticket.spans(reply.spans)
+        return spans
+
+    def _refuse_unlabelled(self, member: Member, reply: UpstreamReply) -> Interruption:
+        if not reply.spans:  # It arrived whole after an update, so it is sampled again.
+            if not reply.taken:
+                return "pause"
+            raise BackendError(f"The weights of {member.url} changed as this sample began. Send it again.")
+        named = ", ".join(repr(span.version) for span in reply.spans)
+        label = self._driver.machine.ledger.label
+        refusal = (
+            f"The upstream {member.url} sampled from the weights {named}, where the pool's are {label!r}."
+        )
+        if reply.taken:
+            raise BackendError(f"{refusal} Discard this sample, and send the request again.")
+        return UnavailableError(refusal, busy=True)
+
+    def _rest(self, client: Client) -> Request:
         """The request for what is left of this sample. To an upstream, earlier output is prompt."""
         sample, params = self._sample, self.request.params
         # A generator that starts afresh with each request would repeat the noise of the first tokens.
-        position = 0 if member.client.profile.seed_by_position else sample.num_output_tokens
-        return sample.rest(
-            seed=None if params.seed is None else _upstream_seed(params.seed, sample.index, position),
-            min_tokens=max(params.min_tokens - sample.num_output_tokens, 0),
-        )
+        position = 0 if client.profile.seed_by_position else sample.num_output_tokens
+        seed = params.seed
+        if seed is not None and client.kind != "trueroll":  # Our engine is told the sample's index.
+            seed = _upstream_seed(seed, sample.index, position)
+        rest = sample.rest(seed=seed, min_tokens=max(params.min_tokens - sample.num_output_tokens, 0))
+        # vLLM keys its prefix cache by an adapter's name, so it would reuse the KV of an earlier load.
+        loads = self._adapters.loads(rest.lora_name) if rest.lora_name else 0
+        return replace(rest, cache_salt=adapter_label(rest.cache_salt or "", loads)) if loads > 1 else rest
 
     def _heard(self) -> None:
         self.last_heard = time.monotonic()
-        if self.member and self._reply:
-            self._track(self.member, self._reply)
+        if self._ticket and self._reply:
+            self._ticket.track(len(self._reply.ids))
         if self._on_tokens:
             self._on_tokens(self)
 
-    def _track(self, member: Member, reply: UpstreamReply) -> None:
-        spans = self._tracked
-        start = spans[-1].end if spans else 0
-        if len(reply.ids) > start:
-            if spans and spans[-1].version == member.version:
-                start = spans.pop().start
-            spans.append(WeightSpan(member.version, start, len(reply.ids)))
-
-    def _take(self, reply: UpstreamReply, *, last: bool) -> Sample:
+    def _take(self, reply: UpstreamReply, final_spans: list[WeightSpan] | None) -> Sample:
+        """`final_spans` label the whole reply, and come with its last piece."""
+        assert self._ticket
         request, start = self.request, reply.taken
         piece = reply.take()
         # An upstream names its weight versions only at the end, so a last piece's spans may reach back
@@ -208,10 +237,10 @@ class Relay:
         # With 3 tokens taken before this piece of 2, the version "a" over all of them is ("a", -3, 2).
         names_no_versions = self.member and self.member.client.profile.weight_version is None
         spans = []
-        if last or request.params.stop or names_no_versions:
+        if final_spans is not None or request.params.stop or names_no_versions:
             spans = [
                 WeightSpan(span.version, max(span.start, self._labelled) - start, span.end - start)
-                for span in reply.spans or self._tracked
+                for span in final_spans or self._ticket.tracked
                 if span.end > max(span.start, self._labelled)
             ]
             self._labelled = len(reply.ids)

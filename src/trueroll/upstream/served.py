@@ -17,6 +17,9 @@ class ServedModel:
     max_model_len: int | None = None  # For upstreams that state no limit of their own.
     tokenizer: Tokenizer | None = None
     routing_shape: tuple[int, int] | None = None  # (layers, k): SGLang sends routed experts without it.
+    # What a whole model has at least, for telling half an update. 0 if the config does not say.
+    num_layers: int = 0
+    num_outer_tensors: int = 0  # The embeddings, the last norm and, unless it is tied, the head.
 
     @classmethod
     def load(cls, model: str, tokenizer: Tokenizer | None = None, trust_remote_code: bool = False) -> Self:
@@ -40,6 +43,8 @@ class ServedModel:
             max_model_len=positions if is_integer(positions) else None,
             tokenizer=tokenizer,
             routing_shape=(config["num_hidden_layers"], config["num_experts_per_tok"]) if is_moe else None,
+            num_layers=config["num_hidden_layers"] if is_integer(config.get("num_hidden_layers")) else 0,
+            num_outer_tensors=3 if config.get("tie_word_embeddings") is False else 2,
         )
 
 

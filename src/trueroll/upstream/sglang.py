@@ -173,8 +173,13 @@ class SglangClient(Client):
     async def resume(self) -> None:
         await self.control("/continue_generation")
 
-    async def reset_prefix_cache(self) -> None:
-        await self.control("/flush_cache")
+    async def reset_prefix_cache(self, *, running: bool, external: bool) -> None:
+        await self.control(
+            "/flush_cache"
+        )  # It leaves no KV at all, since it fails while a request holds any.
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.control("/unload_lora_adapter", lora_name=name)
 
 
 class SglangRouterClient(SglangClient):

@@ -9,6 +9,7 @@ import numpy as np
 from verl.utils import normalize_token_ids
 from verl.workers.rollout.replica import RolloutMode, TokenOutput
 
+from trueroll.control.labels import version_asked_for
 from trueroll.core import ModelError, Request, RequestError, Sample
 from trueroll.engine import Engine
 from trueroll.engine.transfer.staging import Arrays, StagedUpdate
@@ -110,7 +111,8 @@ class EngineServer:
         return self._update
 
 
-def _step(version: str) -> int | None:
+def _step(label: str) -> int | None:
+    version = version_asked_for(label)
     return None if version == _NO_STEP else int(version)
 
 

@@ -11,7 +11,7 @@ from contextlib import aclosing, suppress
 
 import pytest
 
-from tests.support.engines import Hold, all_bits, prompt, seeded, settled, small_engine
+from tests.support.engines import Hold, all_bits, load_weights, prompt, seeded, settled, small_engine
 from trueroll import Request, Sample
 from trueroll.core import BackendError, RequestError
 from trueroll.sampling.state import SampleState
@@ -188,7 +188,7 @@ def test_under_random_aborts_pauses_and_updates_every_sample_is_a_head_of_its_so
         while not clients.done():
             mode = rng.choice(["wait", "keep", "recompute"] * 3 + ["abort"])
             await busy.abort([rng.choice(requests).request_id])
-            await rng.choice([busy.pause, lambda mode: busy.load_weights(tiny_model, None, mode)])(mode)
+            await rng.choice([busy.pause, lambda mode: load_weights(busy, tiny_model, None, mode)])(mode)
             await busy.resume()
             await asyncio.sleep(0.01)
         return await clients

@@ -2,19 +2,24 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
 
-import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from tests.support.clock import let_loop_settle
 from tests.support.fake_upstream import Fake, expected, pool_of, request, run, until
+from tests.support.operating import (
+    call,
+    client_for,
+    load_weights,
+    pause,
+    reset_prefix_cache,
+    resume,
+    set_weight_version,
+)
+from trueroll.control.routes import ROUTES
 from trueroll.core import RequestError, TruerollError
-from trueroll.core.control import ROUTES, ControlCall
-from trueroll.server import Runner, Service, Settings, bind
-from trueroll.upstream.transfer import next_version
 
 BROKEN = {"error": {"message": "Out of memory."}}
 
@@ -25,9 +30,7 @@ def broken(status=500):
 
 def trainable(ranks=1, **routes):
     """A fake with all the control routes. As in SGLang, a bucket's version is its label at once."""
-    fake = Fake(
-        {path: {"message": "Fine."} for path in (*ROUTES, "/pause", "/resume", "/reset_prefix_cache")}
-    )
+    fake = Fake({path: {"message": "Fine."} for path in ROUTES})
 
     def relabel(body):
         body = body or {}
@@ -43,13 +46,18 @@ def trainable(ranks=1, **routes):
     return fake
 
 
-async def call(pool, path, **fields):
-    path, _, query = path.partition("?")
-    return await pool.forward(ControlCall.read("POST", path, query, json.dumps(fields).encode()))
+def announced(*names):
+    return {"names": list(names), "dtypes": ["float32"] * len(names), "shapes": [[1]] * len(names)}
+
+
+def update_info(*names):
+    return {"names": list(names), "dtype_names": ["float32"] * len(names), "shapes": [[1]] * len(names)}
 
 
 async def bucket(pool, name, **fields):
-    return await call(pool, "/update_weights_from_distributed", names=[name], flush_cache=False, **fields)
+    return await call(
+        pool, "/update_weights_from_distributed", **announced(name), flush_cache=False, **fields
+    )
 
 
 def bodies(fake, path):
@@ -72,26 +80,6 @@ async def waiting_sample(pool):
     return task
 
 
-@asynccontextmanager
-async def client_for(pool, **settings):
-    with bind("127.0.0.1", 0) as listener:
-        runner = Runner(Service(pool, settings=Settings(**settings)), listener, drain_timeout=0)
-        serving = asyncio.create_task(runner.run_until_stopped())
-        await until(lambda: runner.started)
-        try:
-            async with aiohttp.ClientSession(runner.url) as session:
-
-                async def send(path, method="POST", **options):
-                    async with session.request(method, path, **options) as response:
-                        return response.status, await response.json()
-
-                send.url = runner.url
-                yield send
-        finally:
-            runner.stop()
-            await serving
-
-
 @pytest.mark.parametrize(
     ("path", "group"),
     [
@@ -102,11 +90,12 @@ async def client_for(pool, **settings):
 )
 @run
 async def test_each_upstream_joins_at_its_own_offset(path, group):
+    group = group | {"host": "127.0.0.1", "port": 1}
     nested = "transfer_engine" in path
     sglang = trainable(get_world_size=None, server_info={"tp_size": 2, "pp_size": 2})
     fakes = trainable(2), sglang, trainable(1)
     async with pool_of(*fakes) as pool:
-        assert await pool.ranks() == [2, 4, 1]
+        assert await pool.control.ranks() == [2, 4, 1]
         await call(pool, path, **{"init_info": group} if nested else group)
         small = group | {"rank_offset": 2}
         with pytest.raises(RequestError, match="7 ranks in all"):  # It would hang.
@@ -118,9 +107,9 @@ async def test_each_upstream_joins_at_its_own_offset(path, group):
 
 @run
 async def test_after_prime_rls_group_is_made_its_folder_is_not_read_from_disk():
-    async with pool_of(fake := trainable(update_weights_from_disk={"success": True})) as pool:
-        await call(pool, "/init_broadcaster", rank_offset=0, inference_world_size=1)
-        assert successes(await pool.load_weights("/step_1", "1")) == [True] and fake.version == "1"
+    async with pool_of(fake := trainable()) as pool:
+        await call(pool, "/init_broadcaster", host="127.0.0.1", port=1, rank_offset=0, inference_world_size=1)
+        assert successes(await load_weights(pool, "/step_1", "1")) == [True] and fake.version == "1"
     assert bodies(fake, "/update_weights") and not bodies(fake, "/update_weights_from_disk")
 
 
@@ -139,12 +128,11 @@ async def test_nothing_is_sampled_inside_an_update_and_unnamed_weights_get_a_new
     async with pool_of(first := trainable(), second := trainable()) as pool:
         for version in ("default+1", "default+2"):  # As TRL does it: with no pause, and no version.
             await call(pool, "/start_weight_update")
-            await call(pool, "/update_weights", update_info={"names": ["a"]})
+            await call(pool, "/update_weights", update_info=update_info("a"))
             task = await waiting_sample(pool)
             assert successes(await call(pool, "/finish_weight_update")) == [True, True]
             assert versions((await task)[0]) == [version] == [pool.info.weight_version]
             assert first.version == second.version == version and not pool.stats().paused
-    assert next_version("a+b") == "a+b+1"
 
 
 @run
@@ -152,11 +140,14 @@ async def test_buckets_without_a_pause_hold_samples_until_the_cache_is_flushed()
     async with pool_of(trainable()) as pool:
         await bucket(pool, "a", weight_version="1")
         task = await waiting_sample(pool)
-        await call(pool, "/update_weights_from_distributed", names=["b"], weight_version="1")
+        await call(pool, "/update_weights_from_distributed", **announced("b"), weight_version="1")
         assert versions((await task)[0]) == ["1"]
         await bucket(pool, "a", weight_version="2")
         task = await waiting_sample(pool)
-        await pool.reset_prefix_cache()
+        await reset_prefix_cache(pool)  # The model has another tensor, so this flush ends nothing.
+        await bucket(pool, "b", weight_version="2")
+        assert not task.done()
+        await reset_prefix_cache(pool)
         assert versions((await task)[0]) == ["2"]
 
 
@@ -164,21 +155,21 @@ async def test_buckets_without_a_pause_hold_samples_until_the_cache_is_flushed()
 async def test_an_upstream_that_fails_one_bucket_is_out_until_it_gets_those_tensors():
     path = "/update_weights_from_distributed"
     async with pool_of(good := trainable(), bad := trainable()) as pool:
-        await pool.pause("keep")
+        await pause(pool, "keep")
         works, bad.routes[path] = bad.routes[path], broken()
         sent = await bucket(pool, "a", weight_version="1")
         assert successes(sent) == [True, False] and sent.failure_status == 400
         assert sent.results[1].target == bad.url and "Out of memory" in sent.results[1].message
         bad.routes[path] = works
         await bucket(pool, "b", weight_version="1")
-        await pool.set_weight_version("1")
-        assert successes(await pool.resume()) == [True, False] and bad.version == "1"
+        await set_weight_version(pool, "1")
+        assert successes(await resume(pool)) == [True, False] and bad.version == "1"
         for prompt in range(4):
             assert versions((await pool.complete(request([prompt])))[0]) == ["1"]
         assert (len(good.bodies), len(bad.bodies)) == (4, 0)
         for names, version in ((["b"], "2"), (["a", "b"], "3")):
-            await call(pool, path, names=names, weight_version=version)
-            assert (pool.upstreams()[1].problem is None) == ("a" in names)
+            await call(pool, path, **announced(*names), weight_version=version)
+            assert (pool.control.upstreams()[1].problem is None) == ("a" in names)
 
 
 @run
@@ -190,7 +181,7 @@ async def test_a_sample_frozen_on_an_upstream_that_fails_goes_on_elsewhere():
         await until(lambda: bad.open)
         await let_loop_settle()
         await call(pool, "/start_weight_update")
-        await call(pool, "/update_weights", update_info={"names": ["a"]})
+        await call(pool, "/update_weights", update_info=update_info("a"))
         assert successes(await call(pool, "/finish_weight_update", weight_version="1")) == [True, False]
         frozen.set()
         (sample,) = await task
@@ -203,10 +194,11 @@ async def test_an_update_that_is_given_up_serves_nothing_but_one_that_none_knows
     async with pool_of(trainable(update_weights_from_distributed=None)) as pool:
         assert (await bucket(pool, "a")).failure_status == 404
         assert versions((await pool.complete(request()))[0]) == ["default"]
+        await call(pool, "/update_weights", update_info=update_info("a", "b"))
         await call(pool, "/start_weight_update")
-        await call(pool, "/update_weights", update_info={"names": ["a"]})
-        assert successes(await pool.resume()) == [False]
-        assert "failed a part" in pool.failure() and pool.info.weight_version == "unknown"
+        await call(pool, "/update_weights", update_info=update_info("a"))
+        assert successes(await resume(pool)) == [False]
+        assert "only a part" in pool.failure() and pool.info.weight_version == "unknown"
 
 
 @pytest.mark.parametrize("updated", [True, False])
@@ -232,17 +224,18 @@ async def test_samples_wait_out_a_sleep_and_discarded_weights_are_never_sampled(
 
 @run
 async def test_a_flush_that_ends_a_failed_update_names_who_failed():
-    async with pool_of(trainable(), bad := trainable(resume=broken(400))) as pool:
+    async with pool_of(trainable(), bad := trainable(reset_prefix_cache=broken(400))) as pool:
         await bucket(pool, "a", weight_version="1")
-        with pytest.raises(RequestError, match=f"has failed. {bad.url}.*Out of memory"):
-            await pool.reset_prefix_cache()
+        report = await call(pool, "/reset_prefix_cache")
+        assert (successes(report), report.failure_status) == ([True, False], 400)
+        assert report.results[1].target == bad.url and "Out of memory" in report.results[1].message
 
 
 @run
 async def test_an_upstream_that_keeps_its_old_cache_has_not_taken_the_update():
     async with pool_of(trainable(), trainable(reset_prefix_cache={"success": False})) as pool:
-        sent = await call(pool, "/update_weights_from_distributed", names=["a"], weight_version="1")
-        assert successes(sent) == [True, False] and pool.upstreams()[1].problem
+        sent = await call(pool, "/update_weights_from_distributed", **announced("a"), weight_version="1")
+        assert successes(sent) == [True, False] and pool.control.upstreams()[1].problem
 
 
 @run
@@ -281,26 +274,30 @@ async def test_checks_speak_for_all_upstreams():
     )
     other = trainable(weight_checker={"match": False, "mismatches": ["a"]}, weights_checker={"checksums": {}})
     async with pool_of(same, other) as pool:
-        assert (await call(pool, "/weight_checker")).answer == {"match": False, "mismatches": ["a"]}
+        assert (await call(pool, "/weight_checker", action="compare", baseline={})).answer == {
+            "match": False,
+            "mismatches": ["a"],
+        }
         assert successes(await call(pool, "/weights_checker")) == [True, False]
 
 
 @run
 async def test_a_name_is_an_adapters_once_it_has_been_listed_or_loaded():
     async with pool_of(first := trainable(), second := trainable()) as pool:
-        assert not await pool.may_be_adapter("gpt-4o")
+        assert not await pool.control.may_be_adapter("gpt-4o")
         cards = second.routes["/v1/models"]["data"]
         cards.append({"id": "direct", "parent": "m"})
-        assert await pool.may_be_adapter("direct")
+        assert await pool.control.may_be_adapter("direct")
         cards.pop()
         await call(pool, "/v1/load_lora_adapter", lora_name="ours", lora_path="/a")
         assert pool.info.adapters == {"ours": "/a"}
         await call(pool, "/v1/unload_lora_adapter", lora_name="ours")
-        assert await pool.may_be_adapter("direct") and await pool.may_be_adapter("ours")
+        assert await pool.control.may_be_adapter("direct") and await pool.control.may_be_adapter("ours")
         first.routes["/load_lora_adapter"] = broken(400)  # It may still have an older one of that name.
         await call(pool, "/load_lora_adapter", lora_name="ours", lora_path="/b")
-        with pytest.raises(RequestError, match=f"failed at {first.url}"):
-            await pool.complete(request(lora_name="ours"))
+        for prompt in range(4):
+            assert versions((await pool.complete(request([prompt], lora_name="ours")))[0]) == ["default#2"]
+        assert (len(first.bodies), len(second.bodies)) == (0, 4)
 
 
 @run
@@ -312,7 +309,7 @@ async def test_the_routes_need_the_key_and_those_that_run_code_the_flag():
         "/update_weights": {"update_info": {"ipc_handles_pickled": "gASV"}},
         "/fetch_weights": {"kwargs": {}, "update_info": {"ipc_handles_pickled": "gASV"}},
         "/init_weight_transfer_engine": {"init_info": {"master_address": "127.0.0.1"}},
-        "/init_broadcaster": {"host": "127.0.0.1"},
+        "/init_broadcaster": {"host": "127.0.0.1", "port": 1, "rank_offset": 0, "inference_world_size": 1},
     }
     async with pool_of(fake := trainable()) as pool:
         async with client_for(pool, api_key="k") as send:
@@ -357,9 +354,9 @@ async def test_workers_join_and_leave_the_pool():
     async with pool_of(first := trainable()) as pool, client_for(pool) as send, trainable() as second:
         for url in (send.url, first.url, second.url):
             assert (await send("/workers", json={"url": url, "worker_type": "regular"}))[0] == 200
-        assert [one.url for one in pool.upstreams()] == [first.url, second.url]
+        assert [one.url for one in pool.control.upstreams()] == [first.url, second.url]
         assert (await send(f"/remove_worker?url={first.url}"))[0] == 200
         assert (await send(f"/workers/{second.url}", "DELETE"))[0] == 400  # The last.
-        await call(pool, "/update_weights_from_distributed", names=["a"], weight_version="1")
+        await call(pool, "/update_weights_from_distributed", **announced("a"), weight_version="1")
         await send(f"/add_worker?url={first.url}")
-        assert "'default'" in pool.upstreams()[1].problem
+        assert "'default'" in pool.control.upstreams()[1].problem

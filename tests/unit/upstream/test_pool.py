@@ -8,6 +8,7 @@ from aiohttp import web
 
 from tests.support.clock import let_loop_settle
 from tests.support.fake_upstream import Fake, expected, pool_of, request, run, until
+from tests.support.operating import load_weights, pause, resume, set_weight_version, vouch_for
 from trueroll.core import BackendError, ContextLengthError, OverloadedError, RequestError, Sample, WeightSpan
 
 
@@ -107,11 +108,11 @@ async def test_an_unhealthy_upstream_leaves_and_returns_only_with_the_pools_weig
         assert await users() == {1}
 
         sick.version, sick.routes["/health"] = "default", {}  # It was restarted, from the first checkpoint.
-        await until(lambda: "503" not in (pool.upstreams()[0].problem or ""))
+        await until(lambda: "503" not in (pool.control.upstreams()[0].problem or ""))
         samples = [one for first in next(fresh) for one in await pool.complete(request([first]))]
         assert {span.version for sample in samples for span in sample.weight_versions} == {"2"}
         sick.version = "2"
-        await until(lambda: pool.upstreams()[0].problem is None)
+        await until(lambda: pool.control.upstreams()[0].problem is None)
         assert await users() == {0, 1}
 
 
@@ -132,12 +133,13 @@ async def test_an_update_reaches_each_upstream_and_each_result_is_reported():
     plain.routes["/update_weights"] = web.json_response(missing, status=400)  # As stock vLLM answers.
     broken.routes["/update_weights_from_disk"] = {"success": False, "message": "A tensor is missing."}
     async with pool_of(*fakes) as pool:
-        results = await pool.load_weights("/ckpt", "7")
+        results = await load_weights(pool, "/ckpt", "7")
         assert [(one.target, one.success) for one in results] == [(f.url, f in (good, prime)) for f in fakes]
         assert "A tensor is missing" in results[2].message and "no route" in results[3].message
         assert good.calls == [
             ("/pause?mode=keep&clear_cache=true", {}),
             ("/update_weights_from_disk", {"model_path": "/ckpt", "weight_version": "7"}),
+            ("/update_weight_version", {"new_version": "7", "abort_all_requests": False}),
             ("/resume", {}),
         ]
         assert ("/update_weights", {"weight_dir": "/ckpt"}) in prime.calls
@@ -148,29 +150,25 @@ async def test_an_update_reaches_each_upstream_and_each_result_is_reported():
         assert pool.info.weight_version == "7"
 
 
-@pytest.mark.parametrize(
-    ("routes", "label"),
-    [
-        ({"/update_weights": {}, "/reset_prefix_cache": {"success": False}}, "7"),
-        ({"/update_weights": lambda _: web.Response(status=400)}, "default"),
-    ],
-)
 @run
-async def test_after_an_update_that_broke_off_no_token_gets_a_false_version(routes, label):
-    async with pool_of(fake := Fake(routes, version=None)) as pool:
-        (result,) = await pool.load_weights("/ckpt", "7")
-        (sample,) = await pool.complete(request())
-    assert (result.success, sample.weight_versions) == (False, [WeightSpan(label, 0, 8)])
-    assert (("/reset_prefix_cache?reset_running_requests=true", {}) in fake.calls) == (label == "7")
+async def test_an_upstream_that_loads_but_keeps_its_old_kv_gets_no_sample():
+    routes = {"/update_weights": {}, "/reset_prefix_cache": {"success": False}}
+    async with pool_of(Fake(routes, version=None)) as pool:
+        (result,) = await load_weights(pool, "/ckpt", "7")
+        assert not result.success and "kept the KV" in result.message
+        with pytest.raises(OverloadedError):
+            await pool.complete(request())
 
 
 @run
 async def test_an_update_that_fails_everywhere_changes_nothing():
     async with pool_of(Fake()) as pool:
-        assert [result.success for result in await pool.load_weights("/ckpt", "7")] == [False]
+        assert [result.success for result in await load_weights(pool, "/ckpt", "7")] == [False]
         (sample,) = await pool.complete(request())
         assert sample.weight_versions[0].version == pool.info.weight_version == "default"
-        assert [result.success for result in await pool.set_weight_version("7")] == [False]
+        # It has no route for a version, so it goes on naming "default", and the gateway translates that.
+        assert [result.success for result in await set_weight_version(pool, "7")] == [True]
+        assert (await pool.complete(request()))[0].weight_versions == [WeightSpan("7", 0, 8)]
 
 
 @pytest.mark.parametrize("updated_by_us", [True, False])
@@ -182,7 +180,7 @@ async def test_a_stream_that_straddles_an_update_names_each_tokens_weights(updat
             pieces.append(piece)
             if sum(len(one.token_ids) for one in pieces) == 3:
                 if updated_by_us:
-                    await pool.load_weights("/ckpt", "7")
+                    await load_weights(pool, "/ckpt", "7")
                 fake.version = "7"
                 gate.set()
         assert Sample.join(pieces).weight_versions == [WeightSpan("default", 0, 3), WeightSpan("7", 3, 8)]
@@ -197,7 +195,7 @@ async def test_the_gateway_pauses_an_upstream_that_has_no_route_for_it(mode):
         stream = pool.stream(request())
         while sum(len(one.token_ids) for one in pieces) < 3:
             pieces.append(await anext(stream))
-        pausing = asyncio.create_task(pool.pause(mode))
+        pausing = asyncio.create_task(pause(pool, mode))
         await until(lambda: pool.stats().paused)
         held = asyncio.create_task(pool.complete(request([9])))
         if mode == "wait":
@@ -205,10 +203,10 @@ async def test_the_gateway_pauses_an_upstream_that_has_no_route_for_it(mode):
             assert not pausing.done()
             gate.set()
         assert [(one.success, "no route" in one.message) for one in await pausing] == [(True, True)]
-        await pool.set_weight_version("7")
+        await set_weight_version(pool, "7")
         await until(lambda: not fake.open)
         assert len(fake.bodies) == 1 and not held.done()
-        await pool.resume()
+        await resume(pool)
         sample = Sample.join(pieces + [piece async for piece in stream])
         assert (await held)[0].weight_versions == [WeightSpan("7", 0, 8)]
     assert (sample.token_ids, sample.logprobs) == expected(3 if mode == "abort" else 8)
@@ -222,9 +220,9 @@ async def test_time_under_a_pause_is_not_silence(clock):
         fake.faults = [(3, gate := asyncio.Event())]
         running = asyncio.create_task(pool.complete(request()))
         await until(lambda: fake.open)
-        await pool.pause("keep")
+        await pause(pool, "keep")
         await clock.skip(100)
-        await pool.resume()
+        await resume(pool)
         await clock.skip(30)
         gate.set()
         assert (await running)[0].token_ids == expected()[0]
@@ -234,9 +232,9 @@ async def test_time_under_a_pause_is_not_silence(clock):
 @run
 async def test_an_upstream_that_missed_the_resume_gets_it_later():
     async with pool_of(fake := updatable(Fake()), health_interval=0.02) as pool:
-        await pool.pause()
+        await pause(pool)
         fake.routes["/resume"] = lambda _: web.Response(status=502)
-        assert [result.success for result in await pool.resume()] == [False]
+        assert [result.success for result in await resume(pool)] == [False]
         assert pool.failure()
         fake.routes["/resume"] = {}
         await until(lambda: pool.failure() is None)
@@ -274,16 +272,16 @@ async def test_routed_experts_are_passed_on_or_their_absence_is_an_error():
 async def test_an_upstream_whose_weights_are_in_doubt_serves_nothing_until_it_is_vouched_for(doubt):
     fake = Fake({"/update_weights": lambda _: web.Response(status=504)}, version=None)
     async with pool_of(fake, health_interval=0.02) as pool:
-        await pool.set_weight_version("7")
+        await set_weight_version(pool, "7")
         if doubt == "outage":
             fake.routes["/health"] = lambda _: web.Response(status=503)
             await until(pool.failure)
             fake.routes["/health"] = {}
         else:
-            await pool.load_weights("/ckpt", "8")
-        await until(lambda: "has the weights '7'" in pool.failure())
+            await load_weights(pool, "/ckpt", "8")
+        await until(lambda: "has the weights" in pool.failure())
         assert pool.info.weight_version == "unknown"
         with pytest.raises(OverloadedError):
             await pool.complete(request())
-        await pool.vouch_for([fake.url], "8")
+        await vouch_for(pool, [fake.url], "8")
         assert (await pool.complete(request()))[0].weight_versions == [WeightSpan("8", 0, 8)]

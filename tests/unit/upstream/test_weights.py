@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.fake_upstream import GENERATE, Fake, pool_of, request, run, until
+from tests.support.operating import load_weights, pause, resume, set_weight_version, vouch_for
 from trueroll.core import BackendError, OverloadedError, RequestError, Sample
 from trueroll.core.canary import canaries_agree
 
@@ -91,11 +92,11 @@ def replicas(kind, count=2):
 
 async def train(pool, fakes, weights, version):
     """As a trainer does that sends the weights itself. Returns which upstreams took the label."""
-    await pool.pause()
+    await pause(pool)
     for fake in fakes:
         fake.weights = weights
-    results = await pool.set_weight_version(version)
-    await pool.resume()
+    results = await set_weight_version(pool, version)
+    await resume(pool)
     return [result.success for result in results]
 
 
@@ -110,7 +111,7 @@ async def sampled(pool):
 
 
 def serving(pool):
-    return [status.problem is None for status in pool.upstreams()]
+    return [status.problem is None for status in pool.control.upstreams()]
 
 
 @pytest.mark.parametrize("paused", [False, True])
@@ -122,20 +123,20 @@ async def test_a_restart_between_two_health_checks_gets_no_sample_and_no_label(k
         assert await train(pool, fakes, 11, "7") == [True, True]
         assert await sampled(pool) == {(11, "7")}
         if paused:
-            await pool.pause()
+            await pause(pool)
         await restarted.restart()
         if paused:
-            await pool.resume()
+            await resume(pool)
         assert await sampled(pool) == {(11, "7")}
-        assert [one.success for one in await pool.set_weight_version("8")] == [False, True]
+        assert [one.success for one in await set_weight_version(pool, "8")] == [False, True]
         assert await sampled(pool) == {(11, "8")}
         assert (serving(pool), pool.failure(), pool.info.weight_version) == ([False, True], None, "8")
-        assert pool.upstreams()[0].weight_version == (restarted.version or "unknown") != "8"
+        assert pool.control.upstreams()[0].weight_version == (restarted.version or "unknown") != "8"
         warned = [one.getMessage() for one in caplog.records if one.levelno == logging.WARNING]
         assert sum(restarted.url in line and "gets no samples" in line for line in warned) == 1
 
         restarted.weights = 11
-        assert [one.success for one in await pool.vouch_for([restarted.url + "/v1"], "8")] == [True, True]
+        assert [one.success for one in await vouch_for(pool, [restarted.url + "/v1"], "8")] == [True, True]
         assert (await sampled(pool), serving(pool)) == ({(11, "8")}, [True, True])
 
 
@@ -144,11 +145,11 @@ async def test_a_restart_between_two_health_checks_gets_no_sample_and_no_label(k
 async def test_a_restart_between_the_transfer_and_the_label_is_not_blessed(kind):
     fakes = restarted, other = replicas(kind)
     async with pool_of(*fakes) as pool:
-        await pool.pause()
+        await pause(pool)
         restarted.weights = other.weights = 11
         await restarted.restart()
-        assert [one.success for one in await pool.set_weight_version("1")] == [False, True]
-        await pool.resume()
+        assert [one.success for one in await set_weight_version(pool, "1")] == [False, True]
+        await resume(pool)
         assert await sampled(pool) == {(11, "1")}
 
 
@@ -171,13 +172,13 @@ async def test_a_restart_before_any_update_does_no_harm_unless_the_weights_are_o
 @run
 async def test_with_no_upstream_left_nothing_is_served_until_an_update(kind, version):
     async with pool_of(fake := Replica(kind)) as pool:
-        await pool.load_weights("11", version)
+        await load_weights(pool, "11", version)
         await fake.restart()
         with pytest.raises((OverloadedError, BackendError), match="No upstream served"):
             await pool.complete(request(max_tokens=1))
         assert "repeat the update" in pool.failure() and pool.info.weight_version == "unknown"
-        assert [one.success for one in await pool.set_weight_version("8")] == [False]
-        assert [one.success for one in await pool.load_weights("12", "8")] == [True]
+        assert [one.success for one in await set_weight_version(pool, "8")] == [False]
+        assert [one.success for one in await load_weights(pool, "12", "8")] == [True]
         assert (await sampled(pool), pool.failure()) == ({(12, "8")}, None)
 
 
@@ -188,9 +189,9 @@ async def test_one_that_failed_an_update_stays_out_through_relabellings_and_its_
     fakes = failed, other = replicas(kind)
     failed.routes["/update_weights_from_disk"] = {"success": False}
     async with pool_of(*fakes) as pool:
-        assert [one.success for one in await pool.load_weights("11", version)] == [False, True]
+        assert [one.success for one in await load_weights(pool, "11", version)] == [False, True]
         for label in ("7", "8"):
-            assert [one.success for one in await pool.set_weight_version(label)] == [False, True]
+            assert [one.success for one in await set_weight_version(pool, label)] == [False, True]
         assert await sampled(pool) == {(11, "8")}
         await other.__aexit__()
         with pytest.raises(BackendError, match="No upstream served"):
@@ -238,7 +239,7 @@ async def test_where_only_an_outage_shows_a_restart_the_scores_can_rule_it_out(w
         with pytest.raises(BackendError):
             await pool.complete(request(max_tokens=1))
         await fake.__aenter__()
-        await pool.resume()
+        await resume(pool)
         assert serving(pool) == [returns]
 
 
@@ -276,7 +277,7 @@ async def test_upstreams_that_start_with_different_versions_are_refused():
 async def test_only_an_upstream_of_the_pool_can_be_vouched_for():
     async with pool_of(fake := Replica("vllm")) as pool:
         with pytest.raises(RequestError, match="none of the upstreams"):
-            await pool.vouch_for([fake.url + "/other"], "7")
+            await vouch_for(pool, [fake.url + "/other"], "7")
         assert fake.version == "default"
 
 

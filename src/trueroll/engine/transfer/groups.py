@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from trueroll.control.operations import Rendezvous
 from trueroll.core import RequestError
-from trueroll.core.transfer import Rendezvous
 from trueroll.engine.transfer.literals import NCCL_ID_BYTES, nccl_id
 
 

@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from trueroll.control.operations import TensorSpec
 from trueroll.core import ModelError
-from trueroll.core.transfer import TensorSpec
 
 _ALIGNMENT = 16
 # More than a model may hold: a bucket is received before it is refused, or its sender would wait for ever.

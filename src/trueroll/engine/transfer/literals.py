@@ -4,8 +4,8 @@ import math
 import pickletools
 from typing import Any
 
+from trueroll.control.operations import TensorSpec
 from trueroll.core import ModelError
-from trueroll.core.transfer import TensorSpec
 
 NCCL_ID_BYTES = 128
 _LITERAL_OPCODES = {"SHORT_BINUNICODE", "BINUNICODE", "SHORT_BINBYTES", "BINBYTES"}

@@ -1,18 +1,6 @@
 """One module per protocol or concern."""
 
-from trueroll.server.routes import (
-    adapters,
-    episodes,
-    sglang,
-    sleep,
-    status,
-    text,
-    tokens,
-    transfer,
-    vllm,
-    weights,
-    workers,
-)
+from trueroll.server.routes import control, episodes, sglang, status, text, tokens, vllm, workers
 
 ROUTERS = [
     status.health,
@@ -25,14 +13,5 @@ ROUTERS = [
     tokens.router,
     workers.router,
     workers.operator_router,
-    adapters.vllm_router,
-    adapters.sglang_router,
-    weights.vllm_router,
-    weights.sglang_router,
-    transfer.vllm_router,
-    transfer.sglang_router,
-    transfer.raw_router,
-    sleep.vllm_router,
-    sleep.sglang_router,
-    sleep.status_router,
+    *control.ROUTERS,
 ]

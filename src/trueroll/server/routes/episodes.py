@@ -13,7 +13,7 @@ from trueroll.server.episode_ids import EPISODE
 from trueroll.server.frame import Served, protocol_router, reply
 
 # A long episode takes seconds, so these routes use Starlette's threads and leave asyncio's to the chats.
-router = protocol_router(vllm.error_body, "operator", control=False)
+router = protocol_router(vllm.error_body, "operator")
 
 
 class Closing(Wire):

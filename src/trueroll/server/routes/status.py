@@ -1,6 +1,7 @@
 """What the server is and how it is doing, in each protocol's words."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import asdict
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -8,7 +9,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from trueroll import __version__
-from trueroll.core import OverloadedError
+from trueroll.control.base import GatewayControl
+from trueroll.core import OverloadedError, TruerollError
 from trueroll.protocols import sglang, vllm
 from trueroll.protocols.wire import Json
 from trueroll.server.episode_ids import EPISODE
@@ -31,6 +33,16 @@ _PERMISSION: Json = {
 }
 # TRL checks its adapters against these before it loads any. The engine's only limit is memory.
 _LORA_CONFIG: Json = {"max_lora_rank": 2**31 - 1, "max_loras": 2**31 - 1}
+# What a client meets at a gateway, whatever the upstreams were started with.
+_OWN_SETTINGS = (
+    *("trueroll", "version", "host", "port", "served_model_name", "weight_version", "skip_tokenizer_init"),
+    *("context_length", "max_req_input_len", "max_running_requests", "incremental_streaming_output"),
+    *("preferred_sampling_params", "has_image_understanding", "has_audio_understanding", "internal_states"),
+)
+_OWN_MODEL_CONFIG = (
+    *("served_model_name", "max_model_len", "logprobs_mode", "return_sampling_mask"),
+    *("generation_config", "skip_tokenizer_init"),
+)
 
 
 @health.get("/health")
@@ -38,12 +50,15 @@ _LORA_CONFIG: Json = {"max_lora_rank": 2**31 - 1, "max_loras": 2**31 - 1}
 @health.get("/liveness")
 @health.get("/ready")
 async def check_health(service: Served) -> Response:
-    """503 once the engine has died or no upstream answers, and while the record cannot be written."""
+    """503 while a fault keeps it from sampling or recording. The body says if requests have to wait."""
     service.check_available()
+    activity, cause = service.control.activity() if service.control else ("serving", "")
+    if activity == "stalled":
+        raise OverloadedError(cause)
     recorded = service.episodes if service.settings.recording else None
     if recorded is not None and (failure := await asyncio.to_thread(recorded.record_failure)):
         raise OverloadedError(failure)
-    return Response()
+    return Response() if activity == "serving" else reply({"status": activity})
 
 
 @router.get("/version")
@@ -104,10 +119,29 @@ async def model_info(service: Served) -> Response:
 @router.get("/get_server_info")
 async def server_info(service: Served, http: HttpRequest) -> Response:
     """vLLM's nested shape and SGLang's flat one together, and our own facts under `trueroll`."""
-    return reply(own_server_info(service, http))
+    ours = _own_server_info(service, http)
+    return reply(await _with_upstreams_settings(ours, service.gateway) if service.gateway else ours)
 
 
-def own_server_info(service: Service, http: HttpRequest) -> Json:
+async def _with_upstreams_settings(ours: Json, gateway: GatewayControl) -> Json:
+    """An upstream's settings, under the gateway's own. `num_gpus`, which slime reads, counts all ranks."""
+    theirs: Json = {"tp_size": None, "num_gpus": None}
+    with suppress(TruerollError):  # They are down, or do not say.
+        theirs |= await gateway.settings()
+        theirs["num_gpus"] = sum(await gateway.ranks())
+    our_config, their_config = ours["vllm_config"], theirs.get("vllm_config")
+    if not isinstance(their_config, dict):  # An older vLLM gives it as text.
+        their_config = {}
+    model_config = _overlaid(our_config["model_config"], their_config.get("model_config"), _OWN_MODEL_CONFIG)
+    config = our_config | their_config | {"model_config": model_config}
+    return _overlaid(ours, theirs, _OWN_SETTINGS) | {"vllm_config": config}
+
+
+def _overlaid(ours: Json, theirs: Json | None, kept: tuple[str, ...]) -> Json:
+    return ours | (theirs or {}) | {name: ours[name] for name in kept}
+
+
+def _own_server_info(service: Service, http: HttpRequest) -> Json:
     info, stats, settings = service.backend.info, service.backend.stats(), service.settings
     shared: Json = {"dtype": info.dtype, "skip_tokenizer_init": service.tokenizer is None}
     shared["enable_return_routed_experts"] = info.returns_routed_experts
@@ -160,8 +194,8 @@ def own_server_info(service: Service, http: HttpRequest) -> Json:
 @router.get("/get_weight_version")
 async def weight_version(service: Served) -> Response:
     answer: Json = {"weight_version": service.backend.info.weight_version}
-    if upstreams := service.backend.upstreams():
-        answer["upstreams"] = list(map(asdict, upstreams))
+    if service.gateway:
+        answer["upstreams"] = list(map(asdict, service.gateway.upstreams()))
     return reply(answer)
 
 
@@ -171,8 +205,8 @@ async def is_paused(service: Served) -> Response:
 
 
 @router.get("/get_world_size")
-async def world_size() -> Response:
-    return reply({"world_size": 1})
+async def world_size(service: Served) -> Response:
+    return reply({"world_size": sum(await service.gateway.ranks()) if service.gateway else 1})
 
 
 @router.get("/v1/loads")

@@ -9,7 +9,6 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from trueroll.core import RequestError
-from trueroll.core.control import Gateway
 from trueroll.protocols import sglang
 from trueroll.protocols.wire import Name, Wire
 from trueroll.server.frame import Served, protocol_router, reply
@@ -53,14 +52,14 @@ async def register_worker(body: Worker, service: Served, http: HttpRequest) -> R
 @operator_router.post("/add_worker")
 async def add_worker(url: str, service: Served, http: HttpRequest) -> Response:
     if not _is_own(url, http):
-        if not isinstance(service.backend, Gateway):
+        if service.gateway is None:
             raise RequestError(
                 f"This server is an engine, and its only worker is itself, {_own_url(http)}. To route to "
                 "others, start a gateway with --upstream.",
                 "url",
             )
         with_key = not service.settings.trust_network  # Else anyone could have it sent to their own server.
-        await service.backend.add_upstream(url, own_instance=service.instance, with_key=with_key)
+        await service.gateway.add_upstream(url, own_instance=service.instance, with_key=with_key)
     return reply({"status": "success", "url": url})
 
 
@@ -68,7 +67,7 @@ async def add_worker(url: str, service: Served, http: HttpRequest) -> Response:
 @operator_router.post("/remove_worker")
 async def remove_worker(url: str, service: Served, http: HttpRequest) -> Response:
     if not _is_own(url, http):
-        if not isinstance(service.backend, Gateway):
+        if service.gateway is None:
             raise RequestError(f"This server's only worker is itself, {_own_url(http)}.", "url")
-        await service.backend.remove_upstream(url)
+        await service.gateway.remove_upstream(url)
     return reply({"status": "success", "url": url})

@@ -7,13 +7,14 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+from trueroll.control.pool import PoolMachine
+from trueroll.control.replicas import Health, Replica
 from trueroll.core import Request
-from trueroll.core.canary import Canary
 from trueroll.upstream.client import Client
 from trueroll.upstream.connection import UnavailableError
-from trueroll.upstream.evidence import Evidence, Source
+from trueroll.upstream.evidence import Source
 
 _REMEMBERED = 200_000  # Episodes and prefixes, at about 150 bytes each.
 _SHORTEST_PREFIX = 32
@@ -31,40 +32,17 @@ class PoolLimits:
     sends_seeds: bool = True  # If not, a request's own seed is dropped too, where the upstream allows.
 
 
-@dataclass(eq=False)
-class Member:
+@dataclass(eq=False, kw_only=True)
+class Member(Replica):
+    """A replica, with what it takes to reach it."""
+
     client: Client
-    version: str  # Of its weights, as it last said or was told.
-    seen: Evidence
-    sources: Sequence[Source]
-    relabelled: float = 0.0  # When we last set that.
+    sources: Sequence[Source]  # Of its evidence.
     running: int = 0
-    problem: str | None = None  # Why its health checks fail.
-    stale: str | None = None  # Why its weights do not count as the pool's.
-    paused: bool = False  # By us.
     avoid_until: float = 0.0  # After a failed request, until a health check can have a say.
     settings: dict[str, Any] | None = None  # Its /server_info, once that has been read.
-
-    # What PoolWeights judges it by, with `seen`.
-    canary: Canary | None = None  # Its latest. None if it has a fingerprint, or gives no canary.
-    scores_apart: bool = False
-    missed_update: bool = False
-    lacks: set[str] = field(default_factory=set)  # Tensors that a transfer did not bring, or a sleep lost.
-    outages: int = 0  # Times that its health checks took it out.
-    trusted_processes: frozenset[str] = frozenset()  # Those known to have had the pool's weights.
     looked: float = 0.0  # When the last look at it began.
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Held for a look, and for an update.
-
-    @property
-    def processes(self) -> frozenset[str]:
-        """Where it names none, each outage counts as a restart."""
-        if self.seen.processes is not None:
-            return self.seen.processes
-        return frozenset([f"after {self.outages + self.client.connection.refusals} outages"])
-
-    @property
-    def restarted(self) -> bool:
-        return not self.processes <= self.trusted_processes
+    look_lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # Looks are judged in the order they began.
 
 
 @dataclass(order=True)
@@ -76,11 +54,11 @@ class _Waiter:
     granted: asyncio.Future[Member] = field(compare=False)
 
 
-class Router:
-    def __init__(self, members: Sequence[Member], limits: PoolLimits) -> None:
-        self.members = list(members)
+class Balancer:
+    def __init__(self, machine: PoolMachine, limits: PoolLimits) -> None:
+        self.members = cast(list[Member], machine.replicas)
         self.limits = limits
-        self.paused = False
+        self._machine = machine
         self._homes: OrderedDict[Hashable, Member] = OrderedDict()
         self._waiters: list[_Waiter] = []
         self._arrivals = itertools.count()
@@ -106,10 +84,14 @@ class Router:
 
     def dispatch(self) -> None:
         """Hand out what room there is. Call it after any change that may have made some."""
-        while self._waiters and not self.paused:
+        while self._waiters and not self._machine.holds_samples:
             waiter = self._waiters[0]
-            if not waiter.granted.done() and all(member.stale for member in self.members):
-                waiter.granted.set_exception(UnavailableError(str(self.members[0].stale), busy=True))
+            lora_name = waiter.request.lora_name
+            if not waiter.granted.done() and not self.candidates(lora_name):
+                cause = (
+                    self._machine.failure() or f"No upstream is ready for the model {lora_name or 'base'!r}."
+                )
+                waiter.granted.set_exception(UnavailableError(cause, busy=True))
             if not waiter.granted.done():
                 if (member := self._choose(waiter.request, waiter.tried)) is None:
                     return
@@ -117,21 +99,26 @@ class Router:
                 waiter.granted.set_result(member)
             heapq.heappop(self._waiters)
 
-    def candidates(self, tried: Collection[Member] = ()) -> Sequence[Member]:
-        """The best of those with the pool's weights. A fault that all have is ignored: one may be back."""
+    def candidates(self, lora_name: str | None, tried: Collection[Member] = ()) -> Sequence[Member]:
+        """The best of those with the right weights. A fault that all have is ignored: one may be back."""
         now = time.monotonic()
         tests: tuple[Callable[[Member], bool], ...] = (
-            lambda member: member.problem is None,
+            lambda member: not member.is_down,
+            lambda member: member.health is Health.UP,
             lambda member: member.avoid_until <= now,
             lambda member: member not in tried,
         )
-        members = [member for member in self.members if not member.stale]
+        members = [member for member in self.members if member.takes_samples(lora_name)]
         for test in tests:
             members = list(filter(test, members)) or members
         return members
 
     def _choose(self, request: Request, tried: Collection[Member]) -> Member | None:
-        free = [member for member in self.candidates(tried) if member.running < self.limits.max_running]
+        free = [
+            member
+            for member in self.candidates(request.lora_name, tried)
+            if member.running < self.limits.max_running and member.health is not Health.PAUSED
+        ]
         if not free or len(self.members) == 1:
             return free[0] if free else None
         episode = [] if request.routing_key is None else [request.routing_key]
