@@ -153,7 +153,7 @@ class Output:
 
     def add_failure(self, row: Json) -> None:
         if self._failures is None:
-            self._failures = self._files.enter_context(RolloutWriter(self.failures_path))
+            self._failures = self._files.enter_context(RolloutWriter(self.failures_path, beside=self._writer))
             self._failures.mend()
         self._failures.append([row])
 

@@ -94,7 +94,7 @@ class Policy:
                 id=number,
                 parent=None if parent is None else parent.id,
                 fork=prompt.fork,
-                warnings=prompt.warnings,
+                warnings=(*prompt.warnings, *chat.warnings, *parser.warnings),
             )
             replies.append(Reply(turn, message))
         return replies

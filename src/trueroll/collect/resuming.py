@@ -60,7 +60,7 @@ def _field_read_otherwise(task: Task, world: World) -> str | None:
     request = task.request
     if isinstance(request.get("tool_choice"), dict):
         return "tool_choice"
-    if "text" in request and (world.tools or request.get("tools")):
+    if "text" in request and (world.tools or request.get("tools") or "verbosity" in (request["text"] or ())):
         return "text"
     return min(request.keys() - _FIELDS_READ_ALIKE, default=None)
 

@@ -48,6 +48,7 @@ _RESULT_KEYS = (
     "response",
     "reward",
     "reward_components",
+    "reward_extra_info",
     "mask_sample",
     "failure_kind",
     "failure_reason",
