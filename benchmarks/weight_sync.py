@@ -24,7 +24,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from trueroll import Engine
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 HOST = "127.0.0.1"

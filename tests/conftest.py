@@ -9,7 +9,7 @@ from tests.support.chat_models import smol, templated  # noqa: F401 (fixtures)
 from tests.support.clock import clock  # noqa: F401 (fixtures)
 from tests.support.collecting import collect, trueroll  # noqa: F401 (fixtures)
 from tests.support.tiny import SMOL, write_tiny_model
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

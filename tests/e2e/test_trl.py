@@ -23,8 +23,8 @@ from trueroll.core import (
 )
 from trueroll.sampling.vllm_slots import SlotProcessor
 from trueroll.train import GRPOTrainer, RolloutBatch
-from trueroll.train.generation_kwargs import sampling_settings
-from trueroll.train.remote import RemoteEngine
+from trueroll.train.trl.generation_kwargs import sampling_settings
+from trueroll.train.trl.remote import RemoteEngine
 
 PROMPTS = ["Hi", "Name a colour that you like.", "Count to 3.", "Why?"]
 DATA = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS])
@@ -144,7 +144,7 @@ def test_trl_gets_the_whole_vocabularys_entropy_as_from_its_own_model(build):
 
 
 def test_another_release_of_trl_is_refused_by_name(build, monkeypatch):
-    monkeypatch.setattr("trueroll.train.grpo.version", lambda package: "1.20.0")
+    monkeypatch.setattr("trueroll.train.trl.grpo.version", lambda package: "1.20.0")
     with pytest.raises(MissingExtraError, match=r"runs on TRL 1\.21, not 1\.20\.0"):
         build()
 

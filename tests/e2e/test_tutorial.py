@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.isolated import QUIET, loopback_only, running, wait_for_model
 from tests.support.tiny import SMOL
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 from trueroll.rollouts import read_rollouts
 
 PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")

@@ -18,7 +18,7 @@ from tests.support.operating import load_weights, set_weight_version
 from tests.support.served import serving
 from trueroll import Engine
 from trueroll.core import BackendError, ContextLengthError, Grammar, Sample
-from trueroll.upstream import ServedModel, UpstreamPool
+from trueroll.gateway import ServedModel, UpstreamPool
 
 PYTHON = os.environ.get("TRUEROLL_DYNAMO_PYTHON")
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set TRUEROLL_DYNAMO_PYTHON"), pytest.mark.timeout(900)]

@@ -9,7 +9,7 @@ import pytest
 from tests.support.served import serving
 from tests.support.tiny import SMOL
 from trueroll import Engine, SamplingParams
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 
 PYTHON = os.environ.get("TRUEROLL_RENDERERS_PYTHON")
 SETTINGS = {"max_tokens": 40, "seed": 4, "temperature": 0.8, "top_k": 50, "top_p": 0.9}

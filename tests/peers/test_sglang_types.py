@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.fake_upstream import body_of, client_of, request, run, sglang_event
 from trueroll.core import Grammar
-from trueroll.upstream.sglang import SglangClient
+from trueroll.gateway.clients.sglang import SglangClient
 
 WHEEL = os.environ.get("TRUEROLL_SGLANG_WHEEL")
 pytestmark = pytest.mark.skipif(not WHEEL, reason="set TRUEROLL_SGLANG_WHEEL")

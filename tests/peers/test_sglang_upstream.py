@@ -12,7 +12,7 @@ import pytest
 from tests.support.gateways import KEY, gateway
 from tests.support.isolated import loopback_only, running, wait_for_model
 from trueroll.chat import Tokenizer, call_grammar
-from trueroll.upstream.structural_tag import structural_tag
+from trueroll.gateway.clients.structural_tag import structural_tag
 
 PYTHON = os.environ.get("TRUEROLL_SGLANG_PYTHON")
 pytestmark = [

@@ -15,7 +15,7 @@ from tests.support.upstreams import Cable
 from tests.support.vllm_server import PYTHON, URL
 from trueroll.chat import call_grammar
 from trueroll.core import BackendError, Grammar, Sample
-from trueroll.upstream import PoolLimits, ServedModel, UpstreamPool
+from trueroll.gateway import PoolLimits, ServedModel, UpstreamPool
 
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set TRUEROLL_VLLM_PYTHON"), pytest.mark.timeout(1500)]
 
@@ -52,7 +52,7 @@ def mean_gap(vllm, samples, params, mode):
 @pytest.mark.parametrize("kind", [None, "chat"])
 @run(seconds=600)
 async def test_the_logprobs_belong_to_the_distribution_that_they_are_labelled_with(vllm, kind, caplog):
-    caplog.set_level("INFO", "trueroll.upstream")
+    caplog.set_level("INFO", "trueroll.gateway")
     async with pool_for(vllm, kind=kind) as pool:
         route = "/inference/v1/generate" if vllm.mode == "raw_logprobs" else "/v1/completions"
         route = "/v1/chat/completions" if kind else route

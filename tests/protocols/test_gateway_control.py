@@ -10,7 +10,7 @@ from aiohttp import web
 
 from tests.support.fake_upstream import GENERATE, Fake, pool_of, run, until
 from tests.support.operating import client_for
-from trueroll.upstream import ServedModel
+from trueroll.gateway import ServedModel
 
 BUCKET = "/update_weights_from_distributed"
 MODEL = ServedModel(name="m", vocab_size=49152, eos_token_ids=(2,), num_layers=2, num_outer_tensors=2)

@@ -14,7 +14,7 @@ from tests.support.scripted import ScriptedBackend
 from tests.support.tiny import SMOL
 from trueroll.chat import Tokenizer, add_text, parse_reply
 from trueroll.core import Request, Sample, SamplingParams
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ORIGINALS = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))

@@ -9,7 +9,7 @@ from aiohttp import web
 
 from tests.support.clock import let_loop_settle
 from trueroll.core import Request, SamplingParams
-from trueroll.upstream import Connection, PoolLimits, Profile, ServedModel, UpstreamPool
+from trueroll.gateway import Connection, PoolLimits, Profile, ServedModel, UpstreamPool
 
 GENERATE = "/inference/v1/generate"
 MODEL = ServedModel(name="m", vocab_size=49152, eos_token_ids=(2,))

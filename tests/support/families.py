@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from tests.support.tiny import SMOL
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 from trueroll.models import ModelConfig
 from trueroll.models.weights import weight_shapes
 

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # For int16: matmuls of several blocks, heads of more than a panel, and a window in the second layer only.

@@ -9,9 +9,9 @@ from tests.support.fake_upstream import request
 from tests.support.served import serving
 from trueroll import Engine
 from trueroll.episodes import Episodes
-from trueroll.upstream import ServedModel, UpstreamPool
-from trueroll.upstream.probe import KINDS
-from trueroll.upstream.vllm import CompletionsClient
+from trueroll.gateway import ServedModel, UpstreamPool
+from trueroll.gateway.clients.probe import KINDS
+from trueroll.gateway.clients.vllm import CompletionsClient
 
 
 @contextmanager

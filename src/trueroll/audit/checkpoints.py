@@ -10,9 +10,9 @@ from trueroll.chat import Tokenizer
 from trueroll.control.labels import base_label
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import DTYPES, INT16
-from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.core.params import refusal
 from trueroll.devices.choice import DEVICE_NAME
+from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models import ModelConfig
 
 _KEPT_OPEN = 2  # A file may span any number of checkpoints, but neighbouring rows seldom span more.

@@ -20,7 +20,7 @@ from typing import Any, Literal
 from trueroll.audit.routes import NEUTRAL, RawSample, Route
 from trueroll.audit.structure import around, first_difference
 from trueroll.core import LogprobsMode
-from trueroll.upstream.probe import logprobs_mode
+from trueroll.gateway.clients.probe import logprobs_mode
 
 # fail: rollouts come out wrong. warn: they are right only if the trainer allows for it. skip: no verdict.
 Status = Literal["pass", "warn", "fail", "skip"]

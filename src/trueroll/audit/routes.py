@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trueroll.core import BackendError, RequestError
-from trueroll.protocols.wire import EXCLUDED_LOGPROB
-from trueroll.upstream.connection import Connection
-from trueroll.upstream.dialects import (
+from trueroll.gateway.clients.connection import Connection
+from trueroll.gateway.clients.dialects import (
     CHAT,
     GENERATE,
     RETURN_IDS,
@@ -18,6 +17,7 @@ from trueroll.upstream.dialects import (
     output_id_lists,
     prompt_id_lists,
 )
+from trueroll.protocols.wire import EXCLUDED_LOGPROB
 
 NEUTRAL = {
     "temperature": 1.0,

@@ -23,10 +23,10 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
 from trueroll.core.request import check_vocabulary
 from trueroll.devices.cpu import Kernels
 from trueroll.engine import Engine
+from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models import ModelConfig
 from trueroll.models.checkpoint import check_no_adapter_beside
 from trueroll.models.expert_lora import config_transposes, version_transposes

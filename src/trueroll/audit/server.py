@@ -7,8 +7,8 @@ from trueroll.audit.checks import CHECKS, Outcome, Routes, Status
 from trueroll.audit.routes import Route, ServerRefusedError, Session
 from trueroll.core import BackendError
 from trueroll.core.params import refusal
-from trueroll.upstream.dialects import CHAT, GENERATE, Dialect, model_cards, sglang_info, stated_kind
-from trueroll.upstream.probe import KINDS
+from trueroll.gateway.clients.dialects import CHAT, GENERATE, Dialect, model_cards, sglang_info, stated_kind
+from trueroll.gateway.clients.probe import KINDS
 
 # Each kind's routes for token ids, best first: those that the gateway would use.
 _TOKEN_ROUTES = {"trueroll": [GENERATE]} | {

@@ -14,8 +14,8 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from trueroll.core import ModelError
-from trueroll.core.files import ModelFiles, read_text
 from trueroll.core.versions import needs_transformers, transformers_is_older
+from trueroll.host.model_files import ModelFiles, read_text
 
 # Pairs of tokenizer_class and model_type: transformers picks its rules by both.
 PLAIN_LAYOUTS = frozenset(

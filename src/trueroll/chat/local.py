@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.core import ModelError
-from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
+from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 
 
 def local_tokenizer(model: str | None) -> Tokenizer | None:

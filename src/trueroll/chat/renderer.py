@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trueroll.core import BackendError, OverloadedError, RequestError
-from trueroll.core.worker_process import WorkerEndedError, WorkerProcess
+from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
 
 # For one render.
 CPU_SECONDS = 5.0

@@ -12,8 +12,8 @@ from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.vocabulary import Vocabulary
 from trueroll.chat.warnings import WARNINGS
 from trueroll.core import ModelError, RequestError
-from trueroll.core.files import ModelFiles, read_text
 from trueroll.core.messages import Message, Tools, check_tools, read_messages
+from trueroll.host.model_files import ModelFiles, read_text
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from importlib import import_module
 import typer
 
 from trueroll.core import TruerollError
-from trueroll.core.resources import conserve_address_space, out_of_memory_message
+from trueroll.host.resources import conserve_address_space, out_of_memory_message
 
 COMMANDS = ("collect", "verify", "serve", "audit", "view", "compare", "export", "selftest")
 

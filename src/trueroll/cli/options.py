@@ -163,8 +163,8 @@ async def _open_gateway(
     model: str, flags: EngineFlags, upstreams: UpstreamFlags, serving: bool
 ) -> tuple["Backend", "Tokenizer | None"]:
     from trueroll.chat import Tokenizer
-    from trueroll.core.mask_budget import MaskBudget
-    from trueroll.upstream import PoolLimits, ServedModel, UpstreamPool
+    from trueroll.gateway import PoolLimits, ServedModel, UpstreamPool
+    from trueroll.host.resources import mask_budget
 
     for spec in fields(flags):
         if spec.name not in _GATEWAY_FLAGS and getattr(flags, spec.name) not in (spec.default, []):
@@ -197,5 +197,5 @@ async def _open_gateway(
         ),
         announced=serving,
     )
-    pool.mask_budget = MaskBudget.of(flags.mask_memory_mb)
+    pool.mask_budget = mask_budget(flags.mask_memory_mb)
     return pool, tokenizer

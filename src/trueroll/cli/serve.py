@@ -128,7 +128,7 @@ def _transfer_backend(config: str | None) -> Collective | None:
 
 
 def _control_of(backend: Backend, transfer_backend: Collective | None) -> Control:
-    from trueroll.upstream import UpstreamPool
+    from trueroll.gateway import UpstreamPool
 
     if isinstance(backend, UpstreamPool):
         return backend.control

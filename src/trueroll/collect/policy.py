@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from trueroll.chat import Tokenizer, add_text, next_prompt
+from trueroll.chat.turn import ChatTurn
 from trueroll.collect.options import RunOptions, TaskOptions
 from trueroll.collect.tasks import Task
 from trueroll.collect.timeouts import loop_use
@@ -13,7 +14,6 @@ from trueroll.core import Backend, BackendError, Request, Sample
 from trueroll.core.items import Json, to_chat_tools
 from trueroll.core.messages import read_message
 from trueroll.rollouts import Turn
-from trueroll.turns.chat import ChatTurn
 
 
 class Reply(NamedTuple):

@@ -19,8 +19,8 @@ from typing import Any
 
 from trueroll.collect.calls import Worker, describe, load_object
 from trueroll.collect.timeouts import TimeLimit
-from trueroll.core.resources import usable_cores
-from trueroll.core.worker_process import WorkerEndedError, WorkerProcess
+from trueroll.host.resources import usable_cores
+from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
 
 _MAX_PROCESSES = 32
 _GROW_AFTER = 0.5  # Seconds that a call waits for a free process before another is started.

@@ -96,7 +96,7 @@ class Backend(ABC):
     @cached_property
     def mask_budget(self) -> MaskBudget:
         """Shared with the server in front of this backend."""
-        return MaskBudget.of(None)
+        return MaskBudget()
 
     def stats(self) -> BackendStats:
         return BackendStats()

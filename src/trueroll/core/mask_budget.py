@@ -8,10 +8,8 @@ a reply takes. A finished chat turn's masks count towards --episode-memory-mb in
 """
 
 import threading
-from typing import Self
 
 from trueroll.core.errors import OverloadedError, RequestError
-from trueroll.core.resources import available_memory
 
 
 class MaskBudget:
@@ -21,11 +19,6 @@ class MaskBudget:
         self.limit = limit
         self.used = 0
         self._lock = threading.RLock()  # A finalizer may close an account while this thread holds it.
-
-    @classmethod
-    def of(cls, megabytes: int | None) -> Self:
-        """By default a quarter of the free memory: the KV cache takes up to half."""
-        return cls(megabytes * 2**20 if megabytes else available_memory().free_bytes // 4)
 
     def allowance(self, held: int) -> int:
         """How far an account of this size may take `used`."""

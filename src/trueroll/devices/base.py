@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from trueroll.core import ModelError
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.core.files import ModelFiles
-from trueroll.core.resources import Room, available_memory
 from trueroll.devices.draws import DrawBatch, Draws
 from trueroll.devices.edits import Array
 from trueroll.devices.sampler import Sampler
+from trueroll.host.model_files import ModelFiles
+from trueroll.host.resources import Room, available_memory
 from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors, Sharing
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights

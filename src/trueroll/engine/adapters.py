@@ -8,10 +8,10 @@ from typing import NamedTuple
 from trueroll.control.labels import adapter_label
 from trueroll.core import ModelError, RequestError
 from trueroll.core.errors import UnknownAdapterError
-from trueroll.core.files import ModelFiles
 from trueroll.core.params import refusal
 from trueroll.devices import Model
 from trueroll.engine.group import Weights, WeightsLabel
+from trueroll.host.model_files import ModelFiles
 from trueroll.models.adapter import Adapter
 
 Swap = Callable[[Mapping[Weights, Model]], None]

@@ -16,11 +16,11 @@ from trueroll.control.base import Activity, Control
 from trueroll.control.updates import Step, Update, Updates
 from trueroll.core import ModelError, PauseMode, RequestError
 from trueroll.core.items import Json
-from trueroll.core.resources import out_of_memory_message
 from trueroll.engine.engine import Engine
 from trueroll.engine.loop import NO_WEIGHTS
 from trueroll.engine.transfer.receiver import Receiver, read_safetensors
 from trueroll.engine.transfer.staging import Arrays
+from trueroll.host.resources import out_of_memory_message
 from trueroll.protocols.wire import StatusError
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ equal the guesses. Bits do not depend on the batch, nor draws on the step, so th
 from array import array
 
 from trueroll.engine.group import SampleSequence
-from trueroll.scheduling import Plan, Scheduler
+from trueroll.engine.scheduling import Plan, Scheduler
 
 # Up to this many rows, a step's time goes to reading the weights, and one more row is nearly free.
 FREE_ROWS = 12

@@ -28,7 +28,6 @@ from trueroll.core import (
     Sample,
     SamplingParams,
 )
-from trueroll.core.mask_budget import MaskBudget
 from trueroll.core.params import check_choice, is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
 from trueroll.devices import Batch, Model
@@ -42,16 +41,17 @@ from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
 from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requests
 from trueroll.engine.routing import RoutingPages, routing_shape
+from trueroll.engine.scheduling import Scheduler
 from trueroll.engine.step import ModelRunner
 from trueroll.engine.transfer.buffers import read_buffers, with_buffers
 from trueroll.engine.transfer.staging import StagedUpdate
+from trueroll.host.resources import mask_budget
 from trueroll.models import ModelConfig
 from trueroll.sampling.grammar import GrammarCompiler
 from trueroll.sampling.plugins import Plugin, find_processors
 from trueroll.sampling.processors import Logits, ProcessorConfig
 from trueroll.sampling.state import SamplingSpec
 from trueroll.sampling.thinking import ThinkingBudget
-from trueroll.scheduling import Scheduler
 
 _LOGITS_CHUNK = 128  # Tokens.
 
@@ -125,7 +125,7 @@ class Engine(Backend):
             loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens
         )
         routing = RoutingPages(loaded, capacity.pages.count) if enable_return_routed_experts else None
-        self.mask_budget = MaskBudget.of(mask_memory_mb)
+        self.mask_budget = mask_budget(mask_memory_mb)
         vocab_size = loaded.config.vocab_size
         listed = dict.fromkeys([*loaded.config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None])
         eos_token_ids = tuple(token for token in listed if token is not None and 0 <= token < vocab_size)

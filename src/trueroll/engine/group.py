@@ -16,9 +16,9 @@ from trueroll.chat import TextStream, Tokenizer
 from trueroll.core import Alternatives, BackendInfo, FinishReason, Sample, TruerollError, WeightSpan
 from trueroll.devices import Model, Outputs
 from trueroll.engine.routing import RoutingLog, RoutingPages
+from trueroll.engine.scheduling import Sequence
+from trueroll.engine.scheduling.pages import root_key
 from trueroll.sampling.state import SampleState, SamplingSpec
-from trueroll.scheduling import Sequence
-from trueroll.scheduling.pages import root_key
 
 _Progress = tuple[int, FinishReason | None, int | str | None]  # Output length, finish reason, stop reason.
 

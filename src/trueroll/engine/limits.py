@@ -6,8 +6,8 @@ from typing import Self
 from trueroll.core import ModelError
 from trueroll.core.params import is_integer, refusal
 from trueroll.devices import Model
-from trueroll.scheduling import PagePool, SlotPool, WindowPool
-from trueroll.scheduling.pages import window_span
+from trueroll.engine.scheduling import PagePool, SlotPool, WindowPool
+from trueroll.engine.scheduling.pages import window_span
 
 # In a pool of the default size, the prefix cache takes new memory only up to this many tokens and states.
 _IDLE_TOKENS = 32768

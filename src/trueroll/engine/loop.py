@@ -15,10 +15,10 @@ import numpy as np
 
 from trueroll.control.labels import adapter_label
 from trueroll.core import BackendError, BackendStats, OverloadedError, PauseMode, TruerollError
-from trueroll.core.resources import out_of_memory_message
 from trueroll.devices import Model
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights, WeightsLabel
 from trueroll.engine.step import ModelRunner, StepResult
+from trueroll.host.resources import out_of_memory_message
 from trueroll.sampling.grammar import Matcher
 
 logger = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from trueroll.core import Routing
 from trueroll.devices import Batch, Model
 from trueroll.devices.base import Ints
+from trueroll.engine.scheduling import Sequence
 from trueroll.models import ModelConfig
-from trueroll.scheduling import Sequence
 
 
 def routing_shape(config: ModelConfig) -> tuple[int, int] | None:

@@ -23,9 +23,9 @@ from trueroll.devices.draws import Indices
 from trueroll.engine.drafts import add_drafts
 from trueroll.engine.group import SampleSequence, Weights, WeightsLabel
 from trueroll.engine.routing import RoutingPages
+from trueroll.engine.scheduling import Copy, Plan, Scheduler
 from trueroll.sampling.drawing import DueDraws, draw_tokens, score_prompt
 from trueroll.sampling.plugins import Plugin
-from trueroll.scheduling import Copy, Plan, Scheduler
 
 _Plan = Plan[SampleSequence]
 

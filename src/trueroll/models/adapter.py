@@ -10,7 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from trueroll.core import ModelError
-from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
+from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.checkpoint import Adapters
 from trueroll.models.config import ModelConfig
 from trueroll.models.expert_lora import config_transposes, split_by_expert

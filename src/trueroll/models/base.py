@@ -3,7 +3,7 @@
 from typing import Self
 
 from trueroll.core import ModelError
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 from trueroll.models.adapter import Adapter
 from trueroll.models.checkpoint import Checkpoint, NamedTensors
 from trueroll.models.sharing import Sharing

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from trueroll.core import ModelError
 from trueroll.core.arithmetic import FLOAT32, Arithmetic
-from trueroll.core.files import ADAPTER_CONFIG, ModelFiles
+from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.config import ModelConfig
 from trueroll.models.names import canonical, expert_part, prediction_layers
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes

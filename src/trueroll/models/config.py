@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from trueroll.core import ModelError
 from trueroll.core.arithmetic import BFLOAT16, INT16, Arithmetic
-from trueroll.core.files import ModelFiles
 from trueroll.core.params import refusal
+from trueroll.host.model_files import ModelFiles
 from trueroll.models.families import FAMILIES, MULTIMODAL
 from trueroll.models.reader import Reader
 from trueroll.models.settings import Settings

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from trueroll.core import Grammar, MissingExtraError, RequestError
-from trueroll.core.worker_process import WorkerEndedError, WorkerProcess
+from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
 from trueroll.sampling.workers import Workers
 
 MAX_COMPILE_SECONDS = 5  # Of CPU time.

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from trueroll.chat import ReplyParser
+from trueroll.chat.turn import ChatTurn
 from trueroll.chat.warnings import WARNINGS
 from trueroll.core import Request, RequestError, Sample
 from trueroll.core.messages import read_messages
@@ -15,7 +16,6 @@ from trueroll.protocols.conversation import ConversationRequest
 from trueroll.protocols.openai import ParsedPiece
 from trueroll.protocols.wire import Json
 from trueroll.server.service import Service
-from trueroll.turns.chat import ChatTurn
 
 # A slow template holds its thread for seconds, and asyncio has only a few.
 _RENDERING = ThreadPoolExecutor(64, "trueroll-prompt")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trueroll.chat import TextStream, Tokenizer
+from trueroll.chat.resume import PartialSample, can_resume
+from trueroll.chat.stream import Joiner
 from trueroll.core import Backend, Request, Sample
 from trueroll.server.budget import ReplyBudget
-from trueroll.turns.resume import PartialSample, can_resume
-from trueroll.turns.stream import Joiner
 
 # Aborts in a row with no token, and no pause or update to explain them, before a held sample is given up.
 _FRUITLESS_RESUMPTIONS = 16

@@ -8,6 +8,8 @@ from contextlib import aclosing
 from dataclasses import replace
 
 from trueroll.chat import Tokenizer
+from trueroll.chat.resume import can_resume
+from trueroll.chat.stream import Joiner, Progress
 from trueroll.control.base import Control, GatewayControl
 from trueroll.core import Backend, ContextLengthError, OverloadedError, Request, RequestError
 from trueroll.episodes import Episodes
@@ -16,8 +18,6 @@ from trueroll.server.budget import ReplyBudget
 from trueroll.server.generation import Generation
 from trueroll.server.metrics import Metrics
 from trueroll.server.settings import Settings
-from trueroll.turns.resume import can_resume
-from trueroll.turns.stream import Joiner, Progress
 
 
 class Service:

@@ -16,7 +16,7 @@ from trueroll.train.policy import ExactPolicy
 from trueroll.train.routing import RoutingReplay, replay_routing
 
 if TYPE_CHECKING:
-    from trueroll.train.grpo import GRPOTrainer as GRPOTrainer
+    from trueroll.train.trl.grpo import GRPOTrainer as GRPOTrainer
 
 __all__ = [
     "ExactPolicy",
@@ -36,6 +36,6 @@ def __getattr__(name: str) -> Any:
     # Lazy, since TRL is an extra of its own.
     if name != "GRPOTrainer":
         raise AttributeError(f"module 'trueroll.train' has no attribute {name!r}")
-    from trueroll.train.grpo import GRPOTrainer
+    from trueroll.train.trl.grpo import GRPOTrainer
 
     return GRPOTrainer

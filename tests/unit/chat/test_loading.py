@@ -18,7 +18,7 @@ from trueroll.chat import Tokenizer, next_prompt
 from trueroll.chat.loading import PLAIN_LAYOUTS, read_plain
 from trueroll.cli.options import EngineFlags
 from trueroll.core import ModelError, RequestError
-from trueroll.core.files import ModelFiles
+from trueroll.host.model_files import ModelFiles
 
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 WORDS = [

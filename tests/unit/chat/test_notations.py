@@ -16,10 +16,10 @@ from tokenizers import AddedToken
 from tests.support.chat_models import INFO, TEMPLATES, assistant, call, sample_of, user, write_tokenizer
 from trueroll.chat import ReplyParser, Tokenizer, call_grammar, next_prompt, parse_reply
 from trueroll.chat.codec import MARKER
+from trueroll.chat.turn import ChatTurn
 from trueroll.core import Grammar, Request, SamplingParams
 from trueroll.core.call import ModelCall
 from trueroll.sampling.thinking import ThinkingBudget
-from trueroll.turns.chat import ChatTurn
 
 pytestmark = pytest.mark.slow
 

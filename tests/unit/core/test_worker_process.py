@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from trueroll.core.worker_process import WorkerEndedError, WorkerProcess
+from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
 
 LOOP = "sum(iter(int, 1))"
 
@@ -39,7 +39,7 @@ def test_an_endless_answer_is_ended(program, limit, out_of_time):
 def test_a_fork_that_exits_leaves_its_parents_worker(program):
     code = f"""
 import os, sys
-from trueroll.core.worker_process import WorkerProcess
+from trueroll.host.worker_process import WorkerProcess
 worker = WorkerProcess({str(program)!r})
 if not os.fork():
     sys.exit()

@@ -9,8 +9,8 @@ import pytest
 from tests.support.served import wait_until
 from trueroll.core import RequestError
 from trueroll.core.arithmetic import BFLOAT16
-from trueroll.core.resources import usable_cores
 from trueroll.devices.cpu import Kernels
+from trueroll.host.resources import usable_cores
 
 X = np.random.default_rng(0).standard_normal((64, 96)).astype(np.float32)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from trueroll.core import ModelError, RequestError
-from trueroll.core.resources import Room
 from trueroll.engine.limits import Capacity
+from trueroll.host.resources import Room
 
 PAGE = 64
 

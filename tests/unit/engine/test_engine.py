@@ -13,8 +13,8 @@ from tests.support.tiny import write_tiny_model
 from trueroll import Engine, Request, Sample, SamplingParams
 from trueroll.core import ContextLengthError, Grammar, RequestError
 from trueroll.core.request import CheckedIds
-from trueroll.core.resources import Room
 from trueroll.devices import base
+from trueroll.host.resources import Room
 
 
 @pytest.fixture(scope="module")

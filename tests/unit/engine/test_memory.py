@@ -11,7 +11,7 @@ from tests.support.served import serve_process
 from tests.support.tiny import write_tiny_model
 from trueroll import LogitsProcessor
 from trueroll.core import ModelError, RequestError
-from trueroll.core.resources import available_memory, out_of_memory_message
+from trueroll.host.resources import available_memory, out_of_memory_message
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
 
@@ -134,7 +134,7 @@ def test_running_out_is_known_in_each_librarys_words(error, is_memory):
 
 THREADS = """
 import resource, threading
-from trueroll.core.resources import conserve_address_space
+from trueroll.host.resources import conserve_address_space
 resource.setrlimit(resource.RLIMIT_AS, (2**32, resource.RLIM_INFINITY))
 conserve_address_space()
 threading.stack_size(2**20)

@@ -9,7 +9,7 @@ import pytest
 from tests.support.engines import small_engine
 from trueroll import Request, SamplingParams
 from trueroll.core import Candidate, RequestError
-from trueroll.kernels import Kernels
+from trueroll.devices.cpu import Kernels
 from trueroll.sampling import score_logits
 
 KERNELS = Kernels(threads=1)

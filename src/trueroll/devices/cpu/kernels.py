@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import FLOAT32, INT16, Arithmetic
 from trueroll.core.params import is_integer, refusal
-from trueroll.core.resources import usable_cores
 from trueroll.devices.base import Floats, Ints
 from trueroll.devices.cpu import layers
 from trueroll.devices.cpu.cache import kv_store
@@ -20,6 +19,7 @@ from trueroll.devices.cpu.layers import Matrix as Matrix
 from trueroll.devices.cpu.layers import native as native
 from trueroll.devices.cpu.layers import native_dtype
 from trueroll.devices.draws import DRAW
+from trueroll.host.resources import usable_cores
 from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 
 MAX_THREADS = 1024

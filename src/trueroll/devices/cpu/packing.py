@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.core.resources import require_memory
 from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels, Matrix, weight_memory
+from trueroll.host.resources import require_memory
 from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing
 from trueroll.models.checkpoint import as_array, check_adapters
 from trueroll.models.weights import is_matrix, weight_shapes

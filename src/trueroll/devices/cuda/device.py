@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 from trueroll.core import RequestError
 from trueroll.core.arithmetic import INT16, Arithmetic
 from trueroll.core.params import refusal
-from trueroll.core.resources import DeviceMemoryError, Room, megabytes
 from trueroll.devices.base import Batch, Cache, Device, Model
 from trueroll.devices.cpu.kernels import Kernels, check_heads
 from trueroll.devices.cuda import ops
@@ -24,6 +23,7 @@ from trueroll.devices.cuda.packing import pack_weights
 from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DrawBatch, Draws
+from trueroll.host.resources import DeviceMemoryError, Room, megabytes
 from trueroll.models import Adapters, Checkpoint, DeltaSpec, LayerSpec, MlpSpec, ModelConfig, Sharing, decoder
 from trueroll.models.checkpoint import check_adapters
 

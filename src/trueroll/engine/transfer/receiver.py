@@ -13,10 +13,10 @@ import safetensors
 from trueroll.control.operations import Bucket, Rendezvous
 from trueroll.core import MissingExtraError, ModelError, RequestError
 from trueroll.core.params import refusal
-from trueroll.core.resources import require_memory
 from trueroll.engine.transfer import layout
 from trueroll.engine.transfer.literals import tensors_by_dtype
 from trueroll.engine.transfer.staging import Arrays
+from trueroll.host.resources import require_memory
 
 if TYPE_CHECKING:
     from trueroll.engine.transfer.groups import Group

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.core import ModelError
-from trueroll.core.resources import require_memory
+from trueroll.host.resources import require_memory
 from trueroll.models import NamedTensors
 from trueroll.models.checkpoint import as_array, check_tensor
 

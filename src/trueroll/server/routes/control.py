@@ -16,7 +16,7 @@ from starlette.responses import PlainTextResponse, Response
 from trueroll.control import bodies, routes
 from trueroll.control import operations as op
 from trueroll.control.base import GatewayControl
-from trueroll.core.resources import available_memory
+from trueroll.host.resources import available_memory
 from trueroll.protocols import sglang, vllm
 from trueroll.protocols.wire import Fault, Json, StatusError, not_overflow
 from trueroll.server.body import read_bytes

@@ -10,6 +10,7 @@ from fastapi import APIRouter
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from trueroll.chat.stream import Progress
 from trueroll.core import Request
 from trueroll.protocols import anthropic, vllm
 from trueroll.protocols.chat_completions import ChatRequest
@@ -22,7 +23,6 @@ from trueroll.server.chat import ServedTurn
 from trueroll.server.episode_ids import EPISODE, episode_id
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
 from trueroll.server.service import Service
-from trueroll.turns.stream import Progress
 
 openai_router = protocol_router(vllm.error_body)
 anthropic_router = protocol_router(anthropic.error_body)

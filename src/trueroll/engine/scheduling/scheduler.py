@@ -1,0 +1,228 @@
+"""Continuous batching. Prefill, decode and scoring are one thing: tokens whose KV is not computed yet.
+
+    plan = scheduler.plan()
+    ...  # Copy pages, run the model, append the drawn tokens to their sequences.
+    scheduler.commit(plan, finished)
+
+A group of n samples starts as one sequence, the parent. With n = 3, a prompt of 10 tokens and pages of 4:
+
+    step 1   The parent prefills into pages [a b c], and goes back to the queue, holding them.
+    step 2   Two forks leave it, with [a b d] and [a b e]: full pages are shared, and c is copied. The parent
+             goes last, as the third sample. All three draw from the parent's last output, and feed nothing.
+    step 3   Each feeds the token that it drew.
+
+Where room is short, the forks leave over several steps, and the prompt is still computed only once.
+
+No load can livelock: the first running sequence is never preempted, and gets a token in every step in which
+it is not `blocked`.
+"""
+
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Callable, Collection
+from itertools import count
+from operator import attrgetter
+from typing import Generic
+
+from trueroll.engine.scheduling.memory import CacheManager
+from trueroll.engine.scheduling.pages import PagePool, SlotPool, WindowPool
+from trueroll.engine.scheduling.plan import Copy, Plan, S
+
+_order = attrgetter("order")
+
+
+class Scheduler(Generic[S]):
+    """Each pool must hold what the longest sequence needs and one more, for a parent that waits to fork."""
+
+    def __init__(
+        self,
+        pool: PagePool,
+        *,
+        windows: WindowPool | None = None,
+        slots: SlotPool | None = None,
+        max_seqs: int,
+        max_tokens: int,
+        prefix_caching: bool = True,
+    ) -> None:
+        self.pool, self.windows, self.slots = pool, windows, slots
+        self.running: list[S] = []  # Both are sorted by order.
+        self.waiting: list[S] = []  # Of these, only a parent whose prompt is computed holds pages.
+        self.preemptions = 0
+        self._memory = CacheManager(pool, windows, slots, prefix_caching)
+        self._max_running = min(max_seqs, max_tokens)  # So that every running sequence runs in every step.
+        self._max_tokens = max_tokens
+        self._page_size = pool.page_size
+        self._arrivals = count()
+
+    def has_work(self) -> bool:
+        return bool(self.running or self.waiting)
+
+    def add(self, sequence: S) -> None:
+        sequence.order = sequence.order._replace(arrival=next(self._arrivals))
+        insort(self.waiting, sequence, key=_order)
+
+    def remove(self, sequence: S) -> None:
+        """Between steps only. Its full pages stay in the prefix cache."""
+        self._unlist(sequence)
+        self._memory.release(sequence)
+
+    def preempt(self, sequence: S) -> None:
+        """It gives up its pages, and will compute its KV again."""
+        self.preemptions += 1
+        self._requeue(sequence)
+
+    def plan(self) -> Plan[S]:
+        plan: Plan[S] = Plan()
+        self._grow_running()
+        self._feed(plan, [sequence for sequence in self.running if not sequence.blocked], self._max_tokens)
+        self._start_waiting(plan, self._max_tokens - sum(plan.counts))
+        return plan
+
+    def speculate(self, plan: Plan[S], at: int, draft: "array[int]") -> int:
+        """Let a decoding sequence also feed as much of `draft` as spare pages hold. Returns how much."""
+        assert not self.slots, "a state cannot take back a wrong guess"
+        draft = draft[: self._max_tokens - sum(plan.counts)]
+        draft = draft[: self._memory.reserve_drafts(plan.sequences[at], len(draft), self.running)]
+        if draft:
+            plan.drafts[at] = draft
+            plan.counts[at] += len(draft)
+            plan.outputs[at] += len(draft)
+        return len(draft)
+
+    def commit(self, plan: Plan[S], finished: Collection[S] = ()) -> list[Copy]:
+        """The plan has run, and each accepted token has been appended to its sequence.
+
+        Returns the snapshots of states that it has put in the prefix cache. Copy them before anything runs.
+        """
+        ends = [start + fed for start, fed in zip(plan.starts, plan.counts, strict=True)]
+        for at in plan.drafts:  # The KV of a wrong draft token, and of all after it, will be written again.
+            ends[at] = len(plan.sequences[at].tokens) - 1
+        for sequence, end in zip(plan.sequences, ends, strict=True):
+            sequence.num_computed = end
+            if end > sequence.logits_from:
+                sequence.logits_from = end
+            if sequence.pending_forks and end == len(sequence.tokens):
+                self._unlist(sequence)
+                insort(self.waiting, sequence, key=_order)
+        self._memory.slide_windows(plan)
+        snapshots = self._memory.prefixes.take_snapshots(plan.sequences)
+        for sequence in finished:
+            self._memory.prefixes.publish_end(sequence)
+            self.remove(sequence)
+        return snapshots
+
+    def invalidate(self, *, keep_running: bool = False, only: Callable[[S], bool] | None = None) -> None:
+        """The weights have changed. With `keep_running`, sequences that are decoding go on from old KV.
+
+        If they have changed for some sequences `only`, the prefix cache stays: give those new root keys.
+        """
+        for sequence in filter(only, [*self.running, *self._waiting_parents()]):
+            is_decoding = sequence.num_computed == len(sequence.tokens) - 1 and not sequence.pending_forks
+            if keep_running and is_decoding:
+                sequence.has_stale_kv = True
+            else:
+                self._requeue(sequence)
+        if only is None:
+            self.clear_cache()
+
+    def clear_cache(self) -> None:
+        self._memory.prefixes.clear()
+
+    def check_invariants(self) -> None:
+        self._memory.check_invariants(self.running + self.waiting)
+        assert len(self.running) <= self._max_running
+        assert self.running == sorted(self.running, key=_order)
+        assert self.waiting == sorted(self.waiting, key=_order)
+        assert all(parent.num_computed == len(parent.tokens) for parent in self._waiting_parents())
+        assert all(one.num_computed <= one.logits_from for one in self.running + self.waiting)
+
+    # The three parts of a plan.
+
+    def _grow_running(self) -> None:
+        """Give each running sequence the pages for its next token, preempting others if need be."""
+        size = self._page_size
+        for sequence in [one for one in self.running if len(one.tokens) > len(one.pages) * size]:
+            self._grow(sequence, self.pool, sequence.pages)
+        if self.windows:
+            for sequence in [one for one in self.running if one.num_computed == len(one.window_pages) * size]:
+                self._grow(sequence, self.windows, sequence.window_pages)
+
+    def _feed(self, plan: Plan[S], sequences: list[S], token_budget: int) -> None:
+        """Each gets one token, and what is left of the budget goes to prefills, in order."""
+        spare, size = token_budget - len(sequences), self._page_size
+        plan.sequences += sequences
+        for sequence in sequences:
+            start = sequence.num_computed
+            end = len(sequence.tokens)
+            if end > start + 1:
+                end = self._memory.reserve_chunk(sequence, min(end, start + 1 + spare))
+                spare -= end - start - 1
+            plan.starts.append(start)
+            plan.counts.append(end - start)
+            plan.outputs.append(end - sequence.logits_from if end > sequence.logits_from else 0)
+            if end // size > sequence.num_published:
+                self._memory.prefixes.publish_planned(sequence, end // size)
+
+    def _start_waiting(self, plan: Plan[S], token_budget: int) -> None:
+        while self.waiting and len(self.running) < self._max_running:
+            head = self.waiting[0]
+            if head.pages and self._memory.can_fork(head, self.running):
+                self._fork_next(plan, head)
+            elif not head.pages and token_budget and self._memory.admit(head, self.running, plan.copies):
+                insort(self.running, self.waiting.pop(0), key=_order)
+                self._feed(plan, [head], token_budget)
+                token_budget -= plan.counts[-1]
+            elif self.running:
+                break
+            else:  # Nothing runs, so it is waiting parents that hold the pages.
+                self.preempt(self._waiting_parents()[-1])
+
+    # Forks and preemption.
+
+    def _grow(self, sequence: S, pool: PagePool, table: "array[int]") -> None:
+        while sequence.pages and not pool.available:
+            self.preempt(self._choose_victim())
+        if sequence.pages:  # Else it has been a victim itself.
+            table.append(pool.allocate())
+
+    def _fork_next(self, plan: Plan[S], parent: S) -> None:
+        """Start the next sample of a group whose prompt is computed."""
+        if parent.pending_forks:
+            index = parent.order.index_in_group - parent.pending_forks
+            parent.pending_forks -= 1
+            sample = parent.fork(index)
+            sample.order = parent.order._replace(index_in_group=index)
+            sample.num_computed = sample.logits_from = parent.num_computed
+            sample.num_cached, sample.num_published = parent.num_cached, parent.num_published
+            sample.page_keys = parent.page_keys[:]
+            self._memory.fork(parent, sample, plan.copies)
+        else:
+            sample = self.waiting.pop(0)  # The parent itself.
+        insort(self.running, sample, key=_order)
+        plan.forked.append(sample)
+
+    def _choose_victim(self) -> S:
+        """Of the sequences that hold pages, the last in order."""
+        parents = self._waiting_parents()
+        if len(self.running) == 1:
+            return parents[-1]
+        last = self.running[-1]
+        # A parent outlasts its own forks: to drop it would free one page and cost a prefill.
+        if parents and parents[-1].order > last.order and parents[-1].order.arrival != last.order.arrival:
+            return parents[-1]
+        return last
+
+    def _waiting_parents(self) -> list[S]:
+        return [sequence for sequence in self.waiting if sequence.pages]
+
+    def _requeue(self, sequence: S) -> None:
+        self.remove(sequence)
+        # A parent has had its last logits, but its forks will need them again.
+        sequence.logits_from = min(sequence.logits_from, len(sequence.tokens) - 1)
+        insort(self.waiting, sequence, key=_order)
+
+    def _unlist(self, sequence: S) -> None:
+        for queue in (self.running, self.waiting):
+            at = bisect_left(queue, sequence.order, key=_order)
+            if at < len(queue) and queue[at] is sequence:
+                del queue[at]

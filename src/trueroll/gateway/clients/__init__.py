@@ -1,0 +1,1 @@
+"""One client for each dialect that an upstream speaks, and what an upstream is probed for."""

@@ -1,0 +1,175 @@
+"""vLLM's two routes for token ids: /inference/v1/generate, and /v1/completions where that is off."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import orjson
+
+from trueroll.core import Alternatives, Candidate, Grammar, Request, RequestError, SamplingParams
+from trueroll.gateway.clients.base import Client, given
+from trueroll.gateway.clients.dialects import COMPLETIONS, GENERATE, RETURN_IDS
+from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, named_id, ranked
+
+_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
+_LARGEST_BIAS = 100  # Its OpenAI routes clamp a larger one.
+
+
+class VllmClient(Client):
+    kind = "vllm"
+    dialect = GENERATE
+
+    def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
+        params = request.params
+        yield "temperature", 0 < params.temperature < _LOWEST_TEMPERATURE
+        yield "logprob_token_ids", params.logprob_token_ids  # Its replies cut that list short.
+        yield "return_mask_logprobs", params.return_mask_logprobs
+
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if self.profile.masks_need_top_k and not request.params.has_filter(self.profile.vocab_size):
+            raise RequestError(
+                "The upstream runs with --return-sampling-mask, and with no filter each mask would be the "
+                "whole vocabulary. Set top_k or top_p, or start the upstream without that flag.",
+                "top_k",
+            )
+
+    def settings(self, reply: UpstreamReply) -> dict[str, Any]:
+        params = reply.request.params
+        settings = super().settings(reply) | given(allowed_token_ids=params.allowed_token_ids)
+        if self.profile.masks_need_top_k:  # Such a server refuses "greedy" and "off", but not their equals.
+            settings["top_k"] = self.top_k(params) or self.profile.vocab_size
+            if params.greedy:
+                settings |= {"temperature": 1.0, "top_k": 1}
+        return settings
+
+    def envelope(self, request: Request) -> dict[str, Any]:
+        """The top-level fields that all of vLLM's routes share."""
+        return {"model": request.lora_name or self.profile.model} | given(
+            cache_salt=request.cache_salt, priority=request.priority or None
+        )
+
+    def body(self, reply: UpstreamReply) -> dict[str, Any]:
+        request, params = reply.request, reply.request.params
+        settings = self.settings(reply) | vllm_extras(params, "extra_args")
+        body = self.dialect.body(request.prompt_ids, settings, params.logprobs or 0)
+        return body | self.envelope(request) | streamed(params)
+
+    def read(self, event: dict[str, Any], reply: UpstreamReply) -> None:
+        reply.check_prompt(event.get("prompt_token_ids"))
+        for choice in event["choices"]:
+            entries = (choice.get("logprobs") or {}).get("content") or []
+            add_entries(reply, choice.get("token_ids") or [], entries, choice.get("sampling_mask"))
+            read_ending(reply, choice, event)
+        reply.check_usage(event.get("usage"))
+
+
+class CompletionsClient(VllmClient):
+    dialect = COMPLETIONS
+
+    def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
+        yield from super().unsupported(request)
+        yield "logit_bias", any(abs(bias) > _LARGEST_BIAS for bias in request.params.logit_bias.values())
+
+    def envelope(self, request: Request) -> dict[str, Any]:
+        return super().envelope(request) | RETURN_IDS | {"return_weight_versions": True}
+
+    def body(self, reply: UpstreamReply) -> dict[str, Any]:
+        request, params = reply.request, reply.request.params
+        settings = self.settings(reply) | vllm_extras(params, "vllm_xargs")
+        body = self.dialect.body(request.prompt_ids, settings, params.logprobs or 0)
+        # This route's streams lack routed experts.
+        return body | self.envelope(request) | streamed(params, whole=request.return_routed_experts)
+
+    def read(self, event: dict[str, Any], reply: UpstreamReply) -> None:
+        for choice in event["choices"]:
+            reply.check_prompt(choice.get("prompt_token_ids"))
+            scores = choice.get("logprobs") or {}
+            ids = choice.get("token_ids")
+            if ids is None:  # Before return_token_ids, vLLM named ids only here.
+                ids = [named_id(token) for token in scores.get("tokens") or ()]
+            add_completion(reply, ids, scores)
+            read_ending(reply, choice, choice)
+        reply.check_usage(event.get("usage"))
+
+
+def streamed(params: SamplingParams, *, whole: bool = False) -> dict[str, Any]:
+    """Streams save the ids so far when an upstream dies, but carry no prompt logprobs."""
+    if whole or params.prompt_logprobs is not None:
+        return {"stream": False}
+    return {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def vllm_extras(params: SamplingParams, name_of_extra_args: str) -> dict[str, Any]:
+    return given(
+        prompt_logprobs=params.prompt_logprobs,
+        structured_outputs=params.grammar and structured_output(params.grammar),
+        **{name_of_extra_args: dict(params.extra_args or {})},
+    )
+
+
+def structured_output(grammar: Grammar) -> dict[str, Any]:
+    if grammar.kind in ("regex", "lark"):
+        return {"regex" if grammar.kind == "regex" else "grammar": grammar.spec}
+    try:
+        return {"choice" if grammar.kind == "choice" else "json": orjson.loads(grammar.spec)}
+    except orjson.JSONDecodeError as error:
+        raise RequestError(f"The {grammar.kind} grammar is not JSON: {error}.", "grammar") from None
+
+
+def add_entries(reply: UpstreamReply, ids: Any, entries: list[dict[str, Any]], rows: Any = None) -> None:
+    """Tokens with logprobs in the shape of the chat and generate routes."""
+    for token, entry in zip(ids, entries, strict=False):
+        if entry.get("token_id") != token and _has_id(entry) and entry_id(entry) != token:
+            raise MalformedError("has logprobs for other tokens than its output ids")
+    reply.add(ids, [entry["logprob"] for entry in entries], rows)
+    if (count := reply.request.params.logprobs) is not None:
+        for token, entry in zip(ids, entries, strict=True):
+            top = entry.get("top_logprobs") if count else None
+            others = [_candidate(entry_id(one), one) for one in top or ()]
+            reply.alternatives.append(ranked(_candidate(token, entry), others, count))
+
+
+def add_completion(reply: UpstreamReply, ids: Any, scores: Mapping[str, Any]) -> None:
+    """Tokens with logprobs in the shape of /v1/completions."""
+    logprobs = scores.get("token_logprobs") or []
+    reply.add(ids, logprobs)
+    if (count := reply.request.params.logprobs) is not None:
+        for position, (token, logprob) in enumerate(zip(ids, logprobs, strict=True)):
+            top = scores["top_logprobs"][position] if count else {}
+            others = [candidate(named_id(name), value) for name, value in top.items()]
+            reply.alternatives.append(ranked(candidate(token, logprob), others, count))
+
+
+def read_ending(reply: UpstreamReply, choice: Mapping[str, Any], prompt_scores: Mapping[str, Any]) -> None:
+    if not (reason := choice.get("finish_reason")):
+        return
+    request = reply.request
+    if (count := request.params.prompt_logprobs) is not None and reason != "abort":
+        prompt, start = reply.prompt_ids or request.prompt_ids, request.params.prompt_logprobs_start
+        reply.prompt_logprobs = [
+            _prompt_position(token, scores, count) if position > start else None
+            for position, (token, scores) in enumerate(
+                zip(prompt, prompt_scores["prompt_logprobs"], strict=True)
+            )
+        ]
+    reply.set_spans(choice.get("weight_versions"))
+    reply.routed_experts = choice.get("routed_experts")
+    reply.finish(reason, choice.get("stop_reason"))
+
+
+def entry_id(entry: Mapping[str, Any]) -> int:
+    """Newer servers send an integer, older ones "token_id:N"."""
+    return entry["token_id"] if "token_id" in entry else named_id(entry["token"])
+
+
+def _has_id(entry: Mapping[str, Any]) -> bool:
+    return "token_id" in entry or entry.get("token", "").startswith("token_id:")
+
+
+def _candidate(token: int, scores: Mapping[str, Any]) -> Candidate:
+    return candidate(token, scores["logprob"], scores.get("rank"))
+
+
+def _prompt_position(token: int, scores: Mapping[str, Any], count: int) -> Alternatives:
+    others = [_candidate(int(name), one) for name, one in scores.items()]
+    return ranked(_candidate(token, scores[str(token)]), others, count)

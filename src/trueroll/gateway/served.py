@@ -1,0 +1,72 @@
+"""What a gateway knows of the model that its upstreams run. No weights, and any architecture."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from trueroll.chat import Tokenizer
+from trueroll.core import ModelError
+from trueroll.core.params import is_integer
+from trueroll.host.model_files import ModelFiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    name: str
+    vocab_size: int
+    eos_token_ids: tuple[int, ...] = ()
+    max_model_len: int | None = None  # For upstreams that state no limit of their own.
+    tokenizer: Tokenizer | None = None
+    routing_shape: tuple[int, int] | None = None  # (layers, k): SGLang sends routed experts without it.
+    # What a whole model has at least, for telling half an update. 0 if the config does not say.
+    num_layers: int = 0
+    num_outer_tensors: int = 0  # The embeddings, the last norm and, unless it is tied, the head.
+
+    @classmethod
+    def load(cls, model: str, tokenizer: Tokenizer | None = None, trust_remote_code: bool = False) -> Self:
+        files = ModelFiles(model).of_base()
+        config = files.read_json("config.json", required=True)
+        if isinstance(text_config := config.get("text_config"), dict):  # A multimodal model's language part.
+            config |= {key: value for key, value in text_config.items() if value is not None}
+        if config.get("vocab_size") is None:
+            config |= _from_transformers(files, trust_remote_code)
+        if not is_integer(config["vocab_size"]) or config["vocab_size"] < 1:
+            raise ModelError(f"The config.json of {model!r} gives no vocab_size. Add the model's own.")
+        eos = files.stated_eos_ids()
+        if tokenizer and tokenizer.eos_token_id is not None:
+            eos.add(tokenizer.eos_token_id)
+        positions = config.get("max_position_embeddings")
+        is_moe = is_integer(config.get("num_hidden_layers")) and is_integer(config.get("num_experts_per_tok"))
+        return cls(
+            name=model,
+            vocab_size=config["vocab_size"],
+            eos_token_ids=tuple(sorted(eos)),
+            max_model_len=positions if is_integer(positions) else None,
+            tokenizer=tokenizer,
+            routing_shape=(config["num_hidden_layers"], config["num_experts_per_tok"]) if is_moe else None,
+            num_layers=config["num_hidden_layers"] if is_integer(config.get("num_hidden_layers")) else 0,
+            num_outer_tensors=3 if config.get("tie_word_embeddings") is False else 2,
+        )
+
+
+def _from_transformers(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
+    """A config may leave out its class's defaults, and nest its language model under any name."""
+    from transformers import AutoConfig
+
+    try:
+        with files.in_utf8() as source:
+            config = AutoConfig.from_pretrained(
+                source, revision=files.revision, trust_remote_code=trust_remote_code
+            )
+        text_config = config.get_text_config(decoder=True)
+    except Exception as error:  # Each config class checks its own fields.
+        needs_code = "trust_remote_code" in str(error)
+        remedy = "Add the model's own" + (
+            ", or give --trust-remote-code to run its code" if needs_code else ""
+        )
+        reason = str(error).strip().partition("\n")[0][:200]
+        raise ModelError(
+            f"The config.json of {files.name!r} gives no vocab_size, and transformers cannot read it "
+            f"({reason}). {remedy}."
+        ) from None
+    names = ("vocab_size", "max_position_embeddings", "num_hidden_layers", "num_experts_per_tok")
+    return {name: getattr(text_config, name, None) for name in names}
