@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,10 +59,6 @@ class Recorder:
         items = {"context": turn.context, "items": turn.items, "tools": turn.tools}
         parts = {"tokens": token_fields(turn), "entry": replay_entry(turn), "common": origin(turn)}
         self._note(self._path(episode), {"format": FORMAT, "episode": episode, "turn": parts | items})
-
-    def set_reward(self, episode: str, reward: float | None, extra: Mapping[str, Any] | None = None) -> None:
-        """The last call counts. `extra` are further keys for the episode's rows."""
-        self.set_score(episode, Score(reward, extra or {}))
 
     def set_score(self, episode: str, score: Score) -> None:
         """For an open episode. The last call counts."""

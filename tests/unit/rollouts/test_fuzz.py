@@ -33,6 +33,7 @@ from trueroll.core import TruerollError
 from trueroll.core.items import TOKEN_FIELDS
 from trueroll.rollouts import Recorder, read_rollouts
 from trueroll.rollouts.parquet import write_parquet
+from trueroll.rollouts.score import Score
 from trueroll.viewer.page import Source, write_page
 
 FILES = int(os.environ.get("TRUEROLL_FUZZ", "40"))
@@ -199,7 +200,7 @@ def test_journals_of_open_episodes(tmp_path):
     with Recorder(tmp_path / "whole.jsonl") as recorder:
         recorder.add_turn("e", first := turn_after(None, 0))
         recorder.add_turn("e", turn_after(first, 1))
-        recorder.set_reward("e", 1.0, {"note": "n"})
+        recorder.set_score("e", Score(1.0, {"note": "n"}))
         [entries] = map(read_jsonl, tmp_path.glob("*.open/*"))
 
     def journals(chance):

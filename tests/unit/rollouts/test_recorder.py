@@ -7,6 +7,7 @@ import pytest
 from tests.support.turns import turn_after
 from trueroll.core import DataError
 from trueroll.rollouts import Recorder, read_rollouts
+from trueroll.rollouts.score import Score
 
 
 def recorded(path):
@@ -37,7 +38,7 @@ def test_at_every_moment_of_a_kill_no_answered_turn_is_lost_or_doubled(tmp_path,
             for episode, turn in [("a", root), ("../b", root), *(("a", turn_after(root, n)) for n in (1, 2))]:
                 recorder.add_turn(episode, turn)
                 answered.append((episode, turn.id))
-            recorder.set_reward("a", 0.5, {"note": "n"})
+            recorder.set_score("a", Score(0.5, {"note": "n"}))
             rows = recorder.finish("a")
     assert [(row["reward"], row["note"]) for row in rows] == [(0.5, "n")] * 2
     assert (recorded(path), os.listdir(path.parent)) == (sorted(answered), ["r.jsonl"])
