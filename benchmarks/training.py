@@ -202,9 +202,9 @@ def ratios(quick):
     for lora in (False, True):
         model, found = load(lora=lora), defaultdict(list)
         print(f"Trainer against sampler, {steps} steps on {'LoRA' if lora else 'all weights'}:")
-        policy = ExactPolicy(model)
+        policy = ExactPolicy(model, "bfloat16")
         optimiser = torch.optim.AdamW(model.parameters(), 1e-4 if lora else 1e-5, fused=True)
-        with Engine(MODEL) as engine:
+        with Engine(MODEL, dtype="bfloat16") as engine:
             for step in range(steps):
                 batches = conversations(engine, step, count, length)
                 if not step:  # Only now do the master weights equal their bfloat16 roundings.
