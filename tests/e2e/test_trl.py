@@ -1,5 +1,7 @@
 """TRL's own training loop, through the subclass. It overrides private methods, so this pins the release."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import trl
@@ -15,6 +17,7 @@ from trueroll import Engine
 from trueroll.core import (
     BackendError,
     DataError,
+    Grammar,
     MissingExtraError,
     ModelError,
     Request,
@@ -22,7 +25,7 @@ from trueroll.core import (
     SamplingParams,
 )
 from trueroll.sampling.vllm_slots import SlotProcessor
-from trueroll.train import GRPOTrainer, RolloutBatch
+from trueroll.train import ExactPolicy, GRPOTrainer, RolloutBatch
 from trueroll.train.trl.generation_kwargs import sampling_settings
 from trueroll.train.trl.remote import RemoteEngine
 
@@ -65,7 +68,8 @@ def build(tiny_chat_model, tmp_path, monkeypatch):
 
     yield build
     for trainer in trainers:
-        trainer.engine.close()
+        if isinstance(trainer.engine, Engine):
+            trainer.engine.close()
 
 
 def logged(trainer, name):
@@ -253,24 +257,58 @@ def test_generation_kwargs_end_a_sample_where_their_own_library_would(given, sto
     assert (set(settings["stop_token_ids"]), settings["ignore_eos"]) == (stops, True)
 
 
-def test_a_server_that_samples_from_other_weights_or_edits_logits_is_refused(tiny_chat_model):
-    def connect(server):
-        return RemoteEngine(server.url, str(tiny_chat_model), needs_text=False, timeout=60)
+def connect(server, model, needs_text=False):
+    return RemoteEngine(server.url, str(model), needs_text=needs_text, timeout=60)
 
+
+def test_a_second_run_against_one_server_is_exact(build, tiny_chat_model):
+    with Engine(tiny_chat_model, threads=1) as engine, serving(engine) as server:
+        config = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url, "max_steps": 2}
+        for seed, label in ((1, "2"), (2, "2+1")):
+            trainer, _ = build(config | {"seed": seed})
+            trainer.train()
+            assert logged(trainer, "trueroll/exact_fraction") == [1, 1]
+            assert engine.info.weight_version == label
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"temperature": 0},
+        {"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.3, "min_tokens": 3, "logit_bias": {7: 2.5}},
+        {"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.3, "convention": "sglang"},
+        {"grammar": Grammar("regex", "[a-d]{12}"), "stop": ["b"]},
+    ],
+)
+def test_a_server_gives_the_samples_of_the_embedded_engine(tiny_chat_model, settings):
+    params = SamplingParams(n=3, max_tokens=8, seed=5, logprobs_mode="processed_logprobs", **settings)
+    requests = [Request([1, 5], params, sample_index=2), Request([9], params)]
+    with Engine(tiny_chat_model, threads=1) as engine, serving(engine) as server:
+        remote = connect(server, tiny_chat_model, needs_text=True)
+        assert remote.eos_token_ids == engine.info.eos_token_ids
+        for theirs, ours in zip(remote.generate(requests, "default"), engine.generate(requests), strict=True):
+            spans = [span._replace(fingerprint=None) for span in ours.weight_versions]
+            assert theirs == replace(ours, weight_versions=spans, cached_tokens=theirs.cached_tokens)
+
+
+def test_a_server_that_samples_from_other_weights_or_edits_logits_is_refused(tiny_chat_model):
     requests = [Request([1, 5], SamplingParams(max_tokens=2, top_k=3, logprobs_mode="processed_logprobs"))]
-    with Engine(tiny_chat_model, threads=1) as engine, serving(engine, return_sampling_mask=True) as server:
-        remote = connect(server)
-        remote.weight_version = "default"
-        assert len(remote.generate(requests)) == 1
-        server.post("/update_weight_version", {"new_version": "theirs"})
-        with pytest.raises(BackendError, match="'theirs', and was last sent 'default'"):
-            remote.generate(requests)
+    weights = ExactPolicy(AutoModelForCausalLM.from_pretrained(tiny_chat_model)).merged_weights()
+    others = {name: tensor * 2 for name, tensor in weights.items()}
+    with Engine(tiny_chat_model, threads=1) as engine, serving(engine) as server:
+        remote = connect(server, tiny_chat_model)
+        assert remote.update_weights(weights, "0") == "0"
+        assert len(remote.generate(requests, "0")) == 1
+        assert connect(server, tiny_chat_model).update_weights(others, "0") == "0+1"
+        with pytest.raises(BackendError, match=r"'0\+1', and was last sent '0'"):
+            remote.generate(requests, "0")
     with (
         Engine(tiny_chat_model, threads=1, logits_processors=[Unchanged]) as engine,
-        serving(engine, return_sampling_mask=True) as server,
+        serving(engine) as server,
         pytest.raises(RequestError, match="logits processors"),
     ):
-        connect(server)
+        connect(server, tiny_chat_model)
 
 
 class Unchanged(SlotProcessor):

@@ -9,5 +9,5 @@ CASES = ["ddp", "ddp-lora", "ddp-lora-server", "fsdp-turns", "fsdp-lora", "fsdp-
 def test_two_ranks_draw_and_learn_what_one_does(tiny_chat_model, tmp_path, monkeypatch):
     for name, value in QUIET.items():
         monkeypatch.setenv(name, value)
-    with serve_process(tiny_chat_model, "--dtype", "int16", "--return-sampling-mask") as (_, http, _):
+    with serve_process(tiny_chat_model, "--dtype", "int16") as (_, http, _):
         check_two_ranks_against_one(tiny_chat_model, tmp_path, CASES, str(http.base_url))

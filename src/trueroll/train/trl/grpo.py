@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from trueroll.control.labels import version_asked_for
 from trueroll.core import (
     DataError,
     Grammar,
@@ -133,6 +132,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         # By mode, since an evaluation may come between two steps on one generation.
         self._samples: dict[bool, dict[int, Sample]] = {True: {}, False: {}}
         self._seeds: dict[bool, tuple[int, np.random.Generator]] = {}
+        self._synced = (-1, "")  # The step whose weights the sampler holds, and its label for them.
         if not self.is_fsdp_enabled:  # There, only the first rank may have loaded the weights yet.
             self._sync()
 
@@ -150,9 +150,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         settings = [replace(self.sampling_params, n=part.n, seed=part.seed) for part in parts]
         requests = to_requests([part.prompt for part in parts], settings, self.engine.tokenizer)
         pairs = zip(requests, parts, strict=True)
-        return self.engine.generate(
-            [replace(request, sample_index=part.sample_index) for request, part in pairs]
-        )
+        requests = [replace(request, sample_index=part.sample_index) for request, part in pairs]
+        if isinstance(self.engine, Engine):
+            return self.engine.generate(requests)
+        return self.engine.generate(requests, label=self._synced[1])
 
     def rollout_output(self, conversations: Sequence[Sample | Sequence[Sample]]) -> dict[str, Any]:
         """What a `rollout_func` returns, from each row's samples. Each turn must extend the one before."""
@@ -216,16 +217,15 @@ class GRPOTrainer(trl.GRPOTrainer):
         return [[ticket] for _ in sample.token_ids]
 
     def _sync(self) -> None:
-        step = str(self.state.global_step)
+        step = self.state.global_step
         if isinstance(self.engine, Engine):
-            self.policy.sync(self.engine, version=step)
+            self.policy.sync(self.engine, version=str(step))
+            self._synced = step, self.engine.info.weight_version
             return
         weights = self.policy.merged_weights()  # On every rank, as it gathers shards.
         self.accelerator.wait_for_everyone()
-        if self.accelerator.is_main_process:
-            self.engine.update_weights(weights, step)
-        self.engine.weight_version = step
-        self.accelerator.wait_for_everyone()
+        label = self.engine.update_weights(weights, str(step)) if self.accelerator.is_main_process else None
+        self._synced = step, self._ranks.from_first(label)
 
     def _together(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._ranks.together(self._step_seeds()):
@@ -304,9 +304,8 @@ class GRPOTrainer(trl.GRPOTrainer):
                     values.new_zeros(tickets.shape).masked_scatter(tickets < -1, values[batch.loss_mask])
                 )
             # Only the loss asks for entropy, and only before an update can it equal the sampler.
-            if compute_entropy and version_asked_for(rows[0][0].weight_versions[0].version) == str(
-                self.state.global_step
-            ):
+            label = rows[0][0].weight_versions[0].version
+            if compute_entropy and (self.state.global_step, label) == self._synced:
                 found = mismatch(scores.logprobs, batch)
                 metrics = self._metrics["train" if self.model.training else "eval"]
                 metrics["trueroll/exact_fraction"].append(found.exact_fraction)

@@ -41,14 +41,18 @@ class Ranks:
             return self._own_parts(self._gather(list(prompts)), self._rank, seeds)
         return self._own_parts([prompts], 0, seeds)
 
-    def _gather(self, prompts: list[Any] | None) -> list[Any]:
-        """None stands for a rank that has finished."""
-        asked: list[Any] = [None] * self._size
-        dist.all_gather_object(asked, prompts)
-        return asked
+    def from_first(self, value: Any) -> Any:
+        """The first rank's value. All ranks call it, and wait for each other."""
+        return self._gather(value)[0] if self._size > 1 else value
+
+    def _gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self._size
+        dist.all_gather_object(values, value)
+        return values
 
     @staticmethod
     def _own_parts(asked: Sequence[Any], rank: int, seeds: np.random.Generator) -> list[GroupPart]:
+        """`asked` holds each rank's prompts, or None for a rank that has finished."""
         rows = [(prompt, owner) for owner, prompts in enumerate(asked) for prompt in prompts or ()]
         parts = []
         for prompt, group in groupby(rows, key=lambda row: row[0]):

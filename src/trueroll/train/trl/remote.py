@@ -5,113 +5,102 @@ TRL's own client needs vLLM, and merges LoRA with torch's rounding, so the bits 
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import safetensors.torch
 from torch import Tensor
 
-from trueroll.chat import Tokenizer
-from trueroll.chat.text import add_text
-from trueroll.core import BackendError, Mask, Request, RequestError, Sample, WeightSpan
-from trueroll.gateway import Connection, ServedModel
-from trueroll.gateway.clients.vllm import structured_output
+from trueroll.chat import Tokenizer, add_text
+from trueroll.core import BackendError, Request, RequestError, Sample
+from trueroll.gateway.clients.base import Client, Profile
+from trueroll.gateway.clients.connection import Connection
+from trueroll.gateway.clients.own import TruerollClient
 
-_IN_FLIGHT = 256  # Requests of one rank.
+T = TypeVar("T")
+
+_IN_FLIGHT = 256  # Samples of one rank.
 
 
 class RemoteEngine:
-    """`model` gives the tokenizer and the EOS ids. `timeout` is for all but sampling, which has none."""
+    """`model` gives the tokenizer. `timeout` is for all but sampling, which has none."""
 
     def __init__(self, url: str, model: str, *, needs_text: bool, timeout: float) -> None:
-        self._url, self._timeout = url, timeout
-        (info,) = self._call("/server_info", [None], timeout)
-        if not isinstance(info, dict) or "trueroll" not in info:
-            raise RequestError(f"{url} is no trueroll server, so it cannot give the policy's bits.")
-        config = info["vllm_config"]["model_config"]
-        if not config["return_sampling_mask"] or config["logprobs_mode"] != "processed_logprobs":
-            raise RequestError(
-                f"The server at {url} gives no masks or no processed logprobs. Start it with "
-                "--return-sampling-mask, and no other --logprobs-mode."
-            )
-        if info["trueroll"]["backend"]["logits_processors"]:
-            raise RequestError(
-                f"The server at {url} has logits processors, which cannot be replayed. Start it without."
-            )
-        self.weight_version: str | None = None  # That every sample must have; all ranks set it at a sync.
-        self.dtype: str = config["dtype"]
+        self._url, self._timeout, self._needs_text = url, timeout, needs_text
+        server = self._run(lambda connection: connection.call("/server_info"))
+        match server:
+            case {"trueroll": {"backend": {"kind": "trueroll"} as backend}}:
+                if backend["logits_processors"]:
+                    raise RequestError(
+                        f"The server at {url} has logits processors, which cannot be replayed. Start it "
+                        "without."
+                    )
+            case _:
+                raise RequestError(f"{url} runs no trueroll engine, so it cannot give the policy's bits.")
+        self._profile = Profile(
+            model=server["served_model_name"],
+            max_model_len=backend["max_model_len"],
+            vocab_size=backend["vocab_size"],
+            returns_masks=True,
+            has_tokenizer=not server["skip_tokenizer_init"],
+        )
+        self.dtype: str = backend["dtype"]
+        self.eos_token_ids: tuple[int, ...] = tuple(backend["eos_token_ids"])
         self.tokenizer = Tokenizer.load(model)
-        self.eos_token_ids = ServedModel.load(model, self.tokenizer).eos_token_ids
-        self._needs_text = needs_text
 
-    def update_weights(self, tensors: Mapping[str, Tensor], version: str) -> None:
+    def update_weights(self, tensors: Mapping[str, Tensor], version: str) -> str:
+        """Returns the server's label for these weights: "0+1" if other weights have been "0"."""
         body = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
-        self._call(f"/update_weights_from_safetensors?weight_version={version}", [body], self._timeout)
+        path = f"/update_weights_from_safetensors?weight_version={version}"
+        answer = self._run(lambda connection: connection.call(path, body))
+        return str(answer["weight_version"])
 
-    def generate(self, requests: Sequence[Request]) -> list[Sample]:
-        replies = self._call("/inference/v1/generate", [_body(request) for request in requests], None)
-        tokenizer = self.tokenizer if self._needs_text else None
-        samples = [
-            add_text(_sample(request, choice), tokenizer, request)
-            for request, reply in zip(requests, replies, strict=True)
-            for choice in sorted(reply["choices"], key=lambda choice: choice["index"])
-        ]
-        versions = {span.version for sample in samples for span in sample.weight_versions}
-        if self.weight_version is not None and (others := versions - {self.weight_version}):
+    def generate(self, requests: Sequence[Request], label: str) -> list[Sample]:
+        """Every token must come from the weights with this label."""
+        samples = self._run(partial(self._sample_all, requests))
+        if any(sample.finish_reason == "abort" for sample in samples):
+            raise BackendError("The server aborted a sample. Let nothing else pause or update it.")
+        labels = {span.version for sample in samples for span in sample.weight_versions}
+        if others := labels - {label}:
             raise BackendError(
-                f"The server sampled from the weights {min(others)!r}, and was last sent "
-                f"{self.weight_version!r}. It has restarted, or another client has updated it."
+                f"The server sampled from the weights {min(others)!r}, and was last sent {label!r}. It has "
+                "restarted, or another client has updated it."
             )
         return samples
 
-    def _call(self, path: str, bodies: Sequence[Any], timeout: float | None) -> list[Any]:
-        async def call_all() -> list[Any]:
-            connection = Connection(self._url, os.environ.get("TRUEROLL_UPSTREAM_API_KEY"))
-            slots = asyncio.Semaphore(_IN_FLIGHT)
+    async def _sample_all(self, requests: Sequence[Request], connection: Connection) -> list[Sample]:
+        client, slots = TruerollClient(connection, self._profile), asyncio.Semaphore(_IN_FLIGHT)
+        for request in requests:
+            client.check(request)
 
-            async def call(body: Any) -> Any:
-                async with slots:
-                    if timeout is not None:
-                        return await connection.call(path, body, timeout=timeout)
-                    ((reply,),) = [events async for events in connection.events(path, body)]
-                    return reply
+        async def sample(request: Request, index: int) -> Sample:
+            single = replace(
+                request, params=replace(request.params, n=1), sample_index=request.sample_index + index
+            )
+            async with slots:
+                return await self._sample(client, single)
 
-            try:
-                return await asyncio.gather(*map(call, bodies))
-            finally:
-                await connection.aclose()
+        return await asyncio.gather(
+            *(sample(request, index) for request in requests for index in range(request.params.n))
+        )
+
+    async def _sample(self, client: Client, request: Request) -> Sample:
+        reply = client.expect(request)
+        await client.fill(reply, heard=lambda: None)  # With `heard`, the client sets no time-out.
+        if reply.ids and not reply.spans:
+            raise BackendError("The server did not say which weights it sampled from. Upgrade it.")
+        sample = replace(reply.take(), weight_versions=reply.spans or [], seed=request.params.seed)
+        return add_text(sample, self.tokenizer if self._needs_text else None, request)
+
+    def _run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        async def connected() -> T:
+            key = os.environ.get("TRUEROLL_UPSTREAM_API_KEY")
+            async with aclosing(Connection(self._url, key, timeout=self._timeout)) as connection:
+                return await work(connection)
 
         with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
-            return thread.submit(asyncio.run, call_all()).result()
-
-
-def _body(request: Request) -> dict[str, Any]:
-    params = request.params
-    settings = params.to_json() | {"max_tokens": params.max_tokens, "logprobs": 0}
-    del settings["logprobs_mode"]  # The server's own, which was checked.
-    if settings.pop("convention", None):
-        raise RequestError("With a server, settings have vLLM's meaning. Remove convention.", "convention")
-    if params.grammar:
-        del settings["grammar"]
-        settings["structured_outputs"] = structured_output(params.grammar)
-    ids = list(request.prompt_ids)
-    return {"token_ids": ids, "sampling_params": settings, "sample_index": request.sample_index}
-
-
-def _sample(request: Request, choice: Mapping[str, Any]) -> Sample:
-    if choice["finish_reason"] == "abort":
-        raise BackendError("The server aborted a sample. Let nothing else pause or update it.")
-    rows = choice["sampling_mask"]
-    return Sample(
-        index=request.sample_index + choice["index"],
-        prompt_token_ids=request.prompt_ids,
-        token_ids=choice["token_ids"],
-        logprobs=[entry["logprob"] for entry in choice["logprobs"]["content"]],
-        logprobs_mode="processed_logprobs",
-        mask=Mask.from_rows(rows) if rows else None,
-        finish_reason=choice["finish_reason"],
-        stop_reason=choice["stop_reason"],
-        seed=choice["seed"],
-        weight_versions=[WeightSpan(**span) for span in choice["weight_versions"]],
-    )
+            return thread.submit(asyncio.run, connected()).result()
