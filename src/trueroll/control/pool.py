@@ -167,7 +167,7 @@ class PoolMachine:
             yield from vacate(running, "wait")
         outcomes = yield from send(op.Pause(mode=mode), running)
         for replica, outcome in outcomes.items():
-            replica.paused_by_us = outcome.verdict in (Verdict.DONE, Verdict.LOST)
+            replica.paused_by_us |= outcome.verdict in (Verdict.DONE, Verdict.LOST)
         unpaused = [replica for replica, outcome in outcomes.items() if not outcome.done]
         yield from vacate(unpaused, "move")
         already = dict.fromkeys(self.replicas, Outcome(Verdict.DONE, "Already paused."))
@@ -258,7 +258,9 @@ class PoolMachine:
             if replica.holding is CURRENT:  # One that has kept its own version is translated from now on.
                 self.ledger.accept(replica)
 
-    def _settle(self) -> None:
+    def _settle(self) -> Procedure[None]:
+        """Judge the upstreams again. One that failed may yet take the update, so its samples leave."""
+        yield from vacate([replica for replica in self.replicas if replica.holding is not CURRENT], "evict")
         self.ledger.in_flux = set()
         self._judge(self.replicas)
 
@@ -302,7 +304,7 @@ class PoolMachine:
             yield from self._adopt(operation.version, takers, identity)
             self.source = source
         self.paused |= operation.keep_pause and bool(takers)
-        self._settle()
+        yield from self._settle()
         return outcomes
 
     def _set_version(self, operation: op.SetVersion) -> Procedure[Outcomes]:
@@ -324,7 +326,7 @@ class PoolMachine:
             yield from self._adopt(operation.version, takers, identity, vouched)
             if not (is_same_label or ledger.fingerprint):
                 self.source = None
-        self._settle()
+        yield from self._settle()
         return dict.fromkeys(self.replicas, Outcome(Verdict.DONE))
 
     def _may_end(self, contents: Contents) -> bool:
@@ -374,10 +376,10 @@ class PoolMachine:
             is_intact = update.contents.is_empty and replica not in self._missed_call
             replica.apply(Change.PATCHED if is_intact else Change.CUT_SHORT)
         yield Look(self.replicas)
-        self._settle()
+        yield from self._settle()
 
     def _close(self, update: Update, operation: op.Operation) -> Procedure[Outcomes]:
-        """Its trainer's end vouches for an update. Without one, it counts only if it covers the model."""
+        """An update that its trainer begins and ends counts as it is. Any other must cover the model."""
         is_ended = isinstance(operation, op.End) or (
             isinstance(operation, op.Bucket) and operation.is_whole_model
         )
@@ -401,7 +403,8 @@ class PoolMachine:
             elif is_whole or (has_weights and replica.stages):
                 replica.apply(Change.COMPLETED)
             else:
-                replica.apply(Change.PATCHED if is_ended or not has_weights else Change.CUT_SHORT)
+                is_meant = (is_ended and update.end_call is not None) or not has_weights
+                replica.apply(Change.PATCHED if is_meant else Change.CUT_SHORT)
         takers = yield from self._takers(written)
         outcomes = _failures_first(outcomes, self._left_out(takers))
         if takers and has_weights:
@@ -410,7 +413,7 @@ class PoolMachine:
             self.source = None
         elif update.version is not None and not has_weights:
             outcomes = dict.fromkeys(self.replicas, Outcome(Verdict.REFUSED, op.NOTHING_CAME))
-        self._settle()
+        yield from self._settle()
         return outcomes
 
     def _drop_old_kv(self) -> Procedure[Outcomes]:

@@ -73,6 +73,7 @@ class Upkeep:
             del replica.missed_wakes[:1]
         if replica.paused_by_us:
             yield from machine.resume([replica])
+            yield Look([replica])  # At a resume, our engine takes what it had staged.
         if replica.health is not Health.UP:
             return
         yield from machine.verify(replica)
