@@ -4,7 +4,9 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, get_args
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
 from trueroll.core import (
     BackendInfo,
@@ -18,10 +20,9 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.core.items import TOKEN_FIELDS, Json, to_flat_tools, to_items
-from trueroll.core.params import token_id_tuple
 from trueroll.rollouts.masks import mask_from_json, mask_to_json
 
-# Recorded under a name of their own, or without any effect on what was drawn.
+# These fields of SamplingParams are recorded under keys of their own, or have no effect on what was drawn.
 _NOT_SETTINGS = (
     "n",
     "seed",
@@ -50,12 +51,12 @@ class Turn:
     items: Sequence[Json] = ()
     tools: Sequence[Json] = ()
 
-    # Its place in the episode. A parent's id is lower than its child's.
+    # The turn's place in the episode. A parent's id is lower than its child's.
     id: int = 0
     parent: int | None = None  # The turn whose reply this conversation goes on from.
     fork: str | None = None  # Why this turn starts a new branch.
     warnings: Sequence[str] = ()
-    reward: float | None = None  # Its own, beside the episode's.
+    reward: float | None = None  # The turn's own reward, beside the episode's.
 
     # For a replay.
     params: SamplingParams | None = None  # With the turn's `seed` and `logprobs_mode`, and n = 1.
@@ -199,51 +200,84 @@ def origin(turn: Turn) -> Json:
     return {"arithmetic": turn.arithmetic, "model": turn.model, "backend": turn.backend}
 
 
+class _Stored(BaseModel):
+    """Part of a stored row. No value is coerced, a null is an absent key, and unknown keys are ignored."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    @classmethod
+    def read(cls, data: Json) -> Self:
+        try:
+            return cls.model_validate({key: value for key, value in data.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise DataError(f"a turn has no {place}")
+        raise DataError(f"{place} is {first['input']!r:.60} ({first['msg']})")
+
+
+_TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(strict=False, fail_fast=True)]
+
+
+class _TokenFields(_Stored):
+    prompt_token_ids: _TokenIds
+    generation_token_ids: _TokenIds
+    generation_log_probs: list[float] = Field(fail_fast=True)
+
+
+class _Span(_Stored):
+    version: str
+    start: NonNegativeInt
+    end: int
+    fingerprint: str | None = None
+
+
+class _Entry(_Stored):
+    """These keys of a turn's entry have the names of their fields in Turn."""
+
+    id: int = 0
+    parent: int | None = None
+    fork: str | None = None
+    warnings: tuple[str, ...] = Field((), strict=False)
+    reward: float | None = None
+    sample_index: int = 0
+    output_start: int | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    lora_name: str | None = None
+    stale_kv_start: int | None = None
+    bit_exact: bool = False
+    dtype: str | None = None
+    logits_processors: tuple[str, ...] = Field((), strict=False)
+    routing_shape: Annotated[tuple[PositiveInt, PositiveInt], Field(strict=False)] | None = None
+    weight_versions: list[_Span] = Field([], alias="weights")
+
+
+class _Origin(_Stored):
+    arithmetic: int | None = None
+    model: str | None = None
+    backend: str | None = None
+
+
 def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
     """The inverse of `token_fields`, `replay_entry` and `origin`. Raises DataError or RequestError."""
-    if missing := [key for key in TOKEN_FIELDS if tokens.get(key) is None]:
-        raise DataError(f"an item has some token fields but no {missing[0]}")
-    logprobs = typed(tokens, "generation_log_probs", list)
-    if not set(map(type, logprobs)) <= {float, int}:
-        raise DataError("generation_log_probs holds something other than numbers")
-    if (finish := entry.get("finish_reason")) not in (None, *get_args(FinishReason)):
-        raise DataError(f"finish_reason is {finish!r:.40}")
-    reward = typed(entry, "reward", float, int)
+    sampled = _TokenFields.read(tokens)
+    fields = dict(_Entry.read(entry)) | dict(_Origin.read(common))
+    spans = tuple(WeightSpan(**dict(span)) for span in fields.pop("weight_versions"))
+    if any(span.end < span.start for span in spans):
+        raise DataError("a span of weights ends before it starts")
     return Turn(
-        prompt_token_ids=_ids(tokens, "prompt_token_ids"),
-        token_ids=list(_ids(tokens, "generation_token_ids")),
-        logprobs=[to_float(value) for value in logprobs] if int in map(type, logprobs) else logprobs,
+        prompt_token_ids=tuple(sampled.prompt_token_ids),
+        token_ids=sampled.generation_token_ids,
+        logprobs=sampled.generation_log_probs,
         mask=mask_from_json(tokens.get("sampling_mask")),
         routed_experts=tokens.get("routed_experts"),
-        routing_shape=_parse_shape(typed(entry, "routing_shape", list)),
-        id=typed(entry, "id", int) or 0,
-        parent=typed(entry, "parent", int),
-        fork=typed(entry, "fork", str),
-        warnings=tuple(map(str, typed(entry, "warnings", list) or ())),
-        reward=None if reward is None else to_float(reward),
         params=_parse_params(entry),
-        sample_index=typed(entry, "sample_index", int) or 0,
-        output_start=typed(entry, "output_start", int),
-        finish_reason=finish,
-        stop_reason=typed(entry, "stop_reason", int, str),
-        weight_versions=tuple(map(_parse_span, typed(entry, "weights", list) or ())),
-        lora_name=typed(entry, "lora_name", str),
-        stale_kv_start=typed(entry, "stale_kv_start", int),
-        bit_exact=typed(entry, "bit_exact", bool) or False,
-        dtype=typed(entry, "dtype", str),
-        logits_processors=tuple(map(str, typed(entry, "logits_processors", list) or ())),
-        model=typed(common, "model", str),
-        backend=typed(common, "backend", str),
-        arithmetic=typed(common, "arithmetic", int),
+        weight_versions=spans,
+        **fields,
         **items,
     )
-
-
-def _ids(tokens: Json, key: str) -> tuple[int, ...]:
-    ids = token_id_tuple(key, tokens[key])
-    if max(ids, default=0) >= 2**31:
-        raise DataError(f"{key} holds {max(ids)!r:.40}, which is past any vocabulary")
-    return ids
 
 
 def _parse_params(entry: Json) -> SamplingParams | None:
@@ -255,22 +289,6 @@ def _parse_params(entry: Json) -> SamplingParams | None:
     if unknown := sorted(settings.keys() - _KNOWN_SETTINGS):  # Ignoring it would make every replay wrong.
         raise DataError(f"this release does not know the sampling setting {unknown[0]!r:.60}")
     return SamplingParams.from_json(settings | {"seed": seed, "logprobs_mode": entry.get("logprobs_mode")})
-
-
-def _parse_shape(shape: list[Any] | None) -> tuple[int, int] | None:
-    if shape is None:
-        return None
-    if len(shape) != 2 or not all(type(size) is int and size > 0 for size in shape):
-        raise DataError(f"routing_shape is {shape!r:.60}, not the number of layers and of experts per token")
-    return shape[0], shape[1]
-
-
-def _parse_span(span: object) -> WeightSpan:
-    if isinstance(span, dict):
-        version, start, end = typed(span, "version", str), typed(span, "start", int), typed(span, "end", int)
-        if None not in (version, start, end) and 0 <= start <= end:
-            return WeightSpan(version, start, end, typed(span, "fingerprint", str))
-    raise DataError(f"a span of weights is {span!r:.60}, not an object with a version, a start and an end")
 
 
 def typed(data: Json, key: str, *kinds: type) -> Any:
