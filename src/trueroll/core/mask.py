@@ -6,7 +6,6 @@ So a wide row is held as a compressed bitmap, the same bytes that a rollout file
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, Self
@@ -68,31 +67,26 @@ def row_nbytes(row: PackedRow) -> int:
     return _ROW_OVERHEAD_BYTES + len(row.compressed if isinstance(row, Bitmap) else row)
 
 
-@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Mask:
     """The ids that each token was drawn from, as CSR: row t is ids[offsets[t]:offsets[t + 1]], ascending.
 
     `ids` is built when first read, and takes four bytes an id from then on. `row` unpacks one row only.
     """
 
-    offsets: NDArray[np.int64]
-    ids: NDArray[np.int32]
-    logprobs: NDArray[np.float32] | None = None  # Of the distribution drawn from, aligned with `ids`.
+    packed_rows: tuple[PackedRow, ...]
+    logprobs: NDArray[np.float32] | None  # Of the distribution drawn from, aligned with `ids`.
 
     def __init__(
         self, offsets: NDArray[np.int64], ids: NDArray[np.int32], logprobs: NDArray[np.float32] | None = None
     ) -> None:
         ids, edges = np.asarray(ids, np.int32), np.asarray(offsets).tolist()
-        self._set((pack_row(ids[start:end]) for start, end in pairwise(edges)), logprobs)
-
-    def _set(self, rows: Iterable[PackedRow], logprobs: NDArray[np.float32] | None) -> None:
-        self._rows: tuple[PackedRow, ...]
-        vars(self).update(_rows=tuple(rows), logprobs=logprobs)
+        self.packed_rows = tuple(pack_row(ids[start:end]) for start, end in pairwise(edges))
+        self.logprobs = logprobs
 
     @classmethod
     def from_packed(cls, rows: Iterable[PackedRow], logprobs: NDArray[np.float32] | None = None) -> Self:
         mask = cls.__new__(cls)
-        mask._set(rows, logprobs)
+        mask.packed_rows, mask.logprobs = tuple(rows), logprobs
         return mask
 
     @classmethod
@@ -105,35 +99,31 @@ class Mask:
     def join(cls, masks: Sequence[Self]) -> Self:
         scored = [mask.logprobs for mask in masks if mask.logprobs is not None]
         logprobs = _concatenate(scored) if len(scored) == len(masks) else None
-        return cls.from_packed(chain.from_iterable(mask._rows for mask in masks), logprobs)
+        return cls.from_packed(chain.from_iterable(mask.packed_rows for mask in masks), logprobs)
 
-    @property
-    def packed_rows(self) -> tuple[PackedRow, ...]:
-        return self._rows
-
-    @cached_property  # type: ignore[no-redef]
+    @cached_property
     def offsets(self) -> NDArray[np.int64]:
-        return np.cumsum([0, *map(row_width, self._rows)], dtype=np.int64)
+        return np.cumsum([0, *map(row_width, self.packed_rows)], dtype=np.int64)
 
-    @cached_property  # type: ignore[no-redef]
+    @cached_property
     def ids(self) -> NDArray[np.int32]:
         flat = bytearray()
-        for row in self._rows:
+        for row in self.packed_rows:
             flat += row.ids().data if isinstance(row, Bitmap) else row
         return np.frombuffer(flat, np.int32)
 
     @property
     def id_count(self) -> int:
         """`len(ids)`, without building them."""
-        return sum(map(row_width, self._rows))
+        return sum(map(row_width, self.packed_rows))
 
     @property
     def nbytes(self) -> int:
         """The memory that its packed rows and logprobs take."""
-        return sum(map(row_nbytes, self._rows)) + (0 if self.logprobs is None else self.logprobs.nbytes)
+        return sum(map(row_nbytes, self.packed_rows)) + (0 if self.logprobs is None else self.logprobs.nbytes)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.packed_rows)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Mask) or len(self) != len(other):
@@ -141,37 +131,30 @@ class Mask:
         # One set has many compressed forms.
         return all(
             ours == theirs or np.array_equal(unpack_row(ours), unpack_row(theirs))
-            for ours, theirs in zip(self._rows, other._rows, strict=True)
+            for ours, theirs in zip(self.packed_rows, other.packed_rows, strict=True)
         )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_packed, (self._rows, self.logprobs)
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        """For pickles that hold the three fields."""
-        Mask.__init__(self, **fields)
 
     def __repr__(self) -> str:
         return f"<Mask of {len(self)} rows and {self.id_count} ids>"
 
     def row(self, position: int) -> NDArray[np.int32]:
-        return unpack_row(self._rows[position])
+        return unpack_row(self.packed_rows[position])
 
     def head(self, count: int) -> Self:
-        rows = self._rows[:count]
+        rows = self.packed_rows[:count]
         logprobs = None if self.logprobs is None else self.logprobs[: self.offsets[len(rows)]]
         return self.from_packed(rows, logprobs)
 
     def tolist(self) -> list[list[int]]:
-        return [unpack_row(row).tolist() for row in self._rows]
+        return [unpack_row(row).tolist() for row in self.packed_rows]
 
     def occurrences(self, token_ids: Sequence[int]) -> NDArray[np.int64]:
         """How often each row names its own token: once, in a sound mask."""
-        listed = self.from_packed(b"" if isinstance(row, Bitmap) else row for row in self._rows)
+        listed = self.from_packed(b"" if isinstance(row, Bitmap) else row for row in self.packed_rows)
         owners = np.repeat(np.arange(len(self)), np.diff(listed.offsets))
         hits = owners[listed.ids == np.array(token_ids)[owners]]
         counts = np.bincount(hits, minlength=len(self))
-        for position, row in enumerate(self._rows):
+        for position, row in enumerate(self.packed_rows):
             if isinstance(row, Bitmap):
                 counts[position] = row.holds(int(token_ids[position]))
         return counts

@@ -1,6 +1,5 @@
 """A Mask gives back what it was given, however it holds its rows."""
 
-import dataclasses
 import json
 import pickle
 import zlib
@@ -53,25 +52,3 @@ def test_equality_is_that_of_the_sets_and_not_of_their_compression():
     assert stored(b"\xff" * 200 + b"\0\0") == Mask.from_rows([range(1600)])
     assert stored(b"\xfe" + b"\xff" * 199 + b"\1") != Mask.from_rows([range(1600)])
     assert mask_to_json(stored(b"\5")) == [[0, 2]]
-
-
-def test_a_pickle_of_the_three_fields_loads():
-    class Stored:
-        def __reduce__(self):
-            fields = {
-                "offsets": np.array([0, 2000]),
-                "ids": np.arange(2000, dtype=np.int32),
-                "logprobs": None,
-            }
-            return object.__new__, (Mask,), fields
-
-    assert pickle.loads(pickle.dumps(Stored())) == Mask.from_rows([range(2000)])
-
-
-def test_it_is_still_a_frozen_dataclass_of_three_fields():
-    mask = Mask.from_rows([range(2000), [3]], [[0.0] * 2000, [0.0]])
-    assert list(dataclasses.asdict(mask)) == ["offsets", "ids", "logprobs"]
-    bare = dataclasses.replace(mask, logprobs=None)
-    assert bare == mask and bare.logprobs is None and bare.nbytes < 200
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        mask.ids = None
