@@ -36,10 +36,11 @@ class Output:
             raise DataError("--resume keeps the file and --overwrite drops it; give one of them.")
         self.path = Path(path)
         self.failures_path = failures_path(self.path)
-        self.earlier_run: Json | None = None
+        self.earlier_run: Json | None = None  # The settings of the run to resume.
+        self.earlier_rules: object = None
         self.resuming = resume
         self._overwrite = overwrite
-        self._done: dict[int, int] = {}  # Bit sets, by block of rollouts.
+        self._done: dict[int, int] = {}  # A bit for each finished rollout, in blocks of _BLOCK.
         self._held: dict[int, bytes] = {}
         self._held_bytes = 0
         self._held_since = 0.0
@@ -55,15 +56,11 @@ class Output:
                     "it, or give another --out."
                 )
             if resume and (first := next(self._stored_rows(), None)):
-                self.earlier_run = first[1]["trueroll"]["run"]
+                header = first[1]["trueroll"]
+                self.earlier_run, self.earlier_rules = header["run"], header.get("rules", 1)
         except BaseException:
             self._files.close()
             raise
-
-    def earlier_rows(self) -> Iterator[Json]:
-        """The rows of the run to resume."""
-        if self.earlier_run is not None:
-            yield from (row for _, row in self._stored_rows())
 
     def check_run(self, run: Json) -> None:
         """Refuse to resume if any of these settings is not the earlier run's."""
@@ -114,12 +111,13 @@ class Output:
         for end, row in () if self._overwrite else self._stored_rows():
             try:
                 header, key = row["trueroll"], (row["_ng_task_index"], row["_ng_rollout_index"])
-                if header["run"] != self.earlier_run or header["branch"] != len(rows) or self.has(*key):
+                is_of_this_run = (header["run"], header["rules"]) == (self.earlier_run, self.earlier_rules)
+                if not is_of_this_run or header["branch"] != len(rows) or self.has(*key):
                     raise ValueError
                 rows.append(row)
                 if len(rows) == header["branches"]:
                     summary.add(rows, resumed=True)
-                    block, bit = self._place(*key)
+                    block, bit = self._bit(*key)
                     self._done[block] = self._done.get(block, 0) | bit
                     whole, rows = end, []
             except (KeyError, TypeError, ValueError):
@@ -132,15 +130,15 @@ class Output:
                 self.failures_path.unlink(missing_ok=True)
 
     def has(self, task: int, repeat: int) -> bool:
-        block, bit = self._place(task, repeat)
+        block, bit = self._bit(task, repeat)
         return bool(self._done.get(block, 0) & bit)
 
-    def add(self, turn: int, rows: list[Json]) -> None:
-        """The rows of the run's `turn`-th task, counted from 0."""
+    def add(self, place: int, rows: list[Json]) -> None:
+        """Take the rows of one task. `place` counts the run's tasks from 0."""
         data = b"".join(map(dumps, rows))
         if not self._held_bytes:
             self._held_since = time.monotonic()
-        self._held[turn] = data
+        self._held[place] = data
         self._held_bytes += len(data)
         while self._next in self._held:
             self._write(self._next)
@@ -166,13 +164,13 @@ class Output:
                 self.path.unlink()
         self._files.close()
 
-    def _write(self, turn: int) -> None:
-        data, self._held[turn] = self._held[turn], b""
+    def _write(self, place: int) -> None:
+        data, self._held[place] = self._held[place], b""
         self._held_bytes -= len(data)
         if data:
             self._writer.append_lines(data)
 
-    def _place(self, task: int, repeat: int) -> tuple[int, int]:
+    def _bit(self, task: int, repeat: int) -> tuple[int, int]:
         block, bit = divmod(task * self._n + repeat, _BLOCK)
         return block, 1 << bit
 

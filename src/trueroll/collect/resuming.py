@@ -6,63 +6,21 @@ from pathlib import Path
 
 from trueroll.collect.agent import RULES
 from trueroll.collect.output import Output
-from trueroll.collect.rewards import RewardFunction, Rule
-from trueroll.collect.tasks import Task, TaskFile
+from trueroll.collect.rewards import RewardFunction
 from trueroll.collect.world import World
 from trueroll.core import DataError
 from trueroll.core.items import Json
 
-# Rules 2 and 3 sample alike from a request that has only these fields.
-_FIELDS_READ_ALIKE = {
-    "input",
-    "instructions",
-    "max_output_tokens",
-    "metadata",
-    "model",
-    "parallel_tool_calls",
-    "temperature",
-    "text",
-    "tool_choice",
-    "tools",
-    "top_p",
-}
 
-
-def check_rules(output: Output, tasks: TaskFile, world: World) -> None:
+def check_rules(output: Output, *_: object) -> None:
     """Refuse to resume if the file would hold rows that were sampled or scored by different rules."""
-
-    def refusal(rules: object, cause: str) -> DataError:
-        seed = (output.earlier_run or {}).get("seed")
-        return DataError(
-            f"Cannot resume {output.path}: it has rows of rules {rules}, this trueroll has rules {RULES}, "
-            f"and {cause}. Finish it with the version that began it, or sample it again with --seed {seed} "
-            "and another --out."
+    if output.earlier_run is not None and output.earlier_rules != RULES:
+        raise DataError(
+            f"Cannot resume {output.path}: it has rows of rules {output.earlier_rules}, and this trueroll "
+            f"has rules {RULES}, so a task may give another prompt or reward. Finish it with the version "
+            f"that began it, or sample it again with --seed {output.earlier_run.get('seed')} and another "
+            "--out."
         )
-
-    built_in = isinstance(world.reward, Rule) and not world.scored_by_environment
-    has_rules_2 = False
-    for row in output.earlier_rows():
-        rules = row["trueroll"].get("rules", 1)
-        if rules == RULES:
-            continue
-        if rules != 2:
-            raise refusal(rules, "the same task may give another prompt")
-        if built_in and row.get("reward") is not None:
-            raise refusal(rules, "the built-in rewards have changed")
-        has_rules_2 = True
-    if has_rules_2:
-        for task in tasks:
-            if field := _field_read_otherwise(task, world):
-                raise refusal(2, f"the `{field}` of {task.place} is now read as /v1/responses reads it")
-
-
-def _field_read_otherwise(task: Task, world: World) -> str | None:
-    request = task.request
-    if isinstance(request.get("tool_choice"), dict):
-        return "tool_choice"
-    if "text" in request and (world.tools or request.get("tools") or "verbosity" in (request["text"] or ())):
-        return "text"
-    return min(request.keys() - _FIELDS_READ_ALIKE, default=None)
 
 
 def check_code(output: Output, world: World, allow_change: bool) -> Json:
@@ -72,7 +30,7 @@ def check_code(output: Output, world: World, allow_change: bool) -> Json:
     if output.earlier_run is None:
         return {"code": digests} if digests else {}
     earlier = output.earlier_run.get("code")
-    if not isinstance(earlier, dict):  # The run names no code, or is from before runs recorded it.
+    if not isinstance(earlier, dict):  # The run names no code.
         return {}
     for flag, path in files.items():
         if digests[flag] != earlier.get(flag) and not allow_change:

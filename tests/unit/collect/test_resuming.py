@@ -41,43 +41,15 @@ def begun_under(rules, collect, tasks, *flags, **options):
     return rows
 
 
-@pytest.mark.parametrize("flags", [[], ["--reward", "exact"], ["--reward", "last-number"]])
+@pytest.mark.parametrize("flags", [[], ["--answer-column", "none"]])
 @pytest.mark.parametrize("rules", [1, 2, 4])
-def test_a_run_that_a_built_in_reward_scored_by_other_rules_is_refused_and_still_opens(collect, rules, flags):
+def test_a_run_of_other_rules_is_refused_and_still_opens(collect, rules, flags):
     rows = begun_under(rules, collect, TASKS, *flags)
     ran = collect(TASKS, None, "--resume", *flags)
     assert (ran.code, ran.rows) == (2, rows)
-    assert f"rows of rules {rules}, this trueroll has rules 3" in ran.err
+    assert f"rows of rules {rules}, and this trueroll has rules 3" in ran.err
     assert "--seed 0 and another --out" in ran.err
     assert [rollout.reward for rollout in read_rollouts(ran.path)] == [row["reward"] for row in rows]
-
-
-@pytest.mark.parametrize("scorer", ["function", "environment", "none"])
-@pytest.mark.parametrize(("rules", "goes_on"), [(1, False), (2, True)])
-def test_a_run_that_no_built_in_reward_scored_goes_on_if_its_prompts_stand(
-    collect, code, scorer, rules, goes_on
-):
-    flags = {
-        "function": ["--reward", f"{code}:score"],
-        "environment": ["--env", f"{code}:Scoring"],
-        "none": ["--answer-column", "none"],
-    }[scorer]
-    rows = begun_under(rules, collect, TASKS, *flags)
-    ran = collect(TASKS, says_index(), "--resume", *flags)
-    assert (ran.code, len(ran.rows)) == ((0, 5) if goes_on else (2, 3))
-    assert ran.rows[:3] == rows
-
-
-@pytest.mark.parametrize(
-    "field", [{"tool_choice": {"type": "function", "name": "add"}}, {"text": {"format": {"type": "text"}}}]
-)
-def test_a_request_that_rules_2_read_otherwise_is_refused(collect, field):
-    request = {"input": "Add.", "tools": [{"type": "function", "name": "add", "parameters": {}}]} | field
-    tasks = [{"responses_create_params": request, "number": number} for number in range(5)]
-    begun_under(2, collect, tasks, template="qwen2_5")
-    ran = collect(tasks, None, "--resume", template="qwen2_5")
-    assert ran.code == 2
-    assert f"the `{next(iter(field))}` of" in ran.err
 
 
 @pytest.mark.parametrize(("flag", "name"), [("--reward", "score"), ("--env", "Scoring")])
