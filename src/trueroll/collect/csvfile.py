@@ -22,7 +22,12 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # Lines.
 _LOCAL_NUMBER = re.compile(r"[-+]?(?:\d[\d. ]*,\d+|[1-9]\d{0,2}\.\d{3})")  # 3,5 and 1.234
 _TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum):?", re.IGNORECASE)
-_FIGURE = re.compile(r"[-+($€£]*\d[\d.,' ]*[%)$€£]?|=[A-Z]+\(.*\)")  # Or the formula for one.
+_FIGURE = re.compile(r"[-+($€£]*\d[\d.,' ]*[%)$€£]?|=[A-Z]+\(.*\)")  # A number or a formula.
+_TASK_OR_TOTALS = (
+    "this may be a task or a row of totals, though it does not add up the rows above; if it is a task, save "
+    "the file as JSONL"
+)
+_ESCAPE_QUOTES = "inside quotes, write a quote as two"
 
 Record = tuple[int, list[str] | Broken]  # Its first line's number, and its cells.
 
@@ -72,13 +77,7 @@ class CsvFile:
                 self._add_to_sums(cells)
                 yield line, self._row(cells)
             elif self._could_be_task(cells):
-                yield (
-                    line,
-                    Broken(
-                        "this may be a task or a row of totals, though it does not add up the rows above; "
-                        "if it is a task, save the file as JSONL"
-                    ),
-                )
+                yield line, Broken(_TASK_OR_TOTALS)
             else:
                 _log.warning("%s: skipped a row of totals.", self._place(line))
 
@@ -108,7 +107,7 @@ class CsvFile:
                 if len(source) > 1 and not problem and not self._fits(cells):
                     problem = (
                         f"quotes join lines {line} to {line + len(source) - 1} into a row of {len(cells)} "
-                        f"cells, and the header has {len(self._keys)}; inside quotes, write a quote as two"
+                        f"cells, and the header has {len(self._keys)}; {_ESCAPE_QUOTES}"
                     )
                 yield line, Broken(problem) if problem else cells
                 if problem:
@@ -116,10 +115,7 @@ class CsvFile:
                 line += len(source)
         except csv.Error as error:
             reach = f" by line {line + len(source) - 1}" if len(source) > 1 else ""
-            yield (
-                line,
-                Broken(f"the quotes do not pair up{reach} ({error}); inside quotes, write a quote as two"),
-            )
+            yield line, Broken(f"the quotes do not pair up{reach} ({error}); {_ESCAPE_QUOTES}")
         finally:  # --limit stops the reading early.
             if doubt := quotes.doubt():
                 _log.warning("%s: %s.", self._path, doubt)
@@ -216,7 +212,7 @@ class CsvFile:
     def _row(self, cells: list[str]) -> dict[str, str] | Broken:
         delimiter = self._header.delimiter
         if reason := undecoded("".join(cells)):
-            return Broken(f"{reason}; save the file as UTF-8, or name its encoding, as in --encoding cp1252")
+            return Broken(f"{reason}, or name its encoding, as in --encoding cp1252")
         if not self._fits(cells):
             return Broken(
                 f"the row has {len(cells)} cells and the header has {len(self._keys)}; give each row every "

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from trueroll.collect.columns import Columns
 from trueroll.collect.csvfile import CsvFile
 from trueroll.core import DataError, MissingExtraError
-from trueroll.rollouts.jsonfile import json_rows, open_text
+from trueroll.rollouts.jsonfile import Broken, json_rows, open_text
 
 
 class TableRow(NamedTuple):
@@ -32,8 +32,15 @@ def table_rows(path: Path, columns: Columns, encoding: str | None = None) -> Gen
             yield from _parquet_rows(path)
         elif head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise DataError(f"{path} is a spreadsheet or a zip archive. Save the tasks as CSV or JSONL.")
-        elif _is_json(path, head.decode(file.encoding, "ignore")):
-            yield from (TableRow(f"line {line}", row) for line, row in json_rows(file, json.loads))
+        elif encoding is None and b"\0" in head[:8]:
+            raise DataError(
+                f"{path} is not UTF-8. Save it as UTF-8, or name its encoding: --encoding utf-16."
+            )
+        elif _is_json(path, text := head.decode(file.encoding, "ignore")):
+            is_array = text.lstrip(" \t\r\n\ufeff").startswith("[")
+            for number, row in json_rows(file, json.loads):
+                unit = "entry" if is_array and not isinstance(row, Broken) else "line"
+                yield TableRow(f"{unit} {number}", row)
         else:
             table = CsvFile(path, file, columns)
             yield from (TableRow(f"line {line}", row, table.names) for line, row in table)

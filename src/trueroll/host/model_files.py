@@ -1,5 +1,6 @@
 """A model's files, from a folder or the Hugging Face Hub."""
 
+import codecs
 import json
 import os
 from collections.abc import Iterator
@@ -14,12 +15,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 def read_text(path: Path) -> str:
-    return path.read_bytes().decode(_encoding(path))
-
-
-def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4))
+    return path.read_bytes().decode("utf-8-sig")
 
 
 class ModelFiles:
@@ -57,21 +53,23 @@ class ModelFiles:
         if path is None:
             return {}
         try:
-            data = json.loads(path.read_bytes())  # From bytes: detects a byte-order mark and UTF-16.
+            data = json.loads(read_text(path))
         except (OSError, ValueError, RecursionError) as error:
-            raise ModelError(f"Cannot read {path}: {error}. Repair it or download it again.") from None
+            raise ModelError(
+                f"Cannot read {path}: {error}. Repair it, as UTF-8, or download it again."
+            ) from None
         if not isinstance(data, dict):
             raise ModelError(f"{path} does not hold a JSON object. Repair it or download it again.")
         return data
 
     @property
     def is_adapter(self) -> bool:
-        """A PEFT adapter, with no weights of a whole model beside it."""
+        """Whether this is a PEFT adapter, with no weights of a whole model beside it."""
         whole = ("model.safetensors", "model.safetensors.index.json") if self.folder else ("config.json",)
         return not any(map(self.find, whole)) and self.find(ADAPTER_CONFIG) is not None
 
     def of_base(self) -> "ModelFiles":
-        """Those that hold the config and the weights: these, or an adapter's base model's."""
+        """The files that hold the config and the weights. For an adapter, they are its base model's."""
         if not self.is_adapter:
             return self
         settings = self.read_json(ADAPTER_CONFIG)
@@ -101,9 +99,8 @@ class ModelFiles:
         config = base.read_json("config.json")
         holders = (config, config.get("text_config"), base.read_json("generation_config.json"))
         stated = [holder.get("eos_token_id") for holder in holders if isinstance(holder, dict)]
-        return {
-            one for ids in stated for one in (ids if isinstance(ids, list) else [ids]) if type(one) is int
-        }
+        id_lists = [ids if isinstance(ids, list) else [ids] for ids in stated]
+        return {token for ids in id_lists for token in ids if type(token) is int}
 
     @property
     def revision(self) -> str | None:
@@ -113,7 +110,7 @@ class ModelFiles:
 
     @contextmanager
     def in_utf8(self) -> Iterator[str]:
-        """What to give transformers, which reads only UTF-8: the model, or its folder with files recoded.
+        """What to give transformers, which refuses a byte-order mark: the model, or a copy without the marks.
 
         An adapter's folder gets its base's config, by which transformers chooses a tokenizer's class.
         """
@@ -122,13 +119,13 @@ class ModelFiles:
         if lacks_config:
             entries.append(self.of_base().require("config.json").absolute())
         texts = [path for path in entries if path.suffix in (".json", ".jinja") and path.is_file()]
-        recoded = [path for path in texts if _encoding(path) != "utf-8"]
-        if not recoded and not lacks_config:
+        marked = [path for path in texts if path.read_bytes().startswith(codecs.BOM_UTF8)]
+        if not marked and not lacks_config:
             yield str(self.folder or self.name)
             return
         with TemporaryDirectory() as copy:
             for path in entries:
-                if path in recoded:
+                if path in marked:
                     Path(copy, path.name).write_bytes(read_text(path).encode())
                 else:
                     Path(copy, path.name).symlink_to(path)

@@ -1,11 +1,10 @@
-"""JSON rows from files as people save them: JSONL or one document, in Unicode, maybe compressed."""
+"""JSON rows from files as people save them: JSONL or one JSON document, perhaps compressed."""
 
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
@@ -17,14 +16,13 @@ from trueroll.core import DataError
 MAX_ROW_CHARS = 2**30
 _BLANK = " \t\r\n\ufeff\x1a"  # With the marks that joining files on Windows leaves behind.
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_NEXT_VALUE = re.compile(f"[^{_BLANK},]")
 
 
 class Broken(NamedTuple):
-    """Stands for a row that cannot be parsed. `torn`: it is the last, and its line has no end."""
+    """Stands for a row that cannot be parsed."""
 
     reason: str
-    torn: bool = False
+    torn: bool = False  # The row is the file's last, and its line has no end.
 
 
 def dumps(value: object) -> bytes:
@@ -44,14 +42,14 @@ def loads(text: str | bytes) -> Any:
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:
-    """Of a file that we append to. A torn last line was never acknowledged."""
+    """The lines of a file that we append to, without a torn last line, which was never acknowledged."""
     with path.open("rb") as file:
         yield from (line for line in file if line.endswith(b"\n"))
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Lines keep their ends. Bytes that are not UTF-8 come as surrogates, which `undecoded` finds."""
+    """Lines keep their ends. Bytes that cannot be decoded come as surrogates, which `undecoded` finds."""
     try:
         with (
             path.open("rb") as named,
@@ -59,8 +57,7 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             xopen(nameless, "rb", threads=0) as unpacked,
         ):
             stream = io.BufferedReader(_Checked(unpacked), 2**16)
-            encoding = encoding or json.detect_encoding(stream.peek(4))
-            yield io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+            yield io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape", newline="")
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"Cannot read {path}: {reason}. Check the path and the file.") from None
@@ -86,71 +83,54 @@ def undecoded(text: str) -> str | None:
     """Describes the first byte of `text` that its encoding could not read."""
     if text.isascii() or (found := _UNDECODED.search(text)) is None:
         return None
-    return f"the byte 0x{ord(found[0]) - 0xDC00:02X} is not UTF-8"
+    return f"the byte 0x{ord(found[0]) - 0xDC00:02X} is not UTF-8; save the file as UTF-8"
 
 
 def json_rows(file: TextIO, parse: Callable[[str], Any] = loads) -> Iterator[tuple[int, Any]]:
-    """Each row with its line number, one in memory at a time. A row that does not parse comes as `Broken`."""
-    number, head = 1, file.readline(4096)
-    while head and not head.strip(_BLANK):
-        number += head[-1] in "\r\n"
-        head = file.readline(4096)
-    if head.lstrip(_BLANK)[:1] == "[" or head.strip(_BLANK) == "{":
-        yield from _document_rows(file, head, number)
-        return
-    if head[-1:] not in "\r\n":
-        head += file.readline(MAX_ROW_CHARS)
-    for line in chain([head], iter(lambda: file.readline(MAX_ROW_CHARS), "")):
+    """Each row with its line number, or with its place in a JSON array. JSONL is read a line at a time.
+
+    A row that does not parse comes as `Broken`.
+    """
+    is_first = True
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS), ""), 1):
+        text = line.strip(_BLANK)
         if len(line) >= MAX_ROW_CHARS:
             yield number, Broken(f"the line is longer than {MAX_ROW_CHARS} characters")
             return
-        if text := line.strip(_BLANK):
-            try:
-                row = Broken(reason) if (reason := undecoded(text)) else parse(text)
-            except (ValueError, RecursionError) as error:
-                row = Broken(_syntax(error))
-            yield number, row._replace(torn=line[-1] not in "\r\n") if isinstance(row, Broken) else row
-        number += 1
-
-
-def _document_rows(file: TextIO, text: str, number: int) -> Iterator[tuple[int, Any]]:
-    """The entries of a top-level array, or indented objects one after another. `text` is what was read.
-
-    The standard decoder reads each entry, since ijson and its like refuse the NaN that Python writes.
-    """
-    decoder = json.JSONDecoder()
-    end, in_array = 0, False
-    while True:
-        found = _NEXT_VALUE.search(text, end)
-        start = found.start() if found else len(text)
-        number += text.count("\n", end, start)
-        if found and found[0] == ("]" if in_array else "["):
-            end, in_array = start + 1, not in_array
+        if not text:
             continue
-        try:
-            row, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            held = len(text) - start
-            if _ran_out(error) and held < MAX_ROW_CHARS and (more := file.read(max(2**16, held))):
-                text, end = text[start:] + more, 0
-                continue
-            if found:
-                yield number + text.count("\n", start, getattr(error, "pos", start)), Broken(_syntax(error))
-            elif in_array:
-                yield number, Broken("the file ends before its closing bracket")
+        if is_first and (text.startswith("[") or text == "{"):
+            yield from _document_rows(line + file.read(MAX_ROW_CHARS - len(line)), number)
             return
-        yield number, Broken(reason) if (reason := undecoded(text[start:end])) else row
-        number += text.count("\n", start, end)
+        is_first = False
+        torn = not line.endswith(("\r", "\n"))
+        try:
+            row = Broken(reason, torn) if (reason := undecoded(text)) else parse(text)
+        except (ValueError, RecursionError) as error:
+            row = Broken(_syntax(error), torn)
+        yield number, row
 
 
-def _ran_out(error: Exception) -> bool:
-    """Whether more text could mend it. A cut word or escape is reported where it begins."""
-    return isinstance(error, json.JSONDecodeError) and (
-        error.msg.startswith("Unterminated") or len(error.doc) - error.pos < len(r"\ud83d\ude00_")
-    )
+def _document_rows(text: str, first_line: int) -> Iterable[tuple[int, Any]]:
+    """The entries of an array, or one indented object."""
+    if len(text) >= MAX_ROW_CHARS:
+        return [(first_line, Broken(f"the JSON is longer than {MAX_ROW_CHARS} characters; save it as JSONL"))]
+    for number, line in enumerate(io.StringIO(text), first_line):
+        if reason := undecoded(line):
+            return [(number, Broken(reason))]
+    try:
+        document = json.loads(text.strip(_BLANK))
+    except (ValueError, RecursionError) as error:
+        return [(first_line + getattr(error, "lineno", 1) - 1, Broken(_syntax(error)))]
+    return enumerate(document if isinstance(document, list) else [document], 1)
 
 
 def _syntax(error: Exception) -> str:
-    if isinstance(error, json.JSONDecodeError):
-        return f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    return "the JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    if not isinstance(error, json.JSONDecodeError):
+        return "the JSON is nested too deeply" if isinstance(error, RecursionError) else str(error)
+    remedy = ""
+    if error.msg == "Extra data":
+        remedy = "; give each row one line, or put all rows in one array"
+    elif error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("]", "}"), error.pos):
+        remedy = "; remove the comma before the closing bracket"
+    return f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}){remedy}"

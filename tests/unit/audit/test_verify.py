@@ -214,7 +214,6 @@ def test_gyms_own_files(shared_data, capsys):
     "save",
     [
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: gzip.compress(text.encode()),
     ],
 )

@@ -190,12 +190,11 @@ def test_special_tokens_that_are_matched_after_normalising_keep_their_ids_and_ar
     assert ours.eos_token_id not in ours.render([user("a </s> b")])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_reach_transformers(tmp_path, encoding):
+def test_files_saved_on_windows_reach_transformers(tmp_path):
     folder = write(tmp_path, byte_level(), "granite", tokenizer_class="GPT2Tokenizer")
     reference = theirs(folder)
     for path in folder.iterdir():
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert_same_ids(Tokenizer.load(folder), reference, 5)
 
 

@@ -203,12 +203,11 @@ def test_templates_are_sandboxed_and_their_errors_are_refusals(tmp_path, source)
         Tokenizer.load(write_tokenizer(tmp_path, "smollm2"), chat_template=source).render([user("a")])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_alike(tmp_path, encoding):
+def test_files_saved_on_windows_read_alike(tmp_path):
     folder = write_tokenizer(tmp_path, "qwen2_5")
     clean = Tokenizer.load(folder).render([user("é")], [DIM])
     for path in folder.iterdir():
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert Tokenizer.load(folder).render([user("é")], [DIM]) == clean
 
 

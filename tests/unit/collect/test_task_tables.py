@@ -20,8 +20,8 @@ WORDS = [
 ]
 
 
-def read(path):
-    with TaskFile(path) as tasks:
+def read(path, encoding=None):
+    with TaskFile(path, encoding=encoding) as tasks:
         return [(task.messages, task.row.get("answer"), task.row.get("note")) for task in tasks]
 
 
@@ -64,10 +64,10 @@ def as_plain_tsv(chance, header, rows):
 
 def as_json(chance, header, rows):
     objects = [dict(zip(header, row, strict=True)) for row in rows]
-    options = {"ensure_ascii": chance.random() < 0.5, "indent": chance.choice([None, 1])}
+    options = {"ensure_ascii": chance.random() < 0.5}
     if chance.random() < 0.5:
-        return json.dumps(objects, **options)
-    return "\n".join(json.dumps(one, **options) for one in objects)
+        return json.dumps(objects, indent=chance.choice([None, 1]), **options)
+    return "\n".join(json.dumps(row, **options) for row in objects)
 
 
 @pytest.mark.parametrize("dialect", [as_csv, as_plain_tsv, as_json, "parquet"])
@@ -94,14 +94,15 @@ def test_a_table_in_any_dialect_reads_back_as_the_same_tasks(tmp_path, dialect):
             rows.append([prompt, answer, note])
         order = chance.sample(range(3), 3)
         header, *rows = ([row[place] for place in order] for row in [names, *rows])
-        path = tmp_path / "tasks"
+        path, named = tmp_path / "tasks", None
         if dialect == "parquet":
             pq.write_table(pa.Table.from_pylist([dict(zip(header, row, strict=True)) for row in rows]), path)
         else:
             encoding = chance.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+            named = None if encoding.startswith("utf-8") else encoding
             with xopen(path, "wb", 1, threads=0, format=chance.choice([None, "gz", "zst", "bz2"])) as file:
                 file.write(dialect(chance, header, rows).encode(encoding))
-        assert read(path) == expected, f"seed {seed}"
+        assert read(path, named) == expected, f"seed {seed}"
 
 
 @pytest.mark.parametrize(

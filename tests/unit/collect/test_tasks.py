@@ -43,16 +43,12 @@ SAVINGS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
-    "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 FORMS = {
     "jsonl": JSONL,
     "array": json.dumps(ROWS),
     "indented array": json.dumps(ROWS, indent=2),
-    "indented objects": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "csv": as_csv(),
     "semicolons": as_csv(";"),
     "tabs": as_csv("\t"),
@@ -110,6 +106,15 @@ def test_another_encoding_is_named_and_never_guessed(tmp_path):
     assert read_bytes(tmp_path, data, encoding="cp1252")[0].messages[0]["content"] == "café"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("form", ["jsonl", "indented array", "tabs"])
+def test_a_wide_encoding_is_refused_until_it_is_named(tmp_path, form, encoding):
+    data = FORMS[form].encode(encoding)
+    with pytest.raises(DataError, match=r"is not UTF-8.*--encoding"):
+        read_bytes(tmp_path, data)
+    assert read_bytes(tmp_path, data, encoding=encoding) == read_bytes(tmp_path, FORMS[form])
+
+
 def gym(**request):
     return json.dumps({"responses_create_params": {"input": "Hi", **request}})
 
@@ -119,7 +124,11 @@ def gym(**request):
     [
         ("", "holds no tasks"),
         ('{"prompt": "a"}\n\n{"prompt": "b"', "line 3: this is not valid JSON"),
-        ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: the file ends before its closing bracket"),
+        ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: this is not valid JSON"),
+        ('\n[{"prompt": "a"},\n]', "line 3: .* remove the comma before the closing bracket"),
+        ('{\n"prompt": "a"}\n{\n"prompt": "b"}', "line 3: .* give each row one line"),
+        ('[{"prompt": "a"},\n\n7]', "entry 2: the row is 7"),
+        (b'[{"prompt": "a"},\n{"prompt": "caf\xe9"}]', "line 2: the byte 0xE9 is not UTF-8"),
         ('{"prompt": "a"}\n7\n', "line 2: the row is 7"),
         ('{"text": "a"}', "only for text .--prompt-column"),
         ('{"prompt": 3}', "prompt is 3, not text"),

@@ -211,7 +211,7 @@ def test_any_architectures_config_will_do(tmp_path):
         ({"model_type": "gpt2"}, 50257),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_config_with_no_vocab_size_is_read_by_transformers(tmp_path, config, vocab_size, encoding):
     (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
     assert ServedModel.load(str(tmp_path)).vocab_size == vocab_size

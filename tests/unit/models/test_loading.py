@@ -86,10 +86,12 @@ def test_every_eos_id_counts():
     assert ModelConfig.from_dict(tiny_config(), {"eos_token_id": [7, 2]}).eos_token_ids == (2, 7)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
-    (tmp_path / "config.json").write_text(json.dumps(tiny_config(), indent=1), encoding, newline="\r\n")
+def test_a_config_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config(), indent=1), "utf-8-sig", newline="\r\n")
     assert ModelConfig.load(tmp_path) == ModelConfig.from_dict(tiny_config())
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config()), "utf-16")
+    with pytest.raises(ModelError, match=r"config\.json.* as UTF-8"):
+        ModelConfig.load(tmp_path)
 
 
 @pytest.mark.parametrize(

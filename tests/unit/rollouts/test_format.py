@@ -251,9 +251,10 @@ def test_a_broken_row_is_named_and_a_torn_last_one_is_noted(tmp_path):
         list(read_rollouts(path))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
-    (tmp_path / "r.jsonl").write_bytes(FIXTURE.read_text("utf-8").replace("\n", "\r\n\r\n").encode(encoding))
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    (tmp_path / "r.jsonl").write_bytes(
+        FIXTURE.read_text("utf-8").replace("\n", "\r\n\r\n").encode("utf-8-sig")
+    )
     assert [r.row for r in read_rollouts(tmp_path / "r.jsonl")] == [r.row for r in read_rollouts(FIXTURE)]
 
 

@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import math
 import os
@@ -22,7 +21,7 @@ def rows_of(path):
 @pytest.mark.parametrize("compression", ["gz", "zst", "xz", "bz2"])
 def test_a_compressed_file_reads_under_any_name_and_a_damaged_one_is_refused(tmp_path, compression):
     path = tmp_path / "rows.jsonl"
-    with xopen(path, "w", format=compression, threads=0, encoding="utf-16") as file:
+    with xopen(path, "w", format=compression, threads=0, encoding="utf-8-sig") as file:
         file.write(JSONL)
     assert rows_of(path) == ROWS
     data = path.read_bytes()
@@ -51,24 +50,13 @@ def test_a_pipe_is_read(tmp_path):
     os.close(reading)
 
 
-def test_arrays_may_be_joined_and_hold_what_python_writes(tmp_path):
-    (tmp_path / "rows.json").write_text('[{"a": -Infinity},\n]\n[{"a": "\\ud83d"}]')
+def test_an_array_may_hold_what_python_writes(tmp_path):
+    (tmp_path / "rows.json").write_text('\n[{"a": -Infinity},\n\n{"a": "\\ud83d"}]')
     with open_text(tmp_path / "rows.json") as file:
-        assert list(json_rows(file)) == [(1, {"a": -math.inf}), (3, {"a": "\ud83d"})]
+        assert list(json_rows(file)) == [(1, {"a": -math.inf}), (2, {"a": "\ud83d"})]
 
 
-def test_an_array_is_read_as_its_rows_are_taken():
-    file = io.StringIO(json.dumps(ROWS * 100, indent=1))
-    for line, row in json_rows(file, json.loads):
-        if line > 1000:
-            break
-        assert row in ROWS
-    assert file.tell() < 2**17 < len(file.getvalue()) / 10
-
-
-def test_an_array_reads_the_same_wherever_a_read_ends():
-    rows = [{"a": [-math.inf, True, None, -1.5e-7], "b": 'a long "text", 😀 and more text'}] * 2
-    entries = json.dumps(rows)[1:]
-    for cut in range(len(entries) + 1):
-        file = io.StringIO("[".ljust(4096 - cut) + entries)
-        assert list(json_rows(file)) == [(1, row) for row in rows], cut
+def test_a_last_row_that_is_cut_inside_a_character_is_torn(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes('{"a": 1}\n{"a": "é'.encode()[:-1])
+    whole, cut = rows_of(tmp_path / "rows.jsonl")
+    assert (whole, cut.torn) == ({"a": 1}, True)
