@@ -14,7 +14,7 @@ from trueroll.core.params import is_integer, refusal
 from trueroll.protocols.responses import ResponsesRequest
 from trueroll.protocols.sampling import SamplingFields
 
-# A request's name for a setting: ours.
+# From a setting's name in a Responses request to its name in SamplingParams.
 REQUEST_SETTINGS = {"max_output_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
 # Fields that the server has no need to refuse, and that a rollout would not follow.
 _REFUSED = {
@@ -29,7 +29,7 @@ class RunOptions:
     seed: int | None = None  # None: that of the run being resumed, else a random one.
     sampling: Mapping[str, Any] = field(default_factory=dict)  # SamplingParams fields; they beat a task's.
     max_turns: int | None = None
-    reasoning: Any = "keep"  # Or "fork".
+    reasoning: Any = "keep"  # "keep" or "fork", as for --reasoning-history.
     routed_experts: bool = False  # Ask for each turn's routing.
 
     # These never change a row.

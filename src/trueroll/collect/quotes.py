@@ -22,7 +22,7 @@ _NAMED_SPANS = 10
 
 
 class QuoteCheck:
-    """It is shown a file's records in order. A header in quotes says that the file's quotes are meant."""
+    """Checks a file's records, in order. A header in quotes says that the file's quotes are meant."""
 
     def __init__(self, header: str, delimiter: str, width: int) -> None:
         self._delimiter, self._width = delimiter, width
@@ -67,9 +67,8 @@ class QuoteCheck:
         return f"quotes join lines {spans}{more} into one task each. {_REMEDY}"
 
     def _is_meant(self, source: Sequence[str]) -> bool:
-        breaks_differ = self._ends_in_crlf and not source[0].endswith(
-            "\r\n"
-        )  # As Excel saves a cell's lines.
+        # Excel ends a row with CRLF, and a line inside a cell with LF.
+        breaks_differ = self._ends_in_crlf and not source[0].endswith("\r\n")
         return self._header_is_quoted or breaks_differ or any(map(self._escaped_quote.search, source))
 
     def _without_prose(self, row: str, is_padded: bool) -> str:

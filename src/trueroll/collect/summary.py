@@ -12,7 +12,7 @@ _ASK_FOR_MARKS = r"ask for \boxed{} or Answer:"
 class Summary:
     n: int
     rollouts: int = 0
-    resumed: int = 0  # Of those, the ones that were in the file before.
+    resumed: int = 0  # Rollouts that were in the file before this run.
     failed: int = 0
     scored: int = 0
     reward_sum: float = 0

@@ -119,7 +119,7 @@ class TaskFile:
 
     @property
     def digest(self) -> str:
-        """Of the tasks as they were understood: the same for every way of saving them."""
+        """A hash of the tasks as they were understood, which is the same for every way of saving them."""
         return self._digest.hexdigest()[:16]
 
     def describe(self) -> str:
@@ -152,7 +152,7 @@ class TaskFile:
         self.close()
 
     def _add(self, entry: TableRow, check: Callable[[Task], None]) -> bool:
-        """False for a further rollout of a task that is already there."""
+        """Store the row's task. Returns False for a further rollout of a task that is already stored."""
         place, raw, header = entry
         try:
             if isinstance(raw, Broken):
@@ -191,7 +191,7 @@ class TaskFile:
 
     def _index(self, raw: Json, digest: bytes) -> int | None:
         given = raw.get("_ng_task_index")
-        if given is None and _is_rollout(raw):  # Older rollout files number nothing.
+        if given is None and _is_rollout(raw):  # Rollouts without an index are told apart by content.
             seen = self._db.execute("SELECT 1 FROM tasks WHERE digest = ?", (digest,)).fetchone()
             return None if seen else self.count
         if isinstance(given, str) and given.isdecimal() and len(given) < 20:
@@ -210,9 +210,8 @@ class TaskFile:
             check_format(ours)
         dropped = _RESULT_KEYS if _is_rollout(raw) else ()
         row = {key: raw[key] for key in raw if key not in dropped and not key.startswith("_ng_")}
-        if request := lookup(
-            row, REQUEST
-        ):  # Its other columns are the environment's: an image is a container.
+        if request := lookup(row, REQUEST):
+            # A Gym row's other columns belong to the environment, to which an `image` is a container.
             row |= decode_cells({request.column: request.value})
         else:
             row = decode_cells(row)

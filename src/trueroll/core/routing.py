@@ -32,7 +32,7 @@ class Routing:
 
     ids: NDArray[np.integer]  # [positions, layers, k]
     start: int = 0
-    encoding: RoutingEncoding = "npy"  # The one that it came in.
+    encoding: RoutingEncoding = "npy"  # The encoding that it was decoded from.
 
     def __post_init__(self) -> None:
         ids = self.ids
@@ -56,7 +56,7 @@ class Routing:
         return replace(self, ids=self.ids[: max(end - self.start, 0)])
 
     def continued_by(self, later: Self) -> Self | None:
-        """These positions, then the later one's further positions. None if the two do not fit together."""
+        """These positions, then the further positions of `later`. None if the two do not fit together."""
         if later.ids.shape[1:] != self.ids.shape[1:] or not later.start <= self.end <= later.end:
             return None
         return replace(self, ids=np.concatenate([self.ids, later.ids[self.end - later.start :]]))
@@ -81,7 +81,7 @@ class Routing:
                     ids = np.frombuffer(base64.b64decode(value, validate=True), "<i4")
                     return cls(ids.reshape(-1, *shape), encoding="int32")
         except (ValueError, TypeError, OverflowError, SyntaxError, TokenError):
-            pass  # The last two come from a .npy header.
+            pass  # A damaged .npy header raises SyntaxError or TokenError.
         return None
 
     def encode(self, encoding: RoutingEncoding | None = None) -> Any:
@@ -126,5 +126,4 @@ def _read_npy(data: bytes) -> NDArray[Any]:
     shape, _, dtype = np.lib.format.read_array_header_1_0(file)
     if math.prod(shape) * dtype.itemsize != len(data) - file.tell():
         raise ValueError("the .npy header does not describe its data")
-    array: NDArray[Any] = np.load(io.BytesIO(data), allow_pickle=False)
-    return array
+    return np.load(io.BytesIO(data), allow_pickle=False)

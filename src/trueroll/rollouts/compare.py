@@ -20,7 +20,8 @@ from trueroll.rollouts.turn import Turn
 
 PairBy = Literal["group", "prompt"]
 
-FEWEST_TASKS = 6  # For an interval. Five can all move one way by chance more than once in 20.
+# An interval needs this many tasks. Five can all move one way by chance more than once in 20.
+FEWEST_TASKS = 6
 _SHOWN_BEFORE = 8  # Sampled tokens before a difference.
 
 
@@ -80,12 +81,9 @@ class Run:
         if number not in self.episodes:
             numbered = rollout.group == str(rollout.task_index)
             self.episodes[number] = _Episode(rollout.group, numbered, prompt_key(rollout), rollout.question)
-        elif opens_episode(rollout):
-            self.episodes[number].prompt, self.episodes[number].question = (
-                prompt_key(rollout),
-                rollout.question,
-            )
         episode = self.episodes[number]
+        if opens_episode(rollout):
+            episode.prompt, episode.question = prompt_key(rollout), rollout.question
         if rollout.reward is not None:
             episode.reward = rollout.reward
         episode.truncated |= rollout.truncated and not rollout.unused
@@ -151,7 +149,7 @@ def student_975(degrees: int) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class Divergence:
-    """Where two episodes of one task and one seed part."""
+    """The first difference between two episodes of one task and one seed."""
 
     task: str
     sample_index: int
@@ -159,7 +157,7 @@ class Divergence:
     cause: Literal["token", "prompt", "end"]  # Another token was drawn; the prompts differ; one has stopped.
     position: int  # In the turn's output.
     shared: int  # Sampled tokens of the episode before it.
-    before: list[int]  # The last few of this turn's.
+    before: list[int]  # The last few ids that this turn sampled before the difference.
     token_ids: tuple[int | None, int | None] = (None, None)
     logprobs: tuple[float | None, float | None] = (None, None)
 
@@ -176,7 +174,9 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
         if not run.episodes:
             raise DataError(f"{run.name} holds no rollouts that finished. Check the path.")
     paired_by = by or default_pairing(a, b)
-    pairs = _pairs(a, b, paired_by, check_questions=by is None)
+    pairs = _pairs(a, b, paired_by)
+    if by is None:
+        _check_questions(pairs, a, b)
     scored = [pair for pair in pairs if _rewards(pair.a) and _rewards(pair.b)]
     metrics = {}
     if scored:
@@ -184,9 +184,9 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
         fewest = min(len(_rewards(side)) for pair in scored for side in (pair.a, pair.b))
         for k in reported_ks(fewest):
             metrics[f"pass@{k}"] = _metric(scored, partial(_passes, k), is_share=True)
-    metrics["tokens"] = _metric(pairs, lambda episodes: fmean(one.tokens for one in episodes))
+    metrics["tokens"] = _metric(pairs, lambda episodes: fmean(episode.tokens for episode in episodes))
     metrics["truncated"] = _metric(
-        pairs, lambda episodes: fmean(one.truncated for one in episodes), is_share=True
+        pairs, lambda episodes: fmean(episode.truncated for episode in episodes), is_share=True
     )
     changes = sorted(map(_change, scored), key=lambda change: -abs(change["b"] - change["a"]))
     return {
@@ -208,7 +208,7 @@ def default_pairing(*runs: Run) -> PairBy:
     return "prompt" if any(None in run.tasks("group") for run in runs) else "group"
 
 
-def _pairs(a: Run, b: Run, by: PairBy, check_questions: bool) -> list[_Pair]:
+def _pairs(a: Run, b: Run, by: PairBy) -> list[_Pair]:
     ours, theirs = a.tasks(by), b.tasks(by)
     if None in ours or None in theirs:
         name = a.name if None in ours else b.name
@@ -223,13 +223,17 @@ def _pairs(a: Run, b: Run, by: PairBy, check_questions: bool) -> list[_Pair]:
         raise DataError(
             f"{a.name} and {b.name} have no {by} in common. Check the files, or try --by {other}."
         )
-    for name, (one, *_), (other_one, *_) in pairs if check_questions else ():
-        if (one.numbered or other_one.numbered) and one.question != other_one.question:
+    return pairs
+
+
+def _check_questions(pairs: Sequence[_Pair], a: Run, b: Run) -> None:
+    """A task's place in its file pairs it rightly only if both runs read the same file."""
+    for name, (ours, *_), (theirs, *_) in pairs:
+        if (ours.numbered or theirs.numbered) and ours.question != theirs.question:
             raise DataError(
-                f"Task {name} is {one.question!r:.60} in {a.name}, but {other_one.question!r:.60} in "
+                f"Task {name} is {ours.question!r:.60} in {a.name}, but {theirs.question!r:.60} in "
                 f"{b.name}. Pair equal prompts with --by prompt, or these all the same with --by group."
             )
-    return pairs
 
 
 def _rewards(episodes: Sequence[_Episode]) -> list[float]:
@@ -252,7 +256,7 @@ def _metric(
             "b": Estimate.of(b, *values)._asdict(),
             "change": Estimate.of(changes, *differences)._asdict(),
         }
-    except (OverflowError, AttributeError):  # The second is how `stdev` meets an infinity.
+    except (OverflowError, AttributeError):  # `stdev` raises AttributeError for an infinity.
         raise DataError("The rewards are too large to average. Scale them down.") from None
 
 
@@ -308,23 +312,23 @@ def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Dive
     assert a[0].seed is not None
     place: Json = {"task": task, "sample_index": a[0].seed[1]}
     shared = 0
-    for turn, (one, other) in enumerate(zip(a, b, strict=False)):
-        if one.prompt != other.prompt:
+    for turn, (ours, theirs) in enumerate(zip(a, b, strict=False)):
+        if ours.prompt != theirs.prompt:
             return Divergence(**place, turn=turn, cause="prompt", position=0, shared=shared, before=[])
-        position = _first_difference(one.token_ids, other.token_ids)
+        position = _first_difference(ours.token_ids, theirs.token_ids)
         if position is not None:
-            ids = [_at(side.token_ids, position) for side in (one, other)]
+            ids = [_at(side.token_ids, position) for side in (ours, theirs)]
             return Divergence(
                 **place,
                 turn=turn,
                 cause="end" if None in ids else "token",
                 position=position,
                 shared=shared + position,
-                before=one.token_ids[max(position - _SHOWN_BEFORE, 0) : position].tolist(),
+                before=ours.token_ids[max(position - _SHOWN_BEFORE, 0) : position].tolist(),
                 token_ids=(ids[0], ids[1]),
-                logprobs=(_at(one.logprobs, position), _at(other.logprobs, position)),
+                logprobs=(_at(ours.logprobs, position), _at(theirs.logprobs, position)),
             )
-        shared += len(one.token_ids)
+        shared += len(ours.token_ids)
     if len(a) == len(b):
         return None
     return Divergence(**place, turn=min(len(a), len(b)), cause="end", position=0, shared=shared, before=[])

@@ -28,7 +28,7 @@ def check_format(header: Json) -> None:
 
 
 class NewerFormatError(DataError):
-    pass
+    """A later release wrote the row, so no reader may skip it as damaged."""
 
 
 def is_torn_row(line: bytes) -> bool:

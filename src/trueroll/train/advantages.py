@@ -9,7 +9,7 @@ _EPSILON = 1e-6
 
 
 def group_advantages(rewards: Tensor, episode_ids: Tensor, group_ids: Tensor, normalize: bool) -> Tensor:
-    """All per sequence. One without a reward or an episode gets 0, and moves no other."""
+    """Each tensor has an entry per sequence. An unscored or unused sequence gets 0, and moves no mean."""
     scored = ~rewards.isnan() & (episode_ids >= 0)
     if not scored.any():
         raise DataError("No episode of the batch has a reward, so there is no advantage. Reward them first.")

@@ -39,8 +39,7 @@ class RolloutBatch:
     temperatures: Tensor  # 1 for context and for greedy tokens.
     stale_kv: Tensor  # True for tokens sampled over KV of other weights. No checkpoint gives their logprobs.
     lora_ids: Tensor  # For sampled tokens, their adapter's place in `lora_names`; -1 for context.
-    # For sampled tokens, their turn's own reward; NaN where there is none.
-    turn_rewards: Tensor = field(default_factory=Tensor)
+    turn_rewards: Tensor  # For sampled tokens, their turn's own reward; NaN where there is none.
     # With two more axes, [layers, k]: the experts that the token went through; -1 where none are recorded.
     routed_experts: Tensor | None
     # CSR over the flattened tokens. An empty row means the whole vocabulary.
@@ -51,15 +50,15 @@ class RolloutBatch:
     lengths: Tensor
     rewards: Tensor  # NaN where there is none.
     origins: Tensor  # Its place in the input. A rollout gives one sequence per run of contiguous turns.
-    episode_ids: Tensor = field(default_factory=Tensor)  # Equal for an episode's branches; -1 if unused.
-    group_ids: Tensor = field(default_factory=Tensor)  # Its group's place in `groups`; -1 if it has none.
+    episode_ids: Tensor  # Equal for an episode's branches; -1 if unused.
+    group_ids: Tensor  # Its group's place in `groups`; -1 if it has none.
 
     lora_names: tuple[str | None, ...]  # The adapters that sampled the batch. None is the base model.
-    groups: tuple[str, ...] = ()
+    groups: tuple[str, ...]
     packed: bool
     _turns: Sequence[PlacedTurn] = field(repr=False)
     _edits: EditIndex | None = field(repr=False)
-    _dtypes: frozenset[str] = frozenset()  # Those that the turns were sampled in. Empty without `strict`.
+    _dtypes: frozenset[str]  # The dtypes that the turns were sampled in. It is empty without `strict`.
 
     @classmethod
     def from_rollouts(
@@ -111,9 +110,9 @@ class RolloutBatch:
             raise DataError("No rollout has token ids, so there is nothing to train on. Give at least one.")
         lora_names = tuple(dict.fromkeys(turn.lora_name for row in rows for turn in row.turns))
         if strict and len(lora_names) > 1:
-            one, other = ("the base model" if name is None else repr(name) for name in lora_names[:2])
+            first, second = ("the base model" if name is None else repr(name) for name in lora_names[:2])
             raise DataError(
-                f"These turns come from different policies, {one} and {other}. Make a batch per "
+                f"These turns come from different policies, {first} and {second}. Make a batch per "
                 "`turn.lora_name`, or pass strict=False and tell the tokens apart by `batch.lora_ids`."
             )
         lengths = [len(row.token_ids) for row in rows]
