@@ -30,14 +30,17 @@ def drawn(path):
     return [(list(turn.token_ids), list(turn.logprobs), turn.mask.ids.tolist()) for turn in turns]
 
 
-def test_collect_writes_the_engines_logprobs_and_masks(server, tiny_chat_model, tmp_path):
+def test_collect_writes_the_engines_bits_for_every_sample_of_a_group(tiny_chat_model, tmp_path):
     (tmp_path / "tasks.jsonl").write_text(json.dumps({"prompt": "Name a prime."}))
-    job = ("collect", tmp_path / "tasks.jsonl", "--model", tiny_chat_model, "--threads", 1, "-n", 1)
+    job = ("collect", tmp_path / "tasks.jsonl", "--model", tiny_chat_model, "--threads", 1, "-n", 4)
     job += ("--top-k", 5, "--temperature", 0.7, "--max-tokens", 6, "--seed", 1)
-    through = finished(*job, "--out", tmp_path / "through.jsonl", "--upstream", server.url)
+    with serve_process(tiny_chat_model) as (_, http, _):
+        through = finished(*job, "--out", tmp_path / "through.jsonl", "--upstream", http.base_url)
     direct = finished(*job, "--out", tmp_path / "direct.jsonl")
     assert (through.returncode, direct.returncode) == (0, 0), through.stderr + direct.stderr
-    assert drawn(tmp_path / "through.jsonl") == drawn(tmp_path / "direct.jsonl")
+    samples = drawn(tmp_path / "through.jsonl")
+    assert samples == drawn(tmp_path / "direct.jsonl")
+    assert len({tuple(ids) for ids, _, _ in samples}) == 4
     assert "is trueroll" in through.stderr and "vllm (" not in through.stderr
 
 
@@ -83,6 +86,22 @@ async def test_every_mode_and_convention_has_the_engines_bits(server, mode):
             [whole] = await pool.complete(asked)
             streamed = Sample.join([piece async for piece in pool.stream(asked)])
             assert bits(whole) == bits(streamed) == bits(want), settings
+
+
+@pytest.mark.parametrize("mode", ["unfiltered_logprobs", "processed_logprobs"])
+@pytest.mark.parametrize("count", [0, 2, 5])
+@run
+async def test_named_ids_and_whole_masks_are_scored_as_the_engine_scores_them(server, mode, count):
+    scoring = {"logprobs": count, "prompt_logprobs": count, "logprob_token_ids": [9, 7]}
+    asked = request([5, 6, 7], seed=3, top_k=3, logprobs_mode=mode, return_mask_logprobs=True, **scoring)
+    [want] = server.backend.generate([5, 6, 7], asked.params)
+    async with gateway(None, server) as pool:
+        [got] = await pool.complete(asked)
+    assert got.alternatives == want.alternatives
+    assert [row and row.named for row in got.prompt_logprobs] == [
+        row and row.named for row in want.prompt_logprobs
+    ]
+    assert got.mask.logprobs.tolist() == want.mask.logprobs.tolist()
 
 
 @pytest.mark.parametrize("kind", [None, "sglang"])

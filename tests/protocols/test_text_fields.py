@@ -97,8 +97,8 @@ def test_sampling_fields_reach_the_backend(server, path):
 @pytest.mark.parametrize("path", BODIES)
 def test_a_session_id_in_the_body_stands_for_the_header(server, path):
     in_body = sent(server, path, {"session_id": path[4:8]}, headers={"X-Session-ID": "other"})
-    assert in_body.routing_key is not None
-    assert in_body.routing_key == sent(server, path, headers={"X-Session-ID": path[4:8]}).routing_key
+    assert in_body.affinity_key is not None
+    assert in_body.affinity_key == sent(server, path, headers={"X-Session-ID": path[4:8]}).affinity_key
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
@@ -364,7 +364,7 @@ def test_a_gateway_passes_adapters_routing_and_experts_through(qwen_tokenizer):
         client.ask("more", **fields)
         assert client.history[1]["routed_experts"] == "opaque"
         request = gateway.backend.requests[1]
-    assert (request.lora_name, request.routing_key, request.return_routed_experts) == ("adapter", "s1", True)
+    assert (request.lora_name, request.affinity_key, request.return_routed_experts) == ("adapter", "s1", True)
     assert request.conversation["messages"][1] == {"role": "assistant", "content": "ok"}
     assert request.conversation["required_prefix_token_ids"] == gateway.backend.prompts[0] + first
 

@@ -108,7 +108,7 @@ async def test_the_probe_finds_the_distribution_of_the_logprobs(tiny_chat_model,
 async def test_a_sample_that_moves_ends_as_if_it_had_not(server, tiny_chat_model, kind):
     with upstream(tiny_chat_model) as doomed:
         async with Cable(doomed) as cable, gateway(kind, cable, server) as pool:
-            asked = turn(server, pool, max_tokens=12, routing_key=await key_homed_at(pool, doomed))
+            asked = turn(server, pool, max_tokens=12, affinity_key=await key_homed_at(pool, doomed))
             Hold.after_tokens(doomed.backend, 5)
             pieces, before = [], server.backend.stats().generated_tokens
             async for piece in pool.stream(asked):
@@ -132,7 +132,7 @@ async def test_an_update_passes_to_every_upstream(tiny_chat_model, tmp_path, kin
             ] * 2
             assert pool.info.weight_version == "default"
 
-            asked = turn(servers[0], pool, max_tokens=12, routing_key=await key_homed_at(pool, servers[0]))
+            asked = turn(servers[0], pool, max_tokens=12, affinity_key=await key_homed_at(pool, servers[0]))
             before = directly(servers[0], asked)
             hold = Hold.after_tokens(servers[0].backend, 5)
             running = asyncio.create_task(pool.complete(asked))

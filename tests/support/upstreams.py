@@ -42,11 +42,13 @@ async def gateway(kind, *servers):
 
 
 async def key_homed_at(pool, server):
-    """The routing key of an episode that this pool has sent to `server`. Idle upstreams take turns."""
+    """The affinity key of an episode that this pool has sent to `server`. Idle upstreams take turns."""
     for turn in range(len(pool.control.upstreams())):
         before = server.backend.stats().generated_tokens
         await pool.complete(
-            request([20 + turn], max_tokens=1, routing_key=f"episode {turn}", convention=pool.info.convention)
+            request(
+                [20 + turn], max_tokens=1, affinity_key=f"episode {turn}", convention=pool.info.convention
+            )
         )
         if (await settled(server.backend)).generated_tokens > before:
             return f"episode {turn}"

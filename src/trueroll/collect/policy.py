@@ -66,12 +66,11 @@ class Policy:
             reasoning=self._run.reasoning,
             **call.template_options(),
         )
-        routing_key = f"{self._run.seed}/{self._task.index}"
         request = chat.request(
             prompt.token_ids,
             prompt.prefix_length,
             sample_index=repeats.start,
-            routing_key=routing_key,
+            affinity_key=f"{self._run.seed}/{self._task.index}",
             return_routed_experts=self._run.routed_experts,
         )
         samples = await self._complete(request)

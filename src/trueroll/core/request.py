@@ -42,7 +42,7 @@ class Request:
     lora_name: str | None = None  # The adapter that samples it. None is the base model.
 
     # For upstreams.
-    routing_key: str | None = None  # Requests with one key stick to one upstream.
+    affinity_key: str | None = None  # Requests with one key stick to one upstream.
     return_routed_experts: bool = False
     # What a chat-only upstream is sent: messages, tools, chat_template_kwargs, required_prefix_token_ids.
     conversation: Mapping[str, Any] | None = None

@@ -91,7 +91,7 @@ class _ToolResult(Wire):
 
 
 def _chat_content(content: str | Sequence[_Text]) -> str | list[Json]:
-    return content if isinstance(content, str) else [{"type": "text", "text": one.text} for one in content]
+    return content if isinstance(content, str) else [{"type": "text", "text": part.text} for part in content]
 
 
 class _OutputConfig(Wire):

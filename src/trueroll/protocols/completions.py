@@ -85,10 +85,10 @@ class CompletionWriter(ChoicesWriter):
             offset += self._width(token)
         return {
             "tokens": list(map(self._name, ids)),
-            "token_logprobs": [one and wire_logprob(one.chosen.logprob) for one in scores],
+            "token_logprobs": [row and wire_logprob(row.chosen.logprob) for row in scores],
             "top_logprobs": [
-                one and {self._name(token): wire_logprob(value) for token, value, _ in vllm.chosen_first(one)}
-                for one in scores
+                row and {self._name(token): wire_logprob(value) for token, value, _ in vllm.chosen_first(row)}
+                for row in scores
             ],
             "text_offset": offsets,
         }

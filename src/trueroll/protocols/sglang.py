@@ -186,8 +186,9 @@ class NativeRequest(Wire):
     @property
     def n(self) -> int:
         """Samples for each prompt; `prompts` checks that all agree."""
-        given = self.sampling_params
-        return max((one.n for one in (given if isinstance(given, list) else [given])), default=1)
+        if isinstance(self.sampling_params, list):
+            return max((sampling.n for sampling in self.sampling_params), default=1)
+        return self.sampling_params.n
 
     def inputs(self) -> list[Any]:
         """Each prompt, as text or ids."""
@@ -201,7 +202,7 @@ class NativeRequest(Wire):
     def prompts(
         self, token_ids: Sequence[Sequence[int]], info: BackendInfo, key: str | None
     ) -> list[NativePrompt]:
-        """`token_ids` are the `inputs`, tokenized; `key` is the routing key from the headers."""
+        """`token_ids` are the `inputs`, tokenized; `key` is the affinity key from the headers."""
         if self.max_thinking_tokens is not None:
             raise RequestError(
                 f"max_thinking_tokens is not supported; {USE_A_PROCESSOR}.", "max_thinking_tokens"
@@ -288,7 +289,7 @@ class NativeRequest(Wire):
             output_start=self.output_start,
             cache_salt=joined_salt(own.cache_salt, own.extra_key),
             priority=-self.priority,  # In SGLang, higher goes first.
-            routing_key=key or self.routing_key or self.session_id,
+            affinity_key=key or self.routing_key or self.session_id,
             lora_name=own.lora_path,
             return_routed_experts=self.return_routed_experts,
         )

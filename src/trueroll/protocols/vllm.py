@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
+import numpy as np
+
 from trueroll.core import (
     Alternatives,
     Candidate,
@@ -62,6 +64,7 @@ class GenerateRequest(Wire):
     output_start: int | None = None
     # Ours too: a gateway gets what it records, whatever flags this server was started with.
     return_sampling_mask: bool = False
+    return_mask_logprobs: bool = False
     return_drawn_logprobs: bool = False
     logprobs_mode: LogprobsMode | None = None
     convention: Convention = "vllm"
@@ -73,7 +76,7 @@ class GenerateRequest(Wire):
     }
 
     def to_request(
-        self, request_id: str, *, masks: bool, routing_key: str | None, lora_name: str | None
+        self, request_id: str, *, masks: bool, affinity_key: str | None, lora_name: str | None
     ) -> Request:
         sampling = self.sampling_params
         if sampling.stop and not sampling.detokenize:
@@ -83,6 +86,7 @@ class GenerateRequest(Wire):
             logprobs=0 if alternatives is None and sampling.logprob_token_ids else alternatives,
             prompt_logprobs_start=sampling.prompt_logprob_start,
             return_sampling_mask=masks or self.return_sampling_mask,
+            return_mask_logprobs=self.return_mask_logprobs,
             logprobs_mode=self.logprobs_mode,
             convention=self.convention,
         )
@@ -96,7 +100,7 @@ class GenerateRequest(Wire):
             output_start=self.output_start,
             cache_salt=self.cache_salt,
             priority=self.priority,
-            routing_key=routing_key,
+            affinity_key=affinity_key,
             lora_name=lora_name,
         )
 
@@ -160,7 +164,7 @@ def _entry(candidate: Candidate) -> Json:
 def _logprobs(sample: Sample) -> Json:
     return {
         "content": [
-            _entry(scores.chosen) | {"top_logprobs": [_entry(one) for one in chosen_first(scores)]}
+            _entry(scores.chosen) | {"top_logprobs": list(map(_entry, chosen_first(scores)))}
             for scores in sample.alternatives or ()
         ]
     }
@@ -181,6 +185,9 @@ def choice(
         "weight_versions": None if spans is None else weight_spans(spans),
         "routed_experts": vllm_experts(sample, body.sampling_params.routed_experts_prompt_start),
     }
+    if mask and mask.logprobs is not None:
+        scores = np.split(mask.logprobs, mask.offsets[1:-1])
+        fields["sampling_mask_logprobs"] = [row.tolist() for row in scores]
     if body.return_drawn_logprobs:
         fields["drawn_logprobs"] = sample.drawn_logprobs
     if sample.finish_reason:

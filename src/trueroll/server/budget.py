@@ -45,7 +45,7 @@ class ReplyBudget:
     def count(self, piece: Sample) -> None:
         if piece.mask is not None:
             self._count_mask(piece.mask)
-        self._alternatives += sum(len(one.top) + len(one.named) for one in piece.alternatives or ())
+        self._alternatives += sum(len(row.top) + len(row.named) for row in piece.alternatives or ())
         self._check()
 
     def close(self) -> None:

@@ -183,7 +183,7 @@ def _schema_refusal(error: RequestValidationError) -> RequestError:
     for finding in findings:
         if isinstance(ours := finding.get("ctx", {}).get("error"), RequestError):
             return ours
-    finding = max(findings, key=lambda one: (one["type"].endswith("too_long"), len(one["loc"])))
+    finding = max(findings, key=lambda found: (found["type"].endswith("too_long"), len(found["loc"])))
     # A union's members appear in the path under their type's name.
     path = [str(part)[:80] for part in finding["loc"][1:] if not _TYPE_NAME.search(str(part))]
     name = ".".join(path) or "The body"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from trueroll.chat import TextStream, Tokenizer
-from trueroll.chat.resume import PartialSample, can_resume
+from trueroll.chat.resume import PartialSample
 from trueroll.chat.stream import Joiner
 from trueroll.core import Backend, Request, Sample
 from trueroll.server.budget import ReplyBudget
@@ -23,8 +23,6 @@ class _SampleState:
     text: TextStream | None
     # "cut": it has met a stop string, and the backend may still be sampling.
     status: Literal["running", "interrupted", "cut", "finished"] = "running"
-    resumed: bool = False  # Whether the current attempt goes on from earlier output.
-    num_routed_tokens: int = 0  # Of its output, those whose routed experts have come.
     fruitless_aborts: int = 0
 
 
@@ -62,7 +60,7 @@ class Generation:
         started = time.monotonic()
         if self.aborted:  # Before the backend had heard of it.
             for sample in samples.values():
-                self._receive(sample, sample.partial.last_piece("abort"), started)
+                self._receive(sample, sample.partial.end("abort"), started)
         elif self.whole:
             for piece in await self.backend.complete(request):
                 self._receive(samples[piece.index], piece, started)
@@ -72,7 +70,6 @@ class Generation:
         for index, sample in samples.items():
             if sample.status == "interrupted":
                 sample.status = "running"
-                sample.resumed = bool(sample.partial.output)
                 self.joiner.start(self._attempt(sample.partial.rest(), {index: sample}))
 
     async def _stream(self, request: Request, samples: dict[int, _SampleState], started: float) -> None:
@@ -85,7 +82,7 @@ class Generation:
                 self._receive(sample, piece, started)
                 if sample.status != "running":
                     num_running -= 1
-                if num_running == 0 and any(one.status == "cut" for one in samples.values()):
+                if num_running == 0 and any(other.status == "cut" for other in samples.values()):
                     return  # Closing the stream aborts what runs past its stop string.
 
     def _receive(self, sample: _SampleState, piece: Sample, started: float) -> None:
@@ -103,38 +100,18 @@ class Generation:
 
     def _hold(self, sample: _SampleState, piece: Sample, started: float) -> Sample | None:
         """What the client is to see of a held sample's piece. An abort is hidden if the sample can go on."""
-        partial, prompt_ids = sample.partial, self.request.prompt_ids
-        if sample.resumed:  # To the backend, the earlier output was prompt.
-            cached_tokens = min(piece.cached_tokens, len(prompt_ids))
-            piece = replace(piece, prompt_token_ids=prompt_ids, cached_tokens=cached_tokens)
-        partial.output += piece.token_ids
-        if partial.seed is None:
-            partial.seed = piece.seed
-        if piece.routed_experts is not None:
-            sample.num_routed_tokens = len(partial.output)
+        partial = sample.partial
+        piece = partial.add(piece)
         if piece.token_ids:
             sample.fruitless_aborts = 0
-        if piece.finish_reason != "abort" or self.aborted:
+        if piece.finish_reason != "abort":
             return piece
-        if reason := partial.finish_reason():
-            return replace(piece, finish_reason=reason, stop_reason=partial.stop_reason())
-
         by_operator = self.interrupted_since(started)
-        has_routing = sample.num_routed_tokens == len(partial.output)
-        if partial.output and not can_resume(self.request, self.backend.info, has_routing=has_routing):
-            unseen = self.whole and not sample.resumed
-            if not (by_operator and unseen):
-                return piece
-            partial.output.clear()  # It is sampled again from its start.
-            sample.status = "interrupted"
-            return None
-
-        if by_operator:
-            sample.fruitless_aborts = 0
-        elif not piece.token_ids:
-            sample.fruitless_aborts += 1
-        if sample.fruitless_aborts > _FRUITLESS_RESUMPTIONS:
-            return piece
+        sample.fruitless_aborts = 0 if by_operator or piece.token_ids else sample.fruitless_aborts + 1
+        may_retry = not self.aborted and sample.fruitless_aborts <= _FRUITLESS_RESUMPTIONS
+        is_unseen = self.whole and not partial.resumed
+        if reason := partial.decide(may_retry=may_retry, may_restart=by_operator and is_unseen):
+            return partial.end(reason, piece)
         sample.status = "interrupted"
         has_news = piece.token_ids or piece.weight_versions or piece.routed_experts is not None
-        return replace(piece, finish_reason=None) if has_news else None
+        return replace(piece, finish_reason=None) if partial.resumed and has_news else None

@@ -187,7 +187,7 @@ class Service:
 
     async def abort(self, matches: Callable[[str], bool]) -> int:
         """End the requests whose id `matches` with their output so far. Returns their number."""
-        victims = [one for one in self._generations if matches(one.request.request_id)]
+        victims = [running for running in self._generations if matches(running.request.request_id)]
         for victim in victims:
             victim.aborted = True
         if victims:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -34,7 +35,7 @@ def held(backend, **settings):
     async def read():
         return [progress.whole async for progress in stream]
 
-    with service.operator_call():
+    with patch.object(service, "_interrupted_since", return_value=True):
         [sample] = asyncio.run(read())
     assert sample.prompt_token_ids == PROMPT
     return sample

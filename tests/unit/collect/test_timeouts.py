@@ -100,7 +100,7 @@ def test_a_request_that_timed_out_during_an_overrun_is_sent_again(collect, env):
     complete = backend.complete
 
     async def times_out(request):
-        if request.routing_key == "0/1" and not blocked.is_set():
+        if request.affinity_key == "0/1" and not blocked.is_set():
             await blocked.wait()
             raise BackendError("The upstream did not answer in time.")
         return await complete(request)

@@ -29,7 +29,7 @@ async def test_an_episode_or_a_prefix_sticks_and_the_rest_spreads():
         for prompt, home in zip(prompts * 2, homes * 2, strict=True):
             assert await served_by(pool, fakes, request(prompt + [9] * 300)) == home
             assert await served_by(pool, fakes, request(prompt[:-10] + [8] * 10)) == home
-        episode = [await served_by(pool, fakes, request([turn], routing_key="e")) for turn in range(4)]
+        episode = [await served_by(pool, fakes, request([turn], affinity_key="e")) for turn in range(4)]
         assert episode == episode[:1] * 4
 
 

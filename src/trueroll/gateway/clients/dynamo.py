@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trueroll.core import Request
+from trueroll.core import Alternatives, Request
 from trueroll.gateway.clients.base import given
 from trueroll.gateway.clients.connection import UnavailableError
 from trueroll.gateway.clients.dialects import COMPLETIONS
-from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, ranked, token_ids
+from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, token_ids
 from trueroll.gateway.clients.sglang import is_lark
 from trueroll.gateway.clients.vllm import VllmClient, add_completion, streamed, structured_output
 
@@ -138,7 +138,7 @@ def settle(reply: UpstreamReply, whole: EngineData) -> None:
     if (count := reply.request.params.logprobs) is not None and ids[known:]:
         if count:
             raise MalformedError("lacks the alternatives that were asked for")
-        reply.alternatives += (ranked(one, (), 0) for one in map(candidate, ids[known:], logprobs[known:]))
+        reply.alternatives += map(Alternatives, map(candidate, ids[known:], logprobs[known:]))
 
 
 def routed_experts(nvext: dict[str, Any]) -> Any:

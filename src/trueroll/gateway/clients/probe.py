@@ -120,10 +120,10 @@ async def router_workers(connection: Connection) -> list[str] | None:
     with suppress(UnavailableError):  # `detect` says what is wrong.
         if (await connection.find("/get_server_info")).get("router_manager") is not None:
             workers = (await connection.find("/workers")).get("workers") or []
-            if not all(one.get("worker_type", "regular") == "regular" for one in workers):
+            if not all(worker.get("worker_type", "regular") == "regular" for worker in workers):
                 return []  # Prefill and decode are apart.
-            urls = (re.sub(r"@\d+$", "", one["url"]) for one in workers)  # One for each data-parallel rank.
-            return sorted(set(urls))
+            # A worker is listed once for each data-parallel rank, as URL@RANK.
+            return sorted({re.sub(r"@\d+$", "", worker["url"]) for worker in workers})
     return None
 
 
@@ -248,8 +248,10 @@ async def _masks(client: Client) -> dict[str, Any]:
 
 
 def _from_difference(ids: list[int], others: list[int]) -> str:
-    """A few of `ids`, from the first that is not the one in `others`."""
-    start = next((place for place, one in enumerate(ids) if others[place : place + 1] != [one]), len(ids))
+    """A few of `ids`, from the first place where they differ from `others`."""
+    start = 0
+    while start < min(len(ids), len(others)) and ids[start] == others[start]:
+        start += 1
     return f"[…, {', '.join(map(str, ids[start : start + 6]))}, …]"
 
 

@@ -64,12 +64,24 @@ def _is_count(value: Any) -> bool:
     return type(value) is int and 0 <= value < 2**31
 
 
-def ranked(chosen: Candidate, others: Iterable[Candidate], count: int) -> Alternatives:
-    """Servers list the chosen token among the best whether it is one of them or not."""
-    best = sorted(
-        {one.token_id: one for one in others}.values(), key=lambda one: (-one.logprob, one.token_id)
-    )
-    return Alternatives(chosen, tuple(best if count < 0 else best[:count]))
+def _spans_cover(spans: Sequence[WeightSpan], num_tokens: int) -> bool:
+    position = 0
+    for _, start, end, _ in spans:
+        if not (_is_count(start) and _is_count(end) and position == start <= end):
+            return False
+        position = end
+    return position == num_tokens
+
+
+def ranked(
+    chosen: Candidate, others: Iterable[Candidate], count: int, named_ids: Sequence[int] = ()
+) -> Alternatives:
+    """Servers list the chosen token and the named ones among the best, whether they belong there or not."""
+    by_id = {other.token_id: other for other in others}
+    possible = (other for other in by_id.values() if other.logprob > -inf or other.token_id not in named_ids)
+    best = sorted(possible, key=lambda other: (-other.logprob, other.token_id))
+    named = tuple(by_id[token] for token in named_ids)
+    return Alternatives(chosen, tuple(best if count < 0 else best[:count]), named)
 
 
 @dataclass
@@ -124,6 +136,12 @@ class UpstreamReply:
         self.ids += ids
         self.logprobs += map(float, logprobs)
 
+    def add_mask_logprobs(self, rows: Any, logprobs: Any) -> None:
+        """The logprob of every id of these masks. They are kept in order of id, as the masks are."""
+        for row, scores in zip(rows, logprobs, strict=True):
+            candidates = sorted(candidate(token, score) for token, score in zip(row, scores, strict=True))
+            self.row_logprobs.append(np.array([scored.logprob for scored in candidates], np.float32))
+
     def check_logprobs(self, values: Iterable[Any]) -> None:
         highest = _FLOAT32_MAX if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
         for value in values:
@@ -152,11 +170,7 @@ class UpstreamReply:
         if not spans:
             return
         found = [WeightSpan(span["version"], span["start"], span["end"]) for span in spans]
-        starts, ends = [span.start for span in found], [span.end for span in found]
-        if not (
-            all(map(_is_count, starts + ends))
-            and [0, *ends] == [*starts, len(self.ids)] == sorted([0, *ends])
-        ):
+        if not _spans_cover(found, len(self.ids)):
             raise MalformedError("has weight versions that do not cover its tokens")
         if not all(type(span.version) in (str, int) for span in found):
             raise MalformedError("has a weight version that is not a name")

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from trueroll.core import (
     Alternatives,
     Grammar,
@@ -150,12 +148,9 @@ class SglangClient(Client):
         if reply.masked:
             rows, drawn = new("output_token_sampling_mask"), new("output_token_sampling_logprobs")
             if params.return_mask_logprobs:
-                by_id = [dict(zip(row, one, strict=True)) for row, one in zip(rows, drawn, strict=True)]
-                reply.row_logprobs += (
-                    np.array([candidate(token, row[token]).logprob for token in sorted(row)], np.float32)
-                    for row in by_id
-                )
-                drawn = [row[token] for row, token in zip(by_id, ids[start:], strict=True)]
+                reply.add_mask_logprobs(rows, drawn)
+                scored = zip(ids[start:], rows, drawn, strict=True)
+                drawn = [scores[row.index(token)] for token, row, scores in scored]
             reply.check_logprobs(drawn)
             reply.drawn += drawn
             logprobs = drawn if self._by_mask(params) else logprobs
@@ -163,8 +158,8 @@ class SglangClient(Client):
         if params.logprobs is not None:
             tops = new("output_top_logprobs") if params.logprobs else [()] * len(triples)
             named = new("output_token_ids_logprobs") if params.logprob_token_ids else [()] * len(triples)
-            for one in zip(zip(logprobs, ids[start:], strict=True), tops, named, strict=True):
-                reply.alternatives.append(_position(*one, params.logprobs))
+            for entries in zip(zip(logprobs, ids[start:], strict=True), tops, named, strict=True):
+                reply.alternatives.append(_position(*entries, params.logprobs))
 
     async def pause(self, mode: PauseMode) -> None:
         # Never in_place: requests that hold their KV keep SGLang from flushing its cache at an update.
@@ -174,9 +169,8 @@ class SglangClient(Client):
         await self.control("/continue_generation")
 
     async def reset_prefix_cache(self, *, running: bool, external: bool) -> None:
-        await self.control(
-            "/flush_cache"
-        )  # It leaves no KV at all, since it fails while a request holds any.
+        # SGLang's flush leaves no KV at all, since it fails while a request holds any.
+        await self.control("/flush_cache")
 
     async def unload_adapter(self, name: str) -> None:
         await self.control("/unload_lora_adapter", lora_name=name)
@@ -214,16 +208,16 @@ def _native_grammar(grammar: Grammar | None) -> dict[str, str]:
     if grammar.kind != "choice":
         return {"ebnf" if grammar.kind == "lark" else grammar.kind: grammar.spec}
     choices = structured_output(grammar)["choice"]
-    if not isinstance(choices, list) or not choices or not all(isinstance(one, str) for one in choices):
+    if not isinstance(choices, list) or not choices or not all(isinstance(text, str) for text in choices):
         raise RequestError("A choice grammar must be a list of strings.", "grammar")
-    return {"regex": "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", one) for one in choices)}
+    return {"regex": "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text) for text in choices)}
 
 
 def _position(chosen: Any, top: Any, named: Any, count: int) -> Alternatives:
     """From entries that open with the logprob and the id."""
     first, *others = (candidate(entry[1], entry[0]) for entry in (chosen, *(top or ())))
     return ranked(first, others, count)._replace(
-        named=tuple(candidate(one[1], one[0]) for one in named or ())
+        named=tuple(candidate(entry[1], entry[0]) for entry in named or ())
     )
 
 
@@ -240,5 +234,6 @@ def _prompt_logprobs(reply: UpstreamReply, meta: Mapping[str, Any]) -> list[Alte
         raise MalformedError("is for another prompt than the one that was sent")
     tops = meta["input_top_logprobs"] if params.prompt_logprobs else [()] * len(triples)
     named = meta["input_token_ids_logprobs"] if params.logprob_token_ids else [()] * len(triples)
-    scored = [_position(*one, params.prompt_logprobs or 0) for one in zip(triples, tops, named, strict=True)]
+    count = params.prompt_logprobs or 0
+    scored = [_position(*entries, count) for entries in zip(triples, tops, named, strict=True)]
     return [*[None] * (start + 1), *scored[1:]]

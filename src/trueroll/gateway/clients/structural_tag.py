@@ -47,7 +47,7 @@ class _Reader:
                 sequences[-1].append({"type": "star", "content": sequences[-1].pop()})
             else:
                 sequences[-1].append(self._element(symbol, symbols))
-        return _combined("or", [_combined("sequence", one) for one in sequences])
+        return _combined("or", [_combined("sequence", sequence) for sequence in sequences])
 
     def _element(self, symbol: str, symbols: deque[str]) -> Any:
         self._count += 1

@@ -122,11 +122,14 @@ def add_entries(reply: UpstreamReply, ids: Any, entries: list[dict[str, Any]], r
         if entry.get("token_id") != token and _has_id(entry) and entry_id(entry) != token:
             raise MalformedError("has logprobs for other tokens than its output ids")
     reply.add(ids, [entry["logprob"] for entry in entries], rows)
-    if (count := reply.request.params.logprobs) is not None:
+    params = reply.request.params
+    if (count := params.logprobs) is not None:
         for token, entry in zip(ids, entries, strict=True):
-            top = entry.get("top_logprobs") if count else None
-            others = [_candidate(entry_id(one), one) for one in top or ()]
-            reply.alternatives.append(ranked(_candidate(token, entry), others, count))
+            top = entry.get("top_logprobs") if count or params.logprob_token_ids else None
+            others = [_candidate(entry_id(other), other) for other in top or ()]
+            reply.alternatives.append(
+                ranked(_candidate(token, entry), others, count, params.logprob_token_ids)
+            )
 
 
 def add_completion(reply: UpstreamReply, ids: Any, scores: Mapping[str, Any]) -> None:
@@ -143,15 +146,8 @@ def add_completion(reply: UpstreamReply, ids: Any, scores: Mapping[str, Any]) ->
 def read_ending(reply: UpstreamReply, choice: Mapping[str, Any], prompt_scores: Mapping[str, Any]) -> None:
     if not (reason := choice.get("finish_reason")):
         return
-    request = reply.request
-    if (count := request.params.prompt_logprobs) is not None and reason != "abort":
-        prompt, start = reply.prompt_ids or request.prompt_ids, request.params.prompt_logprobs_start
-        reply.prompt_logprobs = [
-            _prompt_position(token, scores, count) if position > start else None
-            for position, (token, scores) in enumerate(
-                zip(prompt, prompt_scores["prompt_logprobs"], strict=True)
-            )
-        ]
+    if reply.request.params.prompt_logprobs is not None and reason != "abort":
+        reply.prompt_logprobs = _prompt_logprobs(reply, prompt_scores["prompt_logprobs"])
     reply.set_spans(choice.get("weight_versions"))
     reply.routed_experts = choice.get("routed_experts")
     reply.finish(reason, choice.get("stop_reason"))
@@ -170,6 +166,15 @@ def _candidate(token: int, scores: Mapping[str, Any]) -> Candidate:
     return candidate(token, scores["logprob"], scores.get("rank"))
 
 
-def _prompt_position(token: int, scores: Mapping[str, Any], count: int) -> Alternatives:
-    others = [_candidate(int(name), one) for name, one in scores.items()]
-    return ranked(_candidate(token, scores[str(token)]), others, count)
+def _prompt_logprobs(reply: UpstreamReply, positions: Any) -> list[Alternatives | None]:
+    params, prompt = reply.request.params, reply.prompt_ids or reply.request.prompt_ids
+
+    def scored(token: int, scores: Mapping[str, Any]) -> Alternatives:
+        others = [_candidate(int(name), other) for name, other in scores.items()]
+        chosen = _candidate(token, scores[str(token)])
+        return ranked(chosen, others, params.prompt_logprobs or 0, params.logprob_token_ids)
+
+    return [
+        scored(token, scores) if position > params.prompt_logprobs_start else None
+        for position, (token, scores) in enumerate(zip(prompt, positions, strict=True))
+    ]

@@ -23,7 +23,6 @@ from trueroll.core import (
 )
 from trueroll.core.params import check_choice
 from trueroll.gateway.clients.connection import Connection, root_url
-from trueroll.gateway.clients.own import client_for
 from trueroll.gateway.clients.probe import detect, probe
 from trueroll.gateway.pool.balancer import Member, PoolLimits
 from trueroll.gateway.pool.control import Connect, PoolControl
@@ -164,7 +163,7 @@ class UpstreamPool(Backend):
 
     async def _pieces(self, request: Request, *, live: bool) -> AsyncGenerator[Sample, None]:
         request = self._admit(request)
-        ready: dict[Relay, None] = {}  # An ordered set.
+        ready: dict[Relay, None] = {}  # A dict keeps the order in which the relays woke.
         news = asyncio.Event()
 
         def wake(relay: Relay) -> None:
@@ -219,8 +218,9 @@ class UpstreamPool(Backend):
         experts = request.return_routed_experts or info.returns_routed_experts
         params = replace(params, seed=seed, logprobs_mode=mode)
         request = replace(request, params=params, return_routed_experts=experts)
-        for client in {(type(one), one.profile.masks_need_top_k): one for one in clients}.values():
-            client_for(client, request).check(request)
+        distinct = {(type(client), client.profile.masks_need_top_k): client for client in clients}
+        for client in distinct.values():
+            client.check(request)
         if self._relays and len(self._relays) + params.n > info.max_num_seqs + limits.max_waiting:
             raise OverloadedError(
                 f"The upstreams are full: {len(self._relays)} samples are running or waiting, and at most "

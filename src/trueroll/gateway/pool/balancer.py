@@ -121,7 +121,7 @@ class Balancer:
         ]
         if not free or len(self.members) == 1:
             return free[0] if free else None
-        episode = [] if request.routing_key is None else [request.routing_key]
+        episode = [] if request.affinity_key is None else [request.affinity_key]
         if episode and (home := self._homes.get(episode[0])) in free:
             return self._remember(episode, home)
 

@@ -29,7 +29,6 @@ from trueroll.core import (
 )
 from trueroll.gateway.clients.base import Client
 from trueroll.gateway.clients.connection import NoRouteError, UnavailableError
-from trueroll.gateway.clients.own import client_for
 from trueroll.gateway.clients.reply import UpstreamReply
 from trueroll.gateway.pool.balancer import Member
 from trueroll.gateway.pool.driver import Driver, Interruption
@@ -60,8 +59,7 @@ class Relay:
         self._driver, self._balancer, self._adapters = driver, driver.balancer, driver.machine.adapters
         self._info = info
         self._on_tokens = on_tokens
-        self._resumable = can_resume(request, info)
-        self._sample = PartialSample(request, index, info)  # With the output of the attempts that have ended.
+        self._sample = PartialSample(request, index, info)
         self._held: list[Sample] = []
         self._sent = False
         self._reply: UpstreamReply | None = None
@@ -73,7 +71,7 @@ class Relay:
     @property
     def movable(self) -> bool:
         """Whether another attempt can go on from here, or start again unnoticed."""
-        return self._resumable or not self._sent
+        return can_resume(self.request, self._info) or not self._sent
 
     def interrupt(self, why: Interruption) -> None:
         if self._interruption != "abort":
@@ -94,29 +92,29 @@ class Relay:
         return pieces
 
     async def run(self) -> None:
-        limits, tried = self._balancer.limits, set[Member]()
+        sample, tried = self._sample, set[Member]()
         failures, delay = 0, 0.0
         while why := await self._attempt(tried, delay):
-            if why == "abort" or self._sample.finish_reason():
-                break
-            if why != "pause":
-                failures += 1
+            if isinstance(why, UnavailableError):
                 log.warning("%s", why)
-                if failures > limits.retries and not self._sample.output:
+                failures += 1
+                delay = self._backoff(why, failures, tried)
+            may_retry = why != "abort" and failures <= self._balancer.limits.retries
+            if reason := sample.decide(may_retry=may_retry, may_restart=not self._sent):
+                if isinstance(why, UnavailableError) and not sample.output:
                     error = OverloadedError if why.busy else BackendError
                     raise error(f"No upstream served this request in {failures} attempts. {why}")
-                has_untried = any(
-                    member not in tried for member in self._balancer.candidates(self.request.lora_name, tried)
-                )
-                backoff = max(limits.backoff * 2 ** (failures - 1), why.retry_after)
-                delay = 0.0 if has_untried else min(backoff, _LONGEST_BACKOFF)
-            if failures > limits.retries or not self.movable:
-                break
-            if not self._resumable:  # It starts again.
-                self._sample.output.clear()
+                self._held.append(sample.end(reason))
+                return
+            if not sample.resumed:
                 self._held.clear()
-        if why:  # No upstream has ended it.
-            self._held.append(self._sample.last_piece(self._sample.finish_reason() or "abort"))
+
+    def _backoff(self, error: UnavailableError, failures: int, tried: set[Member]) -> float:
+        """Seconds to wait before the next attempt. An upstream that has not been tried is asked at once."""
+        if set(self._balancer.candidates(self.request.lora_name, tried)) - tried:
+            return 0.0
+        seconds = max(self._balancer.limits.backoff * 2 ** (failures - 1), error.retry_after)
+        return min(seconds, _LONGEST_BACKOFF)
 
     async def _attempt(self, tried: set[Member], delay: float) -> Interruption | None:
         """Returns why it ended early, if it did."""
@@ -133,7 +131,7 @@ class Relay:
                 self._adapters.check(lora_name)  # It may have been unloaded while this sample waited.
                 self._ticket = Ticket(self.member, self._adapters.loads(lora_name) if lora_name else None)
                 self.last_heard, self._labelled = time.monotonic(), 0
-                client = client_for(self.member.client, self.request)
+                client = self.member.client
                 self._reply = client.expect(self._rest(client), self._info.max_model_len)
                 confirm = partial(self._driver.confirm, self.member, lora_name)
                 await client.fill(self._reply, self._heard, confirm=confirm)
@@ -157,7 +155,6 @@ class Relay:
             if (spans := await self._labels(member, reply)) is None:
                 return self._refuse_unlabelled(member, reply)
             self._held.append(self._take(reply, spans))
-            self._sample.output += reply.ids
         elif member and isinstance(why, UnavailableError) and why.busy and await self._is_paused(member):
             return "pause"  # vLLM answers 503 under a pause. That is no failure, so the sample waits.
         return None if reply and reply.finish_reason else why
@@ -244,15 +241,14 @@ class Relay:
                 if span.end > max(span.start, self._labelled)
             ]
             self._labelled = len(reply.ids)
-        prompt = reply.prompt_ids or request.prompt_ids
         piece = replace(
             piece,
-            prompt_token_ids=prompt,
             weight_versions=spans,
             seed=request.params.seed,
             lora_name=request.lora_name,
             routing_shape=_confirmed_shape(reply, self._info.routing_shape),
         )
+        piece = self._sample.add(piece)
         if request.params.max_tokens == 0 and piece.finish_reason != "abort":
             return replace(piece.head(0), finish_reason=piece.finish_reason and "length", stop_reason=None)
         return _certain(piece) if request.params.greedy and piece.drawn_logprobs is None else piece
@@ -294,7 +290,7 @@ def _certain(piece: Sample) -> Sample:
         return replace(piece, drawn_logprobs=zeros)
     chosen = [Candidate(token, 0.0, 1) for token in piece.token_ids]
     alternatives = piece.alternatives and [
-        Alternatives(one, (one,) if old.top else ())
-        for one, old in zip(chosen, piece.alternatives, strict=True)
+        Alternatives(certain, (certain,) if reported.top else ())
+        for certain, reported in zip(chosen, piece.alternatives, strict=True)
     ]
     return replace(piece, logprobs=zeros, drawn_logprobs=zeros, alternatives=alternatives)

@@ -33,7 +33,7 @@ async def generate(body: NativeRequest, service: Served, http: HttpRequest) -> R
     stream = service.generate([prompt.request for prompt in prompts], streaming=False, sends_masks=True)
     samples = [progress async for progress in stream]
     seconds = time.monotonic() - started
-    flat = [replies.write(prompts[one.position], one.piece, seconds) for one in samples]
+    flat = [replies.write(prompts[done.position], done.piece, seconds) for done in samples]
     return reply(flat if several else flat[0])
 
 

@@ -82,9 +82,8 @@ async def count_tokens(body: anthropic.MessagesRequest, service: Served, http: H
 
 @asynccontextmanager
 async def _completion(body: CompletionRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
-    options: Json = _options(body, "cmpl-", service, http) | {
-        "routing_key": episode_id(http, body.session_id)
-    }
+    options = _options(body, "cmpl-", service, http)
+    options["affinity_key"] = episode_id(http, body.session_id)
     if "episode" in http.path_params:  # Elsewhere this is a trainer's route, where a wrong name must fail.
         options["lora_name"] = await service.agent_lora_name(options["lora_name"])
     prompts, params = body.prompts(), body.params()

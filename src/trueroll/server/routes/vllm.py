@@ -23,14 +23,7 @@ async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: Htt
     text = body.output_mode == "text"
     if text:
         service.require_tokenizer("output_mode")
-    service.check_prompt_length(body.token_ids)
-    name = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
-    request = body.to_request(
-        vllm.REQUEST_ID_PREFIX + name,
-        masks=service.settings.return_sampling_mask,
-        routing_key=http.headers.get("x-session-id"),
-        lora_name=service.lora_name(body.model),
-    )
+    request = _request(body, service, http, masks=service.settings.return_sampling_mask)
     if body.stream:
         return await event_stream(_chunks(body, request, service), vllm.error_body)
     stream = service.generate([request], streaming=False, text=text, sends_masks=True)
@@ -57,19 +50,24 @@ async def generate_for_skyrl(body: vllm.GenerateRequest, service: Served, http: 
     """SkyRL's route for a mixture of experts: the same, with the routing as it packs it."""
     if body.stream:
         raise refusal("stream", True, "false, or use /inference/v1/generate")
-    service.check_prompt_length(body.token_ids)
-    request = body.to_request(
-        vllm.REQUEST_ID_PREFIX + (body.request_id or uuid.uuid4().hex),
-        masks=False,
-        routing_key=http.headers.get("x-session-id"),
-        lora_name=service.lora_name(body.model),
-    )
+    request = _request(body, service, http, masks=False)
     choices = []
     async for progress in service.generate([request], streaming=False, text=False):
         sample = progress.piece
         packed = {"routed_experts": vllm.skyrl_routed_experts(sample)}
         choices.append(vllm.choice(body, request, sample, sample.weight_versions) | packed)
     return reply({"choices": choices})
+
+
+def _request(body: vllm.GenerateRequest, service: Service, http: HttpRequest, *, masks: bool) -> Request:
+    service.check_prompt_length(body.token_ids)
+    name = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
+    return body.to_request(
+        vllm.REQUEST_ID_PREFIX + name,
+        masks=masks,
+        affinity_key=http.headers.get("x-session-id"),
+        lora_name=service.lora_name(body.model),
+    )
 
 
 _NEVER_FILLED = (
