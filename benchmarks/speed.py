@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from trueroll.devices.cpu import Kernels
 from trueroll.models import ModelConfig
-from trueroll.models.decoder import output_layer, weight_shapes
+from trueroll.models.weights import output_layer, weight_shapes
 
 HERE = Path(__file__).parent
 AVX2_ONLY = {

@@ -23,12 +23,13 @@ from triton.backends.compiler import GPUTarget
 
 from tests.cuda.gpus import GPUS, tiles_of
 from tests.support.tiny import tiny_config
-from trueroll.devices import Batch, cuda
+from trueroll.devices import Batch
 from trueroll.devices.cpu import Kernels
 from trueroll.devices.cuda import delta, ops, paged
 from trueroll.devices.cuda.cache import States
+from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.layout import Layout, lay_out
-from trueroll.devices.cuda.sampler import CudaSampler
+from trueroll.devices.cuda.sampler import CudaSampler, log_softmax
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DRAW, Bitmasks
 from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig
@@ -74,12 +75,12 @@ def recur(sequences, count):
 def run_experts(tokens):
     """Qwen3-Next's, and GLM-4.5's router as if it had groups."""
     spec, hidden = ExpertsSpec(count=512, per_token=10, intermediate_size=512, renormalize=True), 2048
-    routing = cuda.route(empty(tokens, 512), spec)
+    routing = route(empty(tokens, 512), spec)
     matrices = matrix(512 * 1024, hidden, True), matrix(512 * hidden, 512)
     slots = empty(tokens, dtype=torch.int32)
-    cuda.mix_experts(cuda.to_operand(empty(tokens, hidden)), *routing, *matrices, slots)
+    mix_experts(ops.to_operand(empty(tokens, hidden)), *routing, *matrices, slots)
     grouped = replace(spec, count=160, per_token=8, sigmoid=True, groups=8, groups_per_token=4)
-    cuda.route(empty(tokens, 160), grouped, empty(160))
+    route(empty(tokens, 160), grouped, empty(160))
 
 
 def draw(rows):
@@ -88,25 +89,25 @@ def draw(rows):
     sampler.restrict(empty(rows, VOCAB), Bitmasks(np.arange(rows), np.zeros((rows, VOCAB // 8), np.uint8)))
     with mock.patch.object(sampler, "download", lambda results: np.full(results.shape, -1, np.int32)):  # NaN
         sampler.sample(empty(rows, VOCAB), settings)
-    cuda.log_softmax(empty(rows, VOCAB))
+    log_softmax(empty(rows, VOCAB))
 
 
 def launch_all(extra):
     """`extra` changes every size that varies from step to step."""
     weights = empty(HIDDEN + extra, HIDDEN, dtype=torch.bfloat16)
-    cuda.pack([weights])
-    cuda.merge_lora(weights, empty(16 + extra, HIDDEN), empty(len(weights), 16 + extra), 2.0)
+    ops.pack([weights])
+    ops.merge_lora(weights, empty(16 + extra, HIDDEN), empty(len(weights), 16 + extra), 2.0)
     rows = 1 + extra
-    cuda.embed(empty(rows, dtype=torch.int32), matrix(VOCAB, HIDDEN))
-    cuda.rms_norm(empty(rows, HIDDEN), empty(HIDDEN), 1e-6)
-    cuda.swiglu(empty(rows, 2 * INNER))
-    cuda.linear(empty(rows, HIDDEN), matrix(2 * INNER, HIDDEN, True), activation="gelu")
-    cuda.gate(empty(rows, HIDDEN), empty(rows, HIDDEN))
+    ops.embed(empty(rows, dtype=torch.int32), matrix(VOCAB, HIDDEN))
+    ops.rms_norm(empty(rows, HIDDEN), empty(HIDDEN), 1e-6)
+    ops.swiglu(empty(rows, 2 * INNER))
+    ops.linear(empty(rows, HIDDEN), matrix(2 * INNER, HIDDEN, True), activation="gelu")
+    ops.gate(empty(rows, HIDDEN), empty(rows, HIDDEN))
     for tokens, outputs in ((rows, VOCAB), (48 + extra, VOCAB), (2048 + extra, (HEADS + 2 * KV_HEADS) * DIM)):
-        cuda.linear(empty(tokens, HIDDEN), matrix(outputs, HIDDEN))
-        normed = cuda.to_operand(empty(tokens, HIDDEN), empty(HIDDEN), 1e-6)
-        cuda.linear(normed, matrix(2 * INNER, HIDDEN, True))
-        cuda.linear(empty(tokens, INNER), matrix(HIDDEN, INNER), add=empty(tokens, HIDDEN))
+        ops.linear(empty(tokens, HIDDEN), matrix(outputs, HIDDEN))
+        normed = ops.to_operand(empty(tokens, HIDDEN), empty(HIDDEN), 1e-6)
+        ops.linear(normed, matrix(2 * INNER, HIDDEN, True))
+        ops.linear(empty(tokens, INNER), matrix(HIDDEN, INNER), add=empty(tokens, HIDDEN))
     for count, start in ((1, 0), (1, 3000), (30 + extra, 3000), (2000 + extra, 3000)):
         attend(rows, count, start + extra)
     attend(rows, 1, extra, heads=16)  # Qwen3-1.7B

@@ -11,7 +11,7 @@ pytest.importorskip("triton", minversion="3.9")
 
 from tests.cuda.gpus import GPUS
 from trueroll.devices.cpu import Kernels
-from trueroll.devices.cuda import CudaDevice
+from trueroll.devices.cuda.device import CudaDevice
 from trueroll.devices.cuda.tiles import gpu_of
 
 

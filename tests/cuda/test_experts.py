@@ -7,12 +7,12 @@ import pytest
 
 from tests.cuda.arrays import same, uneven, with_faults
 from tests.cuda.gpus import tiles_of
+from tests.reference import exact_sums
+from tests.reference import experts as reference
 from tests.support.arrays import normal
-from trueroll.devices import cuda
-from trueroll.devices.cuda.experts import group_by_expert, grouped_linear
+from trueroll.devices.cuda import ops
+from trueroll.devices.cuda.experts import group_by_expert, grouped_linear, mix_experts, route
 from trueroll.devices.cuda.tiles import expert_tiles
-from trueroll.devices.reference import exact_sums
-from trueroll.devices.reference import experts as reference
 from trueroll.models import ExpertsSpec
 
 SOFTMAX = ExpertsSpec(count=12, per_token=3, intermediate_size=8, renormalize=False)
@@ -29,7 +29,7 @@ ROUTERS = {
 def test_routing_with_ties_and_extremes(put, spec):
     logits = np.vstack([uneven(0, 20, spec.count), normal(1, 21, spec.count).round()])
     bias = normal(2, spec.count).round() / 4 if spec.sigmoid else None
-    ids, weights = cuda.route(put(logits), spec, None if bias is None else put(bias))
+    ids, weights = route(put(logits), spec, None if bias is None else put(bias))
     wanted_ids, wanted_weights = reference.route(logits, spec, bias)
     assert ids.tolist() == wanted_ids.tolist() and same(weights, wanted_weights)
 
@@ -39,7 +39,7 @@ def test_a_faulty_token_gets_real_experts_and_stays_faulty(put, spec):
     """An id out of range, or one given twice, would make the grouping write out of bounds."""
     logits, bias = normal(0, 3, spec.count), put(normal(1, spec.count)) if spec.sigmoid else None
     logits[:, -1] = np.nan, np.inf, -np.inf
-    ids, weights = cuda.route(put(logits), spec, bias)
+    ids, weights = route(put(logits), spec, bias)
     assert ids.tolist() == [[*range(spec.per_token)]] * 3 and weights.isnan().all()
 
 
@@ -51,8 +51,8 @@ def mixture(tokens, hidden=136, inner=20):
 
 
 def mixed(put, x, ids, weights, gate_up, down, slots=None):
-    matrices = cuda.pack([put(gate_up)], gated=True), cuda.pack([put(down)])
-    return cuda.mix_experts(cuda.to_operand(put(x)), put(ids), put(weights), *matrices, slots)
+    matrices = ops.pack([put(gate_up)], gated=True), ops.pack([put(down)])
+    return mix_experts(ops.to_operand(put(x)), put(ids), put(weights), *matrices, slots)
 
 
 @pytest.mark.parametrize("tokens", [7, 600])
@@ -65,7 +65,7 @@ def test_a_gpus_tiles_give_the_same(put, gpus):
     inputs = x, ids, _, gate_up, _ = mixture(21, hidden=40)
     with tiles_of(gpus[0]):
         assert same(mixed(put, *inputs), reference.mix(*inputs, exact_sums.linear))
-    operands = cuda.to_operand(put(x)), cuda.pack([put(gate_up)], gated=True), group_by_expert(put(ids), 5)
+    operands = ops.to_operand(put(x)), ops.pack([put(gate_up)], gated=True), group_by_expert(put(ids), 5)
     small, medium = (grouped_linear(*operands, tile) for tile in expert_tiles(gpus[0]))
     assert same(small, medium.cpu().numpy())
 
@@ -84,5 +84,5 @@ def test_padding_goes_to_no_expert(put):
 
 def test_no_tokens(put):
     x, ids, weights, gate_up, down = mixture(7)
-    assert cuda.route(put(normal(0, 0, 12)), SOFTMAX)[0].shape == (0, 3)
+    assert route(put(normal(0, 0, 12)), SOFTMAX)[0].shape == (0, 3)
     assert mixed(put, x[:0], ids[:0], weights[:0], gate_up, down).shape == (0, 136)

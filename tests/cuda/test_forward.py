@@ -44,9 +44,9 @@ class Both:
 
     def fork(self, source, target):
         for cache in self.caches:
-            cache.copy_page(source, target)
-            cache.copy_window_page(self.last_page - source, self.last_page - target)
-            cache.copy_state(source, target)
+            cache.copy("pages", source, target)
+            cache.copy("window_pages", self.last_page - source, self.last_page - target)
+            cache.copy("slots", source, target)
 
     def update(self, tensors, adapters=None):
         self.models = [model.with_weights(tensors, adapters) for model in self.models]

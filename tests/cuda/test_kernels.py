@@ -5,13 +5,15 @@ import pytest
 
 from tests.cuda.arrays import F32, same, uneven, with_faults
 from tests.cuda.gpus import tiles_of
+from tests.reference import chains
 from tests.support.arrays import attention_shape, normal
 from trueroll.core.arithmetic import INT16
-from trueroll.devices import Batch, cuda
-from trueroll.devices.cuda import paged
+from trueroll.devices import Batch
+from trueroll.devices.cuda import ops, paged
 from trueroll.devices.cuda.layout import Layout, lay_out
+from trueroll.devices.cuda.paged import attention
+from trueroll.devices.cuda.sampler import log_softmax
 from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
-from trueroll.devices.reference import chains
 
 
 @pytest.fixture(scope="module")
@@ -22,32 +24,32 @@ def tiles(gpus):
 def test_linear(cpu, put, tiles):
     x, add, norm = with_faults(uneven(0, 150, 300)), normal(1, 150, 70), normal(2, 300)
     parts, biases = [uneven(3, 50, 300), uneven(4, 20, 300)], [normal(5, 50), normal(6, 20)]
-    ours, theirs = cuda.pack([*map(put, parts)], [*map(put, biases)]), cpu.pack(parts, INT16, biases)
+    ours, theirs = ops.pack([*map(put, parts)], [*map(put, biases)]), cpu.pack(parts, INT16, biases)
     for checks, checksums in zip(ours.checks, theirs.checksums, strict=True):
         assert checks[:, 0].cpu().numpy().tobytes() == checksums.tobytes()
     for tile in tiles:
-        assert same(cuda.linear(put(x), ours, add=put(add), tile=tile), cpu.linear(x, theirs) + add)
+        assert same(ops.linear(put(x), ours, add=put(add), tile=tile), cpu.linear(x, theirs) + add)
     normed = cpu.linear(cpu.rms_norm(x, norm, 1e-6, INT16), theirs)
-    assert same(cuda.linear(cuda.to_operand(put(x), put(norm), 1e-6), ours), normed)
+    assert same(ops.linear(ops.to_operand(put(x), put(norm), 1e-6), ours), normed)
 
 
 def test_sums_at_the_bound_are_exact(cpu, put, tiles):
     """Parallel vectors. On a GPU, this tests that a tensor core adds as it is said to."""
     x = normal(0, 32, 128) * np.abs(normal(1, 32, 128)) ** (np.arange(32, dtype=F32)[:, None] / 8)
     weights = np.vstack([x, -x, abs(x)])
-    ours, wanted = cuda.pack([put(weights)]), cpu.linear(x, cpu.pack([weights], INT16))
+    ours, wanted = ops.pack([put(weights)]), cpu.linear(x, cpu.pack([weights], INT16))
     assert (ours.integers.double() ** 2).sum(1).min() > 0.97 * 2**24
     for tile in tiles:
-        assert same(cuda.linear(put(x), ours, tile=tile), wanted)
+        assert same(ops.linear(put(x), ours, tile=tile), wanted)
 
 
 def test_swiglu_alone_and_within_a_matmul(cpu, put, tiles):
     x, gate, up = with_faults(uneven(0, 9, 140)), uneven(1, 45, 140), normal(2, 45, 140)
     both = cpu.linear(x, cpu.pack([gate, up], INT16))
-    wanted, gated = cpu.swiglu(both, INT16), cuda.pack([put(gate), put(up)], gated=True)
-    assert same(cuda.swiglu(put(both)), wanted)
+    wanted, gated = cpu.swiglu(both, INT16), ops.pack([put(gate), put(up)], gated=True)
+    assert same(ops.swiglu(put(both)), wanted)
     for tile in tiles:
-        assert same(cuda.linear(put(x), gated, tile=tile), wanted)
+        assert same(ops.linear(put(x), gated, tile=tile), wanted)
 
 
 def test_gelu_alone_and_within_a_matmul_of_one_fused_part(cpu, put):
@@ -55,9 +57,9 @@ def test_gelu_alone_and_within_a_matmul_of_one_fused_part(cpu, put):
     both = cpu.linear(x, cpu.pack([weights], INT16, [bias]))
     with np.errstate(over="ignore"):
         wanted = chains.swiglu(*np.split(both, 2, axis=1), "gelu")
-    assert same(cuda.swiglu(put(both), "gelu"), wanted)
-    gated = cuda.pack([put(weights)], [put(bias)], gated=True)
-    assert same(cuda.linear(put(x), gated, activation="gelu"), wanted)
+    assert same(ops.swiglu(put(both), "gelu"), wanted)
+    gated = ops.pack([put(weights)], [put(bias)], gated=True)
+    assert same(ops.linear(put(x), gated, activation="gelu"), wanted)
 
 
 @pytest.mark.parametrize("width", [1, 1100])
@@ -65,22 +67,22 @@ def test_gate(put, width):
     x, gates = uneven(0, 9, 1100), uneven(1, 9, width)
     wanted = chains.times_sigmoid(x, gates)
     gates[6:8], wanted[6:8] = F32([[np.inf], [-np.inf]]), np.nan
-    assert same(cuda.gate(put(x), put(gates)), wanted)
+    assert same(ops.gate(put(x), put(gates)), wanted)
 
 
 @pytest.mark.parametrize("width", [7, 256, 2600])
 def test_rms_norm_and_embedding(cpu, put, width):
     x, weight = uneven(0, 40, width), normal(1, width)
     ids = np.array([39, 3, 0, 3, 5])
-    assert same(cuda.embed(put(ids), cuda.pack([put(x)])), cpu.rounded(x, INT16)[ids])
+    assert same(ops.embed(put(ids), ops.pack([put(x)])), cpu.rounded(x, INT16)[ids])
     x = with_faults(x)
-    assert same(cuda.rms_norm(put(x), put(weight), 1e-5), cpu.rms_norm(x, weight, 1e-5, INT16))
+    assert same(ops.rms_norm(put(x), put(weight), 1e-5), cpu.rms_norm(x, weight, 1e-5, INT16))
 
 
 @pytest.mark.parametrize("rank", [1, 7, 18])
 def test_merge_lora(cpu, put, rank):
     weight, a, b = uneven(0, 20, 150), normal(1, rank, 150), uneven(2, 20, rank)
-    assert same(cuda.merge_lora(put(weight), put(a), put(b), 0.7), cpu.merge_lora(weight, a, b, 0.7))
+    assert same(ops.merge_lora(put(weight), put(a), put(b), 0.7), cpu.merge_lora(weight, a, b, 0.7))
 
 
 def test_rows_that_take_several_programs_as_on_a_gpu(cpu, put, gpus):
@@ -89,17 +91,17 @@ def test_rows_that_take_several_programs_as_on_a_gpu(cpu, put, gpus):
     merged = cpu.merge_lora(weights, a, b, 0.5)
     theirs, normed = cpu.pack([merged], INT16), cpu.rms_norm(x, norm, 1e-6, INT16)
     with tiles_of(gpus[0]):
-        ours = cuda.pack([cuda.merge_lora(put(weights), put(a), put(b), 0.5)])
-        assert same(cuda.linear(put(x), ours), cpu.linear(x, theirs))
-        assert same(cuda.linear(cuda.to_operand(put(x), put(norm), 1e-6), ours), cpu.linear(normed, theirs))
-        assert same(cuda.embed(put(np.array([10, 0])), ours), cpu.rounded(merged, INT16)[[10, 0]])
-        assert same(cuda.swiglu(put(logits)), cpu.swiglu(logits, INT16))
-        assert same(cuda.log_softmax(put(logits)), cpu.log_softmax(logits))
+        ours = ops.pack([ops.merge_lora(put(weights), put(a), put(b), 0.5)])
+        assert same(ops.linear(put(x), ours), cpu.linear(x, theirs))
+        assert same(ops.linear(ops.to_operand(put(x), put(norm), 1e-6), ours), cpu.linear(normed, theirs))
+        assert same(ops.embed(put(np.array([10, 0])), ours), cpu.rounded(merged, INT16)[[10, 0]])
+        assert same(ops.swiglu(put(logits)), cpu.swiglu(logits, INT16))
+        assert same(log_softmax(put(logits)), cpu.log_softmax(logits))
 
 
 def test_a_matmul_of_more_than_one_band_of_tiles(cpu, put, gpus):
     x, weights, small = normal(0, 16 * 10 + 3, 20), normal(1, 40, 20), matmul_tiles(gpus[0])[0]
-    ours = cuda.linear(put(x), cuda.pack([put(weights)]), tile=small)
+    ours = ops.linear(put(x), ops.pack([put(weights)]), tile=small)
     assert same(ours, cpu.linear(x, cpu.pack([weights], INT16)))
 
 
@@ -114,7 +116,7 @@ def heads_of(tokens, heads, kv_heads, dim, window=0):
 )
 def test_attention_over_whole_sequences(cpu, put, lengths, heads, kv_heads, dim, window):
     qkv, shape, norms = heads_of(sum(lengths), heads, kv_heads, dim, window)
-    ours = cuda.attention(put(qkv), lengths, *shape, [*map(put, norms)])
+    ours = attention(put(qkv), lengths, *shape, [*map(put, norms)])
     assert same(ours, cpu.attention(qkv, lengths, *shape, norms, INT16))
 
 
@@ -140,7 +142,7 @@ def test_chunks_across_a_segments_edge_under_a_gpus_tiles(cpu, device, put, gpus
 def test_a_fault_reaches_only_the_queries_that_see_it(cpu, put, head, value):
     qkv, shape, _ = heads_of(100, 1, 1, 16, window=20)
     qkv[50, 16 * ["query", "key", "value"].index(head) + 3] = value
-    ours = cuda.attention(put(qkv), [90, 10], *shape, [])
+    ours = attention(put(qkv), [90, 10], *shape, [])
     assert same(ours, cpu.attention(qkv, [90, 10], *shape, [], INT16))
     assert ours.isnan().any(1).nonzero().flatten().tolist() == [*range(50, 51 if head == "query" else 70)]
 
@@ -149,4 +151,4 @@ def test_a_fault_reaches_only_the_queries_that_see_it(cpu, put, head, value):
 def test_log_softmax(cpu, put, width):
     logits = with_faults(uneven(0, 10, width))
     logits[8], logits[9, 0] = -np.inf, np.inf
-    assert same(cuda.log_softmax(put(logits)), cpu.log_softmax(logits))
+    assert same(log_softmax(put(logits)), cpu.log_softmax(logits))

@@ -5,12 +5,12 @@ import pytest
 import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
+from tests.reference import exact_sums
 from tests.support.engines import small_engine
 from trueroll.core import BackendError
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.cpu import available_isas
 from trueroll.devices.cuda.launch import INTERPRETED
-from trueroll.devices.reference import exact_sums
 from trueroll.devices.selftest.cases import DIGESTS, digest, sums_at_the_bound
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="the fault is put into the interpreter")

@@ -13,6 +13,7 @@ from trueroll import Request
 from trueroll.core import ModelError
 from trueroll.devices.cpu import available_isas
 from trueroll.models import ModelConfig, decoder
+from trueroll.models.weights import output_layer
 from trueroll.train import ExactPolicy, RolloutBatch
 
 
@@ -30,7 +31,7 @@ def test_a_whole_model_gives_the_references_logits(tmp_path, settings, length):
     folder, ids = write_tiny_model(tmp_path, dtype=np.float32, **settings), prompt(length)
     config = ModelConfig.load(folder)
     ops = ReferenceOps(config, tiny_tensors(tiny_config(**settings), dtype=np.float32), ids[:-1])
-    expected = ops.linear(decoder.forward(ops, config), decoder.output_layer(config))
+    expected = ops.linear(decoder.forward(ops, config), output_layer(config))
     for isa in available_isas():
         with small_engine(folder, dtype="int16", isa=isa) as engine:
             assert np.vstack([*engine.logits(ids[:1], ids[1:])]).tobytes() == expected.tobytes(), isa

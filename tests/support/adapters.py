@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from trueroll.models import ModelConfig
-from trueroll.models.decoder import weight_shapes
+from trueroll.models.weights import weight_shapes
 
 
 def write_adapter(folder, base, seed=0, *, targets=("q_proj", "down_proj"), size=0.1, extra=None, **settings):

@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 
+from tests.reference import chains, delta, exact_sums, experts
 from tests.support.arrays import by_head
 from trueroll.core.arithmetic import INT16
-from trueroll.devices.reference import chains, delta, exact_sums, experts
 from trueroll.models import decoder
+from trueroll.models.weights import output_layer
 
 
 class ReferenceOps:
@@ -22,7 +23,7 @@ class ReferenceOps:
         self._norm = partial((exact_sums if self.exact else chains).rms_norm, eps=config.rms_norm_eps)
 
     def logits(self):
-        return self.linear(decoder.forward(self, self.config), decoder.output_layer(self.config))
+        return self.linear(decoder.forward(self, self.config), output_layer(self.config))
 
     def embed(self, table):
         rows = self.tensors[f"{table}.weight"][self.ids]

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,8 @@ Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 # A forward pass's last hidden states, as the device's own array with a row per output. Only it looks inside.
 Outputs = Any
+# The KV of full-attention layers, the KV of layers with a sliding window, and linear-attention states.
+Store = Literal["pages", "window_pages", "slots"]
 
 
 class Batch(NamedTuple):
@@ -47,14 +49,8 @@ class Batch(NamedTuple):
 class Cache(Protocol):
     """What layers keep of earlier tokens, in three stores that are numbered apart. It outlasts updates."""
 
-    def copy_page(self, source: int, target: int) -> None:
-        """The KV of every full-attention layer."""
-
-    def copy_window_page(self, source: int, target: int) -> None:
-        """The KV of every layer with a sliding window."""
-
-    def copy_state(self, source: int, target: int) -> None:
-        """A slot: the convolution's and the recurrence's state in every linear-attention layer."""
+    def copy(self, store: Store, source: int, target: int) -> None:
+        """Copy a page or a slot, in every layer that uses the store."""
 
 
 class Device(ABC):
@@ -71,7 +67,7 @@ class Device(ABC):
         checkpoint: Checkpoint,
         arithmetic: Arithmetic,
         adapters: Adapters,
-        sharing: Sharing | None = None,
+        sharing: Sharing,
     ) -> "Model":
         """Pack the checkpoint, with the adapters merged. Weights that are not finite are refused."""
 

@@ -26,7 +26,7 @@ def open_device(
         return CpuDevice(kernels)
     if not _has_extra():
         raise MissingExtraError(f"--device {name}", "cuda")
-    from trueroll.devices.cuda import CudaDevice
+    from trueroll.devices.cuda.device import CudaDevice
 
     return CudaDevice(kernels, int(match[1] or 0), gpu_memory_utilization)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,27 @@ DRAW = np.dtype(
     ],
     align=True,
 )
+
+
+class Sampled(NamedTuple):
+    """One entry per draw. A kept id's logprob is float32(float64(float32(z - peak)) - log_total)."""
+
+    tokens: NDArray[np.int32]
+    logprobs: NDArray[np.float32]  # Of the distribution drawn from; -inf for a forced id outside the mask.
+    ok: NDArray[np.bool_]  # False if the row holds a NaN or +inf, or nothing finite.
+    peak: NDArray[np.float32]
+    log_total: NDArray[np.float64]
+    mask_offsets: NDArray[np.int64]  # A draw that wants no mask has an empty row.
+    mask_ids: NDArray[np.int32]
+    mask_logprobs: NDArray[np.float32]
+
+
+class HostKernels(Protocol):
+    """What every device's sampler needs of the CPU's `Kernels`, for logits in host memory."""
+
+    def sample(self, logits: NDArray[np.float32], settings: NDArray[np.void]) -> Sampled: ...
+
+    def top_ids(self, values: NDArray[np.float32], k: int) -> NDArray[np.int32]: ...
 
 
 class Bitmasks(NamedTuple):
@@ -65,7 +86,7 @@ class Report(NamedTuple):
     top_count: int | None = None  # Of the alternatives; -1 for all.
     named_ids: Sequence[int] = ()
     mask_logprobs: bool = False
-    redraw: bool = False  # For a forced id: also draw one, as if it were not forced.
+    redraw: bool = False  # For a forced id: also draw the id that would have come unforced.
 
 
 class DrawBatch(NamedTuple):
@@ -97,6 +118,5 @@ class Draws:
     logprobs: list[float] = field(default_factory=list)  # -inf for a forced id outside the mask.
     ok: list[bool] = field(default_factory=list)  # False if the row holds a NaN or +inf, or nothing finite.
     masks: list[PackedRow] = field(default_factory=list)  # Empty without `want_mask`.
-    reported: dict[int, Reported] = field(
-        default_factory=dict
-    )  # For the draws that are ok and have a report.
+    # By draw, for the draws that are ok and have a report.
+    reported: dict[int, Reported] = field(default_factory=dict)

@@ -1,16 +1,13 @@
 """Top alternatives, named ids and ranks at one position."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.core import Alternatives, Candidate
-from trueroll.devices.draws import Report
-
-if TYPE_CHECKING:
-    from trueroll.devices.cpu.kernels import Kernels
+from trueroll.devices.draws import HostKernels, Report
 
 
 class RankQuery(NamedTuple):
@@ -34,7 +31,7 @@ class RankedRow(NamedTuple):
     # Of the chosen and named ids, if a device has counted them. `ids` then need only hold those and the top.
     ranks: Mapping[int, int] | None = None
 
-    def alternatives(self, kernels: "Kernels", chosen: int, value: float, report: Report) -> Alternatives:
+    def alternatives(self, kernels: HostKernels, chosen: int, value: float, report: Report) -> Alternatives:
         """`value` is the chosen id's, as reported. Ids at -inf are never on top."""
         if self.ranks:
             rank = self.ranks[chosen]
@@ -62,7 +59,7 @@ class RankedRow(NamedTuple):
         rank = self.ranks[token] if self.ranks else self._rank(self.values[at])
         return Candidate(token, float(self._reported(self.values[at])), rank)
 
-    def _top(self, kernels: "Kernels", count: int) -> tuple[Candidate, ...]:
+    def _top(self, kernels: HostKernels, count: int) -> tuple[Candidate, ...]:
         best = kernels.top_ids(self.values[None], count)[0]
         best = best[self.values[best] > -np.inf]
         values = self.values[best]

@@ -11,19 +11,27 @@ Every step treats each row by itself, so a row's bits do not depend on its batch
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.core import Alternatives, LogprobsMode
 from trueroll.core.mask import WIDE, PackedRow, pack_row
-from trueroll.devices.draws import DRAW, Bitmasks, DrawBatch, Draws, HostProcessor, Indices, Report, Reported
+from trueroll.devices.draws import (
+    DRAW,
+    Bitmasks,
+    DrawBatch,
+    Draws,
+    HostKernels,
+    HostProcessor,
+    Indices,
+    Report,
+    Reported,
+    Sampled,
+)
 from trueroll.devices.edits import Array, LogitEdits
 from trueroll.devices.ranking import RankedRow, RankQuery
-
-if TYPE_CHECKING:
-    from trueroll.devices.cpu.kernels import Kernels, Sampled
 
 _MASK_IDS_PER_CALL = 2**23  # The kernel returns masks as ids, and each may hold the whole vocabulary.
 
@@ -40,7 +48,7 @@ class Sampler:
     xp: Any = np
     max_draws = 128  # In one batch, unless a logits processor needs more. Each takes a row of logits.
 
-    def __init__(self, kernels: "Kernels") -> None:
+    def __init__(self, kernels: HostKernels) -> None:
         self.kernels = kernels
         self._buffers: dict[str, Array] = {}
 
@@ -57,7 +65,7 @@ class Sampler:
             forbidden = np.unpackbits(~bits, count=logits.shape[1], bitorder="little").view(np.bool_)
             np.putmask(logits[draw], forbidden, np.float32(-np.inf))
 
-    def sample(self, logits: Array, settings: NDArray[np.void]) -> "Sampled":
+    def sample(self, logits: Array, settings: NDArray[np.void]) -> Sampled:
         """Temperature, and steps 4 and 5."""
         return self.kernels.sample(logits, settings)
 
@@ -143,7 +151,7 @@ class Sampler:
             logits[rows] = given if processor.on_device else self.upload(given)
 
     def _report(
-        self, raw: Array, logits: Array, settings: Any, reports: Sequence[Report | None], sampled: "Sampled"
+        self, raw: Array, logits: Array, settings: Any, reports: Sequence[Report | None], sampled: Sampled
     ) -> dict[int, Reported]:
         asked = {draw: report for draw, report in enumerate(reports) if report and sampled.ok[draw]}
         answers = {draw: Reported() for draw in asked}
@@ -195,7 +203,7 @@ class Sampler:
         return answers
 
     def _score(
-        self, mode: LogprobsMode, logits: Array, chosen: Any, sampled: "Sampled", members: list[int]
+        self, mode: LogprobsMode, logits: Array, chosen: Any, sampled: Sampled, members: list[int]
     ) -> list[_Score]:
         if mode.endswith("_logits"):
             values = self.download(logits[self.upload(chosen["row"]), self.upload(chosen["forced"])])
@@ -211,7 +219,7 @@ class Sampler:
         )
 
 
-def _packed_masks(sampled: "Sampled") -> list[PackedRow]:
+def _packed_masks(sampled: Sampled) -> list[PackedRow]:
     if not len(sampled.mask_ids):
         return [b""] * len(sampled.tokens)
     if (sampled.mask_offsets[1:] - sampled.mask_offsets[:-1]).max() > WIDE:

@@ -121,14 +121,9 @@ class ModelRunner:
     def _copy(self, copies: list[Copy]) -> None:
         cache = self.take_cache()
         for store, source, target in copies:
-            if store == "slots":
-                cache.copy_state(source, target)
-            elif store == "window_pages":
-                cache.copy_window_page(source, target)
-            else:
-                cache.copy_page(source, target)
-                if self._routing:
-                    self._routing.copy_page(source, target)
+            cache.copy(store, source, target)
+            if store == "pages" and self._routing:
+                self._routing.copy_page(source, target)
 
     def _draw(
         self, model: Model, plan: _Plan, batch: Batch, outputs: Outputs | None

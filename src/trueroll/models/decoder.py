@@ -1,7 +1,7 @@
 """One forward pass for every family, over whichever `Ops` it is handed.
 
 A device's ops build it into a program; the trainer's run it as autograd functions on the same kernels.
-Weights go by the names that they have in a transformers model. `devices/reference/` defines each op's bits.
+Weights go by the names that they have in a transformers model. `tests/reference/` defines each op's bits.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,7 @@ from typing import Protocol, TypeVar
 
 from trueroll.models.config import ModelConfig
 from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
-from trueroll.models.weights import EMBEDDING, NORMS, output_layer, projections, weight_shapes
-
-__all__ = ["EMBEDDING", "Ops", "forward", "layer", "output_layer", "weight_shapes"]
+from trueroll.models.weights import EMBEDDING, NORMS, projections
 
 T = TypeVar("T")  # [tokens, width], in float32
 Columns = tuple[int, ...]

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
 
+from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ExpertsSpec
 from trueroll.train.functions import Defined
-from trueroll.train.kernels import TensorKernels
-from trueroll.train.parameters import Source
 
 
 def softmax_weights(logits: Tensor, ids: Tensor, renormalize: bool) -> Tensor:

@@ -12,9 +12,8 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import gelu
 
+from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.train.head import add_product
-from trueroll.train.kernels import TensorKernels
-from trueroll.train.parameters import Source
 
 
 class Defined(Function):

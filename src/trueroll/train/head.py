@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trueroll.core import RequestError
+from trueroll.devices.tensor_kernels import Product
 from trueroll.train.batch import RolloutBatch
 
 _CHUNK_MASK_IDS = 2**21
-
-Product = Callable[[Tensor], Tensor]
 
 
 class Scores(NamedTuple):

@@ -6,6 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig
 from trueroll.models.weights import DELTA_WEIGHTS
 from trueroll.train.attention import attend
@@ -14,8 +15,6 @@ from trueroll.train.delta import gated_delta
 from trueroll.train.experts import Experts, route
 from trueroll.train.functions import Defined, Linear, RmsNorm, Swiglu, Weight
 from trueroll.train.head import sampled
-from trueroll.train.kernels import TensorKernels
-from trueroll.train.parameters import Source
 from trueroll.train.sequences import Causal, Sequences
 
 
@@ -71,7 +70,7 @@ class AutogradOps:
     def gated_delta(self, x: Tensor, layer: int, module: str) -> Tensor:
         kernels, config, spec = self._kernels, self._config, self._config.delta_layers[layer]
         return Causal.apply(
-            lambda x, weights: kernels.gated_delta(x, self._sequences.lengths, config, spec, *weights),
+            lambda x, weights: kernels.gated_delta(x, self._sequences.lengths, config, spec, weights),
             partial(gated_delta, spec=spec, eps=config.rms_norm_eps),
             self._sequences,
             x,

@@ -1,23 +1,15 @@
 """A transformers model's live parameters under the engine's names, seen through PEFT's wrappers."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from trueroll.core import ModelError
-from trueroll.models import ModelConfig, decoder
+from trueroll.devices.tensor_kernels import Source
+from trueroll.models import ModelConfig
 from trueroll.models.expert_lora import split_by_expert, version_transposes
-
-
-class Source(NamedTuple):
-    """A weight and what goes with it. With LoRA, it is `weight + (b @ a) * scale`, expert by expert."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    a: Tensor | None = None
-    b: Tensor | None = None
-    scale: float = 0.0
+from trueroll.models.weights import EMBEDDING, weight_shapes
 
 
 def base_of(model: Any) -> Any:
@@ -43,7 +35,7 @@ def padding_id(text: Any) -> int | None:
 
 def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
     """By tensor name, with the adapters that are active now. A bias goes with its weight."""
-    text, shapes = text_model(base), decoder.weight_shapes(config)
+    text, shapes = text_model(base), weight_shapes(config)
     _check_noiseless(text)
     sources = {"lm_head.weight": _source("lm_head", base.lm_head, "weight")}
     for name in shapes:
@@ -51,7 +43,7 @@ def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
         if path.startswith("model.") and parameter != "bias":
             sources[name] = _source(path, text.get_submodule(path.removeprefix("model.")), parameter)
     if config.tie_word_embeddings:
-        head, table = sources.pop("lm_head.weight"), sources[f"{decoder.EMBEDDING}.weight"]
+        head, table = sources.pop("lm_head.weight"), sources[f"{EMBEDDING}.weight"]
         if head.weight is not table.weight or head.a is not None or table.a is not None:
             _refuse(
                 "adapts or copies lm_head or embed_tokens, which its config ties",

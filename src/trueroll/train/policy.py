@@ -14,15 +14,17 @@ from trueroll.core.params import refusal
 from trueroll.core.versions import needs_transformers, transformers_is_older
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu.kernels import Kernels, check_heads
+from trueroll.devices.cpu.tensor_kernels import CpuKernels
 from trueroll.devices.selftest import require_exact
+from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig, decoder
+from trueroll.models.weights import output_layer
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.functions import LogSoftmax, Weight
 from trueroll.train.head import HeadOps, Scores, score
-from trueroll.train.kernels import CpuKernels, TensorKernels
 from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps
-from trueroll.train.parameters import Source, base_of, bias_of, device_of, padding_id, sources_of, text_model
+from trueroll.train.parameters import base_of, bias_of, device_of, padding_id, sources_of, text_model
 from trueroll.train.shards import class_name, reshard, whole
 
 if TYPE_CHECKING:
@@ -102,7 +104,7 @@ class ExactPolicy(nn.Module):
 
         hidden = decoder.forward(ops, config, run_layer)
         ops.router_logits = None  # A checkpointed layer routes again in the backward pass.
-        weight, _, a, b, scale = sources[f"{decoder.output_layer(config)}.weight"]
+        weight, _, a, b, scale = sources[f"{output_layer(config)}.weight"]
         if a is not None:  # Not rounded yet: packing rounds it, and to round twice would change int16.
             weight = Weight.apply(kernels, weight, a, b, scale, False)
         head_ops = HeadOps(
@@ -171,7 +173,7 @@ class ExactPolicy(nn.Module):
             return CpuKernels(self._host_kernels, arithmetic), arithmetic
         if arithmetic != INT16:
             raise refusal("dtype", dtype, "int16 for a model on a GPU; the others run on the CPU")
-        from trueroll.train.cuda_kernels import CudaKernels
+        from trueroll.devices.cuda.tensor_kernels import CudaKernels
 
         require_exact(device)
         return CudaKernels(held_on), arithmetic

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from tests.reference import chains as reference
 from tests.support.arrays import attention_shape, by_head, normal, same_bits
 from trueroll.core.arithmetic import ARITHMETICS, BFLOAT16, FLOAT32
 from trueroll.devices.cpu import Kernels, available_isas
-from trueroll.devices.reference import chains as reference
 
 F32 = np.float32
 

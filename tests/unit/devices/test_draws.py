@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.reference import sampler as reference
 from trueroll.devices.cpu.kernels import Kernels, available_isas
 from trueroll.devices.draws import DRAW
-from trueroll.devices.reference import sampler as reference
 
 F32 = np.float32
 

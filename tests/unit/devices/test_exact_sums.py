@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from tests.reference import chains
+from tests.reference import exact_sums as reference
 from tests.support.arrays import attention_shape, by_head, normal, same_bits
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.cpu import Kernels, available_isas
-from trueroll.devices.reference import chains
-from trueroll.devices.reference import exact_sums as reference
 
 F32 = np.float32
 

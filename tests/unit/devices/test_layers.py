@@ -6,10 +6,10 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
+from tests.reference import chains, delta, exact_sums, experts
 from tests.support.arrays import attention_shape, by_head, normal, same_bits
 from trueroll.core.arithmetic import FLOAT32, INT16
 from trueroll.devices.cpu import Kernels, available_isas, layers
-from trueroll.devices.reference import chains, delta, exact_sums, experts
 from trueroll.models import DeltaSpec, ExpertsSpec
 
 F32 = np.float32

@@ -107,7 +107,7 @@ def test_shared_pages_chunks_and_stale_slots_leave_no_trace(tiny_model, dtype, i
         step(model, cache, (prompt[start : start + 7], start, 0, [9, 4, 0]))
     tables = [[9, 4, 10 + 2 * index, 11 + 2 * index] for index in range(len(tails))]
     for table in tables:
-        cache.copy_page(0, table[2])
+        cache.copy("pages", 0, table[2])
     for start, end in [(0, 1), (1, 2), (2, 5), (5, 26), (26, 27), (27, 28), (28, 30), (30, 40)]:
         pairs = zip(tails, tables, strict=True)
         batch = [(tail[start:end], len(prompt) + start, end - start, table) for tail, table in pairs]

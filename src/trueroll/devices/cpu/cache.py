@@ -3,6 +3,7 @@
 from typing import Any
 
 from trueroll.core.arithmetic import Arithmetic
+from trueroll.devices.base import Store
 from trueroll.devices.cpu.layers import delta_shape, native, native_dtype
 from trueroll.models import ModelConfig
 
@@ -20,11 +21,8 @@ class CpuCache:
         deltas = list(config.delta_layers.values())
         self.states = native.States(slots, len(deltas), delta_shape(deltas[0]).state_floats if deltas else 0)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.full.copy_page(source, target)
-
-    def copy_window_page(self, source: int, target: int) -> None:
-        self.window.copy_page(source, target)
-
-    def copy_state(self, source: int, target: int) -> None:
-        self.states.copy(source, target)
+    def copy(self, store: Store, source: int, target: int) -> None:
+        if store == "slots":
+            self.states.copy(source, target)
+        else:
+            (self.full if store == "pages" else self.window).copy_page(source, target)

@@ -7,11 +7,13 @@ import numpy as np
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Batch, Cache, Device, Floats, Model
 from trueroll.devices.cpu.cache import CpuCache
-from trueroll.devices.cpu.kernels import Kernels, Matrix, check_heads, page_size
+from trueroll.devices.cpu.kernels import Kernels, check_heads, page_size
+from trueroll.devices.cpu.layers import Matrix
 from trueroll.devices.cpu.packing import Packer
 from trueroll.devices.cpu.program import build_program
 from trueroll.devices.sampler import Sampler
-from trueroll.models import Adapters, Checkpoint, ModelConfig, Sharing, decoder
+from trueroll.models import Adapters, Checkpoint, ModelConfig, Sharing
+from trueroll.models.weights import output_layer
 
 
 class _Packed(NamedTuple):
@@ -30,12 +32,12 @@ class CpuDevice(Device):
         checkpoint: Checkpoint,
         arithmetic: Arithmetic,
         adapters: Adapters,
-        sharing: Sharing | None = None,
+        sharing: Sharing,
     ) -> Model:
         check_heads(config, arithmetic)
-        weights = Packer(checkpoint, config, arithmetic, self.kernels, adapters, sharing or Sharing())
+        weights = Packer(checkpoint, config, arithmetic, self.kernels, adapters, sharing)
         # First, while little else is in memory: it is the largest tensor.
-        output_layer = weights.matrix(decoder.output_layer(config))
+        head = weights.matrix(output_layer(config))
         program = build_program(config, weights, arithmetic, self.kernels)
         smallest, page = CpuCache(config, arithmetic, 1, 1, 1), page_size(arithmetic)
         return Model(
@@ -47,7 +49,7 @@ class CpuDevice(Device):
             kv_bytes_per_token=smallest.full.page_bytes // page,
             window_bytes_per_token=smallest.window.page_bytes // page,
             state_bytes=smallest.states.slot_bytes,
-            packed=_Packed(program, output_layer),
+            packed=_Packed(program, head),
         )
 
     def new_cache(self, model: Model, pages: int, window_pages: int | None = None, slots: int = 1) -> Cache:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,10 +15,8 @@ from trueroll.core.params import is_integer, refusal
 from trueroll.devices.base import Floats, Ints
 from trueroll.devices.cpu import layers
 from trueroll.devices.cpu.cache import kv_store
-from trueroll.devices.cpu.layers import Matrix as Matrix
-from trueroll.devices.cpu.layers import native as native
-from trueroll.devices.cpu.layers import native_dtype
-from trueroll.devices.draws import DRAW
+from trueroll.devices.cpu.layers import Matrix, native, native_dtype
+from trueroll.devices.draws import DRAW, Sampled
 from trueroll.host.resources import usable_cores
 from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 
@@ -27,19 +25,6 @@ MAX_THREADS = 1024
 _MAX_HEAD_DIM, _MAX_QUERIES_PER_KV_HEAD = 256, 128
 
 assert DRAW.itemsize == native.DRAW_BYTES
-
-
-class Sampled(NamedTuple):
-    """One entry per draw. A kept id's logprob is float32(float64(float32(z - peak)) - log_total)."""
-
-    tokens: Ints
-    logprobs: Floats  # Of the distribution drawn from; -inf for a forced id outside the mask.
-    ok: NDArray[np.bool_]  # False if the row holds a NaN or +inf, or nothing finite.
-    peak: Floats
-    log_total: NDArray[np.float64]
-    mask_offsets: NDArray[np.int64]  # A draw that wants no mask has an empty row.
-    mask_ids: Ints
-    mask_logprobs: Floats
 
 
 def available_isas() -> list[str]:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
-from trueroll.devices.cpu.kernels import Kernels, Matrix, weight_memory
+from trueroll.devices.cpu.kernels import Kernels, weight_memory
+from trueroll.devices.cpu.layers import Matrix
 from trueroll.host.resources import require_memory
 from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing
 from trueroll.models.checkpoint import as_array, check_adapters

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from trueroll.core import RequestError
 from trueroll.core.arithmetic import INT16, Arithmetic
 from trueroll.core.params import refusal
-from trueroll.devices.base import Batch, Cache, Device, Model
+from trueroll.devices.base import Batch, Cache, Device, Model, Store
 from trueroll.devices.cpu.kernels import Kernels, check_heads
 from trueroll.devices.cuda import ops
 from trueroll.devices.cuda.cache import Stores, kv_bytes_per_token
@@ -24,8 +24,9 @@ from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DrawBatch, Draws
 from trueroll.host.resources import DeviceMemoryError, Room, megabytes
-from trueroll.models import Adapters, Checkpoint, DeltaSpec, LayerSpec, MlpSpec, ModelConfig, Sharing, decoder
+from trueroll.models import Adapters, Checkpoint, DeltaSpec, LayerSpec, MlpSpec, ModelConfig, Sharing
 from trueroll.models.checkpoint import check_adapters
+from trueroll.models.weights import output_layer, weight_shapes
 
 
 class CudaCache:
@@ -34,14 +35,11 @@ class CudaCache:
     def __init__(self, config: ModelConfig, stores: Stores, device: torch.device) -> None:
         self.stores, self.graphs = stores, Graphs(config, stores, device)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.stores.full.copy(source, target)
-
-    def copy_window_page(self, source: int, target: int) -> None:
-        self.stores.window.copy(source, target)
-
-    def copy_state(self, source: int, target: int) -> None:
-        self.stores.slots.copy(source, target)
+    def copy(self, store: Store, source: int, target: int) -> None:
+        if store == "slots":
+            self.stores.slots.copy(source, target)
+        else:
+            (self.stores.full if store == "pages" else self.stores.window).copy(source, target)
 
 
 class CudaDevice(Device):
@@ -63,7 +61,7 @@ class CudaDevice(Device):
         checkpoint: Checkpoint,
         arithmetic: Arithmetic,
         adapters: Adapters,
-        sharing: Sharing | None = None,
+        sharing: Sharing,
     ) -> Model:
         if arithmetic != INT16:
             raise refusal("dtype", arithmetic.dtype, "int16 on a GPU; the others run with --device cpu")
@@ -132,7 +130,7 @@ class CudaDevice(Device):
 
     def logits(self, model: Model, outputs: Tensor, out: Tensor | None = None) -> Tensor:
         with self._working("computing logits"):
-            return ops.linear(outputs, model.packed.matrices[decoder.output_layer(model.config),], out)
+            return ops.linear(outputs, model.packed.matrices[output_layer(model.config),], out)
 
     def draw(self, model: Model, outputs: Tensor, batch: DrawBatch) -> Draws:
         with self._working("drawing tokens"):
@@ -156,7 +154,7 @@ class CudaDevice(Device):
 
 def kv_room(config: ModelConfig, batched_tokens: int, utilization: float, free: int, total: int) -> Room:
     """What the engine's share of a GPU leaves for KV, once the weights are on it."""
-    weights = 2 * sum(map(math.prod, decoder.weight_shapes(config).values()))
+    weights = 2 * sum(map(math.prod, weight_shapes(config).values()))
     share = int(utilization * total) - weights
     limit = f"--gpu-memory-utilization {utilization}"
     if free < share:

@@ -12,7 +12,7 @@ from trueroll.devices.cuda import ops
 from trueroll.devices.cuda.delta import DeltaWeights
 from trueroll.devices.cuda.launch import host_tensor
 from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing, decoder
-from trueroll.models.weights import DELTA_WEIGHTS
+from trueroll.models.weights import DELTA_WEIGHTS, output_layer, weight_shapes
 
 
 class Experts(NamedTuple):
@@ -30,15 +30,11 @@ class Weights(NamedTuple):
 
 
 def pack_weights(
-    config: ModelConfig,
-    checkpoint: Checkpoint,
-    adapters: Adapters,
-    device: torch.device,
-    sharing: Sharing | None = None,
+    config: ModelConfig, checkpoint: Checkpoint, adapters: Adapters, device: torch.device, sharing: Sharing
 ) -> tuple[Weights, str]:
     """Returns them with their fingerprint."""
-    packer = _Packer(config, checkpoint, adapters, device, sharing or Sharing())
-    packer.linear(None, decoder.output_layer(config))  # First, while there is most room: it is the largest.
+    packer = _Packer(config, checkpoint, adapters, device, sharing)
+    packer.linear(None, output_layer(config))  # First, while there is most room: it is the largest.
     decoder.forward(packer, config)
     return packer.weights, packer.fingerprint.hexdigest()
 
@@ -56,7 +52,7 @@ class _Packer:
     ) -> None:
         self.weights, self.fingerprint = Weights({}, {}, {}, {}, {}), Fingerprint(config, checkpoint.name)
         self._checkpoint, self._adapters, self._device = checkpoint, adapters, device
-        self._shapes, self._sharing = decoder.weight_shapes(config), sharing
+        self._shapes, self._sharing = weight_shapes(config), sharing
         self._centered_norms = config.centered_norms
 
     def embed(self, table: str) -> None:

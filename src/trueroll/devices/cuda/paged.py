@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueroll.devices.cpu.kernels import native
+from trueroll.devices.cpu.layers import native
 from trueroll.devices.cuda.cache import LayerKv, PagedKv
 from trueroll.devices.cuda.kernels import attention as kernels
 from trueroll.devices.cuda.launch import launch

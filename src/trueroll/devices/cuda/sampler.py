@@ -14,11 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trueroll.core import Alternatives
-from trueroll.devices.cpu.kernels import Kernels, Sampled
 from trueroll.devices.cuda.kernels import sampling as kernels
 from trueroll.devices.cuda.launch import default_stream, launch, upload
 from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, row_tile
-from trueroll.devices.draws import Bitmasks, Indices
+from trueroll.devices.draws import Bitmasks, HostKernels, Indices, Sampled
 from trueroll.devices.ranking import RankedRow, RankQuery
 from trueroll.devices.sampler import Sampler
 
@@ -31,7 +30,7 @@ class CudaSampler(Sampler):
     xp = torch
     max_draws = 256
 
-    def __init__(self, host_kernels: Kernels, device: torch.device) -> None:
+    def __init__(self, host_kernels: HostKernels, device: torch.device) -> None:
         super().__init__(host_kernels)
         self.device = device
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from trueroll.core import BackendError
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.base import Device
+from trueroll.devices.cpu import CpuDevice
 from trueroll.devices.selftest.cases import (
     DIGESTS,
     FAMILIES,
@@ -33,12 +34,12 @@ class Check(NamedTuple):
 
 
 def checks(device: Device, short: bool = False) -> Iterator[Check]:
-    model, kernels = ModelCases(device), device.sampler.kernels
-    families = FAMILIES
-    if device.name == "cpu":
+    model, families = ModelCases(device), FAMILIES
+    if isinstance(device, CpuDevice):
+        kernels = device.kernels
         matmuls = {"the CPU's tile": lambda x, weights: kernels.linear(x, kernels.pack([weights], INT16))}
     else:
-        from trueroll.devices.cuda.selftest import matmuls_of
+        from trueroll.devices.selftest.gpu import matmuls_of
 
         matmuls = matmuls_of(device, short)
         if short and device.torch_device.type == "cpu":  # The interpreter would take long to start.
@@ -59,9 +60,9 @@ def checks(device: Device, short: bool = False) -> Iterator[Check]:
 
 def describe(device: Device) -> str:
     """All outside trueroll that could change a bit."""
-    if device.name == "cpu":
-        return f"cpu, {device.sampler.kernels.isa}"
-    from trueroll.devices.cuda.selftest import describe_gpu
+    if isinstance(device, CpuDevice):
+        return f"cpu, {device.kernels.isa}"
+    from trueroll.devices.selftest.gpu import describe_gpu
 
     return describe_gpu(device)
 

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.base import Batch, Cache, Device, Floats, Model
 from trueroll.devices.draws import DRAW
-from trueroll.models import Checkpoint, ModelConfig, decoder
+from trueroll.models import Checkpoint, ModelConfig, Sharing
+from trueroll.models.weights import weight_shapes
 
 Arrays = list[NDArray[Any]]
 Multiply = Callable[[Floats, Floats], Floats]  # x @ weights.T
@@ -163,9 +164,9 @@ def _load(device: Device, settings: dict[str, Any]) -> Model:
     config = ModelConfig.from_dict(settings)
     tensors = {
         name: _uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
-        for name, shape in decoder.weight_shapes(config).items()
+        for name, shape in weight_shapes(config).items()
     }
-    return device.load(config, Checkpoint.from_memory(tensors), INT16, {})
+    return device.load(config, Checkpoint.from_memory(tensors), INT16, {}, Sharing())
 
 
 def _step(model: Model, cache: Cache, *feeds: _Feed) -> Floats:

@@ -5,7 +5,7 @@ from fractions import Fraction
 from itertools import accumulate
 from typing import Any
 
-from trueroll.devices.reference.chains import F32, Floats, exp
+from tests.reference.chains import F32, Floats, exp
 
 
 def philox(seed: int, sample: int, position: int) -> int:

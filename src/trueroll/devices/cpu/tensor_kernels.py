@@ -1,9 +1,5 @@
-"""A device's kernels on torch tensors: all that the autograd functions know of where they run.
+"""`TensorKernels` on the CPU. The C++ core reads the tensors through NumPy views."""
 
-Nothing is cached, since an optimiser may write to the weights at any time.
-"""
-
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,70 +8,11 @@ from torch import Tensor
 
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
-from trueroll.devices.cpu.kernels import Kernels, Matrix
+from trueroll.devices.cpu.kernels import Kernels
+from trueroll.devices.cpu.layers import Matrix
+from trueroll.devices.tensor_kernels import Product, Source, TensorKernels
 from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 from trueroll.models.checkpoint import as_array
-from trueroll.train.head import Product
-from trueroll.train.parameters import Source
-
-
-class TensorKernels(ABC):
-    """Results are float32, with the engine's bits, and have no gradient."""
-
-    device: torch.device  # Of every tensor, in and out.
-    backward_dtype: torch.dtype  # Of the backward pass's matmuls and attention.
-    head_tokens: int  # That the output layer takes at once.
-
-    @abstractmethod
-    def merged(self, source: Source) -> Tensor:
-        """The weight with its adapter, not yet rounded. Without one, it is the weight itself."""
-
-    @abstractmethod
-    def rounded(self, rows: Tensor) -> Tensor:
-        """A matrix's rows, as the engine looks them up."""
-
-    @abstractmethod
-    def linear(self, x: Tensor, sources: Sequence[Source], add: Tensor | None) -> Tensor: ...
-
-    @abstractmethod
-    def multiplier(self, weight: Tensor) -> Product:
-        """Packs once, for many products. An output's bits do not depend on which other rows are there."""
-
-    @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
-
-    @abstractmethod
-    def swiglu(self, x: Tensor, activation: str) -> Tensor: ...
-
-    @abstractmethod
-    def gate(self, x: Tensor, gates: Tensor) -> Tensor: ...
-
-    @abstractmethod
-    def route(self, logits: Tensor, spec: ExpertsSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each token's experts, in int32, and their weights: [tokens, per_token] each."""
-
-    @abstractmethod
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        """The weighted sum of each token's experts, whose stacked matrices are not yet rounded."""
-
-    @abstractmethod
-    def gated_delta(
-        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, *weights: Tensor
-    ) -> Tensor:
-        """`weights` are conv1d's, A_log, dt_bias and the norm's."""
-
-    @abstractmethod
-    def attention(
-        self,
-        qkv: Tensor,
-        lengths: list[int],
-        config: ModelConfig,
-        spec: AttentionSpec,
-        norms: Sequence[Tensor],
-    ) -> Tensor: ...
-
-    @abstractmethod
-    def log_softmax(self, z: Tensor) -> Tensor: ...
 
 
 class CpuKernels(TensorKernels):
@@ -130,7 +67,7 @@ class CpuKernels(TensorKernels):
         return torch.from_numpy(y)
 
     def gated_delta(
-        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, *weights: Tensor
+        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
     ) -> Tensor:
         vectors = [self._vector(weight) for weight in weights]
         y = self._kernels.gated_delta(_floats(x), lengths, config, spec, vectors, self._arithmetic)
@@ -142,10 +79,10 @@ class CpuKernels(TensorKernels):
         lengths: list[int],
         config: ModelConfig,
         spec: AttentionSpec,
-        norms: Sequence[Tensor],
+        head_norms: Sequence[Tensor],
     ) -> Tensor:
-        head_norms = [self._vector(norm) for norm in norms]
-        y = self._kernels.attention(_floats(qkv), lengths, config, spec, head_norms, self._arithmetic)
+        vectors = [self._vector(norm) for norm in head_norms]
+        y = self._kernels.attention(_floats(qkv), lengths, config, spec, vectors, self._arithmetic)
         return torch.from_numpy(y)
 
     def log_softmax(self, z: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.devices.reference.chains import F32, Floats, fused
+from tests.reference.chains import F32, Floats, fused
 
 Integers = NDArray[np.int64]
 

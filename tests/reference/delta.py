@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trueroll.devices.reference.chains import F32, Floats, exp, fused, swiglu, times_sigmoid, tree_sum
+from tests.reference.chains import F32, Floats, exp, fused, swiglu, times_sigmoid, tree_sum
 from trueroll.models import DeltaSpec
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.devices.reference.chains import F32, Floats, exp, fused, swiglu, times_sigmoid, tree_sum
+from tests.reference.chains import F32, Floats, exp, fused, swiglu, times_sigmoid, tree_sum
 from trueroll.models import ExpertsSpec
 
 
