@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -216,6 +217,23 @@ def test_a_bucket_that_cannot_be_received_fails_its_sender_too(http, fields, wor
     refused(trainer.announce(bucket).result(), "in no group")
 
 
+@pytest.mark.parametrize("extra_values", [1, 2**22])
+def test_a_broadcast_that_is_longer_than_announced_leaves_the_old_weights(models, extra_values):
+    old, new, _ = models
+    *sound, last = new.tensors.values()
+    with serve_process(old.folder, "--skip-tokenizer-init") as (_, http, _):
+        before = sampled(http)
+        trainer = sender(http)
+        reply = trainer.announce(new.tensors, weight_version="1")
+        trainer.broadcast(sound)
+        with suppress(RuntimeError):  # A small broadcast has left before the other end closes.
+            trainer.broadcast([last.new_zeros(last.numel() + extra_values)])
+        refused(reply.result(), f"longer than the {last.nbytes:,} bytes that were announced")
+        assert sampled(http) == before
+        ok(sender(http).send(new.tensors, weight_version="1"))
+        assert sampled(http) == (new.bits, "1")
+
+
 def test_packed_buckets(http, models):
     _, first, second = models
     trainer = sender(http)
@@ -311,7 +329,9 @@ def test_a_server_without_torch_sleeps_and_takes_safetensors(models, tmp_path):
         assert http.get("/is_sleeping").json() == {"is_sleeping": False}
         assert sampled(http)[0] == new.bits
         group = {"master_address": "127.0.0.1", "master_port": http.base_url.port, "rank_offset": 1}
-        refused(http.post("/init_weights_update_group", json=group | {"world_size": 2}), "'train' extra")
+        for backend in ("nccl", "gloo"):
+            body = group | {"world_size": 2, "backend": backend}
+            refused(http.post("/init_weights_update_group", json=body), "'train' extra")
 
 
 def test_the_checker_passes_only_once_the_same_weights_are_back(http, models):

@@ -9,7 +9,7 @@ from typing import Any
 
 from trueroll.chat import Tokenizer
 from trueroll.collect.answers.statements import open_mark
-from trueroll.collect.calls import Worker, without_signals
+from trueroll.collect.calls import RolloutCalls, without_signals
 from trueroll.collect.conventions import Attempt, Verdict, verdict
 from trueroll.collect.environment import Environment, invalid_arguments
 from trueroll.collect.options import REQUEST_SETTINGS, RunOptions
@@ -35,7 +35,7 @@ class Agent:
     ) -> None:
         self._world, self._run, self._task, self._repeat, self._policy = world, run, task, repeat, policy
         self._tokenizer = tokenizer
-        self._worker = Worker(run.timeout)
+        self._calls = RolloutCalls(run.timeout)
         self._stamps = stamps(task, repeat)
         self._episode = f"{run.seed}/{task.index}/{repeat}"
         self._request = dict(task.request)
@@ -82,17 +82,17 @@ class Agent:
         if self._world.server is not None:
             self._env = self._world.server.session(self._task.row | self._stamps)
         elif self._world.environment is not None:
-            self._env = await self._worker.call(self._world.environment, self._own_task())
+            self._env = await self._calls.call(self._world.environment, self._own_task())
         if self._env is not None:
-            await self._worker.call(self._env.start)
+            await self._calls.call(self._env.start)
 
     async def _close(self) -> None:
         try:
             if isinstance(self._env, Environment):
                 with suppress(StalledError):  # The row does not depend on this call.
-                    await self._worker.call(self._env.close)
+                    await self._calls.call(self._env.close)
         finally:
-            self._worker.close()
+            self._calls.release_thread()
 
     async def _converse(self, reply: Reply) -> str:
         """Returns why the conversation ended."""
@@ -137,14 +137,14 @@ class Agent:
             return invalid_arguments(error)
         if name not in self._policy.tools:
             return _UNKNOWN_TOOL
-        result = await self._worker.call(self._env.call, name, parsed)
+        result = await self._calls.call(self._env.call, name, parsed)
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
     async def _score(self, ending: Json) -> Verdict:
         if self._world.scored_by_environment:
             if not isinstance(self._env, Environment):
                 row = gym_row(self._turns, self._episode, **ending)
-                return verdict(await self._worker.call(self._env.verify, row))
+                return verdict(await self._calls.call(self._env.verify, row))
             method = self._env.reward
             if not inspect.iscoroutinefunction(method):
                 method = without_signals(method, f"{type(self._env).__name__}.reward")
@@ -155,7 +155,7 @@ class Agent:
             if self._task.prefill is not None and len(self._turns) == 1 and reward.finds_marks:
                 reply = open_mark(text_of(self._task.prefill.get("content"))) + reply
             return await reward.score(reply, self._task.row, self._run.timeout)
-        return await reward.score(self._attempt(reply), self._worker)
+        return await reward.score(self._attempt(reply), self._calls)
 
     def _attempt(self, reply: str) -> Attempt:
         first, last = self._turns[0], self._turns[-1]
@@ -182,7 +182,7 @@ class Agent:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
 
     async def _ask(self, method: Callable[..., Any]) -> Any:
-        return await self._worker.call(method, copy.deepcopy(self._messages))
+        return await self._calls.call(method, copy.deepcopy(self._messages))
 
     def _own_task(self) -> Json:
         """A copy, since the user's code may change what it is given."""

@@ -5,18 +5,16 @@ import asyncio
 import inspect
 import os
 import sys
-import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
-from queue import SimpleQueue
 from types import ModuleType
 from typing import Any
 
 from trueroll.collect.timeouts import TimeLimit
 from trueroll.core import RequestError
+from trueroll.host.threads import DaemonThreads, describe
 
 
 def load_object(name: str, flag: str) -> Any:
@@ -54,10 +52,6 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
 class SignalUseError(RequestError):
     pass
 
@@ -91,15 +85,12 @@ def without_signals(function: Callable[..., Any], name: str) -> Callable[..., An
     return watched
 
 
-class Worker:
-    """One rollout's calls. Blocking ones share a thread, which starts when first needed.
-
-    The thread is a daemon, unlike an executor's, so a tool that hangs cannot keep the process from ending.
-    """
+class RolloutCalls:
+    """One rollout's calls of the user's code. Those that block share a thread."""
 
     def __init__(self, timeout: float | None) -> None:
         self.timeout = timeout
-        self._jobs: SimpleQueue[Any] | None = None
+        self.release_thread()
 
     async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         limit = TimeLimit(getattr(function, "__qualname__", "a call"), self.timeout)
@@ -108,39 +99,19 @@ class Worker:
             if inspect.iscoroutinefunction(function):
                 result = function(*arguments)
             else:
-                result = await asyncio.wrap_future(self._submit(function, arguments))
+                result = await asyncio.wrap_future(self._thread.submit(function, *arguments))
             return await limit.on_loop(result) if inspect.isawaitable(result) else result
 
         try:
             return await limit.enforce(run())
         finally:
             if limit.expired:
-                self.close()  # The thread may hang, so later calls get a new one.
+                self.release_thread()  # It may hang for ever.
 
     async def wait(self, call: Awaitable[Any], name: str) -> Any:
         limit = TimeLimit(name, self.timeout)
         return await limit.enforce(limit.on_loop(call))
 
-    def close(self) -> None:
-        if self._jobs is not None:
-            self._jobs.put(None)
-            self._jobs = None
-
-    def _submit(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Future[Any]:
-        if self._jobs is None:
-            self._jobs = SimpleQueue()
-            threading.Thread(target=_serve, args=(self._jobs,), daemon=True, name="trueroll-rollout").start()
-        future: Future[Any] = Future()
-        self._jobs.put((future, function, arguments))
-        return future
-
-
-def _serve(jobs: SimpleQueue[Any]) -> None:
-    for future, function, arguments in iter(jobs.get, None):
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function(*arguments))
-            except (StopIteration, SystemExit, KeyboardInterrupt) as error:  # These cannot cross a future.
-                future.set_exception(RuntimeError(describe(error)))
-            except Exception as error:
-                future.set_exception(error)
+    def release_thread(self) -> None:
+        """The thread ends after its current call, and a later call starts another."""
+        self._thread = DaemonThreads(1, "trueroll-rollout")

@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from trueroll.chat import Tokenizer
 from trueroll.collect.agent import Agent, stamps
-from trueroll.collect.calls import describe
 from trueroll.collect.options import RunOptions
 from trueroll.collect.output import Output
 from trueroll.collect.policy import Policy, Reply
@@ -24,6 +23,7 @@ from trueroll.collect.tasks import Task, TaskFile
 from trueroll.collect.world import World
 from trueroll.core import Backend, BackendError, RequestError, TruerollError
 from trueroll.core.items import Json
+from trueroll.host.threads import describe
 
 _log = logging.getLogger("trueroll")
 _GIVE_UP_AFTER = 256  # Failed rollouts, in a new run in which none has succeeded.

@@ -5,132 +5,94 @@ This module is also their program: see `answer`.
 
 import asyncio
 import inspect
-import os
-import pickle
-import signal
+import math
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from trueroll.collect.calls import Worker, describe, load_object
-from trueroll.collect.timeouts import TimeLimit
+from trueroll.collect.calls import load_object
+from trueroll.collect.timeouts import timed_out
+from trueroll.core import RequestError
 from trueroll.host.resources import usable_cores
+from trueroll.host.threads import DaemonThreads, is_abandoned
+from trueroll.host.worker_pool import WorkerPool
 from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
 
 _MAX_PROCESSES = 32
-_GROW_AFTER = 0.5  # Seconds that a call waits for a free process before another is started.
+_PATIENCE = 0.5  # Seconds that a call waits for a free process before another is started.
 
 
-class ProcessPool:
+class RewardProcesses:
     """One process serves a quick function, so its globals stay in one place. More start while calls queue."""
 
-    def __init__(self, name: str, apply: Callable[..., Any]) -> None:
-        """Each process loads the function `name`, and answers a call with `apply(function, *arguments)`."""
-        self._name, self._apply = name, apply
-        self._processes: set[_Process] = set()
-        self._idle: asyncio.Queue[_Process] = asyncio.Queue()
-        self._turn = asyncio.Lock()
-        self._computes = True  # And so gains nothing from more processes than cores, unlike one that waits.
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._cores = min(max(usable_cores(), 2), _MAX_PROCESSES)
+        self._open()
 
-    async def call(self, *arguments: Any, timeout: float | None) -> Any:
-        """The time limit leaves out the wait for a process, and its start."""
-        process = await self._free_process()
-        started = time.monotonic()
+    async def call(self, apply: Callable[..., Any], *arguments: Any, timeout: float | None) -> Any:
+        """`apply(function, *arguments)`. The time limit leaves out the wait for a process, and its start."""
+        seconds = math.inf if timeout is None else timeout
         try:
-            reply = await TimeLimit(self._name, timeout).enforce(process.ask(*arguments))
-            result, error, cpu_seconds = pickle.loads(reply)
-        except BaseException:
-            self._processes.discard(process)
-            process.kill()
-            raise
-        self._computes = cpu_seconds > (time.monotonic() - started) / 20
-        self._idle.put_nowait(process)
-        if error is not None:
-            raise error
-        return result
-
-    async def aclose(self) -> None:
-        while self._processes:
-            self._processes.pop().kill()
-        self._idle, self._turn = asyncio.Queue(), asyncio.Lock()
-
-    async def _free_process(self) -> "_Process":
-        queued = time.monotonic()
-        async with self._turn:
-            while self._processes:
-                with suppress(TimeoutError):
-                    patience = 0.05 if time.monotonic() - queued > _GROW_AFTER else _GROW_AFTER
-                    async with asyncio.timeout(patience):
-                        return await self._idle.get()
-                cores = max(usable_cores(), 2)
-                if len(self._processes) < (min(cores, _MAX_PROCESSES) if self._computes else _MAX_PROCESSES):
-                    break
-            process = _Process()
-            try:
-                await process.ask(sys.path, self._name, self._apply)
-            except BaseException:
-                process.kill()
-                raise
-            self._processes.add(process)
-            return process
-
-
-class _Process:
-    """A worker process, and the thread that waits for it in place of the event loop."""
-
-    def __init__(self) -> None:
-        self._child = WorkerProcess(__file__, python_flags=["-u"])
-        self._thread = Worker(timeout=None)
-
-    async def ask(self, *question: Any) -> Any:
-        try:
-            return await self._thread.call(self._child.ask, *question)
+            return await asyncio.wrap_future(self._threads.submit(self._call, seconds, apply, *arguments))
         except WorkerEndedError as ended:
             raise RuntimeError(f"the reward's process ended with status {ended.status}") from None
 
-    def kill(self) -> None:
-        self._child.kill()
-        self._thread.close()
+    def close(self) -> None:
+        """A later call starts new processes."""
+        self._pool.close()
+        self._open()
+
+    def _open(self) -> None:
+        self._pool = WorkerPool(partial(_start_process, self._name), _PATIENCE)
+        self._pool.max_workers = self._cores
+        # The pool grows only while calls wait for it, so there are more threads than processes.
+        self._threads = DaemonThreads(2 * _MAX_PROCESSES, "trueroll-reward")
+
+    def _call(self, seconds: float, *call: Any) -> Any:
+        with self._pool.borrow() as process:
+            started = time.monotonic()
+
+            def is_late() -> bool:
+                return time.monotonic() - started > seconds
+
+            try:
+                result, cpu_seconds = process.ask(*call, abandoned=lambda: is_late() or is_abandoned())
+            except WorkerEndedError:
+                if is_late():
+                    raise timed_out(self._name, seconds) from None
+                raise
+        # Only a function that mostly waits gains from more processes than cores.
+        mostly_waits = cpu_seconds <= (time.monotonic() - started) / 20
+        self._pool.max_workers = _MAX_PROCESSES if mostly_waits else self._cores
+        return result
 
 
-_score: Callable[..., Any] | None = None  # In the child.
-
-
-def answer(*question: Any) -> bytes:
-    """The first question loads the function. Each later one is a call: its result, error and CPU time."""
-    global _score
-    if _score is None:
-        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
-        sys.path[:], name, apply = question
-        _score = partial(apply, load_object(name, "--reward"))
-        return b""
-    started = time.process_time()
+def _start_process(name: str) -> WorkerProcess:
+    process = WorkerProcess(__file__, python_flags=["-u"])
     try:
-        result = _score(*question)
-        if inspect.iscoroutine(result):
-            result = asyncio.run(result)
-        return pickle.dumps((result, None, time.process_time() - started))
-    except BaseException as error:
-        return pickle.dumps((None, _portable(error), time.process_time() - started))
+        process.ask(sys.path, name, abandoned=is_abandoned)
+    except RequestError as error:  # The function loaded in the parent, so another attempt may succeed.
+        process.kill()
+        raise RuntimeError(str(error)) from None
+    return process
 
 
-def _portable(error: BaseException) -> Exception:
-    """An exception that the parent can unpickle and raise, with its traceback as a note."""
-    copy = RuntimeError(describe(error))
-    if isinstance(error, Exception) and not isinstance(error, StopIteration):
-        with suppress(Exception):
-            copy = pickle.loads(pickle.dumps(error))
-    copy.add_note("".join(traceback.format_exception(error)))
-    return copy
+_function: Callable[..., Any] | None = None  # In the child.
 
 
-def _end_with_parent(parent: int) -> None:
-    """An idle process sees its socket close. This is for a busy one, when the parent gets `kill -9`."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.killpg(0, signal.SIGKILL)
+def answer(*question: Any) -> tuple[Any, float] | None:
+    """The first question loads the function. The rest are calls, which get a result and its CPU time."""
+    global _function
+    if _function is None:
+        sys.path[:], name = question
+        _function = load_object(name, "--reward")
+        return None
+    apply, *arguments = question
+    started = time.process_time()
+    result = apply(_function, *arguments)
+    if inspect.iscoroutine(result):
+        result = asyncio.run(result)
+    return result, time.process_time() - started

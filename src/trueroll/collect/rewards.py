@@ -17,9 +17,9 @@ from trueroll.collect.answers import kind_of, matches
 from trueroll.collect.answers.quantities import as_quantity, plain_characters, plain_text, quantities
 from trueroll.collect.answers.statements import final_statement, gold_answer
 from trueroll.collect.answers.text import whole_words
-from trueroll.collect.calls import SignalUseError, Worker, load_object, without_signals
+from trueroll.collect.calls import RolloutCalls, SignalUseError, load_object, without_signals
 from trueroll.collect.conventions import Attempt, Batched, Convention, Verdict, convention_of, verdict
-from trueroll.collect.processes import ProcessPool
+from trueroll.collect.processes import RewardProcesses
 from trueroll.collect.ranking import RankingCheck
 from trueroll.collect.tasks import REQUEST
 from trueroll.core import DataError, MissingExtraError, RequestError
@@ -108,7 +108,7 @@ class Rule:
         self.finds_marks = self.name in ("auto", "math-verify")
         self._kinds: set[str] = set()  # Of the answers that were checked.
         function = "same_expression" if self.name == "auto" else "verify_reply"
-        self._math_verify = ProcessPool(f"trueroll.collect.math_worker:{function}", operator.call)
+        self._math_verify = RewardProcesses(f"trueroll.collect.math_worker:{function}")
 
     @property
     def description(self) -> str:
@@ -159,15 +159,12 @@ class Rule:
                 for_math_verify.append(gold)
             elif auto(reply, answer, _prompt(task)):
                 return True
-        return bool(for_math_verify) and await self._math_verify.call(reply, for_math_verify, timeout=timeout)
+        if not for_math_verify:
+            return False
+        return bool(await self._math_verify.call(operator.call, reply, for_math_verify, timeout=timeout))
 
     async def aclose(self) -> None:
-        await self._math_verify.aclose()
-
-
-def _apply(function: Callable[..., Any], score: Callable[..., Any], attempt: Attempt | list[Attempt]) -> Any:
-    """In a reward process, which has loaded the function itself."""
-    return score(function, attempt)
+        self._math_verify.close()
 
 
 class RewardFunction:
@@ -180,7 +177,7 @@ class RewardFunction:
         self._function = load_object(name, "--reward")
         self._convention = convention_of(self._function, name)
         self.description = f"{name}, called as {self._convention.name}"
-        self._pool = ProcessPool(name, _apply)
+        self._processes = RewardProcesses(name)
         self._ranking_check = RankingCheck(name)
         module_name = name.rpartition(":")[0]
         has_file = getattr(sys.modules.get(module_name), "__file__", None) is not None
@@ -192,26 +189,28 @@ class RewardFunction:
     def check(self, task: Json) -> None:
         self._convention.check(task)
 
-    async def score(self, attempt: Attempt, worker: Worker) -> Verdict:
+    async def score(self, attempt: Attempt, calls: RolloutCalls) -> Verdict:
         convention = self._convention
-        reward, extra = await self._call(convention.score, attempt, worker)
+        reward, extra = await self._call(convention.score, attempt, calls)
         if isinstance(convention, Batched):
-            score_batch = partial(self._call, convention.score_batch, worker=worker)
+            score_batch = partial(self._call, convention.score_batch, calls=calls)
             await self._ranking_check.observe(attempt, reward, score_batch)
         return reward, extra
 
-    async def _call(self, score: Callable[..., Any], attempt: Attempt | list[Attempt], worker: Worker) -> Any:
+    async def _call(
+        self, score: Callable[..., Any], attempt: Attempt | list[Attempt], calls: RolloutCalls
+    ) -> Any:
         function = self._function
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-            return await worker.wait(score(function, attempt), self.name)
+            return await calls.wait(score(function, attempt), self.name)
         if self._on_thread:
             try:
-                return await worker.call(without_signals(score, self.name), function, attempt)
+                return await calls.call(without_signals(score, self.name), function, attempt)
             except SignalUseError:
                 if not self._importable:
                     raise
                 self._on_thread = False
-        return await self._pool.call(score, attempt, timeout=worker.timeout)
+        return await self._processes.call(score, attempt, timeout=calls.timeout)
 
     async def aclose(self) -> None:
-        await self._pool.aclose()
+        self._processes.close()

@@ -41,6 +41,10 @@ loop_use = _LoopUse()
 _current: ContextVar["TimeLimit | None"] = ContextVar("time_limit", default=None)
 
 
+def timed_out(name: str, seconds: float) -> TimeoutError:
+    return TimeoutError(f"{name} took over {seconds:g} s; --timeout allows more")
+
+
 class TimeLimit:
     """The limit of one call. None is no limit."""
 
@@ -125,7 +129,7 @@ class TimeLimit:
 
     def _check_outcome(self) -> None:
         if self.expired:
-            raise TimeoutError(f"{self._name} took over {self._seconds:g} s; --timeout allows more") from None
+            raise timed_out(self._name, self._seconds) from None
         if self._uses_loop and loop_use.overruns > self._overruns_before:
             raise StalledError from None
 

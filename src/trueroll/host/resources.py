@@ -3,7 +3,6 @@
 import ctypes
 import errno
 import os
-import re
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,12 +27,7 @@ _CGROUP_MEMORY = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")
 # A resource limit, and the entry of /proc/self/status that counts against it.
 _RLIMITS = ((resource.RLIMIT_AS, "VmSize:", "ulimit -v"), (resource.RLIMIT_DATA, "VmData:", "ulimit -d"))
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
-# Libraries that have no MemoryError say it in words: threading, the loader, torch, Rust's std.
-_OUT_OF_MEMORY = re.compile(
-    "can't start new thread|failed to map segment|cannot map zero-fill pages|bad_alloc"
-    "|(cannot|can't) allocate memory|memory allocation .*failed|ThreadPoolBuildError",
-    re.IGNORECASE,
-)
+_EXHAUSTED_BYTES = 2**25  # With less than this free, a thread's stack or a shared library may not fit.
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -99,11 +93,11 @@ def megabytes(count: int) -> str:
 def _is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError):
         return True
-    if isinstance(error, OSError) and error.errno is not None:
+    if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    is_panic = not isinstance(error, Exception)  # PyO3 raises a bare BaseException.
-    from_library = is_panic or type(error) in (RuntimeError, ImportError, OSError)
-    return from_library and bool(_OUT_OF_MEMORY.search(str(error)))
+    # threading, the loader and Rust (whose panics are no Exceptions) have no type for it, so we measure.
+    is_untyped = type(error) in (RuntimeError, ImportError) or not isinstance(error, Exception)
+    return is_untyped and available_memory().free_bytes < _EXHAUSTED_BYTES
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:

@@ -30,7 +30,7 @@ def is_constrained(params: SamplingParams) -> bool:
 
 
 class Constraints:
-    """A request's, as they stand before its first output token."""
+    """A request's constraints, as they stand before its first output token."""
 
     def __init__(self, request: Request, stop_ids: Collection[int], vocab_size: int, scoring: bool) -> None:
         self.params = params = request.params
@@ -38,7 +38,7 @@ class Constraints:
         self.prompt_length = len(request.prompt_ids)
         self.output_start = request.output_start or self.prompt_length
         self.has_penalty = has_penalty(params)
-        self.has_state = self.has_penalty or params.grammar is not None  # Which cannot take a token back.
+        self.has_state = self.has_penalty or params.grammar is not None  # Neither can take a token back.
         self.matcher: Matcher | None = None  # The engine sets it once the grammar has compiled.
 
         self.allowed_bitmask = b""
@@ -61,7 +61,7 @@ class Constraints:
 
 
 class ConstraintState:
-    """One sample's. It follows from `tokens` alone, so chunking and preemption cannot disturb it."""
+    """A sample's state. It follows from `tokens` alone, so chunking and preemption cannot disturb it."""
 
     def __init__(self, constraints: Constraints, tokens: "array[int]") -> None:
         self.constraints, self._tokens = constraints, tokens
@@ -110,7 +110,7 @@ class ConstraintState:
 
 
 class BatchConstraints:
-    """Gathers a batch's. It copies what it is given, since a scored sample moves on within one batch."""
+    """Gathers a batch's constraints. It copies them, since a scored sample moves on within one batch."""
 
     def __init__(self) -> None:
         self._grammars: dict[int, bytes] = {}  # By draw, as are the next two.

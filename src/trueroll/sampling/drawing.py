@@ -44,7 +44,7 @@ class DueDraws(NamedTuple):
 
 
 def draw_tokens(due: DueDraws, draw: DrawFunction, max_draws: int, plugins: Sequence[Plugin] = ()) -> None:
-    """Record each draw in its state, or set the state's `error`. With plugins, a state is due only one."""
+    """Record each draw in its state, or set the state's `error`. With plugins, a state has one draw."""
     try:
         _draw_together(due, draw, max_draws, plugins)
     except ProcessorError as error:

@@ -12,13 +12,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from trueroll.core import Grammar, MissingExtraError, RequestError
+from trueroll.core import BackendError, Grammar, MissingExtraError, RequestError, TruerollError
+from trueroll.host.threads import DaemonThreads, describe, is_abandoned
+from trueroll.host.worker_pool import WorkerPool
 from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
-from trueroll.sampling.workers import Workers
+
+T = TypeVar("T")
 
 MAX_COMPILE_SECONDS = 5  # Of CPU time.
 MAX_COMPILE_MB = 1024
@@ -32,21 +34,21 @@ _GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 class Matcher:
     """One sample's place in its grammar, and the ids that are allowed there."""
 
-    def __init__(self, state: Any, workers: Workers, consume_without_gil: Callable[[Any, int], bool]) -> None:
-        self._state, self._workers, self._consume_without_gil = state, workers, consume_without_gil
+    def __init__(self, state: Any, compiler: "GrammarCompiler") -> None:
+        self._state, self._compiler = state, compiler
         self.bitmask = b""  # Of the ids that may come next, lowest bit first.
         self._recent_seconds = 0.0  # The slowest of the last few tokens.
         self._prefetch: Future[bool] | None = None
 
     def copy(self) -> "Matcher":
-        twin = Matcher(self._state.deep_copy(), self._workers, self._consume_without_gil)
+        twin = Matcher(self._state.deep_copy(), self._compiler)
         twin.bitmask, twin._recent_seconds = self.bitmask, self._recent_seconds
         return twin
 
     def prefetch_if_slow(self, token_id: int) -> Future[bool] | None:
         """The next call must be `advance(token_id)`, which will not block once the future is done."""
         if self._recent_seconds > _SLOW_SECONDS:
-            self._prefetch = self._workers.submit(lambda _: self._step(token_id))
+            self._prefetch = self._compiler.slow_masks.submit(_guarded, self._step, token_id)
         return self._prefetch
 
     def advance(self, token_id: int) -> bool:
@@ -54,9 +56,9 @@ class Matcher:
         prefetch, self._prefetch = self._prefetch, None
         return prefetch.result() if prefetch else self._step(token_id)
 
-    def start(self, output_so_far: Sequence[int], abandoned: Callable[[], bool]) -> None:
+    def start(self, output_so_far: Sequence[int]) -> None:
         for token_id in output_so_far:
-            if abandoned():
+            if is_abandoned():
                 return
             if not self._consume(token_id):
                 raise _refusal("does not allow the output that this request resumes", self._state.get_error())
@@ -73,7 +75,7 @@ class Matcher:
 
     def _consume(self, token_id: int) -> bool:
         if self._recent_seconds > _SLOW_SECONDS:
-            return self._consume_without_gil(self._state, token_id)
+            return self._compiler.consume_without_gil(self._state, token_id)
         with self._timed():
             return bool(self._state.consume_token(token_id))
 
@@ -105,19 +107,18 @@ class GrammarCompiler:
         self._tokenizer: Any = None
         self._executor: Any = None
         self._lock = threading.Lock()
-        self._idle_trials: list[WorkerProcess] = []
-        self._trials_lock = threading.Lock()
-        self._usual_compiles, self._large_compiles, self._slow_masks = Workers(3), Workers(1), Workers(2)
+        self._trials = WorkerPool(_start_trial)
+        self._usual_compiles = DaemonThreads(3, "trueroll-grammar")
+        self._large_compiles = DaemonThreads(1, "trueroll-grammar")
+        self.slow_masks = DaemonThreads(2, "trueroll-grammar")
 
     def submit(self, grammar: Grammar, output_so_far: Sequence[int]) -> Future[Matcher]:
         """Cancel the future to give the work up. It fails only with a TruerollError."""
         large = isinstance(grammar.spec, str) and len(grammar.spec) > _LARGE_SPEC
-        workers = self._large_compiles if large else self._usual_compiles
-        return workers.submit(partial(self.compile, grammar, output_so_far))
+        threads = self._large_compiles if large else self._usual_compiles
+        return threads.submit(_guarded, self.compile, grammar, output_so_far)
 
-    def compile(
-        self, grammar: Grammar, output_so_far: Sequence[int], abandoned: Callable[[], bool]
-    ) -> Matcher:
+    def compile(self, grammar: Grammar, output_so_far: Sequence[int]) -> Matcher:
         try:
             import llguidance
         except ImportError:
@@ -130,7 +131,7 @@ class GrammarCompiler:
         except ValueError as error:
             raise _refusal("cannot be used with this model's tokenizer", str(error)) from None
         try:
-            source = self._on_trial(grammar, abandoned)
+            source = self._on_trial(grammar)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             state = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         except WorkerEndedError as ended:
@@ -139,11 +140,11 @@ class GrammarCompiler:
             raise _refusal("is not valid", str(error)) from None
         if state.is_error():
             raise _refusal("is not valid", state.get_error())
-        matcher = Matcher(state, self._slow_masks, self._consume_without_gil)
-        matcher.start(output_so_far, abandoned)
+        matcher = Matcher(state, self)
+        matcher.start(output_so_far)
         return matcher
 
-    def _consume_without_gil(self, state: Any, token_id: int) -> bool:
+    def consume_without_gil(self, state: Any, token_id: int) -> bool:
         """llguidance lets go of the GIL for this only in a batch of two or more, so one is made up."""
         import llguidance
 
@@ -151,28 +152,29 @@ class GrammarCompiler:
         self._executor = self._executor or llguidance.LLExecutor(2)
         return bool(self._executor.consume_token_par([(state, token_id), (filler, token_id)])[0])
 
-    def _on_trial(self, grammar: Grammar, abandoned: Callable[[], bool]) -> str:
+    def _on_trial(self, grammar: Grammar) -> str:
         notation, text = _format_and_text(grammar)
-        with self._trials_lock:
-            self._idle_trials = [trial for trial in self._idle_trials if trial.alive]
-            trial = self._idle_trials.pop() if self._idle_trials else _start_trial()
-        try:
-            question = json.dumps([notation, text])
-            source = trial.ask(question, cpu_seconds=MAX_COMPILE_SECONDS, abandoned=abandoned)
-        finally:
-            if len(text) <= _LARGE_SPEC:  # Or it would keep the memory that it took.
-                with self._trials_lock:
-                    self._idle_trials.append(trial)
-            else:
-                trial.kill()
-        if isinstance(source, ValueError):
-            raise source
-        return str(source)
+        with self._trials.borrow() as trial:
+            try:
+                return str(trial.ask(notation, text, cpu_seconds=MAX_COMPILE_SECONDS, abandoned=is_abandoned))
+            finally:
+                if len(text) > _LARGE_SPEC:
+                    trial.kill()  # It would keep the memory that it took.
 
 
 def _start_trial() -> WorkerProcess:
-    rlimits = [(resource.RLIMIT_DATA, MAX_COMPILE_MB * 2**20), (resource.RLIMIT_CORE, 0)]
-    return WorkerProcess(Path(__file__).with_name("grammar_trial.py"), rlimits=rlimits, quiet=True)
+    program = Path(__file__).with_name("grammar_trial.py")
+    return WorkerProcess(program, memory_limit=(resource.RLIMIT_DATA, MAX_COMPILE_MB * 2**20), may_crash=True)
+
+
+def _guarded(work: Callable[..., T], *arguments: Any) -> T:
+    """The engine thread expects no error but a TruerollError."""
+    try:
+        return work(*arguments)
+    except TruerollError:
+        raise
+    except BaseException as error:  # A panic in Rust is not an Exception.
+        raise BackendError(f"The grammar library failed ({describe(error)}).") from None
 
 
 def _too_large(ended: WorkerEndedError) -> RequestError:
@@ -188,11 +190,14 @@ def _format_and_text(grammar: Grammar) -> tuple[Any, str]:
         raise ValueError("its kind must be json_schema, regex, choice or lark, and its spec a string")
     if grammar.kind == "choice":
         choices = json.loads(grammar.spec)
-        if not isinstance(choices, list) or not choices or not all(isinstance(one, str) for one in choices):
+        are_strings = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
+        if not (choices and are_strings):
             raise ValueError("a choice is a JSON list of one or more strings")
         # As Lark alternatives, they would compile in quadratic time, and only 2,000 could be open at once.
         return "regex", "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in choices)
-    return "gbnf" if grammar.kind == "lark" and _GBNF.search(grammar.spec) else grammar.kind, grammar.spec
+    if grammar.kind == "lark" and _GBNF.search(grammar.spec):
+        return "gbnf", grammar.spec
+    return grammar.kind, grammar.spec
 
 
 def _refusal(problem: str, detail: str) -> RequestError:

@@ -4,7 +4,7 @@ A compile in our own process can be neither bounded nor stopped, so it is begun 
 shown what it costs.
 """
 
-import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,17 +13,19 @@ import llguidance
 _STACK_BYTES = 2**21  # No more than a thread of the parent has, so that an overflow happens here first.
 
 
-def answer(notation_and_text: str) -> str | ValueError:
-    """The grammar in llguidance's own form, or why it cannot be put in that form."""
+def answer(notation: "llguidance.GrammarFormat", text: str) -> str:
+    """The grammar in llguidance's own form. A ValueError says why it cannot be put in that form."""
     threading.stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_compile, *json.loads(notation_and_text)).result()
+        return thread.submit(_compile, notation, text).result()
 
 
-def _compile(notation: "llguidance.GrammarFormat", text: str) -> str | ValueError:
+def _compile(notation: "llguidance.GrammarFormat", text: str) -> str:
     try:
         source = llguidance.grammar_from(notation, text)
         llguidance.LLMatcher.validate_grammar(source)  # The parent has the tokenizer, and finds faults.
-    except (ValueError, RecursionError) as error:
-        return ValueError(str(error))
+    except (ValueError, RecursionError):
+        raise
+    except BaseException:  # Memory ran out, or Rust panicked. The parent refuses the grammar as too large.
+        os._exit(1)
     return source

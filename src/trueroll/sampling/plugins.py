@@ -12,6 +12,7 @@ import numpy as np
 
 from trueroll.core import BackendError, MissingExtraError, RequestError, SamplingParams, TruerollError
 from trueroll.devices.draws import HostProcessor
+from trueroll.host.threads import describe
 from trueroll.sampling import vllm_compat
 from trueroll.sampling.processors import (
     BatchUpdate,
@@ -33,7 +34,7 @@ ENTRY_POINT_GROUPS = ("trueroll.logits_processors", "vllm.logits_processors")
 
 class ProcessorError(BackendError):
     def __init__(self, name: str, error: Exception) -> None:
-        super().__init__(f"The logits processor {name} failed: {type(error).__name__}: {error}")
+        super().__init__(f"The logits processor {name} failed: {describe(error)}")
         self.__cause__ = error
 
 
@@ -53,7 +54,7 @@ class Plugin:
         except TruerollError:
             raise
         except Exception as error:
-            raise _refusal(self.name, f"did not start ({type(error).__name__}: {error})") from error
+            raise _refusal(self.name, f"did not start ({describe(error)})") from error
         logger.info("Loaded the logits processor %s.", self.name)
 
     def validate(self, params: SamplingParams) -> None:
@@ -150,19 +151,21 @@ class Plugin:
 
 def find_processors(given: Iterable[str | type] | str | type | None) -> Sequence[type]:
     """Each is a class, `module:Class`, or the name of an entry point. Nothing loads unasked."""
-    return [_find(one) for one in ([given] if isinstance(given, str | type) else given or ())]
+    if isinstance(given, str | type):
+        given = [given]
+    return [_find(processor) for processor in given or ()]
 
 
 def _find(given: Any) -> type:
     found = _import(given) if isinstance(given, str) else given
     if not isinstance(found, type):
         raise _refusal(given, "is not a class", "Give the class itself, or module:Class.")
-    if hasattr(found, "apply") and not (hasattr(found, "update_state") or uses_slots(found)):
+    if not hasattr(found, "apply"):
+        raise _refusal(given, "has no apply method", "Subclass trueroll.LogitsProcessor.")
+    if not (hasattr(found, "update_state") or uses_slots(found)):
         raise _refusal(
             given, "has neither update_state nor add_request", "Subclass trueroll.LogitsProcessor."
         )
-    if not hasattr(found, "apply"):
-        raise _refusal(given, "has no apply method", "Subclass trueroll.LogitsProcessor.")
     return found
 
 
@@ -181,7 +184,7 @@ def _import(name: str) -> Any:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch":
             raise MissingExtraError(f"The logits processor {name}", "train") from None
-        problem = f"cannot be imported ({type(error).__name__}: {error})"
+        problem = f"cannot be imported ({describe(error)})"
         raise _refusal(name, problem, "Give module:Class, for a module on Python's path.") from error
 
 

@@ -95,15 +95,14 @@ class SlotRunner:
     def apply(self, logits: Any) -> Any:
         samples = [self._rows[row] for row in range(len(logits))]
         slots = np.array([sample.slot for sample in samples], np.int32)
-        lengths = np.array([len(one.prompt_ids) + len(one.output_ids) for one in samples], np.int32)
+        lengths = np.array([len(sample.prompt_ids) + len(sample.output_ids) for sample in samples], np.int32)
+        last_ids = np.array([(sample.output_ids or sample.prompt_ids)[-1] for sample in samples], np.int32)
         context = SimpleNamespace(
             idx_mapping=self._tensor(slots),
             idx_mapping_np=slots,
             expanded_idx_mapping=self._tensor(slots),  # One row for each sample: processors turn drafts off.
             expanded_local_pos=self._tensor(np.zeros_like(slots)),
-            input_ids=self._tensor(
-                np.array([(one.output_ids or one.prompt_ids)[-1] for one in samples], np.int32)
-            ),
+            input_ids=self._tensor(last_ids),
             pos=self._tensor(lengths.astype(np.int64) - 1),
             seq_lens_upper_bound_np=lengths,
         )

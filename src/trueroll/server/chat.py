@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from trueroll.chat import ReplyParser
@@ -12,13 +11,14 @@ from trueroll.core import Request, RequestError, Sample
 from trueroll.core.messages import read_messages
 from trueroll.core.request import CheckedIds
 from trueroll.episodes import Prompt
+from trueroll.host.threads import DaemonThreads
 from trueroll.protocols.conversation import ConversationRequest
 from trueroll.protocols.openai import ParsedPiece
 from trueroll.protocols.wire import Json
 from trueroll.server.service import Service
 
 # A slow template holds its thread for seconds, and asyncio has only a few.
-_RENDERING = ThreadPoolExecutor(64, "trueroll-prompt")
+_RENDERING = DaemonThreads(64, "trueroll-prompt")
 
 
 class ServedTurn:

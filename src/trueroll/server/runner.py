@@ -114,7 +114,7 @@ class Runner(uvicorn.Server):
         try:
             await self.run_until_stopped()
         finally:
-            stop_rendering()  # Or the process would wait for templates that loop.
+            stop_rendering()  # A template that loops must not outlive the server.
 
     async def run_until_stopped(self) -> None:
         await self.serve([self._listener])

@@ -11,6 +11,7 @@ from tests.support.served import serve_process
 from tests.support.tiny import write_tiny_model
 from trueroll import LogitsProcessor
 from trueroll.core import ModelError, RequestError
+from trueroll.host import resources
 from trueroll.host.resources import available_memory, out_of_memory_message
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
@@ -96,7 +97,7 @@ class Starves(LogitsProcessor):
         pass
 
     def apply(self, logits):
-        raise BaseException("memory allocation of 64 bytes failed")  # As a Rust library panics.
+        raise BaseException from MemoryError()  # An Exception would fail only this request.
 
 
 def test_a_server_whose_engine_ran_out_says_so_and_exits_with_2(tiny_model):
@@ -119,16 +120,21 @@ def caused_by(cause):
     [
         (MemoryError("std::bad_alloc"), True),
         (OSError(errno.ENOMEM, "Cannot allocate memory"), True),
-        (RuntimeError("can't start new thread"), True),
-        (ImportError("_core.so: failed to map segment from shared object"), True),
-        (caused_by(RuntimeError("DefaultCPUAllocator: can't allocate memory")), True),
+        (caused_by(MemoryError()), True),
         (ExceptionGroup("tasks", [ValueError(), MemoryError()]), True),
         (RequestError("The prompt is 'cannot allocate memory'."), False),
         (FileNotFoundError(errno.ENOENT, "No such file", "bad_alloc.jsonl"), False),
         (caused_by(KeyError("x")), False),
     ],
 )
-def test_running_out_is_known_in_each_librarys_words(error, is_memory):
+def test_running_out_is_known_by_its_type(error, is_memory):
+    assert (out_of_memory_message(error) is not None) == is_memory
+
+
+@pytest.mark.parametrize("error", [RuntimeError("can't start new thread"), ImportError(), BaseException()])
+@pytest.mark.parametrize(("free_bytes", "is_memory"), [(2**20, True), (2**30, False)])
+def test_an_untyped_failure_counts_only_when_memory_is_used_up(monkeypatch, error, free_bytes, is_memory):
+    monkeypatch.setattr(resources, "available_memory", lambda: resources.Room(free_bytes, "the limit"))
     assert (out_of_memory_message(error) is not None) == is_memory
 
 

@@ -1,4 +1,4 @@
-"""An engine's end of a trainer's broadcasts. None of it touches torch.distributed's global state.
+"""A trainer's store, and NCCL groups. None of it touches torch.distributed's global state.
 
 torch's TCPStore carries plain bytes, and no object collective is used, so nothing here unpickles.
 """
@@ -6,7 +6,6 @@ torch's TCPStore carries plain bytes, and no object collective is used, so nothi
 import ctypes
 import os
 import time
-from abc import ABC, abstractmethod
 from datetime import timedelta
 from typing import Any
 
@@ -20,57 +19,35 @@ from trueroll.core import RequestError
 from trueroll.engine.transfer.literals import NCCL_ID_BYTES, nccl_id
 
 
-class Group(ABC):
-    """Raises RuntimeError when the trainer leaves or is late, and is then good only for `close`."""
+def open_store(where: Rendezvous, device_type: str) -> Any:
+    """Where the trainer's group keeps its keys."""
+    timeout = timedelta(seconds=where.timeout)
+    store: Any = dist.TCPStore(where.host, where.port, where.world_size, is_master=False, timeout=timeout)
+    if not where.stateless:
+        # SGLang's clients add the first prefix, and torch adds the rest.
+        for prefix in (where.name, f"{where.name}/", f"{device_type}/"):
+            store = dist.PrefixStore(prefix, store)
+    return store
 
-    @abstractmethod
-    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
-        """Fill `out`, in host memory, from that rank's next broadcast."""
 
-    @abstractmethod
-    def close(self) -> None: ...
-
-
-def join(where: Rendezvous, engine_device: Any) -> Group:
+def join_nccl(where: Rendezvous, engine_device: Any) -> "_BareNccl | _TorchNccl":
     # Before the store hears of us: a trainer waits at its store for a time, but inside NCCL for ever.
-    if where.backend == "nccl" and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         raise RequestError(
             "NCCL needs a GPU, and this server's torch sees none. Make the group with gloo, or post the "
             "weights to /update_weights_from_safetensors.",
             "backend",
         )
-    timeout = timedelta(seconds=where.timeout)
-    store = dist.TCPStore(where.host, where.port, where.world_size, is_master=False, timeout=timeout)
-    if where.backend == "gloo":
-        return _Gloo(store if where.stateless else _keys_of(store, where.name, "cpu"), where)
+    store = open_store(where, "cuda")
     gpu = torch.device("cuda", torch.device(engine_device).index or 0)
     if where.stateless:
         return _BareNccl(nccl_id(store.get("broadcast_from/0/0")), where, gpu)
-    return _TorchNccl(_keys_of(store, where.name, "cuda"), where, gpu)
+    return _TorchNccl(store, where, gpu)
 
 
-def _keys_of(store: Any, group_name: str, device_type: str) -> Any:
-    """Where the trainer's group keeps its keys. SGLang's clients add the first prefix, and torch the rest."""
-    for prefix in (group_name, f"{group_name}/", f"{device_type}/"):
-        store = dist.PrefixStore(prefix, store)
-    return store
-
-
-class _Gloo(Group):
-    def __init__(self, store: Any, where: Rendezvous) -> None:
-        timeout = timedelta(seconds=where.timeout)
-        self._group = dist.ProcessGroupGloo(store, where.rank, where.world_size, timeout)
-
-    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
-        self._group.broadcast(torch.from_numpy(out), source_rank).wait()
-
-    def close(self) -> None:
-        self._group = None  # Its destructor closes the sockets, which fails a broadcast that waits for us.
-
-
-class _TorchNccl(Group):
+class _TorchNccl:
     def __init__(self, store: Any, where: Rendezvous, gpu: Any) -> None:
-        # Or torch's watchdog answers a late trainer by ending this process.
+        # Without this, torch's watchdog ends this process when a trainer is late.
         os.environ.setdefault("TORCH_NCCL_BLOCKING_WAIT", "1")
         self._gpu, self._timeout = gpu, timedelta(seconds=where.timeout)
         self._group = dist.ProcessGroupNCCL(store, where.rank, where.world_size, self._timeout)
@@ -89,7 +66,7 @@ class _NcclId(ctypes.Structure):
     _fields_ = [("internal", ctypes.c_byte * NCCL_ID_BYTES)]
 
 
-class _BareNccl(Group):
+class _BareNccl:
     """The peer of vLLM's PyNcclCommunicator, which calls the library itself. torch has loaded it."""
 
     _UINT8, _FLOAT32, _SUM = 1, 7, 0  # From nccl.h.

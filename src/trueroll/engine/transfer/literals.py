@@ -14,7 +14,8 @@ _LITERAL_OPCODES |= {"BININT", "BININT1", "BININT2", "LONG1"}
 
 def nccl_id(pickled: bytes) -> bytes:
     """From the ctypes structure that vLLM puts in the rendezvous store."""
-    found = [one for one in _literals(pickled) if isinstance(one, bytes) and len(one) == NCCL_ID_BYTES]
+    strings = [literal for literal in _literals(pickled) if isinstance(literal, bytes)]
+    found = [string for string in strings if len(string) == NCCL_ID_BYTES]
     if len(found) != 1:
         raise ModelError("The trainer's store holds no NCCL id. Make the group with vLLM's trainer_init.")
     return found[0]

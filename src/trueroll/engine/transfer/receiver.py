@@ -4,31 +4,39 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
 import safetensors
+from numpy.typing import NDArray
 
 from trueroll.control.operations import Bucket, Rendezvous
 from trueroll.core import MissingExtraError, ModelError, RequestError
 from trueroll.core.params import refusal
 from trueroll.engine.transfer import layout
+from trueroll.engine.transfer.gloo import GlooGroup
 from trueroll.engine.transfer.literals import tensors_by_dtype
 from trueroll.engine.transfer.staging import Arrays
 from trueroll.host.resources import require_memory
 
-if TYPE_CHECKING:
-    from trueroll.engine.transfer.groups import Group
-
 _SAFETENSORS_DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
-_MAX_COUNT = 2**26  # Of layers, or of the bytes that describe one.
+_MAX_COUNT = 2**26  # Of layers, or of the bytes that describe a layer.
+
+
+class Group(Protocol):
+    """Raises RuntimeError when the trainer leaves or is late, and is then good only for `close`."""
+
+    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
+        """Fill `out`, in host memory, from that rank's next broadcast."""
+
+    def close(self) -> None: ...
 
 
 @dataclass(eq=False)
 class _Membership:
     where: Rendezvous
-    group: "Group"
+    group: Group
     turn: threading.Lock = field(default_factory=threading.Lock)  # Broadcasts are matched by their order.
 
 
@@ -42,13 +50,17 @@ class Receiver:
 
     def join(self, rendezvous: Rendezvous) -> None:
         """Replaces a group of the same name."""
+        self.leave(rendezvous.name)
+        group: Group
         try:
-            from trueroll.engine.transfer import groups
+            if rendezvous.backend == "gloo":
+                group = GlooGroup(rendezvous)
+            else:
+                from trueroll.engine.transfer.groups import join_nccl
+
+                group = join_nccl(rendezvous, self._torch_device)
         except ImportError:
             raise MissingExtraError("Receiving weights by broadcast", "train") from None
-        self.leave(rendezvous.name)
-        try:
-            group = groups.join(rendezvous, self._torch_device)
         except (RuntimeError, OSError) as error:
             raise ModelError(
                 f"Could not join the group at {rendezvous.host}:{rendezvous.port} ({_first_line(error)}). "
@@ -134,17 +146,15 @@ class Receiver:
         return tensors
 
 
-def _receive(group: "Group", planned: layout.Layout, source_rank: int = 0) -> Arrays:
+def _receive(group: Group, planned: layout.Layout, source_rank: int = 0) -> Arrays:
     buffer = np.empty(planned.offsets[-1], np.uint8)
     for start, end in planned.broadcasts:
-        # gloo lets a short broadcast pass. The last value then stays a NaN, for which the update is refused.
-        buffer[max(start, end - 4) : end] = 0xFF
         group.receive(buffer[start:end], source_rank)
     return planned.unpack(buffer)
 
 
-def _receive_count(group: "Group") -> int:
-    count = np.full(1, -1, np.int64)
+def _receive_count(group: Group) -> int:
+    count = np.zeros(1, np.int64)
     group.receive(count.view(np.uint8))
     if not 0 <= count[0] <= _MAX_COUNT:
         raise ModelError(f"The trainer sent {count[0]} where prime-rl sends a count. Make the group again.")
