@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from trueroll.core import RequestError, SamplingParams
+from trueroll.core import SamplingParams
+from trueroll.core.items import extra_body_of
 from trueroll.core.params import refusal
 from trueroll.rollouts import Rollout, Turn
 
@@ -46,13 +47,7 @@ def replay_settings(rollout: Rollout, turn: Turn, assumed: dict[str, Any]) -> Sa
 
 
 def _requested(rollout: Rollout) -> dict[str, Any]:
-    """NeMo Gym keeps temperature and top_p in the request, and the rest as JSON text in its metadata."""
+    """NeMo Gym keeps temperature and top_p in the request, and the other settings in its metadata."""
     request = rollout.row.get("responses_create_params") or {}
-    metadata = request.get("metadata")
-    extra = metadata.get("extra_body") if isinstance(metadata, dict) else None
-    try:
-        extra = json.loads(extra) if isinstance(extra, str) else extra
-    except (ValueError, RecursionError):
-        raise RequestError("metadata.extra_body is not JSON") from None
-    sources = [extra if isinstance(extra, dict) else {}, request]
+    sources = [extra_body_of(request), request]
     return {name: source[name] for source in sources for name in _REQUESTED if source.get(name) is not None}

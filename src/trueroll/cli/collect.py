@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
@@ -29,7 +29,9 @@ def collect(
     engine: EngineFlags,
     upstreams: UpstreamFlags,
     n: Annotated[int, Option("-n", help="Rollouts per task.")] = 1,
-    max_tokens: Annotated[int | None, Option(help="Per turn. Default: the room left in the context.")] = None,
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="Per turn. Default: the rest of the context.")
+    ] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None,
     top_k: Annotated[int | None, Option(help="Default: off.")] = None,
     top_p: Annotated[float | None, Option(help="Default: off.")] = None,
@@ -54,19 +56,20 @@ def collect(
     answer_column: Annotated[
         str | None, Option(help="Default: answer, ground_truth, solution and the like. Or none.")
     ] = None,
-    encoding: Annotated[str | None, Option(help="Of the task file, if it is not Unicode.")] = None,
-    max_turns: Annotated[int | None, Option(help="Most model calls in a rollout.")] = None,
+    encoding: Annotated[str | None, Option(help="Of the task file, if it is not UTF-8.")] = None,
+    max_turns: Annotated[int | None, Option(min=1, help="Most model calls in a rollout.")] = None,
     reasoning_history: Annotated[
-        str, Option(help="Where the template drops earlier reasoning: keep it, or fork.")
+        Literal["keep", "fork"], Option(help="Where the template drops earlier reasoning: keep it, or fork.")
     ] = "keep",
-    concurrency: Annotated[int | None, Option(help="Rollouts in flight. Default: 4 batches' worth.")] = None,
-    retries: Annotated[int, Option(help="Further attempts at a rollout that fails.")] = 2,
+    concurrency: Annotated[int | None, Option(min=1, help="Rollouts in flight. Default: 4 batches.")] = None,
+    retries: Annotated[int, Option(min=0, help="Further attempts at a rollout that fails.")] = 2,
     timeout: Annotated[float, Option(help="Seconds for each call of an environment or a reward.")] = 600,
 ) -> None:
     """Sample and score rollouts for a file of tasks."""
     from trueroll.collect.collector import Collector
     from trueroll.collect.options import RunOptions
     from trueroll.collect.output import Output, failures_path
+    from trueroll.collect.rewards import Rule
     from trueroll.collect.tasks import TaskFile
     from trueroll.collect.world import World
 
@@ -114,7 +117,7 @@ def collect(
         TaskFile(tasks, **columns, encoding=encoding, limit=limit, check=world.check) as task_file,
         Output(out, resume=resume, overwrite=overwrite) as output,
     ):
-        if reward is not None and world.reward.needs_answer and not task_file.answered:
+        if reward is not None and isinstance(world.reward, Rule) and not task_file.answered:
             raise DataError(f"--reward {reward} needs answers, and {tasks} has none. Give --answer-column.")
         print(task_file.describe(), file=sys.stderr)
         collector = Collector(task_file, output, world, options, allow_code_change)

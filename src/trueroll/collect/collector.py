@@ -17,7 +17,7 @@ from trueroll.collect.options import RunOptions
 from trueroll.collect.output import Output
 from trueroll.collect.policy import Policy, Reply
 from trueroll.collect.ranking import RankingRewardError
-from trueroll.collect.resuming import check_code, check_rules
+from trueroll.collect.resuming import check_code
 from trueroll.collect.summary import Summary
 from trueroll.collect.tasks import Task, TaskFile
 from trueroll.collect.world import World
@@ -28,6 +28,7 @@ from trueroll.host.threads import describe
 _log = logging.getLogger("trueroll")
 _GIVE_UP_AFTER = 256  # Failed rollouts, in a new run in which none has succeeded.
 _SHOWN_FAILURES = 5
+_RETRY_DELAY = 0.5  # In seconds, doubled each time.
 T = TypeVar("T")
 
 
@@ -63,7 +64,6 @@ class Collector:
         if options.routed_experts or "routed_experts" in (output.earlier_run or ()):
             self._run["routed_experts"] = options.routed_experts
         output.check_run(self._run)
-        check_rules(output, tasks, world)
         self._run |= check_code(output, world, allow_code_change)
 
     async def run(self, backend: Backend, tokenizer: Tokenizer) -> Summary:
@@ -71,7 +71,7 @@ class Collector:
         self._run |= _model_settings(backend, tokenizer)
         self._output.check_run(self._run)
         self._run |= self._output.check_upstream_weights(backend.pin_weights())
-        self._output.begin(self._run, self.summary)
+        self._output.begin(self.summary)
         pending = enumerate(self._unfinished())
         in_flight = self.options.concurrency or 4 * backend.info.max_num_seqs
         count = min(max(in_flight // self.options.n, 1), self._tasks.count)
@@ -84,9 +84,8 @@ class Collector:
 
     def _unfinished(self) -> Iterator[tuple[Task, list[int]]]:
         for task in self._tasks:
-            if repeats := [
-                repeat for repeat in range(self.options.n) if not self._output.has(task.index, repeat)
-            ]:
+            repeats = [repeat for repeat in range(self.options.n) if not self._output.has(task.index, repeat)]
+            if repeats:
                 yield task, repeats
 
     async def _work(self, pending: Iterator[tuple[int, tuple[Task, list[int]]]]) -> None:
@@ -130,11 +129,11 @@ class Collector:
                 if reason := self._backend.failure():
                     raise BackendError(f"{reason.rstrip('.')}. Add --resume to go on from here.") from None
                 refused = isinstance(error, RequestError)  # It would be refused again.
-                self._record(error, task, repeats, number, last=refused or number == self.options.retries)
-                if refused:
+                is_last = refused or number == self.options.retries
+                self._record(error, task, repeats, number, is_last)
+                if is_last:
                     break
-            if number < self.options.retries:
-                await asyncio.sleep(min(self.options.retry_delay * 2 ** min(number, 16), 30))
+            await asyncio.sleep(min(_RETRY_DELAY * 2 ** min(number, 16), 30))
         self.summary.failed += len(repeats)
         if self.summary.failed >= _GIVE_UP_AFTER and not self.summary.rollouts and not self._output.resuming:
             raise BackendError(

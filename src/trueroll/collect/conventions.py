@@ -3,7 +3,6 @@
 import inspect
 import json
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
@@ -55,6 +54,7 @@ class Convention:
     """trueroll's own: `function(reply, task)`."""
 
     name = "(reply, task)"
+    is_batched = False  # Whether the function takes lists, and returns a list of rewards.
 
     def __init__(self, signature: inspect.Signature | None) -> None:
         parameters = signature.parameters.values() if signature else ()
@@ -66,50 +66,26 @@ class Convention:
     def check(self, task: Json) -> None:
         """Refuse a task that lacks what the function needs."""
 
-    def call(self, function: Callable[..., Any], attempt: Attempt, logged: Json) -> Any:
-        return function(attempt.reply, attempt.task)
+    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+        return function(attempts[0].reply, attempts[0].task)
 
-    def read(self, result: Any, logged: Json) -> Verdict:
-        return verdict(result)
-
-    def score(self, function: Callable[..., Any], attempt: Attempt) -> Any:
-        """A verdict, or a coroutine that gives one."""
+    def score(self, function: Callable[..., Any], attempts: list[Attempt]) -> Any:
+        """A verdict for each attempt, or a coroutine that gives them. Only a batch has more than one."""
         logged: Json = {}
-        result = self.call(function, attempt, logged)
+        result = self.call(function, attempts, logged)
 
-        async def awaited() -> Verdict:
-            return self.read(await result, logged)
+        def verdicts(result: Any) -> list[Verdict]:
+            results = _checked_list(result, len(attempts)) if self.is_batched else [result]
+            notes = {"reward_extra_info": _as_json(logged)} if logged else {}
+            return [(reward, extra | notes) for reward, extra in map(verdict, results)]
 
-        return awaited() if inspect.isawaitable(result) else self.read(result, logged)
+        async def awaited() -> list[Verdict]:
+            return verdicts(await result)
+
+        return awaited() if inspect.isawaitable(result) else verdicts(result)
 
     def accepted(self, offered: Json) -> Json:
         return {name: value for name, value in offered.items() if self.takes_any or name in self.names}
-
-
-class Batched(Convention, ABC):
-    """The function takes lists, and returns a list of rewards."""
-
-    @abstractmethod
-    def call_batch(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any: ...
-
-    def call(self, function: Callable[..., Any], attempt: Attempt, logged: Json) -> Any:
-        return self.call_batch(function, [attempt], logged)
-
-    def read(self, result: Any, logged: Json) -> Verdict:
-        reward, extra = verdict(_only(result))
-        return reward, extra | ({"reward_extra_info": _as_json(logged)} if logged else {})
-
-    def score_batch(self, function: Callable[..., Any], attempts: list[Attempt]) -> Any:
-        """The reward of each attempt, or a coroutine that gives them. The attempts share one task."""
-        results = self.call_batch(function, attempts, {})
-
-        def rewards(results: Any) -> list[float | None]:
-            return [verdict(result)[0] for result, _ in zip(results, attempts, strict=True)]
-
-        async def awaited() -> list[float | None]:
-            return rewards(await results)
-
-        return awaited() if inspect.isawaitable(results) else rewards(results)
 
 
 class Verl(Convention):
@@ -126,14 +102,15 @@ class Verl(Convention):
         extra_info = added_by_verl | (task.get("extra_info") or {})
         return task.get("data_source"), attempt.completion_text, _ground_truth(task), extra_info
 
-    def call(self, function: Callable[..., Any], attempt: Attempt, logged: Json) -> Any:
-        return function(**self.accepted(dict(zip(self.keywords, self.values(attempt), strict=True))))
+    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+        return function(**self.accepted(dict(zip(self.keywords, self.values(attempts[0]), strict=True))))
 
 
-class VerlBatch(Batched, Verl):
+class VerlBatch(Verl):
+    is_batched = True
     keywords = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
-    def call_batch(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
         columns = map(list, zip(*map(self.values, attempts), strict=True))
         return function(**self.accepted(dict(zip(self.keywords, columns, strict=True))))
 
@@ -141,12 +118,13 @@ class VerlBatch(Batched, Verl):
 class VerlScorer(Verl):
     """verl's scorers for single data sets take the text, under any name, and then `ground_truth`."""
 
-    def call(self, function: Callable[..., Any], attempt: Attempt, logged: Json) -> Any:
-        return function(attempt.completion_text, _ground_truth(attempt.task))
+    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+        return function(attempts[0].completion_text, _ground_truth(attempts[0].task))
 
 
-class Trl(Batched):
+class Trl(Convention):
     name = "TRL"
+    is_batched = True
     keywords = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
     def __init__(self, signature: inspect.Signature) -> None:
@@ -162,15 +140,14 @@ class Trl(Batched):
                 columns = ", ".join(key for key in task if key != REQUEST)[:200] or "none"
                 raise DataError(f"the TRL reward needs the column {name!r}, and the task's are: {columns}")
 
-    def call_batch(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
+    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
         prompt = attempts[0].prompt
         as_text = self.wants_text or (isinstance(prompt, str) and not self.wants_messages)
         if isinstance(prompt, str) and not as_text:
             prompt = [{"role": "user", "content": prompt}]
 
         def log_extra(column: str, values: Any) -> None:
-            if len(attempts) == 1:
-                logged[column] = _only(values)
+            logged[column] = _checked_list(values, len(attempts))[0]
 
         names = [name for name in attempts[0].task if name != REQUEST]
         columns = {name: [attempt.task[name] for attempt in attempts] for name in names}
@@ -192,29 +169,28 @@ def convention_of(function: Callable[..., Any], name: str) -> Convention:
         signature = inspect.signature(function)
     except ValueError:  # Written in C.
         return Convention(None)
-    own = Convention(signature)
-    second = own.names[1] if len(own.names) > 1 else None
-    convention: Convention = own
-    if second == "task" and _binds(signature, "reply", "task"):
-        fits = True
-    elif {"completions", "completion_ids"} & set(own.names):
-        convention = Trl(signature)
-        fits = _binds(signature, **dict.fromkeys(own.names))
-    elif second == "ground_truth" and _binds(signature, "text", "gold"):
-        convention, fits = VerlScorer(signature), True
-    elif {"solution_str", "solution_strs"} & set(own.names):
-        convention = verl = (Verl if "solution_str" in own.names else VerlBatch)(signature)
-        fits = _binds(signature, **verl.accepted(dict.fromkeys(verl.keywords)))
-        if not fits:  # Such as (solution_str, row).
-            convention, fits = own, _binds(signature, "reply", "task")
-    else:
-        fits = _binds(signature, "reply", "task")
-    if not fits or inspect.isclass(function):
+    convention = None if inspect.isclass(function) else _fitting_convention(signature)
+    if convention is None:
         raise RequestError(
             f"--reward {name} takes {signature}. Name a function of (reply, task), of verl's (data_source, "
             "solution_str, ground_truth, extra_info) or of TRL's (completions, **kwargs)."
         )
     return convention
+
+
+def _fitting_convention(signature: inspect.Signature) -> Convention | None:
+    own = Convention(signature)
+    second, takes_two = own.names[1:2], _binds(signature, "reply", "task")
+    if second == ["task"] and takes_two:
+        return own
+    if {"completions", "completion_ids"} & set(own.names):
+        return Trl(signature) if _binds(signature, **dict.fromkeys(own.names)) else None
+    if second == ["ground_truth"] and takes_two:
+        return VerlScorer(signature)
+    for verl in (Verl(signature), VerlBatch(signature)):
+        if verl.keywords[1] in own.names and _binds(signature, **verl.accepted(dict.fromkeys(verl.keywords))):
+            return verl
+    return own if takes_two else None
 
 
 def _binds(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:
@@ -230,8 +206,7 @@ def _ground_truth(task: Json) -> Any:
     return spec["ground_truth"] if isinstance(spec, dict) and "ground_truth" in spec else task.get("answer")
 
 
-def _only(results: Any) -> Any:
-    """The result for a batch of one."""
-    if isinstance(results, str | Mapping) or not hasattr(results, "__len__") or len(results) != 1:
-        raise DataError(f"the reward gave {results!r:.60} for one completion; return a list of one entry")
-    return results[0]
+def _checked_list(results: Any, count: int) -> Any:
+    if isinstance(results, str | Mapping) or not hasattr(results, "__len__") or len(results) != count:
+        raise DataError(f"the reward gave {results!r:.60}; return a list of one entry for each completion")
+    return results

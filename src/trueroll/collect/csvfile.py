@@ -50,7 +50,8 @@ class CsvFile:
         head = list(islice(lines, _HEADER_WITHIN))
         self._header = self._find_header(head)
         self._body = chain(head[self._header.line :], lines)
-        self._keys = [*map(column_key, self._header.names)]
+        self.names = self._header.names
+        self._keys = [*map(column_key, self.names)]
         # pandas and spreadsheets save a cell's outer spaces without quotes. A person who pads cells with
         # spaces pads the header too.
         names = self._header.text.rstrip("\r\n").split(self._header.delimiter)
@@ -60,10 +61,6 @@ class CsvFile:
             raise DataError(
                 f"{self._place(self._header.line)}: two columns are named {twice[0]!r}. Rename one."
             )
-
-    @property
-    def names(self) -> list[str]:
-        return self._header.names
 
     def __iter__(self) -> Iterator[tuple[int, dict[str, str] | Broken]]:
         """Each row with its line number, without its empty cells."""
@@ -163,7 +160,9 @@ class CsvFile:
                 copy.write(text)
                 cells = [cell.strip() for cell in text.split("\t")]
                 if any(cells) and not self._is_total(cells):
-                    all_whole &= self._fits(cells) and not self._is_indented(cells)
+                    # The leading tab of code inside a quoted cell looks like an empty first column.
+                    is_indented = not cells[0] and bool(self._keys[0])
+                    all_whole &= self._fits(cells) and not is_indented
             copy.seek(0)
             quotes_are_text = all_whole and '"' not in self._header.text and not self._escapes_quotes(copy)
             copy.seek(0)
@@ -183,10 +182,6 @@ class CsvFile:
             )
         except csv.Error:
             return False
-
-    def _is_indented(self, cells: list[str]) -> bool:
-        """Code inside a quoted cell, whose leading tab looks like an empty first column."""
-        return not cells[0] and bool(self._keys[0])
 
     def _fits(self, cells: list[str]) -> bool:
         width = len(self._keys)
@@ -232,18 +227,11 @@ class CsvFile:
 
 def _as_header(number: int, line: str, prompts: set[str]) -> _Header | None:
     """None unless one of the line's cells names a prompt column."""
-    name = "|".join(re.escape(key).replace("_", r"[\s_-]+") for key in prompts)
-    marks, padding = f"[{_DELIMITERS}]{{1,2}}", r'(?:"|[^\S\t])*+'
-    found = re.search(f"(^|{marks}){padding}(?:{name}){padding}({marks}|$)", line.casefold())
-    if found is None:
-        return None
-    # Only the marks around that name: a comma in another column's name would mislead the sniffer.
-    sample = f"{found[1]}name{found[2]}"
-    delimiter = csv.Sniffer().sniff(sample, _DELIMITERS).delimiter if any(found.groups()) else ","
-    names = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-    if prompts.isdisjoint(map(column_key, names)):
-        return None
-    return _Header(number, delimiter, _trim_end(names), line)
+    for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        if not prompts.isdisjoint(map(column_key, cells)):
+            return _Header(number, delimiter, _trim_end([cell.strip() for cell in cells]), line)
+    return None
 
 
 def _is_title(first: _Header, later: _Header, head: list[str]) -> bool:

@@ -1,16 +1,15 @@
 """How a run samples: its own settings, over those that a task's request names."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import ValidationError
 
 from trueroll.core import RequestError, SamplingParams
 from trueroll.core.call import ModelCall
-from trueroll.core.items import Json
-from trueroll.core.params import is_integer, refusal
+from trueroll.core.items import Json, extra_body_of, json_object
+from trueroll.core.params import refusal
 from trueroll.protocols.responses import ResponsesRequest
 from trueroll.protocols.sampling import SamplingFields
 
@@ -29,29 +28,18 @@ class RunOptions:
     seed: int | None = None  # None: that of the run being resumed, else a random one.
     sampling: Mapping[str, Any] = field(default_factory=dict)  # SamplingParams fields; they beat a task's.
     max_turns: int | None = None
-    reasoning: Any = "keep"  # "keep" or "fork", as for --reasoning-history.
+    reasoning: Literal["keep", "fork"] = "keep"
     routed_experts: bool = False  # Ask for each turn's routing.
 
     # These never change a row.
     concurrency: int | None = None  # Rollouts in flight. None: four times what the backend runs at once.
     retries: int = 2
-    retry_delay: float = 0.5  # In seconds, doubled each time.
     timeout: float = 600  # In seconds, for each call of an environment or a reward.
 
     def __post_init__(self) -> None:
         SamplingParams(n=self.n, seed=self.seed, **self.sampling)
-        for name, value, low in (
-            ("--max-tokens", self.sampling.get("max_tokens"), 1),
-            ("--max-turns", self.max_turns, 1),
-            ("--concurrency", self.concurrency, 1),
-            ("--retries", self.retries, 0),
-        ):
-            if value is not None and not (is_integer(value) and value >= low):
-                raise refusal(name, value, f"a whole number from {low}")
         if not self.timeout > 0:
             raise refusal("--timeout", self.timeout, "a number of seconds above 0")
-        if self.reasoning not in ("keep", "fork"):
-            raise refusal("--reasoning-history", self.reasoning, "keep or fork")
 
 
 @dataclass(frozen=True)
@@ -88,8 +76,7 @@ def _first_refusal(error: ValidationError, request: Json) -> RequestError:
 
 def _with_metadata_lifted(request: Json) -> Json:
     """NeMo Gym keeps vLLM's fields in `metadata`, and its model server moves them to the top of the body."""
-    metadata = json_object("metadata", request.get("metadata"))
-    extra_body = json_object("metadata.extra_body", metadata.get("extra_body"))
+    metadata, extra_body = json_object("metadata", request.get("metadata")), extra_body_of(request)
     variables = (
         json_object("metadata.extra_body.chat_template_kwargs", extra_body.pop("chat_template_kwargs", None))
         | json_object("metadata.chat_template_kwargs", metadata.get("chat_template_kwargs"))
@@ -99,14 +86,3 @@ def _with_metadata_lifted(request: Json) -> Json:
         remedy = SamplingFields.refused.get(name, "remove it")
         raise RequestError(f"metadata.extra_body.{name} is not supported; {remedy}.", name)
     return extra_body | request | {"metadata": metadata, "chat_template_kwargs": variables}
-
-
-def json_object(name: str, value: object) -> Json:
-    """Gym's metadata holds objects as JSON text."""
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else {} if value is None else value
-    except ValueError:
-        parsed = None
-    if not isinstance(parsed, dict):
-        raise refusal(name, value, "a JSON object")
-    return {key: entry for key, entry in parsed.items() if entry is not None}

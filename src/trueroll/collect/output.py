@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from trueroll.collect.agent import RULES
 from trueroll.collect.summary import Summary
 from trueroll.core import DataError
 from trueroll.core.canary import canaries_agree
@@ -37,13 +38,12 @@ class Output:
         self.path = Path(path)
         self.failures_path = failures_path(self.path)
         self.earlier_run: Json | None = None  # The settings of the run to resume.
-        self.earlier_rules: object = None
         self.resuming = resume
         self._overwrite = overwrite
         self._done: dict[int, int] = {}  # A bit for each finished rollout, in blocks of _BLOCK.
-        self._held: dict[int, bytes] = {}
-        self._held_bytes = 0
-        self._held_since = 0.0
+        self._waiting: dict[int, bytes] = {}
+        self._waiting_bytes = 0
+        self._waiting_since = 0.0
         self._next = 0
         self._failures: RolloutWriter | None = None
         self._files = ExitStack()
@@ -57,7 +57,14 @@ class Output:
                 )
             if resume and (first := next(self._stored_rows(), None)):
                 header = first[1]["trueroll"]
-                self.earlier_run, self.earlier_rules = header["run"], header.get("rules", 1)
+                self.earlier_run = run = header["run"]
+                if (rules := header.get("rules", 1)) != RULES:
+                    raise DataError(
+                        f"Cannot resume {self.path}: it has rows of rules {rules}, and this trueroll has "
+                        f"rules {RULES}, so a task may give another prompt or reward. Finish it with the "
+                        f"version that began it, or sample it again with --seed {run.get('seed')} and "
+                        "another --out."
+                    )
         except BaseException:
             self._files.close()
             raise
@@ -102,16 +109,15 @@ class Output:
         # Every row of a file holds the same run, and a canary's last digits vary.
         return {} if earlier is None else {"upstream_weights": earlier}
 
-    def begin(self, run: Json, summary: Summary) -> None:
+    def begin(self, summary: Summary) -> None:
         """Count the whole rollouts that the file has, and drop whatever a kill left after them."""
-        self.check_run(run)
         self._n = summary.n
         whole = 0
         rows: list[Json] = []
         for end, row in () if self._overwrite else self._stored_rows():
             try:
                 header, key = row["trueroll"], (row["_ng_task_index"], row["_ng_rollout_index"])
-                is_of_this_run = (header["run"], header["rules"]) == (self.earlier_run, self.earlier_rules)
+                is_of_this_run = (header["run"], header["rules"]) == (self.earlier_run, RULES)
                 if not is_of_this_run or header["branch"] != len(rows) or self.has(*key):
                     raise ValueError
                 rows.append(row)
@@ -136,18 +142,18 @@ class Output:
     def add(self, place: int, rows: list[Json]) -> None:
         """Take the rows of one task. `place` counts the run's tasks from 0."""
         data = b"".join(map(dumps, rows))
-        if not self._held_bytes:
-            self._held_since = time.monotonic()
-        self._held[place] = data
-        self._held_bytes += len(data)
-        while self._next in self._held:
+        if not self._waiting_bytes:
+            self._waiting_since = time.monotonic()
+        self._waiting[place] = data
+        self._waiting_bytes += len(data)
+        while self._next in self._waiting:
             self._write(self._next)
-            del self._held[self._next]
+            del self._waiting[self._next]
             self._next += 1
-            self._held_since = time.monotonic()
-        if self._held_bytes > _HOLD_BYTES or time.monotonic() - self._held_since > _HOLD_SECONDS:
-            for waiting in sorted(self._held):
-                self._write(waiting)
+            self._waiting_since = time.monotonic()
+        if self._waiting_bytes > _HOLD_BYTES or time.monotonic() - self._waiting_since > _HOLD_SECONDS:
+            for later in sorted(self._waiting):
+                self._write(later)
 
     def add_failure(self, row: Json) -> None:
         if self._failures is None:
@@ -165,8 +171,8 @@ class Output:
         self._files.close()
 
     def _write(self, place: int) -> None:
-        data, self._held[place] = self._held[place], b""
-        self._held_bytes -= len(data)
+        data, self._waiting[place] = self._waiting[place], b""
+        self._waiting_bytes -= len(data)
         if data:
             self._writer.append_lines(data)
 
@@ -183,7 +189,7 @@ class Output:
                 try:
                     row = loads(line)
                     check_format(row["trueroll"])
-                    dict(row["trueroll"]["run"])
+                    row["trueroll"]["run"].keys()  # Raises unless it is an object.
                 except NewerFormatError as error:
                     raise DataError(f"Cannot resume {self.path}: {error}. Upgrade trueroll.") from None
                 except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

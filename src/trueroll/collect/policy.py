@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trueroll.chat import Tokenizer, add_text, next_prompt
 from trueroll.chat.turn import ChatTurn
-from trueroll.collect.options import RunOptions, TaskOptions
+from trueroll.collect.options import RunOptions
 from trueroll.collect.tasks import Task
 from trueroll.collect.timeouts import loop_use
 from trueroll.core import Backend, BackendError, Request, Sample
@@ -34,11 +34,10 @@ class Policy:
         """`tools` are the environment's. They join the task's own, which win where names are equal."""
         self._backend, self._tokenizer, self._run, self._task = backend, tokenizer, run, task
         self._prefill = task.prefill
-        options = TaskOptions.of(task.request)
         declared = to_chat_tools([*tools, *task.request.get("tools", ())])
         self.tools = {tool["function"]["name"]: tool for tool in declared}
-        self._call = replace(options.call, tools=list(self.tools.values()))
-        self._params = replace(options.params, convention=backend.info.convention, **run.sampling)
+        self._call = replace(task.options.call, tools=list(self.tools.values()))
+        self._params = replace(task.options.params, convention=backend.info.convention, **run.sampling)
 
     async def reply(
         self, messages: list[Json], repeats: range, parent: Turn | None = None, new: int = 0

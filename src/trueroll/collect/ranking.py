@@ -7,11 +7,11 @@ task's rollouts are therefore also scored as one batch, where each must get the 
 import math
 from collections.abc import Awaitable, Callable
 
-from trueroll.collect.conventions import Attempt
+from trueroll.collect.conventions import Attempt, Verdict
 from trueroll.core import RequestError
 
 Rewards = list[float | None]
-Scorer = Callable[[list[Attempt]], Awaitable[Rewards]]
+Scorer = Callable[[list[Attempt]], Awaitable[list[Verdict]]]
 
 _PAIRS = 8
 _REPEATS = 3  # A difference must repeat, so that a judge's chance does not pass for ranking.
@@ -58,12 +58,15 @@ class RankingCheck:
 async def _repeatable_other_rewards(
     pair: list[Attempt], alone: Rewards, score_batch: Scorer
 ) -> Rewards | None:
-    together = await score_batch(pair)
+    async def rewards(attempts: list[Attempt]) -> Rewards:
+        return [reward for reward, _ in await score_batch(attempts)]
+
+    together = await rewards(pair)
     if all(map(_close, alone, together)):
         return None
     for _ in range(_REPEATS):
-        alone_again = [*await score_batch(pair[:1]), *await score_batch(pair[1:])]
-        if alone_again != alone or await score_batch(pair) != together:
+        alone_again = [*await rewards(pair[:1]), *await rewards(pair[1:])]
+        if alone_again != alone or await rewards(pair) != together:
             return None
     return together
 

@@ -1,26 +1,14 @@
-"""What `--resume` checks beyond a run's settings: that the same rules and code would score every row."""
+"""What `--resume` checks beyond a run's settings: that the same code would score every row."""
 
 import hashlib
 import sys
 from pathlib import Path
 
-from trueroll.collect.agent import RULES
 from trueroll.collect.output import Output
 from trueroll.collect.rewards import RewardFunction
 from trueroll.collect.world import World
 from trueroll.core import DataError
 from trueroll.core.items import Json
-
-
-def check_rules(output: Output, *_: object) -> None:
-    """Refuse to resume if the file would hold rows that were sampled or scored by different rules."""
-    if output.earlier_run is not None and output.earlier_rules != RULES:
-        raise DataError(
-            f"Cannot resume {output.path}: it has rows of rules {output.earlier_rules}, and this trueroll "
-            f"has rules {RULES}, so a task may give another prompt or reward. Finish it with the version "
-            f"that began it, or sample it again with --seed {output.earlier_run.get('seed')} and another "
-            "--out."
-        )
 
 
 def check_code(output: Output, world: World, allow_change: bool) -> Json:

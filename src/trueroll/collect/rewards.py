@@ -11,14 +11,13 @@ from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 from trueroll.collect.answers import kind_of, matches
 from trueroll.collect.answers.quantities import as_quantity, plain_characters, plain_text, quantities
 from trueroll.collect.answers.statements import final_statement, gold_answer
 from trueroll.collect.answers.text import whole_words
 from trueroll.collect.calls import RolloutCalls, SignalUseError, load_object, without_signals
-from trueroll.collect.conventions import Attempt, Batched, Convention, Verdict, convention_of, verdict
+from trueroll.collect.conventions import Attempt, Convention, Verdict, convention_of, verdict
 from trueroll.collect.processes import RewardProcesses
 from trueroll.collect.ranking import RankingCheck
 from trueroll.collect.tasks import REQUEST
@@ -95,8 +94,6 @@ def _prompt(task: Json) -> str:
 class Rule:
     """A built-in reward: 1 if the reply has the task's answer, else 0."""
 
-    needs_answer = True
-
     def __init__(self, name: str) -> None:
         self.name = name.replace("_", "-")
         if self.name not in ("auto", *_RULES, "math-verify"):
@@ -170,8 +167,6 @@ class Rule:
 class RewardFunction:
     """The user's function. A plain one runs in a reward process, unless it needs this process's state."""
 
-    needs_answer = False
-
     def __init__(self, name: str, beside_environment: bool = False) -> None:
         self.name = name
         self._function = load_object(name, "--reward")
@@ -190,27 +185,23 @@ class RewardFunction:
         self._convention.check(task)
 
     async def score(self, attempt: Attempt, calls: RolloutCalls) -> Verdict:
-        convention = self._convention
-        reward, extra = await self._call(convention.score, attempt, calls)
-        if isinstance(convention, Batched):
-            score_batch = partial(self._call, convention.score_batch, calls=calls)
-            await self._ranking_check.observe(attempt, reward, score_batch)
+        [(reward, extra)] = await self._call([attempt], calls)
+        if self._convention.is_batched:
+            await self._ranking_check.observe(attempt, reward, partial(self._call, calls=calls))
         return reward, extra
 
-    async def _call(
-        self, score: Callable[..., Any], attempt: Attempt | list[Attempt], calls: RolloutCalls
-    ) -> Any:
-        function = self._function
+    async def _call(self, attempts: list[Attempt], calls: RolloutCalls) -> list[Verdict]:
+        function, score = self._function, self._convention.score
         if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__):
-            return await calls.wait(score(function, attempt), self.name)
+            return await calls.wait(score(function, attempts), self.name)
         if self._on_thread:
             try:
-                return await calls.call(without_signals(score, self.name), function, attempt)
+                return await calls.call(without_signals(score, self.name), function, attempts)
             except SignalUseError:
                 if not self._importable:
                     raise
                 self._on_thread = False
-        return await self._processes.call(score, attempt, timeout=calls.timeout)
+        return await self._processes.call(score, attempts, timeout=calls.timeout)
 
     async def aclose(self) -> None:
         self._processes.close()

@@ -1,5 +1,6 @@
 """Tasks: NeMo Gym rows, rollout rows, and plain rows with a prompt or messages and an optional answer."""
 
+import copy
 import hashlib
 import json
 import re
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, Self
@@ -23,12 +25,14 @@ from trueroll.collect.columns import (
     is_missing,
     lookup,
 )
-from trueroll.collect.options import TaskOptions, json_object
+from trueroll.collect.options import TaskOptions
 from trueroll.collect.tables import TableRow, table_rows
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import (
     ALL_TOKEN_FIELDS,
     Json,
+    extra_body_of,
+    json_object,
     non_text,
     text_of,
     to_flat_tools,
@@ -67,9 +71,14 @@ class Task:
     def request(self) -> Json:
         return self.row[REQUEST]
 
+    @cached_property
+    def options(self) -> TaskOptions:
+        return TaskOptions.of(self.request)
+
     @property
-    def messages(self) -> list[Json]:
-        return to_messages(self.request["input"], self.request.get("instructions"))
+    def messages(self) -> list[Any]:
+        """A copy, since each rollout adds to its own."""
+        return copy.deepcopy(list(self.options.call.messages))
 
     @property
     def prefill(self) -> Json | None:
@@ -165,9 +174,8 @@ class TaskFile:
             if (index := self._index(raw, digest := _identity(row, raw))) is None:
                 return False
             task = Task(index, place, row, text_prompt=isinstance(prompt.value, str))
-            if not any(map(_says_something, task.messages)):
+            if not any(text_of(said["content"]) or said.get("tool_calls") for said in task.messages):
                 raise DataError("the prompt is empty (an environment that writes its own needs Gym's agent)")
-            TaskOptions.of(task.request)
             check(task)
             text = json.dumps(row, ensure_ascii=False, default=_as_json).encode()
         except NewerFormatError as error:
@@ -253,10 +261,6 @@ def _check_depth(row: Json) -> None:
     raise DataError(f"the row is nested too deeply: more than {_MAX_DEPTH} levels")
 
 
-def _says_something(message: Json) -> bool:
-    return bool(text_of(message["content"]) or message.get("tool_calls"))
-
-
 def _is_rollout(raw: Json) -> bool:
     return raw.get(REQUEST) is not None and (raw.get("response") is not None or "_ng_failure_class" in raw)
 
@@ -294,7 +298,7 @@ def _clean_request(request: object) -> Json:
     clean = {key: value for key, value in request.items() if value is not None}
     if isinstance(limit := clean.get("max_output_tokens"), float) and limit.is_integer():
         clean["max_output_tokens"] = int(limit)  # pandas makes floats of a column with gaps.
-    to_messages(clean["input"])
+    to_messages(clean["input"])  # Refuses the kinds of item that a row cannot hold.
     if isinstance(clean["input"], list):
         clean["input"] = [
             {key: value for key, value in item.items() if value is not None and key not in ALL_TOKEN_FIELDS}
@@ -315,9 +319,8 @@ def _as_json(value: object) -> str:
 def _identity(row: Json, raw: Json) -> bytes:
     """What the rows of one task have in common. A verifier's keys differ, and so may Gym's seeds."""
     request = dict(row[REQUEST])
-    metadata = json_object("metadata", request.get("metadata"))
-    body = json_object("metadata.extra_body", metadata.get("extra_body"))
-    request["metadata"] = metadata | {"extra_body": body | {"seed": None}}
+    unseeded = {"extra_body": extra_body_of(request) | {"seed": None}}
+    request["metadata"] = json_object("metadata", request.get("metadata")) | unseeded
     return _digest([request, row.get("answer")] if _is_rollout(raw) else row | {REQUEST: request})
 
 

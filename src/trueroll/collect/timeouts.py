@@ -114,13 +114,13 @@ class TimeLimit:
             return resume(*arguments)
         finally:
             loop_use.interrupt_at = math.inf
-            held = time.monotonic() - started
-            self._held_itself += held
-            loop_use.held_seconds += held
-            if held >= allowed and not self._ended:
+            step_seconds = time.monotonic() - started
+            self._held_itself += step_seconds
+            loop_use.held_seconds += step_seconds
+            if step_seconds >= allowed and not self._ended:
                 self.expired = True
             # Only a call that fails may start others again, or two rollouts could restart each other forever.
-            if self.expired and held >= max(allowed, _BLOCKING_SECONDS):
+            if self.expired and step_seconds >= max(allowed, _BLOCKING_SECONDS):
                 loop_use.overruns += 1
 
     def _seconds_left(self) -> float:

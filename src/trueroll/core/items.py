@@ -4,6 +4,7 @@ A null field is an absent field. Reasoning travels in a chat message's `reasonin
 an item move to its message. Responses has no field for a message's `name`, so it travels as an extra key.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,9 +58,9 @@ def to_messages(items: object, instructions: object = None) -> list[Json]:
             if reply is None:
                 messages.append(reply := {"role": "assistant", "content": None})
             _add_to_reply(reply, name, kind, item)
-            if tokens := _token_fields(item):  # They sit on the last item of a model call.
+            if tokens := {key: item[key] for key in TOKEN_FIELDS if item.get(key) is not None}:
                 reply.update(tokens)
-                reply = None
+                reply = None  # Token fields sit on the last item of a model call.
     return messages if instructions in (None, "") else _with_instructions(messages, instructions)
 
 
@@ -85,6 +86,23 @@ def _with_instructions(messages: list[Json], instructions: object) -> list[Json]
     while messages and messages[0]["role"] in ("system", "developer"):
         texts.append(text_of(messages.pop(0)["content"]))
     return [{"role": "system", "content": "\n\n".join(texts)}, *messages]
+
+
+def extra_body_of(request: Json) -> Json:
+    """vLLM's sampling fields, which NeMo Gym keeps in a request's `metadata`."""
+    metadata = json_object("metadata", request.get("metadata"))
+    return json_object("metadata.extra_body", metadata.get("extra_body"))
+
+
+def json_object(name: str, value: object) -> Json:
+    """Gym's metadata holds objects as JSON text."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else {} if value is None else value
+    except (ValueError, RecursionError):
+        parsed = None
+    if not isinstance(parsed, dict):
+        raise refusal(name, value, "a JSON object")
+    return {key: entry for key, entry in parsed.items() if entry is not None}
 
 
 def to_items(messages: Sequence[Message | Mapping[str, Any]]) -> list[Json]:
@@ -221,10 +239,6 @@ def _texts(name: str, parts: object) -> list[str]:
 def _name(holder: Mapping[str, Any]) -> Json:
     name = holder.get("name")
     return {"name": name} if name and isinstance(name, str) else {}
-
-
-def _token_fields(item: Mapping[str, Any]) -> Json:
-    return {key: item[key] for key in TOKEN_FIELDS if item.get(key) is not None}
 
 
 def _objects(name: str, values: object) -> list[tuple[str, Mapping[str, Any]]]:

@@ -90,7 +90,6 @@ def test_a_prompt_past_the_context_fails_alone_with_its_line(collect, caplog):
     [
         (["--top-p", 1.5], "top_p is 1.5"),
         (["-n", 0], "n is 0"),
-        (["--max-tokens", 0], "--max-tokens is 0"),
         (["--reward", "fuzzy"], "--reward is 'fuzzy'"),
         (["--reward", "absent_module:score"], "No module named 'absent_module'"),
         (["--reward", "last-number"], "line 1: the answer is 'Paris'"),
@@ -183,6 +182,15 @@ def test_resuming_refuses_what_would_change_the_rows(collect, change, message):
     ran = collect(tasks, says_index(**info), "--resume", *flags, **change)
     assert (ran.code, path.read_bytes()) == (2, torn)
     assert message in ran.err
+
+
+@pytest.mark.parametrize(
+    "flags", ["--max-tokens 0", "--max-turns 0", "--concurrency 0", "--retries -1", "--reasoning-history no"]
+)
+def test_a_flag_out_of_its_range_is_refused_by_name(collect, flags):
+    flag, value = flags.split()
+    ran = collect(TASKS, None, flag, value)
+    assert (ran.code, flag in ran.err, ran.path.exists()) == (2, True, False)
 
 
 def test_resuming_refuses_a_doubled_row(collect):

@@ -3,6 +3,7 @@
 import pytest
 
 from trueroll.collect.options import TaskOptions
+from trueroll.collect.tasks import Task
 from trueroll.protocols.responses import ResponsesRequest
 
 COUNT = {"type": "function", "name": "count"}
@@ -24,6 +25,13 @@ def test_a_task_asks_for_what_the_server_would_give(fields):
     call = body.to_call()
     params = body.to_params(return_sampling_mask=True, **call.overrides)
     assert TaskOptions.of(request) == TaskOptions(params, call)
+
+
+def test_a_task_has_the_messages_that_the_server_would_show():
+    request = {"input": "Hi", "instructions": "x-anthropic-billing-header: cch=1; Be brief."}
+    task = Task(0, "line 1", {"responses_create_params": request})
+    assert task.messages == ResponsesRequest.model_validate(request).to_call().messages
+    assert task.messages[0]["content"] == "Be brief."
 
 
 def test_gyms_metadata_fills_in_what_the_request_leaves_out():
