@@ -28,23 +28,6 @@ _BENCH_TOKENS = 192
 _GROUPS = 4
 _WITNESSES = 32  # Of a group.
 
-_FIXES = {
-    "rounding_only": "None is needed. For a ratio of exactly 1, sample with trueroll's engine.",
-    "temperature_left_out": "Record the temperature, and apply it to both sides' logprobs.",
-    "truncation_not_replayed": "Record the sampling masks, and renormalise both sides' logprobs over them.",
-    "unrecorded_penalty": "Record each penalty, and apply it on both sides. See also `trueroll audit`.",
-    "shifted_by_one": "Entry t of generation_log_probs must belong to entry t of generation_token_ids.",
-    "retokenised": "Keep the ids that the server sampled, and build each later prompt from them.",
-    "other_weights": "Give each version's checkpoint as --model VERSION=PATH. A quantised copy differs too.",
-    "stale_kv": "Update weights with the mode recompute, wait or abort, not keep; or correct for the gap.",
-    "processors_not_loaded": "If you trust them, give each as --logits-processors.",
-    "unexplained": "Look at the tokens: trueroll view FILE --model MODEL colours them by gap.",
-}
-
-
-def _cause(name: str, evidence: str) -> Cause:
-    return Cause(name, evidence, _FIXES[name])
-
 
 def _rounding(span: Span, tokens: float = math.inf) -> float:
     """The mean gap that rounding may explain, over this many tokens like the span's.
@@ -81,7 +64,7 @@ class Diagnosis:
 
     def observe_problem(self, problem: Problem) -> None:
         if problem.kind == "retokenised":
-            self._name(_cause("retokenised", f"At {problem}."))
+            self._name(Cause("retokenised", f"At {problem}."))
 
     def observe(
         self, span: Span, gaps: NDArray[np.float64], scorer: Scorer, *, trimmed: bool = False
@@ -89,14 +72,14 @@ class Diagnosis:
         recorded, ours = span.weights.fingerprint, scorer.fingerprint
         if recorded and ours and recorded != ours:
             prints = f"has the fingerprint {recorded}; the model given for it has {ours}"
-            self._name(_cause("other_weights", f"Version {span.version!r} (line {span.line}) {prints}."))
+            self._name(Cause("other_weights", f"Version {span.version!r} (line {span.line}) {prints}."))
             return
         if span.stale:
             where = f"From line {span.line}, turn {span.place}, token {span.weights.start} on"
             what = (
                 "tokens attended to KV that earlier weights had computed. No one checkpoint gives their bits"
             )
-            self._stale = self._stale or _cause("stale_kv", f"{where}, {what}.")
+            self._stale = self._stale or Cause("stale_kv", f"{where}, {what}.")
             return
         if not trimmed:
             self._spent += error(gaps) * len(gaps)
@@ -104,9 +87,8 @@ class Diagnosis:
         if not gaps.any():
             return
         if missing := sorted({*span.turn.logits_processors} - {*scorer.logits_processors}):
-            self._name(
-                _cause("processors_not_loaded", f"Line {span.line} was sampled with {', '.join(missing)}.")
-            )
+            named = ", ".join(missing)
+            self._name(Cause("processors_not_loaded", f"Line {span.line} was sampled with {named}."))
             return
         exact, noise = span.exact and ours is not None, _rounding(span, 1)
         # One token far out, or a filter that rules out many, counts too: a long span's mean would hide it.
@@ -133,15 +115,14 @@ class Diagnosis:
             found = self._explain(Bench(scorer, spans), group.kind)
             if not found and group.kind != "typical":
                 worst = Bench(scorer, spans[:1])
-                found = (len(spans) > 1 and self._explain(worst, group.kind)) or self._otherwise(
-                    worst, group.kind
-                )
+                found = self._explain(worst, group.kind) if len(spans) > 1 else []
+                found = found or self._otherwise(worst, group.kind)
             self._name(*found)
         if self._groups and not self._known and self._spent:
             level = f"The gap is {self._spent / self._allowed:.0%} of the most that rounding explains"
             within = self._spent <= self._allowed
             name = "rounding_only" if within else "other_weights"
-            self._name(_cause(name, f"{level}, and no other setting fits better."))
+            self._name(Cause(name, f"{level}, and no other setting fits better."))
         if self._stale is not None:
             self._name(self._stale)
         return list(self._known.values())
@@ -167,7 +148,7 @@ class Diagnosis:
             flags = " ".join(f"--assume {name}={value}" for name, value in changes.items())
             settings = flags if kind != "exact" else flags.replace("--assume ", "")
             evidence = f"{tested} to {after:.3g} with {settings}."
-            return [_cause(name, f"{what} {evidence}") for name, what in _differences(params, fitted)]
+            return [Cause(name, f"{what} {evidence}") for name, what in _differences(params, fitted)]
         return [cause] if kind != "typical" and (cause := self._retokenised(bench)) else []
 
     def _retokenised(self, bench: Bench) -> Cause | None:
@@ -198,7 +179,7 @@ class Diagnosis:
 
         searches = map(evidence, bench.spans, bench.logits, bench.replayed({}))
         found = [text for search in searches if (text := next(search, None))]
-        return _cause("retokenised", found[0]) if 2 * len(found) > len(bench.spans) else None
+        return Cause("retokenised", found[0]) if 2 * len(found) > len(bench.spans) else None
 
     def _otherwise(self, bench: Bench, kind: str) -> list[Cause]:
         span = bench.spans[0]
@@ -210,15 +191,15 @@ class Diagnosis:
                 after = (
                     f"Line {span.line} differs in most tokens after an update of the weights within a reply"
                 )
-                return [_cause("stale_kv", f"{after}, as it does when the update kept the KV.")]
+                return [Cause("stale_kv", f"{after}, as it does when the update kept the KV.")]
             same = "The weights are the recorded ones, and no other setting fits"
-            return [_cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")]
+            return [Cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")]
         gaps = np.abs(bench.replayed({})[0] - span.recorded) if bench.error({}) < math.inf else np.zeros(1)
         if (gaps > _rounding(span, 16)).mean() > 0.25:
             spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
-            return [_cause("other_weights", f"{spread}: the weights or the prompt were other ones.")]
+            return [Cause("other_weights", f"{spread}: the weights or the prompt were other ones.")]
         return [
-            _cause("unexplained", f"Line {span.line} differs by more than rounding, in a few tokens only.")
+            Cause("unexplained", f"Line {span.line} differs by more than rounding, in a few tokens only.")
         ]
 
 
@@ -235,7 +216,7 @@ def _shift(bench: Bench, limit: float, tested: str) -> Cause | None:
     for side, gaps in shifted.items():
         if len(gaps) > 2 and (after := error(gaps)) <= limit:
             evidence = f"{tested} to {after:.3g} when each logprob is given to the token {side} its own."
-            return _cause("shifted_by_one", evidence)
+            return Cause("shifted_by_one", evidence)
     return None
 
 

@@ -65,9 +65,8 @@ class Checkpoints:
             ModelFiles(adapter).require(ADAPTER_CONFIG)
         self._open: dict[Source, Scorer] = {}
         self._fingerprints: dict[Source, str | None] = {}
-        self._first: dict[
-            object, tuple[str, str | None]
-        ] = {}  # The file's first weights, by adapter and base.
+        # The file's first weights, by adapter and base.
+        self._first: dict[object, tuple[str, str | None]] = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

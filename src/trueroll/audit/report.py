@@ -9,17 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.audit.structure import Problem
+from trueroll.core.errors import printable
 
 Verdict = Literal["exact", "well_formed", "rounding_only", "unverified", "no_token_ids", "empty", "failed"]
 _NO_FAULT = ("rounding_only", "stale_kv")  # Causes of a gap that an honest record can have.
 _PROBLEMS_KEPT = 5
 _VERSIONS_KEPT = 20
+_FIXES = {
+    "rounding_only": "None is needed. For a ratio of exactly 1, sample with trueroll's engine.",
+    "temperature_left_out": "Record the temperature, and apply it to both sides' logprobs.",
+    "truncation_not_replayed": "Record the sampling masks, and renormalise both sides' logprobs over them.",
+    "unrecorded_penalty": "Record each penalty, and apply it on both sides. See also `trueroll audit`.",
+    "shifted_by_one": "Entry t of generation_log_probs must belong to entry t of generation_token_ids.",
+    "retokenised": "Keep the ids that the server sampled, and build each later prompt from them.",
+    "other_weights": "Give each version's checkpoint as --model VERSION=PATH. A quantised copy differs too.",
+    "stale_kv": "Update weights with the mode recompute, wait or abort, not keep; or correct for the gap.",
+    "processors_not_loaded": "If you trust them, give each as --logits-processors.",
+    "unexplained": "Look at the tokens: trueroll view FILE --model MODEL colours them by gap.",
+}
 
 
 class Cause(NamedTuple):
     name: str
     evidence: str
-    fix: str
 
 
 @dataclass
@@ -116,7 +128,7 @@ class VerifyReport:
             "gap": self.gap.to_json() if self.gap.tokens else None,
             "routing": routing if self.routing_checked else None,
             "first_difference": self.first_difference and self.first_difference._asdict(),
-            "causes": [cause._asdict() for cause in self.causes],
+            "causes": [cause._asdict() | {"fix": _FIXES[cause.name]} for cause in self.causes],
             "problems": [problem._asdict() for problem in self.problems],
             "problem_counts": dict(self.problem_counts),
             "unverified": dict(self.unverified),
@@ -143,9 +155,9 @@ class VerifyReport:
             entries.append(("Missing", f"the weights of {count:,} tokens: add --model {version!r}=PATH"))
         for cause in self.causes:
             name = cause.name.replace("_", " ")
-            entries += [("Cause", f"{name}. {cause.evidence}"), ("Fix", cause.fix)]
+            entries += [("Cause", f"{name}. {cause.evidence}"), ("Fix", _FIXES[cause.name])]
         lines = [
-            f"{label:<9}" + f"\n{'':9}".join(textwrap.wrap(_printable(text), 101, break_on_hyphens=False))
+            f"{label:<9}" + f"\n{'':9}".join(textwrap.wrap(printable(text), 101, break_on_hyphens=False))
             for label, text in entries
         ]
         return "\n".join([*lines, self._conclusion()])
@@ -171,8 +183,3 @@ class VerifyReport:
             "empty": "EMPTY: the file holds no rollouts.",
             "failed": "FAILED: the file does not hold what a replay gives.",
         }[self.verdict]
-
-
-def _printable(text: str) -> str:
-    """A file's own words cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -94,7 +94,7 @@ class Route:
         letters = " ".join(random.Random(seed).choices(string.ascii_lowercase, k=length))
         return [{"role": "user", "content": f"{letters}\nWrite a story about these letters."}]
 
-    async def sample(self, prompt: Any, *, omit: tuple[str, ...] = (), **settings: Any) -> list[RawSample]:
+    async def samples(self, prompt: Any, *, omit: tuple[str, ...] = (), **settings: Any) -> list[RawSample]:
         """Settings have vLLM's names, and are neutral unless they are given or in `omit`."""
         defaults = NEUTRAL | {"max_tokens": 16, "ignore_eos": True, "top_logprobs": 5}
         sent = {
@@ -105,7 +105,7 @@ class Route:
         sent |= {name: value for name, value in self.required.items() if name not in settings}
         answer = await self.session.call(self.path, self._body(prompt, sent))
         try:
-            if samples := self._samples(answer):
+            if samples := self._read(answer):
                 return samples
         except (LookupError, TypeError, AttributeError, ValueError):
             pass
@@ -113,13 +113,13 @@ class Route:
             f"{self.path} answered in a shape that its protocol does not have", broke=True
         )
 
-    async def one(self, prompt: Any, **settings: Any) -> RawSample:
-        return (await self.sample(prompt, **settings))[0]
+    async def sample(self, prompt: Any, **settings: Any) -> RawSample:
+        return (await self.samples(prompt, **settings))[0]
 
     async def connect(self) -> None:
         """Find settings that the route accepts, or raise its refusal."""
         try:
-            await self.one(self.prompt(0), max_tokens=1)
+            await self.sample(self.prompt(0), max_tokens=1)
         except ServerRefusedError as refusal:
             if "top_k > 0" in str(refusal):  # vLLM with --return-sampling-mask.
                 self.required = {"top_k": 50}
@@ -127,7 +127,7 @@ class Route:
                 self.unsupported = _NOT_OPENAI
             else:
                 raise
-            await self.one(self.prompt(0), max_tokens=1)
+            await self.sample(self.prompt(0), max_tokens=1)
 
     def _body(self, prompt: Any, settings: dict[str, Any]) -> dict[str, Any]:
         top_logprobs = settings.pop("top_logprobs")
@@ -148,7 +148,7 @@ class Route:
             return {}
         return {"nvext": {"extra_fields": ["completion_token_ids", "prompt_token_ids"]}}
 
-    def _samples(self, answer: Any) -> list[RawSample]:
+    def _read(self, answer: Any) -> list[RawSample]:
         if self.dialect is SGLANG:
             return [_read_sglang(sample) for sample in (answer if isinstance(answer, list) else [answer])]
         return [_read_choice(answer, choice) for choice in answer["choices"]]

@@ -122,7 +122,7 @@ class Scorer(ABC):
         except (RequestError, BackendError) as error:
             if len(spans) > 1:
                 return [self.score([span])[0] for span in spans]
-            if isinstance(error, OverloadedError) or self.has_stopped():  # Which says nothing of the row.
+            if isinstance(error, OverloadedError) or self.has_stopped():  # The row is not at fault.
                 raise
             return [str(error)]
 
@@ -264,7 +264,7 @@ def _with_adapter(model: Any, adapter: str) -> Any:
         raise ModelError(f"Scoring {adapter!r} with transformers needs PEFT: pip install peft") from None
 
     files = ModelFiles(adapter)
-    folder = files.require("adapter_model.safetensors").parent  # Or PEFT would look for a pickle.
+    folder = files.require("adapter_model.safetensors").parent  # Without it, PEFT loads a pickle.
     settings = files.read_json(ADAPTER_CONFIG, required=True)
     if settings.get("megatron_config"):
         raise ModelError(f"The adapter {adapter!r} sets megatron_config, which names code to run. Remove it.")

@@ -1,9 +1,9 @@
 """`trueroll audit`: find out what a server is, run the checks, and attach each defect's remedy."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from trueroll.audit.checks import CHECKS, Outcome, Routes, Status
+from trueroll.audit.checks import CHECKS, Finding, Routes, Status
 from trueroll.audit.routes import Route, ServerRefusedError, Session
 from trueroll.core import BackendError
 from trueroll.core.params import refusal
@@ -79,15 +79,6 @@ _FIXES: dict[str, dict[str, str]] = {
 
 
 @dataclass(frozen=True)
-class Finding:
-    check: str
-    status: Status
-    defect: str | None
-    evidence: str
-    fix: str | None
-
-
-@dataclass(frozen=True)
 class AuditReport:
     url: str
     kind: str
@@ -103,10 +94,9 @@ class AuditReport:
         return asdict(self) | {"failures": self.count("fail"), "warnings": self.count("warn")}
 
 
-def _finding(check: str, outcome: Outcome, kind: str) -> Finding:
-    fixes = _FIXES[outcome.defect] if outcome.defect else {}
-    fix = fixes.get(kind) or fixes.get("vllm" if kind == "trueroll" else "") or fixes.get("")
-    return Finding(check, outcome.status, outcome.defect, outcome.evidence, fix)
+def _fix(defect: str | None, kind: str) -> str | None:
+    fixes = _FIXES[defect] if defect else {}
+    return fixes.get(kind) or fixes.get("vllm" if kind == "trueroll" else "") or fixes.get("")
 
 
 async def _identify(session: Session, model: str | None) -> tuple[str, str | None, str | None]:
@@ -168,13 +158,13 @@ async def audit_server(
         findings = []
         for name, check in CHECKS.items():
             try:
-                outcome = await check(routes)
+                finding = await check(routes)
             except ServerRefusedError as error:
                 if error.broke:
-                    outcome = Outcome("fail", f"{error}.", "server_error")
+                    finding = Finding("fail", f"{error}.", "server_error")
                 else:
-                    outcome = Outcome("skip", f"{error}.")
-            findings.append(_finding(name, outcome, kind))
+                    finding = Finding("skip", f"{error}.")
+            findings.append(replace(finding, check=name, fix=_fix(finding.defect, kind)))
         return AuditReport(session.url, kind, version, model, session.requests, findings)
     finally:
         await session.aclose()

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from trueroll.chat import Tokenizer
-from trueroll.core import Mask, Routing
+from trueroll.core import Routing
 from trueroll.rollouts import Rollout, Turn
+from trueroll.rollouts.compare import shared_length
 
 NULL_MASK = "the mask is null, but a filter was on"
 STRAY_MASK = "there is a mask, but no filter was on"
@@ -34,12 +33,6 @@ class Problem(NamedTuple):
         return f"{', '.join(places)}: {self.detail}" if places else self.detail
 
 
-def first_difference(one: Sequence[int], other: Sequence[int]) -> int:
-    """The length of the common prefix."""
-    differing = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
-
-
 def around(ids: Sequence[int], position: int, tokenizer: Tokenizer | None = None) -> str:
     """The few tokens on either side of `position`, with a bar before it."""
 
@@ -48,11 +41,6 @@ def around(ids: Sequence[int], position: int, tokenizer: Tokenizer | None = None
 
     before, after = shown(ids[max(position - 2, 0) : position]), shown(ids[position : position + 3])
     return f"[{', '.join(before)} | {', '.join(after)}]"
-
-
-def outside_mask(mask: Mask, token_ids: Sequence[int]) -> list[int]:
-    """The positions whose token is not in its own row of the mask."""
-    return np.flatnonzero(mask.occurrences(token_ids) == 0).tolist()
 
 
 def structure_problems(rollout: Rollout, tokenizer: Tokenizer | None, *, replayed: bool) -> Iterator[Problem]:
@@ -70,7 +58,7 @@ def structure_problems(rollout: Rollout, tokenizer: Tokenizer | None, *, replaye
 
 def _break(earlier: Turn, turn: Turn, tokenizer: Tokenizer | None) -> Problem:
     before, after = [*earlier.prompt_token_ids, *earlier.token_ids], turn.prompt_token_ids
-    position = first_difference(before, after)
+    position = shared_length(before, after)
     detail = (
         f"the prompt leaves the ids of the turn before at position {position}: "
         f"{around(before, position, tokenizer)} became {around(after, position, tokenizer)}"
@@ -91,8 +79,9 @@ def _turn_problems(turn: Turn, replayed: bool) -> Iterator[tuple[str, str, int |
         if value == _MISSING or not -1e30 < value < (1e30 if logits else 1e-5):
             yield "not_a_logprob", f"{value!r} is not the logprob of a sampled token", position
             break
-    if turn.mask is not None and (outside := outside_mask(turn.mask, turn.token_ids)):
-        yield "mask", f"the mask lacks the sampled id {turn.token_ids[outside[0]]}", outside[0]
+    if turn.mask is not None and not (occurrences := turn.mask.occurrences(turn.token_ids)).all():
+        position = int(occurrences.argmin())
+        yield "mask", f"the mask lacks the sampled id {turn.token_ids[position]}", position
     edges = [0, *(edge for span in turn.weight_versions for edge in span[1:3]), len(turn.token_ids)]
     if turn.weight_versions and edges[::2] != edges[1::2]:
         yield "weight_spans", f"the spans of weights do not cover the {edges[-1]} tokens once each", None

@@ -16,7 +16,6 @@ from trueroll.audit.report import VerifyReport
 from trueroll.audit.scorers import Scorer, Span
 from trueroll.audit.settings import replay_settings
 from trueroll.audit.structure import NULL_MASK, STRAY_MASK, Problem, structure_problems
-from trueroll.chat import Tokenizer
 from trueroll.core import DataError, RequestError, Routing, Sample, WeightSpan
 from trueroll.core.items import TOKEN_FIELDS
 from trueroll.rollouts import Rollout, Turn, read_rollouts
@@ -32,7 +31,7 @@ class Verifier:
 
     def __init__(self, checkpoints: Checkpoints, assumed: dict[str, Any] | None = None) -> None:
         self.report = VerifyReport(with_model=bool(checkpoints.models))
-        self._checkpoints = checkpoints
+        self.checkpoints = checkpoints
         self._assumed = assumed or {}
         self._diagnosis = Diagnosis(checkpoints)
 
@@ -40,11 +39,7 @@ class Verifier:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._checkpoints.close()
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return self._checkpoints.tokenizer
+        self.checkpoints.close()
 
     def verify(self, path: Path, on_progress: Callable[[int], None] = lambda rows: None) -> VerifyReport:
         report = self.report
@@ -78,7 +73,9 @@ class Verifier:
                 self.report.rows += 1
                 self.report.turns += len(rollout.turns)
                 self.report.tokens += sum(len(turn.token_ids) for turn in rollout.turns)
-                for problem in structure_problems(rollout, self.tokenizer, replayed=self.report.with_model):
+                for problem in structure_problems(
+                    rollout, self.checkpoints.tokenizer, replayed=self.report.with_model
+                ):
                     self.report.add(problem)
                     self._diagnosis.observe_problem(problem)
                 self._note_limits(rollout)
@@ -129,9 +126,9 @@ class Verifier:
         """Each span with its scores, or with the reason why it has none."""
         groups = defaultdict(list)
         for span in spans:
-            groups[self._checkpoints.find(span)].append(span)
+            groups[self.checkpoints.find(span)].append(span)
         for key, group in groups.items():
-            scorer = self._checkpoints.open(key) if key else None
+            scorer = self.checkpoints.open(key) if key else None
             for span, scored in zip(group, scorer.score(group) if scorer else [""] * len(group), strict=True):
                 yield span, scorer, scored
 

@@ -219,10 +219,7 @@ class _TaggedArguments:
             value = f"({self._constant(True)} | {self._constant(False)})"
         elif option.get("type") == "string" or _takes_any_text(option):
             closer = after.rstrip()
-            tags = [
-                closer.lstrip(),
-                self._layout.before_value.partition("KEY")[0],
-            ]  # They would end it early.
+            tags = [closer.lstrip(), self._layout.before_value.partition("KEY")[0]]  # They end a value.
             return f"{rules.text_until(closer, tags, _limits(option))} {rules.text(after[len(closer) :])}"
         else:
             value = rules.json(self._standing_alone(option))

@@ -169,13 +169,13 @@ def _dsml(block: str, space: str, no_arguments: str) -> Notation:
         f"</{parameter}>",
         f"</{invoke}>",
     )
-    one_call = re.compile(rf'\s*<{invoke} name="([^"\n]+)">(.*?)</{invoke}>\s*(?=<{invoke}|\Z)', re.DOTALL)
+    invocation = re.compile(rf'\s*<{invoke} name="([^"\n]+)">(.*?)</{invoke}>\s*(?=<{invoke}|\Z)', re.DOTALL)
 
     def parse(text: str, tools: Tools) -> list[Call]:
         calls: list[Call] = []
         place = 0
         while place < len(text) or not calls:
-            if not (call := one_call.match(text, place)):
+            if not (call := invocation.match(text, place)):
                 raise ValueError("text outside the calls")
             calls.append(tags.call(call[1], call[2], tools))
             place = call.end()

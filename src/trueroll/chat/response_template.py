@@ -48,7 +48,7 @@ class TemplateScanner:
             self._parser = ResponseParser(spec, prefix="", tools=list(tools or ()))
         self._raw = ""
         self._shown = 0  # How much of the raw text has gone into the reply.
-        self._held: list[dict[str, Any]] | None = None  # Events since a call opened.
+        self._deferred: list[dict[str, Any]] | None = None  # Events since a call opened.
         self._failed = False
         self.thinking = False
         for event in self._parser.initial_events:
@@ -67,15 +67,17 @@ class TemplateScanner:
             if not self._failed:
                 self._handle(self._parser.finalize()[1])
             rest = self._raw[self._shown :]
-            held = [(event, self._calls(event, rest)) for event in self._held or ()]
+            parsed = [(event, self._calls(event, rest)) for event in self._deferred or ()]
+            if self._deferred is not None and not (self._has_tools and any(calls for _, calls in parsed)):
+                self._failed = True
         except Exception:
             self._failed = True
-        if self._failed or (self._held is not None and not (self._has_tools and any(c for _, c in held))):
+        if self._failed:
             rest = self._raw[self._shown :]
             opening = self._call_opener.search(rest) if self._call_opener else None
             self._add("content", rest[opening.start() :] if opening else rest)
             return
-        for event, calls in held:
+        for event, calls in parsed:
             if calls:
                 self._builder.add_calls(calls)
             else:
@@ -84,12 +86,12 @@ class TemplateScanner:
     def _handle(self, events: list[dict[str, Any]]) -> None:
         for event in events:
             self._note(event)
-            if self._held is None and event["field"] == "tool_calls":
-                self._held = []
-            if self._held is None:
+            if self._deferred is None and event["field"] == "tool_calls":
+                self._deferred = []
+            if self._deferred is None:
                 self._show(event)
             else:
-                self._held.append(event)
+                self._deferred.append(event)
 
     def _note(self, event: dict[str, Any]) -> None:
         self.thinking = event["field"] in REASONING_KEYS and event["type"] != "region_close"

@@ -126,10 +126,6 @@ class Vocabulary:
     def special_pattern(self) -> re.Pattern[str]:
         return any_of(text for token in self.special_ids if len(text := self.added_tokens[token]) > 1)
 
-    def escape(self, text: str) -> str:
-        """`text` in a form in which `encode` finds no special token."""
-        return Escaper([self.added_tokens[token] for token in self.special_ids])(text)
-
     @cached_property
     def markers(self) -> frozenset[str]:
         """Added tokens that are not special, but look as if they gave structure, as <tool_call> does."""

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from trueroll.core.errors import printable
+
 if TYPE_CHECKING:
     from trueroll.audit.server import AuditReport
 
@@ -38,7 +40,7 @@ def audit(
 
 def show(report: "AuditReport") -> None:
     server = " ".join(str(part) for part in (report.kind, report.version) if part)
-    print(repr(f"{report.url}: {server}, {report.model}")[1:-1], end="\n\n")  # Escapes control codes.
+    print(printable(f"{report.url}: {server}, {report.model}"), end="\n\n")
     for finding in report.findings:
         parts = [finding.evidence, *([f"Fix: {finding.fix}"] if finding.fix else [])]
         lines = (line for part in parts for line in textwrap.wrap(part, 82, break_on_hyphens=False))

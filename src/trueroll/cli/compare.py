@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-Json = dict[str, Any]
+from trueroll.core.errors import printable
+from trueroll.core.items import Json
 
 _VERDICTS = {
     "better": "B is better.",
@@ -91,7 +92,7 @@ def _tasks(report: Json) -> Iterator[str]:
         yield f"Reward rose on {report['better_tasks']:,} tasks and fell on {report['worse_tasks']:,}."
     for task in report["changed_most"]:
         change = f"{task['a']:.3f} -> {task['b']:.3f}"
-        yield f"  task {_printable(task['task'])}: {change}  {task['question'][:60]!r}"
+        yield f"  task {printable(task['task'])}: {change}  {task['question'][:60]!r}"
 
 
 def _seeds(seeds: Json, text: Callable[[str, list[int]], str]) -> Iterator[str]:
@@ -102,24 +103,19 @@ def _seeds(seeds: Json, text: Callable[[str, list[int]], str]) -> Iterator[str]:
     parting = "" if median is None else f" The others part after a median of {median:,} tokens."
     yield f"Of {seeds['pairs']:,} pairs with equal seeds, {seeds['identical']:,} are identical.{parting}"
     for found in seeds["earliest"]:
-        where = f"  task {_printable(found['task'])}, sample {found['sample_index']}, turn {found['turn']}"
+        where = f"  task {printable(found['task'])}, sample {found['sample_index']}, turn {found['turn']}"
         if found["cause"] == "prompt":
             yield f"{where}: the prompts differ"
         elif found["token_ids"] == (None, None):
             yield f"{where}: only one run has this turn"
         else:
-            one, other = (
+            in_a, in_b = (
                 "nothing" if token is None else text(side, [token]) + _logprob(logprob)
                 for side, token, logprob in zip("ab", found["token_ids"], found["logprobs"], strict=True)
             )
             after = f" after {text('a', found['before'])}," if found["before"] else ""
-            yield f"{where}, token {found['position']}:{after} A has {one} and B {other}"
+            yield f"{where}, token {found['position']}:{after} A has {in_a} and B {in_b}"
 
 
 def _logprob(value: float | None) -> str:
     return "" if value is None else f" (logprob {value:.2f})"
-
-
-def _printable(name: str) -> str:
-    """A file's text must not drive the terminal."""
-    return name if name.isprintable() else repr(name)

@@ -67,12 +67,9 @@ def verify(
     """
     from rich.console import Console
 
-    with scoring.open_verifier() as verifier:
-        if sys.stderr.isatty():
-            with Console(stderr=True).status("Verifying") as status:
-                report = verifier.verify(file, lambda rows: status.update(f"Verifying: {rows:,} rows"))
-        else:
-            report = verifier.verify(file)
+    console = Console(stderr=True, force_terminal=sys.stderr.isatty())
+    with scoring.open_verifier() as verifier, console.status("Verifying") as status:
+        report = verifier.verify(file, lambda rows: status.update(f"Verifying: {rows:,} rows"))
     print(json.dumps(report.to_json(), indent=2) if as_json else report)
     codes = {"exact": 0, "well_formed": 0, "rounding_only": 0 if allow_rounding else 3}
     raise typer.Exit(codes.get(report.verdict, 1))

@@ -61,7 +61,7 @@ def view(
             sources.append(
                 Source(name, verifier.check(rollouts) if verifier else ((r, None) for r in rollouts))
             )
-        vocabulary = vocabulary or (verifier.tokenizer if verifier else None)
+        vocabulary = vocabulary or (verifier.checkpoints.tokenizer if verifier else None)
         with umask_like(paths):
             count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=all_notes())
     for note in all_notes():

@@ -88,7 +88,7 @@ def without_signals(function: Callable[..., Any], name: str) -> Callable[..., An
 class RolloutCalls:
     """One rollout's calls of the user's code. Those that block share a thread."""
 
-    def __init__(self, timeout: float | None) -> None:
+    def __init__(self, timeout: float) -> None:
         self.timeout = timeout
         self.release_thread()
 

@@ -5,7 +5,6 @@ This module is also their program: see `answer`.
 
 import asyncio
 import inspect
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -30,26 +29,20 @@ class RewardProcesses:
     def __init__(self, name: str) -> None:
         self._name = name
         self._cores = min(max(usable_cores(), 2), _MAX_PROCESSES)
-        self._open()
+        self._pool = WorkerPool(partial(_start_process, name), _PATIENCE)
+        self._pool.max_workers = self._cores
+        # The pool grows only while calls wait for it, so there are more threads than processes.
+        self._threads = DaemonThreads(2 * _MAX_PROCESSES, "trueroll-reward")
 
-    async def call(self, apply: Callable[..., Any], *arguments: Any, timeout: float | None) -> Any:
+    async def call(self, apply: Callable[..., Any], *arguments: Any, timeout: float) -> Any:
         """`apply(function, *arguments)`. The time limit leaves out the wait for a process, and its start."""
-        seconds = math.inf if timeout is None else timeout
         try:
-            return await asyncio.wrap_future(self._threads.submit(self._call, seconds, apply, *arguments))
+            return await asyncio.wrap_future(self._threads.submit(self._call, timeout, apply, *arguments))
         except WorkerEndedError as ended:
             raise RuntimeError(f"the reward's process ended with status {ended.status}") from None
 
     def close(self) -> None:
-        """A later call starts new processes."""
         self._pool.close()
-        self._open()
-
-    def _open(self) -> None:
-        self._pool = WorkerPool(partial(_start_process, self._name), _PATIENCE)
-        self._pool.max_workers = self._cores
-        # The pool grows only while calls wait for it, so there are more threads than processes.
-        self._threads = DaemonThreads(2 * _MAX_PROCESSES, "trueroll-reward")
 
     def _call(self, seconds: float, *call: Any) -> Any:
         with self._pool.borrow() as process:

@@ -105,7 +105,7 @@ class Rule:
         self.finds_marks = self.name in ("auto", "math-verify")
         self._kinds: set[str] = set()  # Of the answers that were checked.
         function = "same_expression" if self.name == "auto" else "verify_reply"
-        self._math_verify = RewardProcesses(f"trueroll.collect.math_worker:{function}")
+        self.processes = RewardProcesses(f"trueroll.collect.math_worker:{function}")
 
     @property
     def description(self) -> str:
@@ -137,7 +137,7 @@ class Rule:
             raise MissingExtraError(f"Comparing replies with the answer {gold!r:.40}", "math")
         self._kinds.add(kind)
 
-    async def score(self, reply: str, task: Json, timeout: float | None) -> Verdict:
+    async def score(self, reply: str, task: Json, timeout: float) -> Verdict:
         answers = _answers(task)
         if not answers:
             return verdict(None)
@@ -146,7 +146,7 @@ class Rule:
             return verdict(right)
         return float(right), {"reward_extra_info": {"unmarked": not final_statement(reply).marked}}
 
-    async def _is_right(self, reply: str, answers: list[str], task: Json, timeout: float | None) -> bool:
+    async def _is_right(self, reply: str, answers: list[str], task: Json, timeout: float) -> bool:
         if self.name in _RULES:
             return any(_RULES[self.name](reply, answer) for answer in answers)
         for_math_verify = []
@@ -158,10 +158,7 @@ class Rule:
                 return True
         if not for_math_verify:
             return False
-        return bool(await self._math_verify.call(operator.call, reply, for_math_verify, timeout=timeout))
-
-    async def aclose(self) -> None:
-        self._math_verify.close()
+        return bool(await self.processes.call(operator.call, reply, for_math_verify, timeout=timeout))
 
 
 class RewardFunction:
@@ -172,7 +169,7 @@ class RewardFunction:
         self._function = load_object(name, "--reward")
         self._convention = convention_of(self._function, name)
         self.description = f"{name}, called as {self._convention.name}"
-        self._processes = RewardProcesses(name)
+        self.processes = RewardProcesses(name)
         self._ranking_check = RankingCheck(name)
         module_name = name.rpartition(":")[0]
         has_file = getattr(sys.modules.get(module_name), "__file__", None) is not None
@@ -201,7 +198,4 @@ class RewardFunction:
                 if not self._importable:
                     raise
                 self._on_thread = False
-        return await self._processes.call(score, attempts, timeout=calls.timeout)
-
-    async def aclose(self) -> None:
-        self._processes.close()
+        return await self.processes.call(score, attempts, timeout=calls.timeout)

@@ -55,10 +55,6 @@ class Summary:
     def mean_reward(self) -> float | None:
         return self.reward_sum / self.scored if self.scored else None
 
-    @property
-    def pass_at(self) -> dict[int, float]:
-        return {k: total / self.groups for k, total in self._passes.items()}
-
     def lines(self) -> list[tuple[str, str]]:
         unscored = self.rollouts - self.scored
         shown = [
@@ -66,7 +62,7 @@ class Summary:
             ("failed", self.failed and f"{self.failed:,}"),
             ("unscored", unscored and f"{unscored:,} (no answer, --reward or --env gave a reward)"),
             ("mean reward", self.scored and f"{self.mean_reward:.3f}"),
-            *((f"pass@{k}", f"{share:.3f}") for k, share in self.pass_at.items()),
+            *((f"pass@{k}", f"{total / self.groups:.3f}") for k, total in self._passes.items()),
             (
                 "unmarked",
                 self.unmarked and f"{self.unmarked:,} of {self.scored:,} replies ({_ASK_FOR_MARKS})",

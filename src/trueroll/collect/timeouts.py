@@ -46,11 +46,11 @@ def timed_out(name: str, seconds: float) -> TimeoutError:
 
 
 class TimeLimit:
-    """The limit of one call. None is no limit."""
+    """The limit of one call."""
 
-    def __init__(self, name: str, seconds: float | None) -> None:
+    def __init__(self, name: str, seconds: float) -> None:
         self._name = name
-        self._seconds = math.inf if seconds is None else seconds
+        self._seconds = seconds
         self._started = time.monotonic()
         self._held_before, self._overruns_before = loop_use.held_seconds, loop_use.overruns
         self._held_itself = 0.0

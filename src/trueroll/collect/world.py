@@ -75,6 +75,6 @@ class World:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self.reward.aclose()
+        self.reward.processes.close()
         if self.server is not None:
             await self.server.aclose()

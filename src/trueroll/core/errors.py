@@ -61,3 +61,8 @@ class MissingExtraError(TruerollError, ImportError):
         super().__init__(
             f"{feature} needs the '{extra}' extra. In a clone of trueroll, run: pip install '.[{extra}]'"
         )
+
+
+def printable(text: str) -> str:
+    """Escapes control codes, so that text from a file or a server cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from itertools import takewhile
+from operator import eq
 from statistics import NormalDist, fmean, median_low, stdev
 from typing import Any, Literal, NamedTuple
 
@@ -87,7 +89,9 @@ class Run:
         if rollout.reward is not None:
             episode.reward = rollout.reward
         episode.truncated |= rollout.truncated and not rollout.unused
-        episode.reported_tokens += _reported_tokens(rollout.row)
+        match rollout.row:
+            case {"response": {"usage": {"output_tokens": int(count)}}}:
+                episode.reported_tokens += count
         episode.turns = sorted([*episode.turns, *map(_Sampled.of, rollout.turns)], key=lambda turn: turn.id)
         if self.model is None and rollout.turns:
             self.model = rollout.turns[0].model
@@ -109,13 +113,6 @@ def prompt_key(rollout: Rollout) -> int:
         return hash(orjson.dumps([instructions, items], option=orjson.OPT_SORT_KEYS))
     except TypeError:  # A lone surrogate, or an integer past 64 bits.
         return hash(repr([instructions, items]))
-
-
-def _reported_tokens(row: Json) -> int:
-    match row:
-        case {"response": {"usage": {"output_tokens": int(count)}}}:
-            return count
-    return 0
 
 
 class Estimate(NamedTuple):
@@ -173,7 +170,8 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
     for run in (a, b):
         if not run.episodes:
             raise DataError(f"{run.name} holds no rollouts that finished. Check the path.")
-    paired_by = by or default_pairing(a, b)
+    lacks_groups = None in a.tasks("group") or None in b.tasks("group")
+    paired_by = by or ("prompt" if lacks_groups else "group")
     pairs = _pairs(a, b, paired_by)
     if by is None:
         _check_questions(pairs, a, b)
@@ -202,10 +200,6 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
         "changed_most": [change for change in changes[:top] if change["a"] != change["b"]],
         "equal_seeds": _equal_seeds(pairs, top),
     }
-
-
-def default_pairing(*runs: Run) -> PairBy:
-    return "prompt" if any(None in run.tasks("group") for run in runs) else "group"
 
 
 def _pairs(a: Run, b: Run, by: PairBy) -> list[_Pair]:
@@ -315,8 +309,8 @@ def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Dive
     for turn, (ours, theirs) in enumerate(zip(a, b, strict=False)):
         if ours.prompt != theirs.prompt:
             return Divergence(**place, turn=turn, cause="prompt", position=0, shared=shared, before=[])
-        position = _first_difference(ours.token_ids, theirs.token_ids)
-        if position is not None:
+        position = shared_length(ours.token_ids.tolist(), theirs.token_ids.tolist())
+        if position < max(len(ours.token_ids), len(theirs.token_ids)):
             ids = [_at(side.token_ids, position) for side in (ours, theirs)]
             return Divergence(
                 **place,
@@ -334,11 +328,9 @@ def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Dive
     return Divergence(**place, turn=min(len(a), len(b)), cause="end", position=0, shared=shared, before=[])
 
 
-def _first_difference(a: NDArray[np.int32], b: NDArray[np.int32]) -> int | None:
-    common = min(len(a), len(b))
-    if len(unequal := np.flatnonzero(a[:common] != b[:common])):
-        return int(unequal[0])
-    return None if len(a) == len(b) else common
+def shared_length(a: Iterable[object], b: Iterable[object]) -> int:
+    """The length of the common prefix."""
+    return sum(takewhile(bool, map(eq, a, b)))
 
 
 def _at(values: NDArray[Any], position: int) -> Any:

@@ -45,7 +45,7 @@ async function unpack(id) {
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
-async function episode(row) {
+async function loadEpisode(row) {
   const chunk = Math.floor(row / index.chunk);
   if (!chunks.has(chunk)) chunks.set(chunk, unpack(`chunk-${chunk}`));
   const episodes = chunks.get(chunk);

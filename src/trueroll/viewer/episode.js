@@ -2,14 +2,14 @@
 
 const CARDS_AT_ONCE = 32;
 
-const asTokens = (one) => state.mode !== "messages" && one.turns.length > 0;
-const outlineOf = (one) => (asTokens(one) ? one.tokens : one.messages);
+const asTokens = (episode) => state.mode !== "messages" && episode.turns.length > 0;
+const outlineOf = (episode) => (asTokens(episode) ? episode.tokens : episode.messages);
 const badges = (...texts) => texts.filter(Boolean).map((text) => make("span", "badge", text));
 const fieldBox = (fields) => fields.length > 0 && make("div", "fields", ...fields.map((text) => make("span", "", text)));
 
 // The first prompt, unless a fork lies inside it.
-function promptOf(one) {
-  const [first, ...rest] = outlineOf(one);
+function promptOf(episode) {
+  const [first, ...rest] = outlineOf(episode);
   const whole = first && !first.branch && !first.sampled && !pieces(rest).some((piece) => piece.turn === 0 && !piece.sampled);
   return whole ? first : null;
 }
@@ -34,55 +34,55 @@ function turnLabel(turn) {
 }
 
 // `parting` is {turn, place}: the first token that differs from the other run's episode of this seed.
-function drawOutline(one, outline, parting) {
+function drawOutline(episode, outline, parting) {
   return outline.flatMap((part) => {
-    if (part.branch) return drawBranch(one, part.branch, parting);
-    const turn = part.sampled ? one.turns[part.turn] : undefined;
-    const labelled = turn && part.offset === 0 && (one.turns.length > 1 || turn.reward !== null);
-    const body = asTokens(one)
-      ? [tokens(part, one.run, turn, turn && parting?.turn === part.turn ? parting.place : null)]
+    if (part.branch) return drawBranch(episode, part.branch, parting);
+    const turn = part.sampled ? episode.turns[part.turn] : undefined;
+    const labelled = turn && part.offset === 0 && (episode.turns.length > 1 || turn.reward !== null);
+    const body = asTokens(episode)
+      ? [tokens(part, episode.run, turn, turn && parting?.turn === part.turn ? parting.place : null)]
       : part.atoms.map((message) => messageBox(message, part.sampled));
     return [part.fork && make("div", "fork", `Fork: ${part.fork}`), labelled && turnLabel(turn), ...body];
   });
 }
 
-function drawBranch(one, outline, parting) {
-  const turns = [...new Set(pieces(outline).map((piece) => piece.turn))].map((place) => one.turns[place]);
+function drawBranch(episode, outline, parting) {
+  const turns = [...new Set(pieces(outline).map((piece) => piece.turn))].map((place) => episode.turns[place]);
   const names = `${turns.length > 1 ? "turns" : "turn"} ${turns.map((turn) => turn.id).join(", ")}`;
   const summary = make("summary", "", `Branch with ${names}${turns.every((turn) => turn.unused) ? " · unused" : ""}`);
-  return Object.assign(make("details", "branch", summary, ...drawOutline(one, outline, parting)), { open: true });
+  return Object.assign(make("details", "branch", summary, ...drawOutline(episode, outline, parting)), { open: true });
 }
 
-function partingOf(one, other) {
-  if (!one.turns[0]?.seed || one.turns[0].seed !== other.turns[0]?.seed) return null;
+function partingOf(episode, other) {
+  if (!episode.turns[0]?.seed || episode.turns[0].seed !== other.turns[0]?.seed) return null;
   const ofTurn = (side, turn, sampled) =>
     pieces(side.tokens).filter((piece) => piece.turn === turn && piece.sampled === sampled).sort((a, b) => a.start - b.start).flatMap((piece) => piece.atoms);
-  for (let turn = 0; turn < Math.max(one.turns.length, other.turns.length); turn++) {
-    if (!one.turns[turn] || !other.turns[turn]) return { note: `only one run has turn ${turn}` };
-    if (String(ofTurn(one, turn, false)) !== String(ofTurn(other, turn, false))) return { note: `the prompts of turn ${turn} differ` };
-    const [a, b] = [ofTurn(one, turn, true), ofTurn(other, turn, true)];
+  for (let turn = 0; turn < Math.max(episode.turns.length, other.turns.length); turn++) {
+    if (!episode.turns[turn] || !other.turns[turn]) return { note: `only one run has turn ${turn}` };
+    if (String(ofTurn(episode, turn, false)) !== String(ofTurn(other, turn, false))) return { note: `the prompts of turn ${turn} differ` };
+    const [a, b] = [ofTurn(episode, turn, true), ofTurn(other, turn, true)];
     const place = (a.length > b.length ? a : b).findIndex((_, i) => a[i] !== b[i]);
     if (place >= 0) return { turn, place, note: `parts at ${turn ? `turn ${turn}, ` : ""}token ${place}` };
   }
   return { note: "same tokens" };
 }
 
-function card(row, one, shared, parting) {
-  const reward = index.reward[row], outline = outlineOf(one);
-  const size = one.turns.length ? count(index.tokens[row], "token") : "no token ids";
+function card(row, episode, shared, parting) {
+  const reward = index.reward[row], outline = outlineOf(episode);
+  const size = episode.turns.length ? count(index.tokens[row], "token") : "no token ids";
   const head = make(
     "div", "head",
     make("b", "", `${twoRuns() ? `${"AB"[index.run[row]]} ` : ""}#${index.repeat[row]}`),
-    one.name && make("span", "name", one.name),
+    episode.name && make("span", "name", episode.name),
     rewardTint(make("span", "badge", reward === null ? "unscored" : `reward ${number(reward)}`), reward),
     ...badges(index.truncated[row] && "truncated", index.forks[row] && count(index.forks[row], "fork")),
-    ...badges(one.interrupted && "interrupted", !index.counted[row] && "more of an episode above", parting?.note),
-    make("span", "note", `${size} · line ${one.line}`),
+    ...badges(episode.interrupted && "interrupted", !index.counted[row] && "more of an episode above", parting?.note),
+    make("span", "note", `${size} · line ${episode.line}`),
   );
-  const ownPrompt = !shared.prompt || JSON.stringify(promptOf(one)?.atoms) !== shared.prompt;
-  const settings = String(one.settings) !== shared.settings && make("div", "note settings", one.settings.join("; "));
-  const body = drawOutline(one, ownPrompt ? outline : outline.slice(1), parting);
-  return make("section", "card episode", head, settings, ...body, fieldBox(one.fields.filter((text) => !shared.fields.includes(text))));
+  const ownPrompt = !shared.prompt || JSON.stringify(promptOf(episode)?.atoms) !== shared.prompt;
+  const settings = String(episode.settings) !== shared.settings && make("div", "note settings", episode.settings.join("; "));
+  const body = drawOutline(episode, ownPrompt ? outline : outline.slice(1), parting);
+  return make("section", "card episode", head, settings, ...body, fieldBox(episode.fields.filter((text) => !shared.fields.includes(text))));
 }
 
 // The rows of two runs as [A's, B's], with equal numbers side by side.
@@ -96,23 +96,23 @@ function pairs(rows) {
 }
 
 async function pairOfCards(rows, shared) {
-  const both = await Promise.all(rows.map((row) => (row === null ? null : episode(row))));
+  const both = await Promise.all(rows.map((row) => (row === null ? null : loadEpisode(row))));
   const parting = both.every(Boolean) ? partingOf(...both) : null;
   return rows.map((row, side) => (row === null ? make("div", "absent") : card(row, both[side], shared, parting)));
 }
 
 async function taskParts(task) {
-  const episodes = await Promise.all(task.shown.slice(0, CARDS_AT_ONCE).map(episode)), [first] = episodes;
-  const allShare = (text) => episodes.every((one) => text(one) === text(first)) && text(first);
+  const episodes = await Promise.all(task.shown.slice(0, CARDS_AT_ONCE).map(loadEpisode)), [first] = episodes;
+  const allShare = (text) => episodes.every((episode) => text(episode) === text(first)) && text(first);
   const shared = {
-    prompt: allShare((one) => JSON.stringify(promptOf(one)?.atoms)),
-    settings: allShare((one) => String(one.settings)),
-    fields: first.fields.filter((text) => episodes.every((one) => one.fields.includes(text))),
+    prompt: allShare((episode) => JSON.stringify(promptOf(episode)?.atoms)),
+    settings: allShare((episode) => String(episode.settings)),
+    fields: first.fields.filter((text) => episodes.every((episode) => episode.fields.includes(text))),
   };
-  const trees = episodes.some((one) => one.turns.length > 2 || outlineOf(one).some((part) => part.branch));
+  const trees = episodes.some((episode) => episode.turns.length > 2 || outlineOf(episode).some((part) => part.branch));
   const cards = make("div", `cards${twoRuns() ? " paired" : ""}${trees ? " trees" : ""}`);
   if (twoRuns()) await paged(cards, pairs(task.shown), CARDS_AT_ONCE / 2, (rows) => pairOfCards(rows, shared));
-  else await paged(cards, task.shown, CARDS_AT_ONCE, async (row) => card(row, await episode(row), shared));
+  else await paged(cards, task.shown, CARDS_AT_ONCE, async (row) => card(row, await loadEpisode(row), shared));
   if (!shared.prompt && !shared.settings && !shared.fields.length) return [cards];
   const title = make("b", "", shared.prompt ? "Prompt" : "In all of them");
   const head = make("div", "head", title, shared.settings && make("span", "note settings", first.settings.join("; ")));

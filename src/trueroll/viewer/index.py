@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
-from trueroll.rollouts.compare import PairBy, prompt_key
+from trueroll.rollouts.compare import PairBy, prompt_key, shared_length
 from trueroll.rollouts.groups import opens_episode
 from trueroll.viewer.episode import OUTSIDE
-from trueroll.viewer.tree import shared_length
 
 _TITLE, _COMPARED, _LEAD = 120, 2**12, 24  # In characters. A shared beginning longer than the last is cut.
 _OUTSIDE_GAP = 1e30  # JSON has no infinity.
@@ -22,8 +21,7 @@ class _Task(NamedTuple):
 
 class Index:
     def __init__(self) -> None:
-        names = ("run", "repeat", "reward", "counted", "tokens", "truncated", "forks", "gap")
-        self.columns: dict[str, list[Any]] = {name: [] for name in names}
+        self.columns: dict[str, list[Any]] = defaultdict(list)
         self.token_ids: dict[int, set[int]] = defaultdict(set)  # By run.
         self.has = {"logprob": False, "mask": False, "gap": False}
         self.models: dict[int, str] = {}  # By run.
@@ -35,10 +33,8 @@ class Index:
 
     def add(self, run: int, rows: Sequence[Rollout], shown: Json, counted: bool) -> None:
         """An episode is not `counted` if it is a late row of one that was added before."""
-        first, turns = (
-            next(filter(opens_episode, rows), rows[0]),
-            [turn for row in rows for turn in row.turns],
-        )
+        first = next(filter(opens_episode, rows), rows[0])
+        turns = [turn for row in rows for turn in row.turns]
         task = _Task(first.group, prompt_key(first))
         self._tasks.append(task)
         self._questions.setdefault(task.prompt, first.question[:_COMPARED])

@@ -14,7 +14,7 @@ function readUrl() {
   const given = new URLSearchParams(location.hash.slice(1)), found = defaults();
   const offered = { mode: $("modes").children, show: $("show").options, sort: $("sort").options };
   for (const [key, value] of given) {
-    const allowed = !Object.hasOwn(offered, key) || [...offered[key]].some((one) => one.value === value && !one.disabled);
+    const allowed = !Object.hasOwn(offered, key) || [...offered[key]].some((option) => option.value === value && !option.disabled);
     if (Object.hasOwn(found, key) && allowed) found[key] = value;
   }
   return found;
@@ -43,7 +43,7 @@ async function draw() {
 }
 
 function listen() {
-  let typing = null; // What is typed into one box is one step for Back.
+  let typing = null; // What is typed into option box is one step for Back.
   for (const button of $("modes").children) button.onclick = () => go({ mode: button.value });
   for (const [key, id] of Object.entries(FILTERS))
     $(id)[$(id).matches("select") ? "onchange" : "oninput"] = ({ target }) => {

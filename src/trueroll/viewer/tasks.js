@@ -44,9 +44,9 @@ async function search() {
   if (q === searched.q) return true;
   for (let row = 0; q && row < index.task.length; row++) {
     if (row % 2000 === 0) $("count").textContent = `Searching… ${percent(row, index.task.length)}`;
-    const one = await episode(row).catch((error) => ({ messages: showDamage(error) }));
+    const episode = await loadEpisode(row).catch((error) => ({ messages: showDamage(error) }));
     if (!current()) return false;
-    const texts = [one.name ?? "", ...pieces(one.messages).flatMap((piece) => piece.atoms.map(([, text]) => text))];
+    const texts = [episode.name ?? "", ...pieces(episode.messages).flatMap((piece) => piece.atoms.map(([, text]) => text))];
     if (texts.some((text) => text.search(pattern) >= 0)) rows.add(row);
   }
   searched = { q, rows: q ? rows : null };

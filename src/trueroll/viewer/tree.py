@@ -5,11 +5,10 @@ It is the same for tokens and for messages, which are both called atoms here.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
-from operator import eq
 from typing import Any
 
 from trueroll.core.items import Json
+from trueroll.rollouts.compare import shared_length
 
 _SHOWN = ("atoms", "turn", "sampled", "start", "offset", "fork")
 
@@ -75,10 +74,6 @@ class Tree:
             elif shared := shared_length(theirs, piece.atoms):
                 matches.append((piece, piece.start + shared))
         return max(matches, key=lambda match: (match[1], match[0].turn == parent, match[0].turn))
-
-
-def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
-    return sum(takewhile(bool, map(eq, a, b)))
 
 
 def _outline(piece: _Piece) -> list[Json]:

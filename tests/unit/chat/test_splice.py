@@ -6,6 +6,7 @@ import pytest
 from tests.support.chat_models import DIM, ORIGINALS, assistant, call, result, user, write_tokenizer
 from tests.support.template_sweep import KINDS, Refused, converse
 from trueroll.chat import Tokenizer, next_prompt
+from trueroll.chat.markers import escaper
 from trueroll.core import RequestError
 
 
@@ -54,7 +55,7 @@ def test_a_cut_reasoning_block_is_closed(templated):
 
 @pytest.mark.parametrize("spelt", ["<|im", "<|im_end|>"])
 def test_a_cut_turn_that_spells_the_end_token_still_gets_the_real_one(smol, spelt):
-    previous = smol.render([user("Q")]) + smol.encode(smol.escape(spelt))
+    previous = smol.render([user("Q")]) + smol.encode(escaper(smol, "", "user", False)(spelt))
     spliced = next_prompt(smol, [user("Q"), assistant(spelt), user("R")], previous=previous)
     assert spliced.token_ids[: len(previous) + 2] == (*previous, 2, 198)
 

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from tests.support.fake_upstream import GENERATE, MODEL, Fake, pool_of, request, run
 from trueroll.chat import Tokenizer
+from trueroll.chat.markers import escaper
 from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend
 from trueroll.core import BackendError, ModelError, Request, RequestError
 from trueroll.gateway import Connection, ServedModel, detect
@@ -150,7 +151,8 @@ async def test_the_tokenizer_must_be_ours(tiny_chat_model, caplog):
     shifted = {
         "/tokenize": lambda body: {"tokens": [one + (one > 2) for one in tokenizer.encode(body["prompt"])]}
     }
-    no_eos = {"/tokenize": lambda body: {"tokens": tokenizer.encode(tokenizer.escape(body["prompt"]))}}
+    escape = escaper(tokenizer, "", "user", has_tools=False)
+    no_eos = {"/tokenize": lambda body: {"tokens": tokenizer.encode(escape(body["prompt"]))}}
     for routes in (other_eos, shifted, no_eos):
         with pytest.raises(BackendError, match="another tokenizer"):
             async with pool_of(Fake(routes), model=model):
