@@ -39,7 +39,7 @@ class Both:
 
     def __init__(self, folder, cpu, device, pages=40):
         self.models = [Model.load(folder, INT16, one) for one in (CpuDevice(cpu), device)]
-        self.caches = [model.device.new_cache(model, pages, slots=pages) for model in self.models]
+        self.caches = [model.device.new_cache(model, pages, pages, pages) for model in self.models]
         self.last_page = pages - 1
 
     def fork(self, source, target):

@@ -46,7 +46,7 @@ def test_sums_at_the_bound_are_exact(cpu, put, tiles):
 def test_swiglu_alone_and_within_a_matmul(cpu, put, tiles):
     x, gate, up = with_faults(uneven(0, 9, 140)), uneven(1, 45, 140), normal(2, 45, 140)
     both = cpu.linear(x, cpu.pack([gate, up], INT16))
-    wanted, gated = cpu.swiglu(both, INT16), ops.pack([put(gate), put(up)], gated=True)
+    wanted, gated = cpu.swiglu(both, "silu", INT16), ops.pack([put(gate), put(up)], gated=True)
     assert same(ops.swiglu(put(both)), wanted)
     for tile in tiles:
         assert same(ops.linear(put(x), gated, tile=tile), wanted)
@@ -95,7 +95,7 @@ def test_rows_that_take_several_programs_as_on_a_gpu(cpu, put, gpus):
         assert same(ops.linear(put(x), ours), cpu.linear(x, theirs))
         assert same(ops.linear(ops.to_operand(put(x), put(norm), 1e-6), ours), cpu.linear(normed, theirs))
         assert same(ops.embed(put(np.array([10, 0])), ours), cpu.rounded(merged, INT16)[[10, 0]])
-        assert same(ops.swiglu(put(logits)), cpu.swiglu(logits, INT16))
+        assert same(ops.swiglu(put(logits)), cpu.swiglu(logits, "silu", INT16))
         assert same(log_softmax(put(logits)), cpu.log_softmax(logits))
 
 

@@ -112,7 +112,7 @@ def test_poison_in_the_page_that_stands_for_those_behind_a_window_is_not_seen(tm
     with small_engine(folder, dtype=dtype) as engine:
         engine.update_weights(overflowing(where))
         model, device, size = engine.model, engine.model.device, engine.model.page_size
-        cache, end = device.new_cache(model, 6), 2 * size + 1
+        cache, end = device.new_cache(model, 6, 6, 1), 2 * size + 1
         run(([POISON] * end, 0, [0, 1, 2]), (prompt(end), 0, [3, 4, 5]))
         expected = run(([7], end, [3, 4, 5]))
         assert run(([7], end, [0, 4, 5])) == expected

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -16,7 +16,7 @@ from trueroll.devices.edits import Array
 from trueroll.devices.sampler import Sampler
 from trueroll.host.model_files import ModelFiles
 from trueroll.host.resources import Room, available_memory
-from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors, Sharing
+from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
 
@@ -62,22 +62,17 @@ class Device(ABC):
 
     @abstractmethod
     def load(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        arithmetic: Arithmetic,
-        adapters: Adapters,
-        sharing: Sharing,
+        self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
     ) -> "Model":
-        """Pack the checkpoint, with the adapters merged. Weights that are not finite are refused."""
+        """Pack the base, with the adapter merged. Weights that are not finite are refused."""
 
     def kv_room(self, model: "Model", batched_tokens: int) -> Room:
         """The most that a KV cache may take, beside steps of this many tokens."""
         return available_memory()
 
     @abstractmethod
-    def new_cache(self, model: "Model", pages: int, window_pages: int | None = None, slots: int = 1) -> Cache:
-        """By default as many window pages as pages. A store that no layer uses takes no memory."""
+    def new_cache(self, model: "Model", pages: int, window_pages: int, slots: int) -> Cache:
+        """A store that no layer uses takes no memory."""
 
     def return_memory(self) -> None:  # noqa: B027 (the host's goes back by itself)
         """Let others have the memory of the caches that were dropped."""
@@ -139,7 +134,7 @@ class Model:
     def load(model: str | Path, arithmetic: Arithmetic, device: Device) -> "Model":
         """`model` may be a PEFT adapter, which is merged into the base that it names."""
         config = ModelConfig.load(model)
-        return _pack(device, config, arithmetic, *_open(ModelFiles(model), config))
+        return device.load(config, arithmetic, *_open(ModelFiles(model), config))
 
     def with_weights(self, source: str | Path | NamedTensors, adapters: Adapters | None = None) -> "Model":
         """The same architecture with a folder's weights, or with named arrays or torch tensors."""
@@ -149,25 +144,18 @@ class Model:
                 self.config.check_same(ModelConfig.from_dict(config, name=files.name), files.name)
             base, adapter = _open(files, self.config)
         else:
-            base, adapter = BaseWeights.in_memory(source), Adapter()
+            base, adapter = BaseWeights(Checkpoint.from_memory(source)), Adapter()
         if adapters and (adapter.factors or adapter.tensors):
             raise ModelError(f"{source} is an adapter already. Leave out `adapters`, or give its base.")
-        return _pack(
-            self.device, self.config, self.arithmetic, base, Adapter(adapters) if adapters else adapter
+        return self.device.load(
+            self.config, self.arithmetic, base, Adapter(adapters) if adapters else adapter
         )
 
     def with_adapter(self, adapter: Adapter) -> "Model":
         """Its base with this adapter, in place of any that it has. The two share what neither changes."""
         assert self.base
-        return _pack(self.device, self.config, self.arithmetic, self.base, adapter)
+        return self.device.load(self.config, self.arithmetic, self.base, adapter)
 
 
 def _open(files: ModelFiles, config: ModelConfig) -> tuple[BaseWeights, Adapter]:
     return BaseWeights(files.of_base()), Adapter.load(files, config) if files.is_adapter else Adapter()
-
-
-def _pack(
-    device: Device, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
-) -> Model:
-    checkpoint, sharing = base.open(adapter)
-    return replace(device.load(config, checkpoint, arithmetic, adapter.factors, sharing), base=base)

@@ -3,9 +3,9 @@
 Nothing is cached, since an optimiser may write to the weights at any time.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cache
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,52 +25,47 @@ class Source(NamedTuple):
     scale: float = 0.0
 
 
-class TensorKernels(ABC):
+@cache  # Never freed, as CUDA graphs point into it. A model has at most three.
+def column_indices(indices: tuple[int, ...], device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(indices, device=device)
+
+
+class TensorKernels(Protocol):
     """Results are float32, with the engine's bits, and have no gradient."""
 
     device: torch.device  # Where every tensor lies, in and out.
     backward_dtype: torch.dtype  # The backward pass's matmuls and attention run in this.
     head_tokens: int  # How many tokens the output layer takes at once.
 
-    @abstractmethod
     def merged(self, source: Source) -> Tensor:
         """The weight with its adapter, not yet rounded. With no adapter, it is the weight itself."""
 
-    @abstractmethod
     def rounded(self, rows: Tensor) -> Tensor:
         """A matrix's rows, as the engine looks them up."""
 
-    @abstractmethod
     def linear(self, x: Tensor, sources: Sequence[Source], add: Tensor | None) -> Tensor: ...
 
-    @abstractmethod
     def multiplier(self, weight: Tensor) -> Product:
         """Packs once, for many products. An output's bits do not depend on which other rows are there."""
 
-    @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
-    @abstractmethod
     def swiglu(self, x: Tensor, activation: str) -> Tensor: ...
 
-    @abstractmethod
     def gate(self, x: Tensor, gates: Tensor) -> Tensor: ...
 
-    @abstractmethod
     def route(self, logits: Tensor, spec: ExpertsSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each token's experts, in int32, and their weights: [tokens, per_token] each."""
 
-    @abstractmethod
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         """The weighted sum of each token's experts, whose stacked matrices are not yet rounded."""
 
-    @abstractmethod
     def gated_delta(
         self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
     ) -> Tensor:
         """`weights` are conv1d's, A_log, dt_bias and the norm's."""
 
-    @abstractmethod
     def attention(
         self,
         qkv: Tensor,
@@ -80,5 +75,4 @@ class TensorKernels(ABC):
         head_norms: Sequence[Tensor],
     ) -> Tensor: ...
 
-    @abstractmethod
     def log_softmax(self, z: Tensor) -> Tensor: ...

@@ -246,7 +246,7 @@ class Engine(Backend):
             raise RequestError("The engine's weights are asleep. Call wake_up first.")
         model, device = self._weights(lora_name).model, self.model.device
         pages = np.arange(len(tokens) // model.page_size + 1, dtype=np.int32)
-        cache = device.new_cache(model, len(pages))
+        cache = device.new_cache(model, len(pages), window_pages=len(pages), slots=1)
         for start in range(0, len(tokens), _LOGITS_CHUNK):
             fed = tokens[start : start + _LOGITS_CHUNK]
             rows = np.clip(start + len(fed) - len(request.prompt_ids) + 1, 0, len(fed))

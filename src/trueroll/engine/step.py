@@ -67,9 +67,8 @@ class ModelRunner:
 
     def take_cache(self) -> Cache:
         if self._cache is None:
-            others = {"window_pages": self.scheduler.windows, "slots": self.scheduler.slots}
-            sizes = {name: pool.count for name, pool in others.items() if pool}
-            self._cache = self._device.new_cache(self.model, self.scheduler.pool.count, **sizes)
+            pools = self.scheduler.pool, self.scheduler.windows, self.scheduler.slots
+            self._cache = self._device.new_cache(self.model, *(pool.count if pool else 1 for pool in pools))
         return self._cache
 
     def kv_tokens(self) -> tuple[int, int]:

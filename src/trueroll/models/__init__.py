@@ -2,8 +2,6 @@
 
 from trueroll.models.checkpoint import Adapters, Checkpoint, NamedTensors
 from trueroll.models.config import ModelConfig
-from trueroll.models.fingerprint import Fingerprint
-from trueroll.models.sharing import Sharing
 from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
 
 __all__ = [
@@ -12,10 +10,8 @@ __all__ = [
     "Checkpoint",
     "DeltaSpec",
     "ExpertsSpec",
-    "Fingerprint",
     "LayerSpec",
     "MlpSpec",
     "ModelConfig",
     "NamedTensors",
-    "Sharing",
 ]

@@ -1,12 +1,10 @@
 """The weights that adapters are merged into."""
 
-from typing import Self
+from typing import Any
 
 from trueroll.core import ModelError
 from trueroll.host.model_files import ModelFiles
-from trueroll.models.adapter import Adapter
-from trueroll.models.checkpoint import Checkpoint, NamedTensors
-from trueroll.models.sharing import Sharing
+from trueroll.models.checkpoint import Checkpoint
 
 
 class BaseWeights:
@@ -15,25 +13,15 @@ class BaseWeights:
     def __init__(self, source: ModelFiles | Checkpoint) -> None:
         self._source: ModelFiles | Checkpoint | None = source
         self._stamp: object = None
-        self._packed = Sharing().packed
-
-    @classmethod
-    def in_memory(cls, tensors: NamedTensors) -> Self:
-        return cls(Checkpoint.from_memory(tensors))
-
-    def open(self, adapter: Adapter) -> tuple[Checkpoint, Sharing]:
-        """What to pack for this adapter, before its factors are merged."""
-        checkpoint = self._checkpoint()
-        if adapter.tensors:
-            checkpoint = checkpoint.with_tensors(adapter.tensors)
-        return checkpoint, Sharing(frozenset((*adapter.factors, *adapter.tensors)), self._packed)
+        # For `Packer`, by the tensors that each stacks: the matrices that no adapter has changed.
+        self.shared_matrices: dict[tuple[str, ...], Any] = {}
 
     def drop_tensors(self) -> None:
         """Those in memory are their sender's, who goes on changing them."""
         if isinstance(self._source, Checkpoint):
             self._source = None
 
-    def _checkpoint(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         source, remedy = self._source, "Update the weights from a folder, and load the adapter again."
         if source is None:
             raise ModelError(f"The base weights came as tensors, which the engine does not keep. {remedy}")

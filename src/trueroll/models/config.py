@@ -68,7 +68,7 @@ class ModelConfig(Architecture):
         places = (read, whole, Settings(generation or {}, name))
         eos = dict.fromkeys(token for settings in places for token in settings.ids("eos_token_id"))
         return cls(
-            **vars(architecture),
+            **{setting.name: getattr(architecture, setting.name) for setting in fields(architecture)},
             model_type=model_type,
             vocab_size=vocab_size,
             hidden_size=read.hidden,

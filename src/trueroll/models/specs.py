@@ -1,6 +1,7 @@
 """What a model computes, as data. Each default is Llama's, and stays out of the fingerprint."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 
@@ -89,7 +90,7 @@ class Architecture:
     def num_hidden_layers(self) -> int:
         return len(self.layers)
 
-    @property
+    @cached_property
     def attention_layers(self) -> dict[int, AttentionSpec]:
         """The layers that keep KV, by index."""
         specs = enumerate(layer.attention for layer in self.layers)
@@ -99,13 +100,13 @@ class Architecture:
         """Those that share a store of the cache, in the order of their places in it."""
         return [index for index, spec in self.attention_layers.items() if (spec.window > 0) == windowed]
 
-    @property
+    @cached_property
     def delta_layers(self) -> dict[int, DeltaSpec]:
         """The layers that keep a state. Their specs are equal."""
         specs = enumerate(layer.attention for layer in self.layers)
         return {index: spec for index, spec in specs if isinstance(spec, DeltaSpec)}
 
-    @property
+    @cached_property
     def expert_layers(self) -> dict[int, ExpertsSpec]:
         """The layers that route. Their specs are equal."""
         specs = enumerate(layer.mlp for layer in self.layers)

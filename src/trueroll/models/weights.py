@@ -36,6 +36,10 @@ def projections(layer: str, spec: AttentionSpec | DeltaSpec | MlpSpec) -> list[s
     return [f"{layer}.{spec.module}.{part}_proj" for part in (["gate_up"] if spec.fused else ["gate", "up"])]
 
 
+def bias_of(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.bias"
+
+
 def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
     """Whether a matmul reads it: a matrix, or one for each expert. The rest is held in float32."""
     return len(shape) > 1 and not name.endswith(".conv1d.weight")

@@ -6,7 +6,7 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from trueroll.devices.tensor_kernels import Source, TensorKernels
+from trueroll.devices.tensor_kernels import Source, TensorKernels, column_indices
 from trueroll.models import ModelConfig
 from trueroll.models.weights import DELTA_WEIGHTS
 from trueroll.train.attention import attend
@@ -35,7 +35,6 @@ class AutogradOps:
         self._token_ids, self._padding_id = batch.input_ids.flatten()[real], padding_id
         self._outputs = (real.cumsum(0) - 1)[sampled(batch) - 1]
         self._sequences = Sequences(batch.lengths.tolist(), kernels.device)
-        self._columns: dict[tuple[int, ...], Tensor] = {}
         self.router_logits = router_logits
 
     def embed(self, table: str) -> Tensor:
@@ -90,9 +89,7 @@ class AutogradOps:
         return x[self._outputs]
 
     def columns(self, x: Tensor, indices: tuple[int, ...]) -> Tensor:
-        if indices not in self._columns:
-            self._columns[indices] = torch.tensor(indices, device=x.device)
-        return x.index_select(1, self._columns[indices])
+        return x.index_select(1, column_indices(indices, x.device))
 
     def concat(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, 1)

@@ -9,7 +9,7 @@ from trueroll.core import ModelError
 from trueroll.devices.tensor_kernels import Source
 from trueroll.models import ModelConfig
 from trueroll.models.expert_lora import split_by_expert, version_transposes
-from trueroll.models.weights import EMBEDDING, weight_shapes
+from trueroll.models.weights import EMBEDDING, bias_of, weight_shapes
 
 
 def base_of(model: Any) -> Any:
@@ -53,10 +53,6 @@ def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
         if source.weight.shape != shapes[name] or (source.bias is None) == (bias_of(name) in shapes):
             _refuse(f"has a {name.removesuffix('.weight')} that differs from its config", "Repair the config")
     return sources
-
-
-def bias_of(name: str) -> str:
-    return f"{name.removesuffix('.weight')}.bias"
 
 
 def device_of(sources: dict[str, Source]) -> torch.device:

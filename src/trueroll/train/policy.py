@@ -18,13 +18,13 @@ from trueroll.devices.cpu.tensor_kernels import CpuKernels
 from trueroll.devices.selftest import require_exact
 from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig, decoder
-from trueroll.models.weights import output_layer
+from trueroll.models.weights import bias_of, output_layer
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.functions import LogSoftmax, Weight
 from trueroll.train.head import HeadOps, Scores, score
 from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps
-from trueroll.train.parameters import base_of, bias_of, device_of, padding_id, sources_of, text_model
+from trueroll.train.parameters import base_of, device_of, padding_id, sources_of, text_model
 from trueroll.train.shards import class_name, reshard, whole
 
 if TYPE_CHECKING:

@@ -73,7 +73,7 @@ def test_float32_flushes_denormals_and_gives_the_thread_its_mode_back(kernels):
 def test_row_kernels_match_the_reference(kernels, width):
     x, weight = normal(0, 90, width) * F32(20), normal(1, width)
     assert same_bits(kernels.rms_norm(x, weight, 1e-5, FLOAT32), reference.rms_norm(x, weight, 1e-5))
-    assert same_bits(kernels.swiglu(np.hstack([x, x[::-1]]), FLOAT32), reference.swiglu(x, x[::-1]))
+    assert same_bits(kernels.swiglu(np.hstack([x, x[::-1]]), "silu", FLOAT32), reference.swiglu(x, x[::-1]))
     assert same_bits(kernels.rounded(x, BFLOAT16), reference.round_bf16(x))
 
 

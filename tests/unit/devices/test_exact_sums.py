@@ -78,7 +78,7 @@ def test_denormals_are_kept(kernels):
 def test_row_kernels_match_the_reference(kernels, width):
     x, weight = np.vstack([uneven(0, 20, width), np.ones((1, width), F32)]), normal(1, width)
     assert same_bits(kernels.rms_norm(x, weight, 1e-5, INT16), reference.rms_norm(x, weight, 1e-5))
-    assert same_bits(kernels.swiglu(np.hstack([x, x[::-1]]), INT16), chains.swiglu(x, x[::-1]))
+    assert same_bits(kernels.swiglu(np.hstack([x, x[::-1]]), "silu", INT16), chains.swiglu(x, x[::-1]))
 
 
 @pytest.mark.parametrize(

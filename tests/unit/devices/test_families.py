@@ -61,7 +61,7 @@ def test_a_family_gives_the_references_logits_and_routing(family, arithmetic):
 )
 def test_slots_and_routing_are_checked_at_the_boundary(change):
     model = Model.load(family_folder("qwen3_next"), INT16, device := CpuDevice(Kernels(1)))
-    cache = device.new_cache(model, 3, slots=2)
+    cache = device.new_cache(model, 3, window_pages=3, slots=2)
     batch = batch_of(0, 2, routing_for(model.config, 2))
     device.forward(model, cache, batch)
     with pytest.raises(ValueError, match=r"slot|routing"):

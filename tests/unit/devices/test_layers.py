@@ -33,7 +33,7 @@ def arithmetic(request):
 
 def test_gelu_and_gates_match_the_reference(kernels, arithmetic):
     x, t = normal(0, 9, 37), normal(1, 9, 37) * np.exp(normal(2, 9, 37) * 2)
-    assert same_bits(kernels.swiglu(np.hstack([t, x]), arithmetic, "gelu"), chains.swiglu(t, x, "gelu"))
+    assert same_bits(kernels.swiglu(np.hstack([t, x]), "gelu", arithmetic), chains.swiglu(t, x, "gelu"))
     for gates in (t, t[:, :1].copy()):
         assert same_bits(kernels.gate(x, gates, arithmetic), chains.times_sigmoid(x, gates))
     assert np.isnan(kernels.gate(x[:1, :3].copy(), np.array([FAULTS], F32), arithmetic)).all()

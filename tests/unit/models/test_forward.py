@@ -46,7 +46,7 @@ def step(model, cache, *sequences):
 
 def whole(model, ids):
     pages = -(-len(ids) // model.page_size)
-    return step(model, model.device.new_cache(model, pages), (ids, 0, len(ids), range(pages)))
+    return step(model, model.device.new_cache(model, pages, pages, 1), (ids, 0, len(ids), range(pages)))
 
 
 def our_logprobs(folder, dtype, ids):
@@ -101,7 +101,7 @@ def test_shared_pages_chunks_and_stale_slots_leave_no_trace(tiny_model, dtype, i
     expected = np.stack([whole(plain, prompt + tail)[len(prompt) :] for tail in tails])
 
     model = load(tiny_model, dtype, Kernels(3, isa))
-    cache = model.device.new_cache(model, 32)
+    cache = model.device.new_cache(model, 32, 32, 1)
     step(model, cache, (rng.integers(0, 203, 32 * model.page_size), 0, 0, range(32)))
     for start in range(0, len(prompt), 7):
         step(model, cache, (prompt[start : start + 7], start, 0, [9, 4, 0]))
@@ -130,4 +130,4 @@ def test_shared_pages_chunks_and_stale_slots_leave_no_trace(tiny_model, dtype, i
 def test_indices_are_checked_at_the_boundary(tiny_model, sequence):
     model = load(tiny_model, "bfloat16", Kernels(1))
     with pytest.raises(ValueError, match=r"out of|outside|too short|more outputs"):
-        step(model, model.device.new_cache(model, 2), sequence)
+        step(model, model.device.new_cache(model, 2, 2, 1), sequence)

@@ -9,10 +9,12 @@ from trueroll.devices.base import Batch, Cache, Device, Floats, Model
 from trueroll.devices.cpu.cache import CpuCache
 from trueroll.devices.cpu.kernels import Kernels, check_heads, page_size
 from trueroll.devices.cpu.layers import Matrix
-from trueroll.devices.cpu.packing import Packer
+from trueroll.devices.cpu.packing import CpuPacker
 from trueroll.devices.cpu.program import build_program
 from trueroll.devices.sampler import Sampler
-from trueroll.models import Adapters, Checkpoint, ModelConfig, Sharing
+from trueroll.models import ModelConfig
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
 from trueroll.models.weights import output_layer
 
 
@@ -26,16 +28,9 @@ class CpuDevice(Device):
         self.kernels = kernels
         self.sampler = Sampler(kernels)
 
-    def load(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        arithmetic: Arithmetic,
-        adapters: Adapters,
-        sharing: Sharing,
-    ) -> Model:
+    def load(self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter) -> Model:
         check_heads(config, arithmetic)
-        weights = Packer(checkpoint, config, arithmetic, self.kernels, adapters, sharing)
+        weights = CpuPacker(config, base, adapter, arithmetic, self.kernels)
         # First, while little else is in memory: it is the largest tensor.
         head = weights.matrix(output_layer(config))
         program = build_program(config, weights, arithmetic, self.kernels)
@@ -50,10 +45,10 @@ class CpuDevice(Device):
             window_bytes_per_token=smallest.window.page_bytes // page,
             state_bytes=smallest.states.slot_bytes,
             packed=_Packed(program, head),
+            base=base,
         )
 
-    def new_cache(self, model: Model, pages: int, window_pages: int | None = None, slots: int = 1) -> Cache:
-        window_pages = pages if window_pages is None else window_pages
+    def new_cache(self, model: Model, pages: int, window_pages: int, slots: int) -> Cache:
         return CpuCache(model.config, model.arithmetic, pages, window_pages, slots)
 
     def forward(self, model: Model, cache: Cache, batch: Batch) -> Floats:

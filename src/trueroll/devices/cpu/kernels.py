@@ -131,10 +131,10 @@ class Kernels:
 
     def rms_norm(self, x: Floats, weight: Floats, eps: float, arithmetic: Arithmetic) -> Floats:
         y = np.empty(x.shape, np.float32)
-        self.context.rms_norm(native_dtype(arithmetic), x, weight, eps, y)
+        self.context.rms_norm(native_dtype(arithmetic), x, self.vector(weight, arithmetic), eps, y)
         return y
 
-    def swiglu(self, x: Floats, arithmetic: Arithmetic, activation: str = "silu") -> Floats:
+    def swiglu(self, x: Floats, activation: str, arithmetic: Arithmetic) -> Floats:
         """activation(gate) * up, where a row of x holds its gates and then its ups."""
         y = np.empty((len(x), x.shape[1] // 2), np.float32)
         self.context.swiglu(native_dtype(arithmetic), native.Activation[activation], x, y)
@@ -150,6 +150,7 @@ class Kernels:
         self, logits: Floats, spec: ExpertsSpec, bias: Floats | None, arithmetic: Arithmetic
     ) -> tuple[Ints, Floats]:
         """Each token's experts, by ascending id, and their weights: NaN if a logit is not finite."""
+        bias = None if bias is None else self.vector(bias, arithmetic)
         ids, weights = self.context.route(native_dtype(arithmetic), layers.router(spec, bias), logits)
         return ids.reshape(-1, spec.per_token), weights.reshape(-1, spec.per_token)
 
@@ -188,7 +189,7 @@ class Kernels:
         """Over whole sequences that lie end to end. `weights` are conv1d's, A_log, dt_bias and the norm's."""
         counts, slots = np.asarray(lengths, np.int32), np.arange(len(lengths), dtype=np.int32)
         states = native.States(len(slots), 1, layers.delta_shape(spec).state_floats)
-        layer = layers.delta(config, spec, 0, weights)
+        layer = layers.delta(config, spec, 0, [self.vector(weight, arithmetic) for weight in weights])
         y = np.empty((len(x), spec.output_width), np.float32)
         self.context.gated_delta(
             native_dtype(arithmetic), x, np.zeros_like(counts), counts, slots, states, layer, y
@@ -212,7 +213,7 @@ class Kernels:
         used = -(-counts // page_size(arithmetic))
         pages = ((np.cumsum(used) - used)[:, None] + np.arange(used.max())).astype(np.int32)
         cache = kv_store(config, arithmetic, int(used.sum()), layers=1)
-        layer = layers.attention(config, spec, 0, head_norms)
+        layer = layers.attention(config, spec, 0, [self.vector(norm, arithmetic) for norm in head_norms])
         y = np.empty((len(qkv), config.num_attention_heads * config.head_dim), np.float32)
         self.context.attention(qkv.copy(), np.zeros_like(counts), counts, pages, cache, layer, y)
         return y

@@ -1,6 +1,5 @@
-"""A checkpoint's tensors as the kernels hold them."""
+"""A checkpoint's tensors as the C++ core holds them."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,77 +8,53 @@ from numpy.typing import NDArray
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels, weight_memory
-from trueroll.devices.cpu.layers import Matrix
+from trueroll.devices.packing import Checks, Names, Packer
 from trueroll.host.resources import require_memory
-from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing
-from trueroll.models.checkpoint import as_array, check_adapters
-from trueroll.models.weights import is_matrix, weight_shapes
+from trueroll.models import ModelConfig
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
+from trueroll.models.checkpoint import as_array
+from trueroll.models.weights import is_matrix
 
 
-class Packer:
-    """Packs each tensor when the forward pass first asks for it, and adds it to the fingerprint."""
+class CpuPacker(Packer):
+    """Stacked experts become a list, with a matrix for each expert."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
         config: ModelConfig,
+        base: BaseWeights,
+        adapter: Adapter,
         arithmetic: Arithmetic,
         kernels: Kernels,
-        adapters: Adapters,
-        sharing: Sharing,
     ) -> None:
-        checkpoint.check(config)
-        check_adapters(adapters, config)
-        require_memory(checkpoint.held_bytes(config, arithmetic, sharing.reused()), "the weights")
-        self.fingerprint = Fingerprint(config, checkpoint.name)
-        self._checkpoint, self._adapters, self._sharing = checkpoint, adapters, sharing
+        super().__init__(config, base, adapter)
+        reused = {name for names in self._shared_matrices if self._is_shared(names) for name in names}
+        require_memory(self._checkpoint.held_bytes(config, arithmetic, reused), "the weights")
         self._arithmetic, self._kernels = arithmetic, kernels
-        self._shapes = weight_shapes(config)
-        self._matrices: dict[tuple[str, ...], Matrix] = {}
-        self._memory = weight_memory(
-            [shape for name, shape in self._shapes.items() if is_matrix(name, shape)], arithmetic
-        )
+        matrix_shapes = [shape for name, shape in self._shapes.items() if is_matrix(name, shape)]
+        self._memory = weight_memory(matrix_shapes, arithmetic)
 
-    def matrix(self, *modules: str, gated: bool = False) -> Matrix:
-        if modules not in self._matrices:
-            pack = partial(self._pack, modules, gated)
-            self._matrices[modules] = self._sharing.matrix(modules, self.fingerprint, pack)
-        return self._matrices[modules]
+    def _copy_vector(self, name: str) -> Floats:
+        return self._kernels.vector(self._checkpoint.read(name), self._arithmetic)
 
-    def experts(self, module: str) -> tuple[list[Matrix], list[Matrix]]:
-        """Each expert's gate_up_proj, and each one's down_proj."""
-
-        def stack(name: str, gated: bool) -> list[Matrix]:
-            return self._sharing.matrix(name, self.fingerprint, partial(self._pack_experts, name, gated))
-
-        return stack(f"{module}.gate_up_proj", gated=True), stack(f"{module}.down_proj", gated=False)
-
-    def _pack(self, modules: tuple[str, ...], gated: bool) -> Matrix:
-        names = [f"{module}.weight" for module in modules]
-        biases = [self.vector(m, "bias") if f"{m}.bias" in self._shapes else None for m in modules]
+    def _pack(self, names: Names, biases: list[Floats | None], gated: bool) -> tuple[Any, Checks]:
+        if len(self._shapes[names[0]]) == 3:
+            return self._pack_experts(names[0], gated)
         parts = [self._merged(name, self._checkpoint.read(name)) for name in names]
         matrix = self._kernels.pack(parts, self._arithmetic, biases, gated=gated, memory=self._memory)
-        for name, checksums, finite in zip(names, matrix.checksums, matrix.finite, strict=True):
-            self.fingerprint.add(name, checksums, finite)
-        return matrix
+        return matrix, list(zip(matrix.checksums, matrix.finite, strict=True))
 
-    def _pack_experts(self, name: str, gated: bool) -> list[Matrix]:
+    def _pack_experts(self, name: str, gated: bool) -> tuple[Any, Checks]:
         matrices = []
         for expert, weight in enumerate(self._checkpoint.experts(name)):
             merged = self._merged(name, as_array(weight), expert)
             matrices.append(self._kernels.pack([merged], self._arithmetic, gated=gated, memory=self._memory))
         checksums = np.concatenate([matrix.checksums[0] for matrix in matrices])
-        self.fingerprint.add(name, checksums, all(matrix.finite[0] for matrix in matrices))
-        return matrices
-
-    def vector(self, module: str, kind: str = "weight") -> Floats:
-        name = f"{module}.{kind}"
-        values = self._kernels.vector(self._checkpoint.read(name), self._arithmetic)
-        self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
-        return values
+        return matrices, [(checksums, all(matrix.finite[0] for matrix in matrices))]
 
     def _merged(self, name: str, weight: NDArray[Any], *expert: int) -> NDArray[Any]:
-        if name not in self._adapters:
+        if name not in self._factors:
             return weight
-        a, b, scale = self._adapters[name]
+        a, b, scale = self._factors[name]
         return self._kernels.merge_lora(weight, as_array(a)[expert], as_array(b)[expert], scale)

@@ -6,11 +6,10 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.devices.base import Floats
 from trueroll.devices.cpu import layers
 from trueroll.devices.cpu.kernels import Kernels
 from trueroll.devices.cpu.layers import native, native_dtype
-from trueroll.devices.cpu.packing import Packer
+from trueroll.devices.packing import Packer
 from trueroll.models import ModelConfig, decoder
 from trueroll.models.weights import DELTA_WEIGHTS
 
@@ -18,7 +17,7 @@ from trueroll.models.weights import DELTA_WEIGHTS
 def build_program(config: ModelConfig, weights: Packer, arithmetic: Arithmetic, kernels: Kernels) -> Any:
     program = native.Program(kernels.context, native_dtype(arithmetic))
     builder = _ProgramBuilder(program, config, weights)
-    builder.finish(decoder.forward(builder, config))
+    program.finish(builder.rows(decoder.forward(builder, config)))
     return program
 
 
@@ -31,11 +30,11 @@ class _Buffers:
     """Hands out the lowest number that no value holds any more, so that each layer reuses the last one's."""
 
     def __init__(self) -> None:
-        self._held: WeakValueDictionary[int, _Buffer] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[int, _Buffer] = WeakValueDictionary()
 
     def take(self) -> _Buffer:
-        buffer = _Buffer(next(number for number in count() if number not in self._held))
-        self._held[buffer.number] = buffer
+        buffer = _Buffer(next(number for number in count() if number not in self._in_use))
+        self._in_use[buffer.number] = buffer
         return buffer
 
 
@@ -54,13 +53,14 @@ class _ProgramBuilder:
 
     def __init__(self, program: Any, config: ModelConfig, weights: Packer) -> None:
         self._program, self._config, self._weights = program, config, weights
+        self._eps = config.rms_norm_eps
         self._row_buffers, self._operand_buffers = _Buffers(), _Buffers()
 
     def embed(self, table: str) -> _Value:
         return self._call(self._program.embed, self._weights.matrix(table).packed)
 
     def rms_norm(self, x: _Value, norm: str) -> _Value:
-        return _Value(norm=(x, self._norm_weight(norm).tolist()))
+        return _Value(norm=(x, self._weights.norm(norm).tolist()))
 
     def linear(self, x: _Value, *projections: str, add: _Value | None = None) -> _Value:
         operand, matrix = self._operand(x), self._weights.matrix(*projections).packed
@@ -79,22 +79,22 @@ class _ProgramBuilder:
     ) -> _Value:
         spec = self._config.attention_layers[layer]
         place = self._config.kv_layers(windowed=spec.window > 0).index(layer)
-        norms = [self._norm_weight(norm) for norm in head_norms or ()]
+        norms = [self._weights.norm(norm) for norm in head_norms or ()]
         rotated = self._overwrite(qkv)
         attention = layers.attention(self._config, spec, place, norms)
         return self._call(self._program.attention, rotated.number, attention, outputs_only)
 
     def gated_delta(self, x: _Value, layer: int, module: str) -> _Value:
         specs = self._config.delta_layers
-        weights = [self._weights.vector(module, name) for name in DELTA_WEIGHTS]
+        weights = [self._weights.vector(f"{module}.{name}") for name in DELTA_WEIGHTS]
         delta = layers.delta(self._config, specs[layer], list(specs).index(layer), weights)
-        return self._call(self._program.gated_delta, self._rows(x), delta)
+        return self._call(self._program.gated_delta, self.rows(x), delta)
 
     def experts(self, x: _Value, layer: int, router: str, experts: str) -> _Value:
         spec, logits = self._config.expert_layers[layer], self.linear(x, router)
-        bias = self._weights.vector(router, "e_score_correction_bias") if spec.sigmoid else None
-        inputs = (self._operand(x), self._rows(logits))
-        matrices = layers.experts(*self._weights.experts(experts))
+        bias = self._weights.vector(f"{router}.e_score_correction_bias")
+        inputs = (self._operand(x), self.rows(logits))
+        matrices = layers.experts(*self._weights.expert_matrices(experts))
         return self._call(self._program.experts, *inputs, layers.router(spec, bias), matrices)
 
     def outputs(self, x: _Value) -> _Value:
@@ -103,22 +103,19 @@ class _ProgramBuilder:
         return _Value(y)
 
     def columns(self, x: _Value, indices: decoder.Columns) -> _Value:
-        return self._call(self._program.columns, self._rows(x), indices)
+        return self._call(self._program.columns, self.rows(x), indices)
 
     def concat(self, *parts: _Value) -> _Value:
-        return self._call(self._program.concat, [self._rows(part) for part in parts])
+        return self._call(self._program.concat, [self.rows(part) for part in parts])
 
     def scale(self, x: _Value, factor: float) -> _Value:
-        return self._call(self._program.scale, self._rows(x), factor)
+        return self._call(self._program.scale, self.rows(x), factor)
 
     def add(self, x: _Value, y: _Value) -> _Value:
-        return self._call(self._program.add, self._rows(x), self._rows(y))
+        return self._call(self._program.add, self.rows(x), self.rows(y))
 
     def gate(self, x: _Value, gates: _Value) -> _Value:
-        return self._call(self._program.gate, self._rows(x), self._rows(gates))
-
-    def finish(self, x: _Value) -> None:
-        self._program.finish(self._rows(x))
+        return self._call(self._program.gate, self.rows(x), self.rows(gates))
 
     def _call(self, op: Any, *arguments: Any) -> _Value:
         """For an op whose last argument is a buffer of its own."""
@@ -126,10 +123,10 @@ class _ProgramBuilder:
         op(*arguments, y.number)
         return _Value(y)
 
-    def _rows(self, x: _Value) -> int:
+    def rows(self, x: _Value) -> int:
         if x.norm:
             source, weight = x.norm
-            x.rows = self._call(self._program.rms_norm, self._rows(source), weight, self._eps).rows
+            x.rows = self._call(self._program.rms_norm, self.rows(source), weight, self._eps).rows
             x.norm = None
         assert x.rows, "the forward pass reads a value that was overwritten, or that only a matmul can read"
         return x.rows.number
@@ -138,20 +135,12 @@ class _ProgramBuilder:
         if x.operand is None:
             source, weight = x.norm or (x, [])
             x.operand = self._operand_buffers.take()
-            self._program.operand(self._rows(source), weight, self._eps, x.operand.number)
+            self._program.operand(self.rows(source), weight, self._eps, x.operand.number)
         return x.operand.number
 
     def _overwrite(self, x: _Value) -> _Buffer:
         """Takes x's rows from it, for an op that works in place."""
-        self._rows(x)
+        self.rows(x)
         buffer, x.rows = x.rows, None
         assert buffer
         return buffer
-
-    def _norm_weight(self, norm: str) -> Floats:
-        weight = self._weights.vector(norm)
-        return weight + 1 if self._config.centered_norms else weight
-
-    @property
-    def _eps(self) -> float:
-        return self._config.rms_norm_eps

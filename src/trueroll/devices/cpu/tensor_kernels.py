@@ -1,22 +1,43 @@
 """`TensorKernels` on the CPU. The C++ core reads the tensors through NumPy views."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels
 from trueroll.devices.cpu.layers import Matrix
 from trueroll.devices.tensor_kernels import Product, Source, TensorKernels
-from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 from trueroll.models.checkpoint import as_array
+
+
+def _on_tensors(kernel: Callable[..., Any]) -> Any:
+    """A method of `Kernels`, as a method of `CpuKernels` that takes and gives tensors."""
+
+    def method(self: "CpuKernels", *arguments: Any) -> Any:
+        arrays = tree_map_only(Tensor, lambda tensor: np.ascontiguousarray(as_array(tensor)), arguments)
+        return tree_map(torch.from_numpy, kernel(self._kernels, *arrays, self._arithmetic))
+
+    return method
 
 
 class CpuKernels(TensorKernels):
     device, backward_dtype, head_tokens = torch.device("cpu"), torch.float32, 128
+
+    rounded = _on_tensors(Kernels.rounded)
+    rms_norm = _on_tensors(Kernels.rms_norm)
+    swiglu = _on_tensors(Kernels.swiglu)
+    gate = _on_tensors(Kernels.gate)
+    route = _on_tensors(Kernels.route)
+    experts = _on_tensors(Kernels.experts)
+    gated_delta = _on_tensors(Kernels.gated_delta)
+    attention = _on_tensors(Kernels.attention)
 
     def __init__(self, kernels: Kernels, arithmetic: Arithmetic) -> None:
         self._kernels, self._arithmetic = kernels, arithmetic
@@ -32,9 +53,6 @@ class CpuKernels(TensorKernels):
             merged[expert] = self._kernels.merge_lora(weight[expert], a[expert], b[expert], source.scale)
         return torch.from_numpy(merged)
 
-    def rounded(self, rows: Tensor) -> Tensor:
-        return torch.from_numpy(self._kernels.rounded(as_array(rows), self._arithmetic))
-
     def linear(self, x: Tensor, sources: Sequence[Source], add: Tensor | None) -> Tensor:
         y = self._kernels.linear(_floats(x), self._pack(sources))
         if add is not None:
@@ -45,55 +63,13 @@ class CpuKernels(TensorKernels):
         matrix = self._pack([Source(weight)])
         return lambda x: torch.from_numpy(self._kernels.linear(_floats(x), matrix))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y = self._kernels.rms_norm(_floats(x), self._vector(weight), eps, self._arithmetic)
-        return torch.from_numpy(y)
-
-    def swiglu(self, x: Tensor, activation: str) -> Tensor:
-        return torch.from_numpy(self._kernels.swiglu(_floats(x), self._arithmetic, activation))
-
-    def gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return torch.from_numpy(self._kernels.gate(_floats(x), _floats(gates), self._arithmetic))
-
-    def route(self, logits: Tensor, spec: ExpertsSpec, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        vector = None if bias is None else self._vector(bias)
-        ids, weights = self._kernels.route(_floats(logits), spec, vector, self._arithmetic)
-        return torch.from_numpy(ids), torch.from_numpy(weights)
-
-    def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        y = self._kernels.experts(
-            _floats(x), as_array(ids), _floats(weights), as_array(gate_up), as_array(down), self._arithmetic
-        )
-        return torch.from_numpy(y)
-
-    def gated_delta(
-        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
-    ) -> Tensor:
-        vectors = [self._vector(weight) for weight in weights]
-        y = self._kernels.gated_delta(_floats(x), lengths, config, spec, vectors, self._arithmetic)
-        return torch.from_numpy(y)
-
-    def attention(
-        self,
-        qkv: Tensor,
-        lengths: list[int],
-        config: ModelConfig,
-        spec: AttentionSpec,
-        head_norms: Sequence[Tensor],
-    ) -> Tensor:
-        vectors = [self._vector(norm) for norm in head_norms]
-        y = self._kernels.attention(_floats(qkv), lengths, config, spec, vectors, self._arithmetic)
-        return torch.from_numpy(y)
-
     def log_softmax(self, z: Tensor) -> Tensor:
         return torch.from_numpy(self._kernels.log_softmax(_floats(z)))
 
-    def _vector(self, values: Tensor) -> Floats:
-        return self._kernels.vector(as_array(values), self._arithmetic)
-
     def _pack(self, sources: Sequence[Source]) -> Matrix:
         parts = [as_array(self.merged(source)) for source in sources]
-        biases = [None if source.bias is None else self._vector(source.bias) for source in sources]
+        vector = partial(self._kernels.vector, arithmetic=self._arithmetic)
+        biases = [None if source.bias is None else vector(as_array(source.bias)) for source in sources]
         return self._kernels.pack(parts, self._arithmetic, biases)
 
 

@@ -65,10 +65,10 @@ class Stores:
         self, config: ModelConfig, pages: int, window_pages: int, slots: int, device: torch.device
     ) -> None:
         full, windowed = config.kv_layers(windowed=False), config.kv_layers(windowed=True)
-        self.full = PagedKv(config, len(full), pages, device)
-        self.window = PagedKv(config, len(windowed), window_pages, device)
+        self.pages = PagedKv(config, len(full), pages, device)
+        self.window_pages = PagedKv(config, len(windowed), window_pages, device)
         self.slots = States(list(config.delta_layers.values()), slots, device)
-        self.kv = dict(zip(full + windowed, self.full.layers + self.window.layers, strict=True))
+        self.kv = dict(zip(full + windowed, self.pages.layers + self.window_pages.layers, strict=True))
         self.states = dict(zip(config.delta_layers, self.slots.layers, strict=True))
 
 

@@ -19,13 +19,14 @@ from trueroll.devices.cuda.forward import forward
 from trueroll.devices.cuda.graphs import RECORDING, Graphs, padded_size
 from trueroll.devices.cuda.launch import INTERPRETED, default_stream
 from trueroll.devices.cuda.layout import MAX_SPLIT, PAGE, Layout, lay_out
-from trueroll.devices.cuda.packing import pack_weights
+from trueroll.devices.cuda.packing import CudaPacker
 from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
 from trueroll.devices.draws import DrawBatch, Draws
 from trueroll.host.resources import DeviceMemoryError, Room, megabytes
-from trueroll.models import Adapters, Checkpoint, DeltaSpec, LayerSpec, MlpSpec, ModelConfig, Sharing
-from trueroll.models.checkpoint import check_adapters
+from trueroll.models import DeltaSpec, LayerSpec, MlpSpec, ModelConfig, decoder
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
 from trueroll.models.weights import output_layer, weight_shapes
 
 
@@ -36,10 +37,7 @@ class CudaCache:
         self.stores, self.graphs = stores, Graphs(config, stores, device)
 
     def copy(self, store: Store, source: int, target: int) -> None:
-        if store == "slots":
-            self.stores.slots.copy(source, target)
-        else:
-            (self.stores.full if store == "pages" else self.stores.window).copy(source, target)
+        getattr(self.stores, store).copy(source, target)
 
 
 class CudaDevice(Device):
@@ -55,33 +53,27 @@ class CudaDevice(Device):
         self.sampler = CudaSampler(kernels, self.torch_device)
         self.return_memory()  # That of an earlier engine which failed, or was dropped without being closed.
 
-    def load(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        arithmetic: Arithmetic,
-        adapters: Adapters,
-        sharing: Sharing,
-    ) -> Model:
+    def load(self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter) -> Model:
         if arithmetic != INT16:
             raise refusal("dtype", arithmetic.dtype, "int16 on a GPU; the others run with --device cpu")
         check_heads(config, arithmetic)
-        checkpoint.check(config)
-        check_adapters(adapters, config)
         if not INTERPRETED:  # The caller may still be writing the tensors, on a stream of its own.
             torch.cuda.current_stream(self.torch_device).synchronize()
         with self._working("packing the weights"):
-            weights, fingerprint = pack_weights(config, checkpoint, adapters, self.torch_device, sharing)
+            packer = CudaPacker(config, base, adapter, self.torch_device)
+            packer.linear(None, output_layer(config))  # First, while there is most room: it is the largest.
+            decoder.forward(packer, config)
         return Model(
             config=config,
             arithmetic=arithmetic,
             device=self,
-            fingerprint=fingerprint,
+            fingerprint=packer.fingerprint.hexdigest(),
             page_size=PAGE,
             kv_bytes_per_token=kv_bytes_per_token(config, windowed=False),
             window_bytes_per_token=kv_bytes_per_token(config, windowed=True),
             state_bytes=4 * sum(spec.state_floats for spec in config.delta_layers.values()),
-            packed=weights,
+            packed=packer.weights,
+            base=base,
         )
 
     def kv_room(self, model: Model, batched_tokens: int) -> Room:
@@ -91,16 +83,13 @@ class CudaDevice(Device):
         free, total = torch.cuda.mem_get_info(self.torch_device)
         return kv_room(model.config, batched_tokens, self._memory_utilization, free, total)
 
-    def new_cache(
-        self, model: Model, pages: int, window_pages: int | None = None, slots: int = 1
-    ) -> CudaCache:
-        window_pages = pages if window_pages is None else window_pages
+    def new_cache(self, model: Model, pages: int, window_pages: int, slots: int) -> CudaCache:
         with self._working("making the KV cache"):
             stores = Stores(model.config, pages, window_pages, slots, self.torch_device)
             return CudaCache(model.config, stores, self.torch_device)
 
     def return_memory(self) -> None:
-        """Or torch would cut lasting tensors out of the cache's block, and the next cache would not fit."""
+        """Without this, torch cuts lasting tensors out of the cache's block, and no new cache fits."""
         with RECORDING:
             torch.cuda.empty_cache()
 

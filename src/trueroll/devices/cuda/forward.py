@@ -13,7 +13,8 @@ from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.layout import Layout
 from trueroll.devices.cuda.packing import Weights
 from trueroll.devices.cuda.paged import paged_attention
-from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig, decoder
+from trueroll.devices.tensor_kernels import column_indices
+from trueroll.models import ModelConfig, decoder
 
 
 class Result(NamedTuple):
@@ -29,9 +30,7 @@ def forward(model: Model, stores: Stores, layout: Layout) -> Result:
 
 class _Value(NamedTuple):
     rows: Tensor
-    norm: Tensor | None = (
-        None  # The weight of an RMS norm that is still due. A matmul applies it as it reads.
-    )
+    norm: Tensor | None = None  # The weight of an RMS norm that is still due. The next matmul applies it.
 
 
 class _Ops:
@@ -63,24 +62,22 @@ class _Ops:
         self, qkv: _Value, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
     ) -> _Value:
         norms = [self._weights.norms[norm] for norm in head_norms or ()]
-        spec = self._config.layers[layer].attention
-        assert isinstance(spec, AttentionSpec)
+        spec = self._config.attention_layers[layer]
         y = _Value(paged_attention(self.plain(qkv), self._layout, self._kv[layer], self._config, spec, norms))
         return self.outputs(y) if outputs_only else y
 
     def gated_delta(self, x: _Value, layer: int, module: str) -> _Value:
-        spec, weights = self._config.layers[layer].attention, self._weights.deltas[module]
-        assert isinstance(spec, DeltaSpec)
+        spec, weights = self._config.delta_layers[layer], self._weights.deltas[module]
         return _Value(
             cached_delta(self.plain(x), self._layout, self._states[layer], spec, weights, self._eps)
         )
 
     def experts(self, x: _Value, layer: int, router: str, experts: str) -> _Value:
-        spec, held, operand = self._config.layers[layer].mlp, self._weights.experts[experts], self._operand(x)
-        assert isinstance(spec, ExpertsSpec)
-        ids, weights = route(ops.linear(operand, self._weights.matrices[router,]), spec, held.router_bias)
+        spec, operand = self._config.expert_layers[layer], self._operand(x)
+        gate_up, down, bias = self._weights.experts[experts]
+        ids, weights = route(ops.linear(operand, self._weights.matrices[router,]), spec, bias)
         self.routing.append(ids)
-        return _Value(mix_experts(operand, ids, weights, held.gate_up, held.down, self._layout.full.slots))
+        return _Value(mix_experts(operand, ids, weights, gate_up, down, self._layout.full.slots))
 
     def outputs(self, x: _Value) -> _Value:
         if self._layout.shape.outputs == self._layout.shape.tokens:
@@ -88,7 +85,7 @@ class _Ops:
         return x._replace(rows=x.rows.index_select(0, self._layout.output_rows))
 
     def columns(self, x: _Value, indices: decoder.Columns) -> _Value:
-        return _Value(self.plain(x).index_select(1, self._weights.columns[indices]))
+        return _Value(self.plain(x).index_select(1, column_indices(indices, x.rows.device)))
 
     def concat(self, *parts: _Value) -> _Value:
         return _Value(torch.cat([self.plain(part) for part in parts], 1))

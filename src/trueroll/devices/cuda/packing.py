@@ -1,6 +1,5 @@
 """A checkpoint's tensors as the kernels hold them. Those that are on the GPU already never leave it."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -11,62 +10,40 @@ from torch import Tensor
 from trueroll.devices.cuda import ops
 from trueroll.devices.cuda.delta import DeltaWeights
 from trueroll.devices.cuda.launch import host_tensor
-from trueroll.models import Adapters, Checkpoint, Fingerprint, ModelConfig, Sharing, decoder
-from trueroll.models.weights import DELTA_WEIGHTS, output_layer, weight_shapes
-
-
-class Experts(NamedTuple):
-    gate_up: ops.Matrix
-    down: ops.Matrix
-    router_bias: Tensor | None
+from trueroll.devices.packing import Checks, Names, Packer
+from trueroll.models import ModelConfig
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
+from trueroll.models.weights import DELTA_WEIGHTS
 
 
 class Weights(NamedTuple):
     matrices: dict[tuple[str, ...], ops.Matrix]  # By the modules that each stacks.
     norms: dict[str, Tensor]
     deltas: dict[str, DeltaWeights]
-    experts: dict[str, Experts]
-    columns: dict[decoder.Columns, Tensor]
+    experts: dict[str, tuple[ops.Matrix, ops.Matrix, Tensor | None]]  # gate_up, down, and the router's bias.
 
 
-def pack_weights(
-    config: ModelConfig, checkpoint: Checkpoint, adapters: Adapters, device: torch.device, sharing: Sharing
-) -> tuple[Weights, str]:
-    """Returns them with their fingerprint."""
-    packer = _Packer(config, checkpoint, adapters, device, sharing)
-    packer.linear(None, output_layer(config))  # First, while there is most room: it is the largest.
-    decoder.forward(packer, config)
-    return packer.weights, packer.fingerprint.hexdigest()
-
-
-class _Packer:
+class CudaPacker(Packer):
     """`decoder.Ops` that compute nothing: each packs the weights that it would read."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        checkpoint: Checkpoint,
-        adapters: Adapters,
-        device: torch.device,
-        sharing: Sharing,
+        self, config: ModelConfig, base: BaseWeights, adapter: Adapter, device: torch.device
     ) -> None:
-        self.weights, self.fingerprint = Weights({}, {}, {}, {}, {}), Fingerprint(config, checkpoint.name)
-        self._checkpoint, self._adapters, self._device = checkpoint, adapters, device
-        self._shapes, self._sharing = weight_shapes(config), sharing
-        self._centered_norms = config.centered_norms
+        super().__init__(config, base, adapter)
+        self.weights, self._device = Weights({}, {}, {}, {}), device
 
     def embed(self, table: str) -> None:
-        self._matrix((table,))
+        self.linear(None, table)
 
     def rms_norm(self, x: None, norm: str) -> None:
-        weight = self._vector(f"{norm}.weight")
-        self.weights.norms[norm] = weight + 1 if self._centered_norms else weight
+        self.weights.norms[norm] = self.norm(norm)
 
     def linear(self, x: None, *projections: str, add: None = None) -> None:
-        self._matrix(projections)
+        self.weights.matrices[projections] = self.matrix(*projections)
 
     def swiglu(self, x: None, *projections: str) -> None:
-        self._matrix(projections, gated=True)
+        self.weights.matrices[projections] = self.matrix(*projections, gated=True)
 
     def attention(
         self, qkv: None, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
@@ -75,56 +52,32 @@ class _Packer:
             self.rms_norm(None, norm)
 
     def gated_delta(self, x: None, layer: int, module: str) -> None:
-        vectors = (self._vector(f"{module}.{name}") for name in DELTA_WEIGHTS)
+        vectors = (self.vector(f"{module}.{name}") for name in DELTA_WEIGHTS)
         self.weights.deltas[module] = DeltaWeights(*vectors)
 
     def experts(self, x: None, layer: int, router: str, experts: str) -> None:
-        self._matrix((router,))
-        self.weights.experts[experts] = Experts(
-            self._shared((f"{experts}.gate_up_proj",), gated=True),
-            self._shared((f"{experts}.down_proj",), gated=False),
-            self._optional(f"{router}.e_score_correction_bias"),
-        )
-
-    def columns(self, x: None, indices: decoder.Columns) -> None:
-        if indices not in self.weights.columns:
-            self.weights.columns[indices] = torch.tensor(indices, device=self._device)
+        self.linear(None, router)
+        bias = self.vector(f"{router}.e_score_correction_bias")
+        self.weights.experts[experts] = (*self.expert_matrices(experts), bias)
 
     def _weightless(self, *arguments: object) -> None:
         pass
 
-    outputs = concat = scale = add = gate = _weightless
+    outputs = columns = concat = scale = add = gate = _weightless
 
-    def _matrix(self, modules: tuple[str, ...], gated: bool = False) -> None:
-        if modules not in self.weights.matrices:
-            self.weights.matrices[modules] = self._shared(tuple(f"{m}.weight" for m in modules), gated)
+    def _copy_vector(self, name: str) -> Tensor:
+        return self._tensor(self._checkpoint.tensor(name)).to(torch.float32, copy=True).contiguous()
 
-    def _shared(self, names: tuple[str, ...], gated: bool) -> ops.Matrix:
-        return self._sharing.matrix(names, self.fingerprint, partial(self._pack, names, gated))
-
-    def _pack(self, names: tuple[str, ...], gated: bool) -> ops.Matrix:
-        biases = [self._optional(name.removesuffix("weight") + "bias") for name in names]
+    def _pack(self, names: Names, biases: list[Tensor | None], gated: bool) -> tuple[ops.Matrix, Checks]:
         matrix = ops.pack([self._merged(name) for name in names], biases, gated=gated)
-        for name, checks in zip(names, matrix.checks, strict=True):
-            checksums, faults = checks.cpu().numpy().T
-            self.fingerprint.add(name, checksums, not faults.any())
-        return matrix._replace(checks=[])
-
-    def _optional(self, name: str) -> Tensor | None:
-        return self._vector(name) if name in self._shapes else None
-
-    def _vector(self, name: str) -> Tensor:
-        """A copy: the trainer goes on changing its own."""
-        vector = self._tensor(self._checkpoint.tensor(name)).to(torch.float32, copy=True).contiguous()
-        values = vector.cpu().numpy()
-        self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
-        return vector
+        columns = (checks.cpu().numpy().T for checks in matrix.checks)
+        return matrix._replace(checks=[]), [(checksums, not faults.any()) for checksums, faults in columns]
 
     def _merged(self, name: str) -> Tensor:
         weight = self._tensor(self._checkpoint.tensor(name))
-        if name not in self._adapters:
+        if name not in self._factors:
             return weight
-        a, b, scale = self._adapters[name]
+        a, b, scale = self._factors[name]
         return ops.merge_lora(weight, self._tensor(a), self._tensor(b), scale)
 
     def _tensor(self, source: Any) -> Tensor:

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.base import Batch, Cache, Device, Floats, Model
 from trueroll.devices.draws import DRAW
-from trueroll.models import Checkpoint, ModelConfig, Sharing
+from trueroll.models import Checkpoint, ModelConfig
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
 from trueroll.models.weights import weight_shapes
 
 Arrays = list[NDArray[Any]]
@@ -114,7 +116,7 @@ def family_steps(device: Device, model_type: str) -> Arrays:
     """Prefill, and then two steps of decode; a GPU replays the second from a graph."""
     _, tokens, settings = FAMILIES[model_type]
     model = _load(device, {"model_type": model_type, **_SMALL, **settings})
-    cache, table = device.new_cache(model, 7, slots=7), [2, 3, 4, 5, 6]
+    cache, table = device.new_cache(model, 7, 7, 7), [2, 3, 4, 5, 6]
     logits = [_step(model, cache, (0, tokens, table), (0, 2, [0]), (0, 1, [1]))]
     for n in range(2):
         logits.append(_step(model, cache, (1 + n, 1, [1]), (tokens + n, 1, table), (2 + n, 1, [0])))
@@ -155,7 +157,7 @@ class ModelCases:
         return _load(self._device, _CONFIG)
 
     def _cache(self) -> Cache:
-        cache = self._device.new_cache(self._model, 36)
+        cache = self._device.new_cache(self._model, 36, 36, 1)
         _step(self._model, cache, (0, 128, [0, 1]))
         return cache
 
@@ -166,7 +168,7 @@ def _load(device: Device, settings: dict[str, Any]) -> Model:
         name: _uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
         for name, shape in weight_shapes(config).items()
     }
-    return device.load(config, Checkpoint.from_memory(tensors), INT16, {}, Sharing())
+    return device.load(config, INT16, BaseWeights(Checkpoint.from_memory(tensors)), Adapter())
 
 
 def _step(model: Model, cache: Cache, *feeds: _Feed) -> Floats:

@@ -7,7 +7,6 @@ import numpy as np
 from trueroll.devices import Model
 from trueroll.engine.transfer.staging import Arrays
 from trueroll.models import NamedTensors
-from trueroll.models.adapter import Adapter
 from trueroll.models.names import canonical
 from trueroll.models.weights import weight_shapes
 
@@ -20,7 +19,7 @@ def read_buffers(model: Model) -> Arrays:
     if not names:
         return {}
     assert model.base
-    checkpoint, _ = model.base.open(Adapter())
+    checkpoint = model.base.checkpoint()
     return {name: np.array(checkpoint.read(name)) for name in names}
 
 

@@ -1,0 +1,75 @@
+"""From a checkpoint and an adapter to the weights that a device's kernels hold."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trueroll.devices.edits import Array
+from trueroll.models import ModelConfig
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
+from trueroll.models.checkpoint import as_array, check_adapters
+from trueroll.models.fingerprint import Fingerprint
+from trueroll.models.weights import bias_of, weight_shapes
+
+Names = tuple[str, ...]  # The tensors that one matrix stacks.
+Checks = list[tuple[NDArray[Any], bool]]  # For each of those: its rows' checksums, and whether it is finite.
+
+
+class Packer(ABC):
+    """Packs each tensor when the forward pass first asks for it, and adds it to the fingerprint.
+
+    Models that are packed from one base share the matrices that their adapters leave alone.
+    """
+
+    def __init__(self, config: ModelConfig, base: BaseWeights, adapter: Adapter) -> None:
+        self._checkpoint = base.checkpoint().with_tensors(adapter.tensors)
+        self._checkpoint.check(config)
+        check_adapters(adapter.factors, config)
+        self.fingerprint = Fingerprint(config, self._checkpoint.name)
+        self._config, self._shapes, self._factors = config, weight_shapes(config), adapter.factors
+        self._adapted = {*adapter.factors, *adapter.tensors}
+        self._shared_matrices = base.shared_matrices
+        self._own_matrices: dict[Names, Any] = {}
+
+    def matrix(self, *modules: str, gated: bool = False) -> Any:
+        return self._packed(tuple(f"{module}.weight" for module in modules), gated)
+
+    def expert_matrices(self, module: str) -> tuple[Any, Any]:
+        return self._packed((f"{module}.gate_up_proj",), True), self._packed((f"{module}.down_proj",), False)
+
+    def vector(self, name: str) -> Array:
+        """None if the model has no such tensor."""
+        if name not in self._shapes:
+            return None
+        vector = self._copy_vector(name)
+        values = as_array(vector)
+        self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
+        return vector
+
+    def norm(self, module: str) -> Array:
+        weight = self.vector(f"{module}.weight")
+        return weight + 1 if self._config.centered_norms else weight
+
+    @abstractmethod
+    def _copy_vector(self, name: str) -> Array:
+        """In float32. It is a copy, since the trainer goes on changing its own."""
+
+    @abstractmethod
+    def _pack(self, names: Names, biases: list[Array | None], gated: bool) -> tuple[Any, Checks]:
+        """The tensors are merged with their LoRA factors first."""
+
+    def _packed(self, names: Names, gated: bool) -> Any:
+        biases = [self.vector(bias_of(name)) for name in names]
+        matrices = self._shared_matrices if self._is_shared(names) else self._own_matrices
+        if names not in matrices:
+            matrices[names] = self._pack(names, biases, gated)
+        matrix, checks = matrices[names]
+        for name, (checksums, finite) in zip(names, checks, strict=True):
+            self.fingerprint.add(name, checksums, finite)
+        return matrix
+
+    def _is_shared(self, names: Names) -> bool:
+        return self._adapted.isdisjoint([*names, *map(bias_of, names)])
