@@ -16,8 +16,8 @@ _CANARY_NOISE = 0.25  # Of the mean gap. Half-precision logprobs move by up to a
 def canaries_agree(first: Canary, second: Canary) -> bool:
     """False shows other weights. True does not show the same: checkpoints a few steps apart agree too."""
     gaps = []
-    for one, other in zip(first, second, strict=True):
-        for ours, theirs in ((dict(one), dict(other)), (dict(other), dict(one))):
+    for in_first, in_second in zip(first, second, strict=True):
+        for ours, theirs in ((dict(in_first), dict(in_second)), (dict(in_second), dict(in_first))):
             for token, logprob in ours.items():
                 if token in theirs:
                     gaps.append(abs(logprob - theirs[token]))

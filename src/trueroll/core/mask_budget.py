@@ -20,9 +20,9 @@ class MaskBudget:
         self.used = 0
         self._lock = threading.RLock()  # A finalizer may close an account while this thread holds it.
 
-    def allowance(self, held: int) -> int:
+    def allowance(self, account_bytes: int) -> int:
         """How far an account of this size may take `used`."""
-        is_small = held <= self.limit // 256
+        is_small = account_bytes <= self.limit // 256
         return self.limit if is_small else self.limit - self.limit // 8
 
 
@@ -31,19 +31,19 @@ class MaskAccount:
 
     def __init__(self, budget: MaskBudget) -> None:
         self._budget = budget
-        self._held = 0
+        self._nbytes = 0
 
     def take(self, nbytes: int) -> None:
         budget = self._budget
         with budget._lock:
-            held = self._held + nbytes
-            allowance = budget.allowance(held)
+            account_bytes = self._nbytes + nbytes
+            allowance = budget.allowance(account_bytes)
             if budget.used + nbytes <= allowance:
-                self._held = held
+                self._nbytes = account_bytes
                 budget.used += nbytes
                 return
         limit = f"{budget.limit / 2**20:.4g} MB"
-        if held > allowance:
+        if account_bytes > allowance:
             raise RequestError(
                 f"This request's sampling masks outgrow the {limit} kept for masks, and a mask is never cut. "
                 "Set top_k, ask for fewer or shorter samples, or raise --mask-memory-mb.",
@@ -56,9 +56,9 @@ class MaskAccount:
 
     def give_back(self, nbytes: int) -> None:
         with self._budget._lock:
-            nbytes = min(nbytes, self._held)  # It may have been closed meanwhile.
-            self._held -= nbytes
+            nbytes = min(nbytes, self._nbytes)  # It may have been closed meanwhile.
+            self._nbytes -= nbytes
             self._budget.used -= nbytes
 
     def close(self) -> None:
-        self.give_back(self._held)
+        self.give_back(self._nbytes)

@@ -124,7 +124,9 @@ class Model:
     window_bytes_per_token: int = 0  # In the layers with a sliding window.
     state_bytes: int = 0  # Of one slot.
     packed: Any = field(repr=False)  # Only its device looks inside.
-    base: BaseWeights | None = field(default=None, repr=False)
+    base: BaseWeights | None = field(repr=False)
+    # A trainer's `named_parameters()` leaves these weights out, so an update from memory falls back on them.
+    buffers: NamedTensors = field(repr=False)
 
     @property
     def dtype(self) -> str:
@@ -144,7 +146,8 @@ class Model:
                 self.config.check_same(ModelConfig.from_dict(config, name=files.name), files.name)
             base, adapter = _open(files, self.config)
         else:
-            base, adapter = BaseWeights(Checkpoint.from_memory(source)), Adapter()
+            checkpoint = Checkpoint.from_memory(self.buffers).with_tensors(source)
+            base, adapter = BaseWeights(checkpoint), Adapter()
         if adapters and (adapter.factors or adapter.tensors):
             raise ModelError(f"{source} is an adapter already. Leave out `adapters`, or give its base.")
         return self.device.load(

@@ -12,7 +12,7 @@ from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
 from trueroll.models.checkpoint import as_array, check_adapters
 from trueroll.models.fingerprint import Fingerprint
-from trueroll.models.weights import bias_of, weight_shapes
+from trueroll.models.weights import ROUTER_BIAS, bias_of, weight_shapes
 
 Names = tuple[str, ...]  # The tensors that one matrix stacks.
 Checks = list[tuple[NDArray[Any], bool]]  # For each of those: its rows' checksums, and whether it is finite.
@@ -29,6 +29,7 @@ class Packer(ABC):
         self._checkpoint.check(config)
         check_adapters(adapter.factors, config)
         self.fingerprint = Fingerprint(config, self._checkpoint.name)
+        self.buffers: dict[str, NDArray[Any]] = {}
         self._config, self._shapes, self._factors = config, weight_shapes(config), adapter.factors
         self._adapted = {*adapter.factors, *adapter.tensors}
         self._shared_matrices = base.shared_matrices
@@ -47,6 +48,8 @@ class Packer(ABC):
         vector = self._copy_vector(name)
         values = as_array(vector)
         self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
+        if name.endswith(ROUTER_BIAS):
+            self.buffers[name] = values
         return vector
 
     def norm(self, module: str) -> Array:

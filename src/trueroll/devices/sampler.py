@@ -127,13 +127,14 @@ class Sampler:
             edited = self.upload(batch.edits.draws), self.upload(batch.edits.ids)
             edits = LogitEdits(*map(self.upload, batch.edits.edits))
             logits[edited] = edits.before_processors(self.xp, logits[edited])
-        early = [one for one in batch.processors if not (one.argmax_invariant or one.after_penalties)]
-        self._process(logits, early)
+        late = [processor for processor in batch.processors if processor.after_penalties]
+        invariant = [processor for processor in batch.processors if processor.argmax_invariant]
+        self._process(logits, [p for p in batch.processors if not (p.after_penalties or p.argmax_invariant)])
         if batch.edits:
             logits[edited] = edits.after_processors(self.xp, logits[edited])
-        self._process(logits, [one for one in batch.processors if one.after_penalties])
+        self._process(logits, late)
 
-        if invariant := [one for one in batch.processors if one.argmax_invariant]:
+        if invariant:
             # They must see the temperature, so it is applied here and not in the kernel, to the same bits.
             greedy = temperatures == 0
             greedy_logits = logits[self.upload(greedy)]

@@ -82,9 +82,7 @@ class EngineControl(Control):
                 [op.Result("engine", False, str(error))], failure_status=404 if is_absent else 400
             )
         finally:
-            if isinstance(
-                operation, op.Resume | op.GiveUp
-            ):  # If the update has failed, the old weights go on.
+            if isinstance(operation, op.Resume | op.GiveUp):  # After a failed update, the old weights go on.
                 await self._engine.resume()
 
     async def _run(self, operation: op.Operation, step: Step) -> str | None:
@@ -117,12 +115,12 @@ class EngineControl(Control):
             case op.CheckWeights():
                 await self._check(operation)
             case op.Sleep() if tags := operation.tags - {"cuda_graph"}:  # Ours go with the KV cache.
-                await _in_thread(partial(engine.sleep, operation.level, tags=tags, running=operation.running))
+                await _in_thread(engine.sleep, operation.level, tags=tags, running=operation.running)
             case op.Wake() if operation.tags != {"cuda_graph"}:
                 await _in_thread(engine.wake_up, operation.tags and operation.tags - {"cuda_graph"})
             case op.LoadAdapter(name=name, path=str(path)):
                 self._expects_adapters = True  # Even if this fails, its client may go on to name the adapter.
-                await _in_thread(partial(engine.add_adapter, name, path, replace=operation.replace))
+                await _in_thread(engine.add_adapter, name, path, replace=operation.replace)
             case op.UnloadAdapter():
                 await _in_thread(engine.remove_adapter, operation.name)
         return None
@@ -145,22 +143,24 @@ class EngineControl(Control):
         return {}
 
     async def _load(self, operation: op.LoadWeights) -> None:
-        engine, weights = self._engine, operation.path
+        engine = self._engine
         is_pausing = operation.keep_pause and not engine.stats().paused
         if is_pausing:
             await engine.pause(operation.running)
         try:
-            tensors = None
+            weights: str | Arrays = operation.path
             if op.PRIME_RL_GROUP in self._receiver.groups:  # The folder then holds no weights.
-                tensors = await _in_thread(self._receiver.receive_layers, op.PRIME_RL_GROUP)
-            await self._update(weights if tensors is None else tensors, operation.version, operation.running)
+                weights = await _in_thread(self._receiver.receive_layers, op.PRIME_RL_GROUP)
+            await _in_thread(
+                engine.update_weights, weights, version=operation.version, running=operation.running
+            )
         except Exception:
             if is_pausing:
                 await engine.resume()
             raise
 
     async def _update(self, weights: str | Arrays, version: str | None, running: PauseMode) -> None:
-        await _in_thread(partial(self._engine.update_weights, weights, version=version, running=running))
+        await _in_thread(self._engine.update_weights, weights, version=version, running=running)
 
     async def _join(self, where: op.Rendezvous) -> None:
         if (backend := where.backend or self._transfer_backend) is None:
@@ -196,7 +196,12 @@ class EngineControl(Control):
         staged = self._staged.pop(update, _Staged())
         if staged.tensors:
             try:
-                await self._update(staged.tensors, update.version, staged.running)
+                await _in_thread(
+                    self._engine.update_weights,
+                    staged.tensors,
+                    version=update.version,
+                    running=staged.running,
+                )
             except ModelError as error:
                 is_alone = isinstance(operation, op.Bucket) and not operation.is_whole_model
                 hint = " If this is one bucket of several, pause first, or begin a weight update."
@@ -227,10 +232,10 @@ class EngineControl(Control):
         return {"fingerprint": self._engine.fingerprint()}
 
 
-async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
+async def _in_thread(work: Callable[..., T], *arguments: object, **keywords: object) -> T:
     """A thread that waits for a trainer must neither use up a pool of threads, nor hold up our exit."""
     try:
-        unlimited = anyio.CapacityLimiter(math.inf)
-        return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True, limiter=unlimited)
+        job, unlimited = partial(work, *arguments, **keywords), anyio.CapacityLimiter(math.inf)
+        return await anyio.to_thread.run_sync(job, abandon_on_cancel=True, limiter=unlimited)
     except MemoryError as error:
         raise ModelError(f"The old weights stay. {out_of_memory_message(error)}") from None

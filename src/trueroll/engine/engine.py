@@ -1,7 +1,6 @@
 """The engine as its users see it."""
 
 import asyncio
-import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -39,14 +38,13 @@ from trueroll.engine.adapters import LiveAdapters
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
 from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
-from trueroll.engine.prompts import Params, PromptType, needs_tokenizer, to_requests
+from trueroll.engine.prompts import Params, Prompts, PromptType, needs_tokenizer, to_requests
 from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.scheduling import Scheduler
 from trueroll.engine.step import ModelRunner
-from trueroll.engine.transfer.buffers import read_buffers, with_buffers
 from trueroll.engine.transfer.staging import StagedUpdate
 from trueroll.host.resources import mask_budget
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, NamedTensors
 from trueroll.sampling.grammar import GrammarCompiler
 from trueroll.sampling.plugins import Plugin, find_processors
 from trueroll.sampling.processors import Logits, ProcessorConfig
@@ -114,7 +112,6 @@ class Engine(Backend):
         batched_tokens = max_num_batched_tokens or opened.default_batched_tokens
         require_exact(opened)
         loaded = Model.load(model, arithmetic, opened)
-        self._buffers = read_buffers(loaded)
         self.tokenizer = tokenizer = (
             None
             if skip_tokenizer_init
@@ -189,22 +186,14 @@ class Engine(Backend):
     # Sampling and scoring.
 
     def generate(
-        self,
-        prompts: PromptType | Iterable[PromptType],
-        params: Params = None,
-        *,
-        lora_name: str | None = None,
+        self, prompts: Prompts, params: Params = None, *, lora_name: str | None = None
     ) -> list[Sample]:
         """Samples with text, by prompt and then by index. A prompt is ids, text, messages or a Request."""
         groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
         return self._with_text(groups, self._wait(groups))
 
     async def agenerate(
-        self,
-        prompts: PromptType | Iterable[PromptType],
-        params: Params = None,
-        *,
-        lora_name: str | None = None,
+        self, prompts: Prompts, params: Params = None, *, lora_name: str | None = None
     ) -> list[Sample]:
         groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
         return self._with_text(groups, await self._await(groups))
@@ -258,7 +247,7 @@ class Engine(Backend):
 
     def update_weights(
         self,
-        weights: str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]],
+        weights: str | Path | NamedTensors,
         *,
         version: str | None = None,
         running: PauseMode = "recompute",
@@ -275,22 +264,16 @@ class Engine(Backend):
         if version is not None:
             _check_version(version)
         with self._updating:
-            if not isinstance(weights, str | os.PathLike):
-                weights = with_buffers(weights, self._buffers)
             model = self.model.with_weights(weights, adapters=adapters)
-            buffers = read_buffers(model)
             models = {self.loop.runner.base: model, **self._adapters.merged_into(model)}
             self._swap(models, self._labels.assign(version, model.fingerprint), running)
-            self._buffers = buffers
 
     def relabel(self, version: str) -> None:
         """Give the weights in use another version."""
         _check_version(version)
         with self._updating:
             label = self._labels.assign(version, self._labels.identity)
-            self.loop.post(
-                partial(self.loop.relabel, [self.loop.runner.base, *self._adapters], label)
-            ).result()
+            self.loop.call(self.loop.relabel, [self.loop.runner.base, *self._adapters], label)
 
     def begin_update(self, *, version: str | None = None, running: PauseMode = "recompute") -> StagedUpdate:
         """`update_weights` for tensors that come in buckets. Nothing changes until it is committed."""
@@ -326,13 +309,11 @@ class Engine(Backend):
         return self.loop.runner.base if lora_name is None else self._adapters[lora_name]
 
     def _swap(self, models: Mapping[Weights, Model], label: str, running: PauseMode) -> None:
-        self.loop.post(
-            partial(self.loop.swap, models, label, running), after_drain=running == "wait"
-        ).result()
+        self.loop.call(self.loop.swap, models, label, running, after_drain=running == "wait")
 
     def release_kv(self) -> None:
         """Free the KV cache once the running requests have finished. The next request takes it again."""
-        self.loop.post(self.loop.runner.release_cache, after_drain=True).result()
+        self.loop.call(self.loop.runner.release_cache, after_drain=True)
 
     def sleep(
         self, level: int = 1, *, tags: Collection[str] | None = None, running: PauseMode = "abort"
@@ -366,12 +347,10 @@ class Engine(Backend):
         if self.model.packed is None:
             raise ModelError(NO_WEIGHTS)
 
-    def _with_all_weights(
-        self, command: Callable[..., MemoryError | None], after_drain: bool = False
-    ) -> None:
+    def _with_all_weights(self, command: Callable[..., None], after_drain: bool = False) -> None:
         with self._updating:
-            bound = partial(command, self.loop, [self.loop.runner.base, *self._adapters])
-            if error := self.loop.post(bound, after_drain=after_drain).result():
+            served = [self.loop.runner.base, *self._adapters]
+            if error := self.loop.call(_memory_error_of, command, self.loop, served, after_drain=after_drain):
                 raise error
 
     # The Backend interface.
@@ -487,7 +466,7 @@ class Engine(Backend):
                 while not group.event.wait(0.1):  # A signal that lands just before a wait does not end it.
                     pass
                 results.append(group.samples())
-        finally:  # After Ctrl-C, or the failure of one.
+        finally:  # After Ctrl-C, or if a request has failed.
             self.loop.cancel(groups)
         return results
 
@@ -510,6 +489,15 @@ class Engine(Backend):
         return [
             add_text(sample, self.tokenizer, group.request) for group, samples in pairs for sample in samples
         ]
+
+
+def _memory_error_of(command: Callable[..., None], *arguments: Any) -> MemoryError | None:
+    """The error is returned, since to raise it would stop the engine thread."""
+    try:
+        command(*arguments)
+    except MemoryError as error:
+        return error
+    return None
 
 
 def _check_version(version: object) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from trueroll.chat import TextStream, Tokenizer
 from trueroll.core import Alternatives, BackendInfo, FinishReason, Sample, TruerollError, WeightSpan
 from trueroll.devices import Model, Outputs
-from trueroll.engine.routing import RoutingLog, RoutingPages
+from trueroll.engine.routing import RoutingPages
 from trueroll.engine.scheduling import Sequence
 from trueroll.engine.scheduling.pages import root_key
 from trueroll.sampling.state import SampleState, SamplingSpec
@@ -133,7 +133,8 @@ class SampleSequence(Sequence):
         self._weights: WeightsLabel | None = None
         self._weights_from: list[tuple[int, WeightsLabel]] = []  # By output position.
         self._stale_kv_start: int | None = None
-        self._routing: RoutingLog | None = None
+        self._routing: RoutingPages | None = None
+        self._routing_log = bytearray()
         # Replaced whole, so that a reader never sees half of it.
         self.progress: _Progress = (0, None, None)
         self.delivered: _Progress = self.progress
@@ -182,8 +183,8 @@ class SampleSequence(Sequence):
         if self.state.error:
             return
         kept = self.prompt_length + self.output_length - 1 if self.output_length else 0
-        self._routing = self._routing or pages.new_log()
-        self._routing.write(kept, pages.read(self, kept, self.prompt_length + len(self.state.token_ids) - 1))
+        self._routing = pages
+        pages.update_log(self._routing_log, self, kept, self.prompt_length + len(self.state.token_ids) - 1)
 
     def end(self, reason: FinishReason) -> None:
         self.progress = (self.output_length, reason, None)
@@ -222,7 +223,7 @@ class SampleSequence(Sequence):
             stale_kv_start=first_stale - start if first_stale < end else None,
             prompt_logprobs=None if start else self.group.prompt_logprobs,
             cached_tokens=min(self.num_cached or 0, self.prompt_length),
-            routed_experts=routing.encode(self.prompt_length + end - 1) if routing else None,
+            routed_experts=routing and routing.encode(self._routing_log, self.prompt_length + end - 1),
             finish_reason=finish_reason,
             stop_reason=stop_reason,
         )

@@ -37,7 +37,7 @@ class EngineLoop:
         self._inbox: deque[_Command] = deque()
         self._posted = threading.Condition()
         self._groups: dict[SequenceGroup, None] = {}  # Every request that is owed an answer.
-        self._held: dict[SequenceGroup, None] = {}  # Arrived during a pause or a drain.
+        self._deferred: dict[SequenceGroup, None] = {}  # Arrived during a pause or a drain.
         self._after_drain: deque[_Command] = deque()
         self._pause: PauseMode | None = None
         self._to_wake: set[SequenceGroup] = set()
@@ -56,6 +56,9 @@ class EngineLoop:
             self._posted.notify()
         return future
 
+    def call(self, command: Callable[..., Any], *arguments: Any, after_drain: bool = False) -> Any:
+        return self.post(partial(command, *arguments), after_drain=after_drain).result()
+
     def expect(self, groups: list[SequenceGroup]) -> None:
         """From now on they are owed an answer and can be aborted, though a grammar may still be compiling."""
         with self._open():
@@ -63,7 +66,7 @@ class EngineLoop:
 
     def submit(self, groups: list[SequenceGroup]) -> None:
         """After `expect`. They enter the same step, so that they share what prefix they have."""
-        self.post(lambda: self._held.update(dict.fromkeys(group for group in groups if group.unfinished)))
+        self.post(lambda: self._deferred.update(dict.fromkeys(group for group in groups if group.unfinished)))
 
     def submit_once_compiled(self, group: SequenceGroup, compiling: Future[Matcher]) -> None:
         """After `expect`, in place of `submit`. A grammar that does not compile fails the group."""
@@ -75,7 +78,7 @@ class EngineLoop:
                 self._end(group, error)
             else:
                 group.spec.constraints.matcher = compiling.result()
-                self._held[group] = None
+                self._deferred[group] = None
 
         self.post(lambda: self._after_grammar_work(group, compiling, admit))
 
@@ -103,7 +106,7 @@ class EngineLoop:
         running = len(scheduler.running)
         return BackendStats(
             running=running,
-            waiting=max(sum([group.unfinished for group in self._unanswered()]) - running, 0),
+            waiting=max(sum([group.unfinished for group in self.unanswered()]) - running, 0),
             paused=self._pause is not None,
             kv_tokens_used=kv_tokens_used,
             kv_tokens_total=kv_tokens_total,
@@ -125,23 +128,17 @@ class EngineLoop:
         with suppress(BackendError):  # A stopped engine has ended every group already.
             self.post(command)
 
-    def _unanswered(self) -> list[SequenceGroup]:
+    def unanswered(self) -> list[SequenceGroup]:
         with self._posted:
             return list(self._groups)
 
     # Commands.
 
     def abort(self, request_ids: Collection[str] | None) -> int:
-        groups = [
-            group
-            for group in self._unanswered()
-            if request_ids is None or group.request.request_id in request_ids
-        ]
-        return self._abort(groups)
+        return self._end_where(lambda group: request_ids is None or group.request.request_id in request_ids)
 
-    def weights_in_use(self) -> set[Weights]:
-        """By requests, which may outlive the unload of their adapter."""
-        return {group.weights for group in self._unanswered()}
+    def abort_started(self) -> None:
+        self._end_where(lambda group: group.in_scheduler)
 
     def pause(self, mode: PauseMode) -> None:
         self._pause = mode
@@ -169,9 +166,7 @@ class EngineLoop:
             return sequence.group.weights is weights
 
         if mode == "abort":
-            self._abort(
-                [group for group in self._unanswered() if group.in_scheduler and group.weights is weights]
-            )
+            self._end_where(lambda group: group.in_scheduler and group.weights is weights)
         changed = model.fingerprint != weights.label.fingerprint
         if changed or mode != "keep":  # If the weights are the same, the KV is still valid.
             self.scheduler.invalidate(keep_running=mode == "keep", only=runs_on_them)
@@ -211,7 +206,7 @@ class EngineLoop:
                 self.failure = failure
         assert self.failure
         self.runner.close()
-        for group in self._unanswered():
+        for group in self.unanswered():
             group.error = BackendError(self.failure)
             self._retire(group)
         self._wake()
@@ -222,7 +217,8 @@ class EngineLoop:
         if self._inbox or self._after_drain:
             self._run_commands()
         if self.runner.model.packed is None and not self._frozen and self.scheduler.has_work():
-            self._refuse_started()
+            self._end_where(lambda group: group.in_scheduler, refusal=NO_WEIGHTS)
+            self._wake()
             return
         result = None if self._frozen else self.runner.step()
         if result is None:
@@ -249,17 +245,17 @@ class EngineLoop:
             else:
                 future.set_result(command())
             queue.popleft()
-            if self._held and not (self._pause or self.asleep or self._after_drain):
-                self._start_held()
+            if self._deferred and not (self._pause or self.asleep or self._after_drain):
+                self._start_deferred()
         self._wake()
 
-    def _start_held(self) -> None:
-        for group in self._held:
+    def _start_deferred(self) -> None:
+        for group in self._deferred:
             self.runner.token_counts["prompt_tokens"] += len(group.request.prompt_ids)
             group.parent.key_pages_by_weights()
             self.scheduler.add(group.parent)
             group.in_scheduler = True
-        self._held.clear()
+        self._deferred.clear()
 
     def _deliver(self, result: StepResult) -> None:
         for sequence in result.updated:
@@ -308,18 +304,10 @@ class EngineLoop:
             self._end(group)
             group.release()
 
-    def abort_started(self) -> None:
-        self._abort([group for group in self._unanswered() if group.in_scheduler])
-
-    def _refuse_started(self) -> None:
-        for group in self._unanswered():
-            if group.in_scheduler:
-                self._end(group, OverloadedError(NO_WEIGHTS))
-        self._wake()
-
-    def _abort(self, groups: list[SequenceGroup]) -> int:
+    def _end_where(self, is_chosen: Callable[[SequenceGroup], bool], refusal: str | None = None) -> int:
+        groups = list(filter(is_chosen, self.unanswered()))
         for group in groups:
-            self._end(group)
+            self._end(group, OverloadedError(refusal) if refusal else None)
         return len(groups)
 
     def _end(self, group: SequenceGroup, error: TruerollError | None = None) -> None:
@@ -327,7 +315,7 @@ class EngineLoop:
         if not group.unfinished:
             return
         group.error = error
-        self._held.pop(group, None)
+        self._deferred.pop(group, None)
         while group.parent.pending_forks and not error:  # Each of the n samples is answered, if empty.
             group.parent.fork(group.size - 1 - group.parent.pending_forks).forget_tokens()
             group.parent.pending_forks -= 1

@@ -9,6 +9,7 @@ from trueroll.core import Request, RequestError, SamplingParams
 from trueroll.core.params import refusal
 
 PromptType = str | Sequence[int] | Sequence[Mapping[str, Any]] | Request
+Prompts = PromptType | Iterable[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 

@@ -1,6 +1,6 @@
 """Giving an engine's memory to a trainer that shares its device, and taking it back.
 
-These are commands, for the engine thread. Each returns its MemoryError, which raised would stop the thread.
+These are commands for the engine thread. After a MemoryError, each can be tried again.
 """
 
 from collections.abc import Collection, Iterable
@@ -24,30 +24,24 @@ def checked_tags(tags: Collection[str] | None) -> frozenset[str]:
 
 def fall_asleep(
     loop: EngineLoop, served: Iterable[Weights], tags: frozenset[str], discard: bool, running: PauseMode
-) -> MemoryError | None:
+) -> None:
     if running == "abort":
         loop.abort_started()
     loop.asleep |= tags
     if tags & MEMORY_TAGS:  # The cache goes with the weights too, as its CUDA graphs point into them.
         loop.runner.release_cache()
-    if "weights" not in tags:
-        return None
-    if discard:
+    if "weights" in tags and discard:
         discard_weights(loop, served)
-        return None
-    return _move(loop, served, to_host=True)
+    elif "weights" in tags:
+        _move(loop, served, to_host=True)
 
 
-def wake(loop: EngineLoop, served: Iterable[Weights], tags: frozenset[str]) -> MemoryError | None:
-    if "weights" in tags & loop.asleep and (error := _move(loop, served, to_host=False)):
-        return error
+def wake(loop: EngineLoop, served: Iterable[Weights], tags: frozenset[str]) -> None:
+    if "weights" in tags & loop.asleep:
+        _move(loop, served, to_host=False)
     if "kv_cache" in tags & loop.asleep:
-        try:
-            loop.runner.take_cache()
-        except MemoryError as error:
-            return error
+        loop.runner.take_cache()
     loop.asleep -= tags
-    return None
 
 
 def discard_weights(loop: EngineLoop, served: Iterable[Weights]) -> None:
@@ -57,11 +51,8 @@ def discard_weights(loop: EngineLoop, served: Iterable[Weights]) -> None:
     loop.runner.release_cache()
 
 
-def _move(loop: EngineLoop, served: Iterable[Weights], to_host: bool) -> MemoryError | None:
-    try:
-        for weights in {*served, *loop.weights_in_use()}:
-            if weights.model.packed is not None:
-                weights.model.device.move_weights(weights.model, to_host=to_host)
-    except MemoryError as error:
-        return error
-    return None
+def _move(loop: EngineLoop, served: Iterable[Weights], to_host: bool) -> None:
+    in_use = (group.weights for group in loop.unanswered())  # A request may outlive its adapter's unload.
+    for weights in {*served, *in_use}:
+        if weights.model.packed is not None:
+            weights.model.device.move_weights(weights.model, to_host=to_host)

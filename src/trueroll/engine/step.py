@@ -32,7 +32,7 @@ _Plan = Plan[SampleSequence]
 
 class StepResult(NamedTuple):
     updated: list[SampleSequence]  # They have new tokens, or have finished.
-    finished: list[SampleSequence]  # Or failed.
+    finished: list[SampleSequence]  # Those that have failed count too.
 
 
 class ModelRunner:
@@ -73,15 +73,12 @@ class ModelRunner:
 
     def kv_tokens(self) -> tuple[int, int]:
         """In use, and in all. A token that only some layers hold counts for their share of the bytes."""
-        pool, windows, model = self.scheduler.pool, self.scheduler.windows, self.model
-        used, total = pool.used, pool.count
-        if not windows:
-            return used * pool.page_size, total * pool.page_size
+        pool, model = self.scheduler.pool, self.model
+        windows = self.scheduler.windows or pool
         share = model.window_bytes_per_token / (model.window_bytes_per_token + model.kv_bytes_per_token)
-        return (
-            round((used + share * (windows.used - used)) * pool.page_size),
-            round((total + share * (windows.count - total)) * pool.page_size),
-        )
+        used = pool.used + share * (windows.used - pool.used)
+        total = pool.count + share * (windows.count - pool.count)
+        return round(used * pool.page_size), round(total * pool.page_size)
 
     def close(self) -> None:
         """A stopped engine may stay referenced, and its KV pool may be most of a GPU."""
@@ -110,12 +107,9 @@ class ModelRunner:
         self._copy(plan.copies)
         if not plan.sequences:
             return None
-        if not self._routing:
-            return self._device.forward(model, cache, batch)
-        batch = batch._replace(routing=self._routing.new_buffer(len(batch.token_ids)))
-        outputs = self._device.forward(model, cache, batch)
-        self._routing.store(batch)
-        return outputs
+        if self._routing:
+            return self._routing.forward(model, cache, batch)
+        return self._device.forward(model, cache, batch)
 
     def _copy(self, copies: list[Copy]) -> None:
         cache = self.take_cache()
@@ -135,7 +129,7 @@ class ModelRunner:
         positions = rows + (batch.starts + batch.counts - row_ends + 1)[owners]
 
         is_drawn = np.ones(len(rows), np.bool_)
-        prefills = [at for at, one in enumerate(plan.sequences) if one.num_computed < one.prompt_length]
+        prefills = [at for at, seq in enumerate(plan.sequences) if seq.num_computed < seq.prompt_length]
         for at in prefills:
             own = slice(row_ends[at] - plan.outputs[at], row_ends[at])
             self._count_prefill(plan.sequences[at], plan.counts[at])
@@ -154,7 +148,7 @@ class ModelRunner:
             rows = np.append(rows, [row_of[fork.group] for fork in forks])
 
         may_have_ended = [*(plan.sequences[at] for at in prefills), *plan.forked]
-        finished = [one for one in may_have_ended if one.finish_reason or one.state.error]
+        finished = [seq for seq in may_have_ended if seq.finish_reason or seq.state.error]
         if drawn:
             due = DueDraws([sequence.state for sequence in drawn], positions, rows)
             draw = partial(self._device.draw, model, outputs)
@@ -170,18 +164,18 @@ class ModelRunner:
             for sequence in updated:
                 sequence.log_routing(self._routing)
         if len(distinct) == len(drawn):
-            finished += [one for one in distinct if one.state.error or one.accept(weights)]
+            finished += [seq for seq in distinct if seq.state.error or seq.accept(weights)]
         else:
             drafts = {plan.sequences[at]: draft for at, draft in plan.drafts.items()}
-            length_before = sum(one.output_length for one in drafts)
+            length_before = sum(seq.output_length for seq in drafts)
             finished += [
-                one for one in distinct if one.state.error or one.accept_several(weights, drafts.get(one))
+                seq for seq in distinct if seq.state.error or seq.accept_several(weights, drafts.get(seq))
             ]
             # Each would have had one token without its draft.
-            extra = sum(one.output_length for one in drafts) - length_before - len(drafts)
+            extra = sum(seq.output_length for seq in drafts) - length_before - len(drafts)
             drafted = sum(map(len, drafts.values()))
             self.token_counts.update(drafted_tokens=drafted, accepted_tokens=extra, generated_tokens=extra)
-        self.token_counts["generated_tokens"] += sum([not one.group.spec.is_scoring for one in distinct])
+        self.token_counts["generated_tokens"] += sum([not seq.group.spec.is_scoring for seq in distinct])
         self._copy(self.scheduler.commit(plan, finished))
         return StepResult(updated, finished)
 
@@ -218,7 +212,7 @@ class ModelRunner:
 
 def _batch(plan: _Plan, scheduler: Scheduler[SampleSequence]) -> Batch:
     starts, counts, outputs = (
-        np.frombuffer(array("i", one), np.int32) for one in (plan.starts, plan.counts, plan.outputs)
+        np.frombuffer(array("i", column), np.int32) for column in (plan.starts, plan.counts, plan.outputs)
     )
     token_ids = array("i")
     for at, (sequence, start, count) in enumerate(zip(plan.sequences, plan.starts, plan.counts, strict=True)):

@@ -83,11 +83,11 @@ def _longrope(rope: Settings, rates: list[Decimal], positions: int) -> Rope:
     """
     context = rope.size(ORIGINAL, 2**24, positions, low=2)
     short, long = (rope.items(key, len(rates)) for key in ("short_factor", "long_factor"))
-    if not all(type(one) in (int, float) and 1e-9 < one < 1e38 for one in short):
+    if not all(type(divisor) in (int, float) and 1e-9 < divisor < 1e38 for divisor in short):
         rope.broken("short_factor", short, "a list of positive numbers")
     factor = Decimal(rope.factor("factor", positions / context)).max(1)
     usual = (1 + factor.ln() / Decimal(context).ln()).sqrt()
-    slowed = [rate / Decimal(one) for rate, one in zip(rates, short, strict=True)]
+    slowed = [rate / Decimal(divisor) for rate, divisor in zip(rates, short, strict=True)]
     reach = positions if short == long else min(positions, context)
     return _default(rope, slowed, reach, rope.factor("attention_factor", float(usual)))
 

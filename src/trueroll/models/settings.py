@@ -43,7 +43,7 @@ class Settings:
     def ids(self, key: str) -> list[int]:
         value = self.get(key, [])
         ids = value if isinstance(value, list) else [value]
-        if not all(type(one) is int for one in ids):
+        if not all(type(number) is int for number in ids):
             self.broken(key, value, "a whole number or a list of them")
         return ids
 

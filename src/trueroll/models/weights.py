@@ -8,6 +8,7 @@ from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSp
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
 EMBEDDING = "model.embed_tokens"
+ROUTER_BIAS = "e_score_correction_bias"  # The one weight that transformers holds as a buffer.
 DELTA_WEIGHTS = ("conv1d.weight", "A_log", "dt_bias", "norm.weight")  # In the order that kernels take them.
 # Before and after attention, and before and after the MLP.
 NORMS = {
@@ -105,7 +106,7 @@ def _mlp(hidden: int, layer: str, spec: MlpSpec) -> Shapes:
 def _experts(hidden: int, layer: str, spec: ExpertsSpec) -> Shapes:
     yield f"{layer}.{spec.router}.weight", (spec.count, hidden)
     if spec.sigmoid:
-        yield f"{layer}.{spec.router}.e_score_correction_bias", (spec.count,)
+        yield f"{layer}.{spec.router}.{ROUTER_BIAS}", (spec.count,)
     yield f"{layer}.{spec.module}.gate_up_proj", (spec.count, 2 * spec.intermediate_size, hidden)
     yield f"{layer}.{spec.module}.down_proj", (spec.count, hidden, spec.intermediate_size)
     if spec.shared:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
+from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import Any
 
@@ -22,10 +23,10 @@ from trueroll.sampling.processors import (
     OutputIds,
     ProcessorConfig,
     RowAdapter,
-    check_returned,
+    write_back,
 )
 from trueroll.sampling.state import SampleState
-from trueroll.sampling.vllm_slots import uses_slots
+from trueroll.sampling.vllm_slots import SlotRunner, uses_slots
 
 logger = logging.getLogger(__name__)
 
@@ -88,27 +89,27 @@ class Plugin:
 
     def _apply(self, rows: list[int] | None, logits: Logits) -> None:
         try:
-            given = logits if self._native else vllm_compat.as_tensor(logits)
+            given = logits if self._native else self._torch.as_tensor(logits)  # It shares their memory.
             if rows is not None:
                 self._processor.apply(dict(zip(rows, given, strict=True)))
-            elif (result := self._processor.apply(given)) is not given:
-                check_returned(result, given)
-                given[:] = result
+            else:
+                write_back(self._processor.apply(given), given)
         except Exception as error:
             raise ProcessorError(self.name, error) from error
         finally:
             self._blame(self._rows)
 
     def _start(self) -> None:
+        self._rows = []
         if self._native:
             self._processor = self._class(self._config)
-        elif self._uses_slots:
-            self._processor = vllm_compat.slot_runner(self._class, self._config, self._torch_device)
+            return
+        self._torch = torch = vllm_compat.import_torch()
+        vllm_config, device = vllm_compat.vllm_config(self._config), torch.device(self._torch_device)
+        if self._uses_slots:
+            self._processor = SlotRunner(self._class, self._config, vllm_config, torch, device)
         else:
-            self._processor = self._class(
-                *vllm_compat.constructor_arguments(self._config, self._torch_device)
-            )
-        self._rows = []
+            self._processor = self._class(vllm_config, device, False)
 
     def _view(self, params: SamplingParams) -> Any:
         return params if self._native else vllm_compat.SamplingParams.like(params, self._config.eos_token_ids)
@@ -189,8 +190,6 @@ def _import(name: str) -> Any:
 
 
 def _entry_point(name: str) -> str:
-    from importlib.metadata import entry_points
-
     installed = {
         entry.name: entry for group in ENTRY_POINT_GROUPS[::-1] for entry in entry_points(group=group)
     }

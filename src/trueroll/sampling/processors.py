@@ -162,17 +162,16 @@ class _BoundCallable:
     output_ids: list[int]
 
     def __call__(self, row: Any) -> Any:
-        result = self.function(*self.prompt, self.output_ids, row)
-        if result is not row:
-            check_returned(result, row)
-            row[:] = result
+        write_back(self.function(*self.prompt, self.output_ids, row), row)
         return row
 
 
-def check_returned(result: Any, given: Any) -> None:
+def write_back(result: Any, given: Any) -> None:
     if (shape := getattr(result, "shape", None)) != given.shape:
         found = type(result).__name__ if shape is None else f"shape {tuple(shape)}"
         raise TypeError(f"it returned {found}; it must return logits of shape {tuple(given.shape)}")
+    if result is not given:
+        given[:] = result
 
 
 class AdapterLogitsProcessor(RowAdapter, LogitsProcessor):

@@ -30,13 +30,12 @@ from typing import Any, Self
 from trueroll import core
 from trueroll.sampling.processors import (
     BatchUpdate,
-    Logits,
     MoveDirectionality,
     ProcessorConfig,
     RowAdapter,
     process_dict_updates,
 )
-from trueroll.sampling.vllm_slots import SlotProcessor, SlotRunner
+from trueroll.sampling.vllm_slots import SlotProcessor
 
 _BATCH_UPDATE = "vllm.v1.sample.logits_processor"
 _SLOT = "vllm.v1.worker.gpu.sample.logits_processor"
@@ -169,7 +168,7 @@ def directions() -> Any:
     return getattr(sys.modules.get(f"{_BATCH_UPDATE}.interface"), "MoveDirectionality", MoveDirectionality)
 
 
-def constructor_arguments(config: ProcessorConfig, torch_device: Any = "cpu") -> tuple[Any, Any, bool]:
+def vllm_config(config: ProcessorConfig) -> SimpleNamespace:
     model_config = SimpleNamespace(
         model=config.model,
         tokenizer=config.model,
@@ -177,25 +176,14 @@ def constructor_arguments(config: ProcessorConfig, torch_device: Any = "cpu") ->
         hf_config=SimpleNamespace(vocab_size=config.vocab_size, eos_token_id=list(config.eos_token_ids)),
         get_vocab_size=lambda: config.vocab_size,
     )
-    vllm_config = SimpleNamespace(
+    return SimpleNamespace(
         model_config=model_config,
         scheduler_config=SimpleNamespace(max_num_seqs=config.max_num_seqs),
         speculative_config=None,
     )
-    return vllm_config, _torch().device(torch_device), False
 
 
-def slot_runner(cls: type, config: ProcessorConfig, torch_device: Any) -> SlotRunner:
-    vllm_config, device, _ = constructor_arguments(config, torch_device)
-    return SlotRunner(cls, config, vllm_config, _torch(), device)
-
-
-def as_tensor(logits: Logits) -> Any:
-    """Shares the array's memory. A GPU's logits are a tensor already."""
-    return _torch().as_tensor(logits)
-
-
-def _torch() -> Any:
+def import_torch() -> Any:
     try:
         import torch
     except ImportError:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trueroll.core import DataError, RequestError
-from trueroll.core.params import refusal
+from trueroll.core.params import check_choice, refusal
 from trueroll.train.batch import RolloutBatch
 
 
@@ -60,16 +60,13 @@ def importance_weights(
         raise refusal("cap", cap, "a finite number above 0")
     if not 0 <= floor <= cap:
         raise refusal("floor", floor, f"a number from 0 to cap, {cap}")
-    if level not in ("token", "sequence"):
-        raise refusal("level", level, "token or sequence")
-    if mode not in ("truncate", "mask"):
-        raise refusal("mode", mode, "truncate or mask")
+    check_choice("level", level, Literal["token", "sequence"])
+    check_choice("mode", mode, Literal["truncate", "mask"])
     log_ratios = _log_ratios(logprobs, batch)
     if level == "sequence":
         owners = batch.sequence_ids.to(logprobs.device)
-        log_ratios = log_ratios.new_zeros(len(batch)).index_add(0, owners.flatten(), log_ratios.flatten())[
-            owners
-        ]
+        by_sequence = log_ratios.new_zeros(len(batch)).index_add(0, owners.flatten(), log_ratios.flatten())
+        log_ratios = by_sequence[owners]
     ratios = log_ratios.exp()
     bounded = ratios.clamp(floor, cap)
     weights = bounded if mode == "truncate" else torch.where(bounded == ratios, ratios, 0)

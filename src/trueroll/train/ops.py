@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from trueroll.devices.tensor_kernels import Source, TensorKernels, column_indices
 from trueroll.models import ModelConfig
-from trueroll.models.weights import DELTA_WEIGHTS
+from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 from trueroll.train.attention import attend
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.delta import gated_delta
@@ -80,7 +80,7 @@ class AutogradOps:
         spec, logits = self._config.expert_layers[layer], self.linear(x, router)
         if self.router_logits is not None:
             self.router_logits.append(logits)
-        bias = self._sources[f"{router}.e_score_correction_bias"].weight if spec.sigmoid else None
+        bias = self._sources[f"{router}.{ROUTER_BIAS}"].weight if spec.sigmoid else None
         ids, weights = route(self._kernels, logits, spec, bias)
         gate_up, down = self._sources[f"{experts}.gate_up_proj"], self._sources[f"{experts}.down_proj"]
         return Experts.apply(self._kernels, x, ids, weights, *gate_up, *down)

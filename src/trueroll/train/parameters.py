@@ -57,17 +57,17 @@ def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
 
 def device_of(sources: dict[str, Source]) -> torch.device:
     """The one device that holds them all."""
-    held = {t.device: name for name, source in sources.items() for t in source if isinstance(t, Tensor)}
-    places = " and ".join(f"{name} on {device}" for device, name in held.items())
-    if any(device.type not in ("cpu", "cuda") for device in held):
+    names = {t.device: name for name, source in sources.items() for t in source if isinstance(t, Tensor)}
+    places = " and ".join(f"{name} on {device}" for device, name in names.items())
+    if any(device.type not in ("cpu", "cuda") for device in names):
         _refuse(
             f"has {places}",
             "Move it to the CPU (in TRL, use_cpu=True) or to an NVIDIA GPU, or use replay_hidden, which runs "
             "on any device",
         )
-    if len(held) > 1:
+    if len(names) > 1:
         _refuse(f"has {places}", "Keep it on one device: set CUDA_VISIBLE_DEVICES to one GPU")
-    return next(iter(held))
+    return next(iter(names))
 
 
 def _check_noiseless(text: nn.Module) -> None:

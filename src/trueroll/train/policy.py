@@ -163,11 +163,11 @@ class ExactPolicy(nn.Module):
         return config, sources_of(base, config)
 
     def _open(
-        self, config: ModelConfig, held_on: torch.device, dtype: str | None
+        self, config: ModelConfig, model_device: torch.device, dtype: str | None
     ) -> tuple[TensorKernels, Arithmetic]:
-        device = open_device(self._device_name or str(held_on), self._host_kernels)
-        if torch.device(device.torch_device) != held_on:
-            raise refusal("device", self._device_name, f"left out, as the model is on {held_on}")
+        device = open_device(self._device_name or str(model_device), self._host_kernels)
+        if torch.device(device.torch_device) != model_device:
+            raise refusal("device", self._device_name, f"left out, as the model is on {model_device}")
         arithmetic = config.arithmetic(dtype)
         if device.name == "cpu":
             return CpuKernels(self._host_kernels, arithmetic), arithmetic
@@ -176,4 +176,4 @@ class ExactPolicy(nn.Module):
         from trueroll.devices.cuda.tensor_kernels import CudaKernels
 
         require_exact(device)
-        return CudaKernels(held_on), arithmetic
+        return CudaKernels(model_device), arithmetic

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from trueroll.core import DataError, ModelError, RequestError
-from trueroll.core.params import refusal
+from trueroll.core.params import check_choice
 from trueroll.core.routing import UNROUTED
 from trueroll.core.versions import needs_transformers, transformers_is_older
 from trueroll.train.batch import RolloutBatch
@@ -45,8 +45,7 @@ def replay_routing(
     Padding and each sequence's last token, on which no logprob depends, take the model's own choice. Any
     other token without recorded routing is refused, or with `missing="own"` does likewise.
     """
-    if missing not in ("refuse", "own"):
-        raise refusal("missing", missing, "refuse or own")
+    check_choice("missing", missing, Literal["refuse", "own"])
     replay = RoutingReplay(model, batch)
     if missing == "refuse":
         replay._refuse_missing()

@@ -92,6 +92,7 @@ def test_attention_matches_the_reference(kernels, arithmetic, dim, window, norme
 
     shape = attention_shape(heads, kv_heads, rates, window)
     got = kernels.attention(qkv.reshape(len(qkv), -1), lengths, *shape, norms if normed else (), arithmetic)
+    norms = [kernels.vector(norm, arithmetic) for norm in norms]  # As a model holds them.
     assert same_bits(got, by_head(head, qkv, lengths, heads))
 
 

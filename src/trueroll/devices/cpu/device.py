@@ -46,6 +46,7 @@ class CpuDevice(Device):
             state_bytes=smallest.states.slot_bytes,
             packed=_Packed(program, head),
             base=base,
+            buffers=weights.buffers,
         )
 
     def new_cache(self, model: Model, pages: int, window_pages: int, slots: int) -> Cache:

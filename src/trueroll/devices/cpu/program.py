@@ -11,7 +11,7 @@ from trueroll.devices.cpu.kernels import Kernels
 from trueroll.devices.cpu.layers import native, native_dtype
 from trueroll.devices.packing import Packer
 from trueroll.models import ModelConfig, decoder
-from trueroll.models.weights import DELTA_WEIGHTS
+from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 
 
 def build_program(config: ModelConfig, weights: Packer, arithmetic: Arithmetic, kernels: Kernels) -> Any:
@@ -92,7 +92,7 @@ class _ProgramBuilder:
 
     def experts(self, x: _Value, layer: int, router: str, experts: str) -> _Value:
         spec, logits = self._config.expert_layers[layer], self.linear(x, router)
-        bias = self._weights.vector(f"{router}.e_score_correction_bias")
+        bias = self._weights.vector(f"{router}.{ROUTER_BIAS}")
         inputs = (self._operand(x), self.rows(logits))
         matrices = layers.experts(*self._weights.expert_matrices(experts))
         return self._call(self._program.experts, *inputs, layers.router(spec, bias), matrices)

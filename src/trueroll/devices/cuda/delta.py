@@ -11,8 +11,8 @@ from trueroll.devices.cuda.cache import LayerState, States
 from trueroll.devices.cuda.kernels import delta as kernels
 from trueroll.devices.cuda.launch import launch
 from trueroll.devices.cuda.layout import Layout, whole_sequences
-from trueroll.devices.cuda.ops import floats
-from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, recurrence_tile, row_tile
+from trueroll.devices.cuda.ops import floats, launch_rows
+from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, recurrence_tile
 from trueroll.models import DeltaSpec, ModelConfig
 
 
@@ -34,9 +34,8 @@ def cached_delta(
     qkv = _convolved(x, layout, state.recent, spec, weights.conv)
 
     decays, betas, span = x.new_empty((tokens, heads)), x.new_empty((tokens, heads)), power_of_two(heads)
-    tile = row_tile(gpu, tokens, span)
-    grid, arguments = (parts_of(tokens, tile["ROWS"]),), (x, weights.a_log, weights.dt_bias, decays, betas)
-    launch(kernels.gates, grid, *arguments, tokens, WIDTH=width, HEADS=heads, SPAN=span, **tile)
+    arguments = x, weights.a_log, weights.dt_bias, decays, betas, tokens
+    launch_rows(kernels.gates, tokens, span, *arguments, WIDTH=width, HEADS=heads, SPAN=span)
 
     outputs, tile = x.new_empty((tokens, spec.output_width)), recurrence_tile(gpu, spec.output_width)
     launch(
@@ -51,39 +50,37 @@ def cached_delta(
     )
 
     y, span = torch.empty_like(outputs), power_of_two(spec.value_dim)
-    tile = row_tile(gpu, tokens * heads, span)
-    launch(
+    launch_rows(
         kernels.gate_heads,
-        (parts_of(tokens * heads, tile["ROWS"]),),
+        *(tokens * heads, span),
         *(x, outputs, weights.norm, y, tokens, float(eps)),
         WIDTH=width,
         CONV=spec.conv_width,
         HEADS=heads,
         VALUE_DIM=spec.value_dim,
         SPAN=span,
-        **tile,
     )
     return y
 
 
 def _convolved(x: Tensor, layout: Layout, recent: Tensor, spec: DeltaSpec, conv: Tensor) -> Tensor:
-    gpu, tokens, sequences = gpu_of(x.device), len(x), layout.shape.sequences
+    tokens, sequences = len(x), layout.shape.sequences
     qkv, span = x.new_empty((tokens, spec.conv_width)), max(spec.key_dim, 256)
     sizes = {"WIDTH": x.shape[1], "CONV": spec.conv_width, "TAPS": spec.conv_size, "SPAN": span}
-    tile = row_tile(gpu, tokens, span)
-    launch(
+    parts = parts_of(spec.conv_width, span)
+    launch_rows(
         kernels.convolve,
-        (parts_of(tokens, tile["ROWS"]), parts_of(spec.conv_width, span)),
+        *(tokens, span),
         *(x, conv, recent, layout.positions, layout.owners, layout.sequences, qkv, tokens),
         query_scale=1 / math.sqrt(spec.key_dim),
         KEY_HEADS=spec.key_heads,
         KEY_DIM=spec.key_dim,
+        parts=parts,
         **sizes,
-        **tile,
     )
-    tile = row_tile(gpu, sequences, span)
-    grid = parts_of(sequences, tile["ROWS"]), parts_of(spec.conv_width, span)
-    launch(kernels.keep_inputs, grid, x, recent, layout.sequences, sequences, **sizes, **tile)
+    launch_rows(
+        kernels.keep_inputs, sequences, span, x, recent, layout.sequences, sequences, parts=parts, **sizes
+    )
     return qkv
 
 
@@ -93,5 +90,5 @@ def gated_delta(
     """Over whole sequences that lie end to end. `weights` are the fields of `DeltaWeights`."""
     layout = whole_sequences(lengths, config, x.device)
     (state,) = States([spec], len(lengths), x.device).layers
-    held = DeltaWeights(*map(floats, weights))
-    return cached_delta(floats(x), layout, state, spec, held, config.rms_norm_eps)
+    vectors = DeltaWeights(*map(floats, weights))
+    return cached_delta(floats(x), layout, state, spec, vectors, config.rms_norm_eps)

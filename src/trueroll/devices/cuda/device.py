@@ -74,6 +74,7 @@ class CudaDevice(Device):
             state_bytes=4 * sum(spec.state_floats for spec in config.delta_layers.values()),
             packed=packer.weights,
             base=base,
+            buffers=packer.buffers,
         )
 
     def kv_room(self, model: Model, batched_tokens: int) -> Room:

@@ -9,7 +9,7 @@ from trueroll.devices.cuda import ops
 from trueroll.devices.cuda.kernels import experts as kernels
 from trueroll.devices.cuda.launch import launch
 from trueroll.devices.cuda.ops import Matrix, Operand, floats
-from trueroll.devices.cuda.tiles import MatmulTile, expert_tile, gpu_of, parts_of, power_of_two, row_tile
+from trueroll.devices.cuda.tiles import MatmulTile, expert_tile, gpu_of, parts_of, power_of_two
 from trueroll.models import ExpertsSpec
 
 _PAIRS = 1024  # That one program groups.
@@ -29,10 +29,9 @@ def route(logits: Tensor, spec: ExpertsSpec, bias: Tensor | None = None) -> tupl
     assert logits.shape[1] == spec.count
     ids = logits.new_empty((tokens, spec.per_token), dtype=torch.int32)
     weights = torch.empty_like(ids, dtype=torch.float32)
-    tile = row_tile(gpu_of(logits.device), tokens, span)
-    launch(
+    ops.launch_rows(
         kernels.route,
-        (parts_of(tokens, tile["ROWS"]),),
+        *(tokens, span),
         *(floats(logits), None if bias is None else floats(bias), ids, weights, tokens, float(spec.scaling)),
         EXPERTS=spec.count,
         PER_TOKEN=spec.per_token,
@@ -41,7 +40,6 @@ def route(logits: Tensor, spec: ExpertsSpec, bias: Tensor | None = None) -> tupl
         SIGMOID=spec.sigmoid,
         RENORMALIZE=spec.renormalize,
         SPAN=span,
-        **tile,
     )
     return ids, weights
 

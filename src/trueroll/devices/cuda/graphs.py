@@ -66,9 +66,7 @@ class Graphs:
             return result
 
         layout, weak_model = Layout.on_device(shape, packed, self._device), weakref.ref(model)
-        stores = (
-            self._stores
-        )  # `step` must not hold `self`, or only the cycle collector could free the cache.
+        stores = self._stores  # If `step` held `self`, only the cycle collector could free the cache.
 
         def step() -> None:
             fresh = forward(weak_model(), stores, layout)  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """The kernels on torch tensors, with the bits of `cpu.Kernels` in int16. Activations are float32."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,15 +42,15 @@ def pack(parts: Sequence[Tensor], biases: Sequence[Tensor | None] = (), *, gated
     steps = torch.empty(outputs, dtype=torch.float32, device=device)
     checks, first, every = [], 0, 2 if gated else 1
     for part in parts:
-        rows, tile = len(part), row_tile(gpu_of(device), len(part), BLOCK)
+        rows = len(part)
         checks.append(torch.empty((rows, 2), dtype=torch.int32, device=device))
         arguments = _weights(part), integers, steps, checks[-1], rows, inputs, first, every, run or rows
-        launch(matmul.pack, (parts_of(rows, tile["ROWS"]),), *arguments, **tile)
+        launch_rows(matmul.pack, rows, BLOCK, *arguments)
         first += 1 if gated else rows
     bias = None
-    if any(one is not None for one in biases):
+    if any(given is not None for given in biases):
         pairs = zip(parts, biases, strict=True)
-        bias = torch.cat([steps.new_zeros(len(part)) if one is None else floats(one) for part, one in pairs])
+        bias = torch.cat([steps.new_zeros(len(part)) if own is None else floats(own) for part, own in pairs])
         bias = bias.view(every, -1).T.flatten().contiguous()
     return Matrix(integers, steps, bias, inputs, gated, checks)
 
@@ -60,9 +60,8 @@ def merge_lora(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     if weight.dim() == 3:
         return torch.stack([merge_lora(*own, scale) for own in zip(weight, a, b, strict=True)])
     (rows, width), merged = weight.shape, weight.new_empty(weight.shape, dtype=torch.float32)
-    tile = row_tile(gpu_of(weight.device), rows, BLOCK)
     arguments = _weights(weight), floats(a), floats(b), merged, rows, width, len(a), float(scale)
-    launch(matmul.merge_lora, (parts_of(rows, tile["ROWS"]), parts_of(width, BLOCK)), *arguments, **tile)
+    launch_rows(matmul.merge_lora, rows, BLOCK, *arguments, parts=parts_of(width, BLOCK))
     return merged
 
 
@@ -124,22 +123,14 @@ def linear(
         return out
     tile = tile or matmul_tile(gpu_of(out.device), rows, outputs)
     inputs, weights = integers, matrix.integers
+    residual = None if add is None else floats(add)
     if tile.descriptors:
         inputs = TensorDescriptor.from_tensor(integers, [tile.rows, BLOCK])
         weights = TensorDescriptor.from_tensor(matrix.integers, [tile.columns, BLOCK])
     launch(
         matmul.linear,
         (parts_of(rows, tile.rows) * parts_of(outputs, tile.columns),),
-        *(
-            out,
-            inputs,
-            steps,
-            weights,
-            matrix.steps,
-            matrix.bias,
-            None if add is None else floats(add),
-            rows,
-        ),
+        *(out, inputs, steps, weights, matrix.steps, matrix.bias, residual, rows),
         OUTPUTS=outputs,
         BLOCKS=padded // BLOCK,
         GATED=matrix.gated,
@@ -153,13 +144,19 @@ def linear(
     return out
 
 
+def launch_rows(
+    kernel: object, rows: int, span: int, *arguments: Any, parts: int = 1, **options: Any
+) -> None:
+    """Launches a kernel whose programs each take `span` values of some rows. A row has `parts` such spans."""
+    tile = row_tile(gpu_of(arguments[0].device), rows, span)
+    launch(kernel, (parts_of(rows, tile["ROWS"]), parts), *arguments, **options, **tile)
+
+
 def each_row(kernel: object, like: Tensor, *arguments: object, whole_rows: bool = False) -> None:
     """Launches a kernel whose programs share out the rows and columns of `like`."""
     rows, width = like.shape
     span = max(power_of_two(width if whole_rows else min(width, _SPAN)), BLOCK)
-    tile = row_tile(gpu_of(like.device), rows, span)
-    grid = parts_of(rows, tile["ROWS"]), parts_of(width, span)
-    launch(kernel, grid, *arguments, WIDTH=width, SPAN=span, **tile)
+    launch_rows(kernel, rows, span, *arguments, parts=parts_of(width, span), WIDTH=width, SPAN=span)
 
 
 def floats(x: Tensor) -> Tensor:

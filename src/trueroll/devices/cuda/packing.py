@@ -14,7 +14,7 @@ from trueroll.devices.packing import Checks, Names, Packer
 from trueroll.models import ModelConfig
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
-from trueroll.models.weights import DELTA_WEIGHTS
+from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 
 
 class Weights(NamedTuple):
@@ -57,7 +57,7 @@ class CudaPacker(Packer):
 
     def experts(self, x: None, layer: int, router: str, experts: str) -> None:
         self.linear(None, router)
-        bias = self.vector(f"{router}.e_score_correction_bias")
+        bias = self.vector(f"{router}.{ROUTER_BIAS}")
         self.weights.experts[experts] = (*self.expert_matrices(experts), bias)
 
     def _weightless(self, *arguments: object) -> None:

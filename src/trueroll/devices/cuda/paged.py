@@ -12,8 +12,8 @@ from trueroll.devices.cuda.cache import LayerKv, PagedKv
 from trueroll.devices.cuda.kernels import attention as kernels
 from trueroll.devices.cuda.launch import launch
 from trueroll.devices.cuda.layout import PAGE, SEGMENT_PAGES, Layout, head_span, whole_sequences
-from trueroll.devices.cuda.ops import floats
-from trueroll.devices.cuda.tiles import gpu_of, parts_of, row_tile
+from trueroll.devices.cuda.ops import floats, launch_rows
+from trueroll.devices.cuda.tiles import parts_of
 from trueroll.models import AttentionSpec, ModelConfig
 
 _NO_WINDOW = 2**31 - 1
@@ -37,7 +37,7 @@ def paged_attention(
     head_norms: Sequence[Tensor],
 ) -> Tensor:
     """Stores the batch's KV, and then attends. `head_norms` are the query's and the key's, or none."""
-    shape, gpu, tokens = layout.shape, gpu_of(qkv.device), len(qkv)
+    shape, tokens = layout.shape, len(qkv)
     heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
     span, table_width = head_span(config), shape.segments * SEGMENT_PAGES
     assert qkv.shape == (shape.tokens, (heads + 2 * kv_heads) * dim)
@@ -45,10 +45,9 @@ def paged_attention(
     queries = qkv.new_empty((tokens, heads, span), dtype=torch.float16), qkv.new_empty((tokens, heads))
     frequencies, paging = tuple(spec.rope_frequencies), layout.window if spec.window else layout.full
     table = rope_table(frequencies, spec.rope_factor, table_width * PAGE, qkv.device) if frequencies else None
-    tile = row_tile(gpu, tokens * (heads + kv_heads), span)
-    launch(
+    launch_rows(
         kernels.store_heads,
-        (parts_of(tokens * (heads + kv_heads), tile["ROWS"]),),
+        *(tokens * (heads + kv_heads), span),
         *(qkv, *(head_norms or (None, None)), table, layout.positions, paging.slots, *queries, *kv),
         *(tokens, float(config.rms_norm_eps)),
         HEADS=heads,
@@ -56,7 +55,6 @@ def paged_attention(
         DIM=dim,
         HALF=len(frequencies),
         SPAN=span,
-        **tile,
     )
 
     y = qkv.new_empty((tokens, heads * dim))
@@ -80,9 +78,8 @@ def paged_attention(
         maxnreg=255,  # Left to choose, the assembler spills a few to stay within 128.
     )
     if shape.split:
-        tile = row_tile(gpu, tokens * heads, span)
-        grid, arguments = (parts_of(tokens * heads, tile["ROWS"]),), (y, *targets, layout.positions, tokens)
-        launch(kernels.join_segments, grid, *arguments, HEADS=heads, DIM=dim, SPAN=span, **tile)
+        arguments = y, *targets, layout.positions, tokens
+        launch_rows(kernels.join_segments, tokens * heads, span, *arguments, HEADS=heads, DIM=dim, SPAN=span)
     return y
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from trueroll.core import Alternatives
 from trueroll.devices.cuda.kernels import sampling as kernels
 from trueroll.devices.cuda.launch import default_stream, launch, upload
+from trueroll.devices.cuda.ops import floats
 from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, row_tile
 from trueroll.devices.draws import Bitmasks, HostKernels, Indices, Sampled
 from trueroll.devices.ranking import RankedRow, RankQuery
@@ -149,7 +150,7 @@ class CudaSampler(Sampler):
 
 def log_softmax(logits: Tensor) -> Tensor:
     """The bits of a draw with no filter. A row that could not be drawn from becomes NaN."""
-    logits = logits.detach().float().contiguous()
+    logits = floats(logits)
     y = torch.empty_like(logits)
     grid, tile = _chunks(logits, len(logits))
     arguments = logits, *_masses(logits, None, len(logits)), y, len(logits)

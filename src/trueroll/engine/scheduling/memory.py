@@ -88,9 +88,8 @@ class CacheManager:
         if not (windows := self._windows):
             return
         size, span = self._size, windows.span
-        for sequence in [
-            one for one in plan.sequences if one.num_computed // size >= one.first_window_page + span
-        ]:
+        moved = [seq for seq in plan.sequences if seq.num_computed // size >= seq.first_window_page + span]
+        for sequence in moved:
             behind = slice(sequence.first_window_page, windows.first_seen(sequence.num_computed // size))
             windows.release(sequence.window_pages[behind])
             sequence.window_pages[behind] = _GIVEN_BACK * (behind.stop - behind.start)
@@ -107,17 +106,17 @@ class CacheManager:
         sequence.num_computed = sequence.num_published = sequence.first_window_page = 0
         sequence.has_stale_kv = False
 
-    def check_invariants(self, everyone: Collection[Sequence]) -> None:
-        self._pool.check_invariants(chain.from_iterable(one.pages for one in everyone))
-        assert all(one.num_computed <= len(one.pages) * self._size for one in everyone)
+    def check_invariants(self, sequences: Collection[Sequence]) -> None:
+        self._pool.check_invariants(chain.from_iterable(seq.pages for seq in sequences))
+        assert all(seq.num_computed <= len(seq.pages) * self._size for seq in sequences)
         if windows := self._windows:
-            held = (one.window_pages[one.first_window_page :] for one in everyone)
-            windows.check_invariants(chain.from_iterable(held))
-            for one in everyone:
-                assert one.first_window_page == windows.first_seen(one.num_computed // self._size)
+            tables = (seq.window_pages[seq.first_window_page :] for seq in sequences)
+            windows.check_invariants(chain.from_iterable(tables))
+            for seq in sequences:
+                assert seq.first_window_page == windows.first_seen(seq.num_computed // self._size)
         if self._slots:
-            self._slots.check_invariants(one.slot for one in everyone if one.slot is not None)
-            assert all(bool(one.pages) == (one.slot is not None) for one in everyone)
+            self._slots.check_invariants(seq.slot for seq in sequences if seq.slot is not None)
+            assert all(bool(seq.pages) == (seq.slot is not None) for seq in sequences)
 
     def _can_admit(self, hit: Hit, num_new: int, running: Collection[Sequence]) -> bool:
         if not _has_room(self._pool, num_new + self._pool.count_idle(hit.pages), running):
@@ -126,8 +125,8 @@ class CacheManager:
             num_new = min(num_new, windows.span - len(hit.window_pages))
             if not _has_room(windows, num_new + windows.count_idle(hit.window_pages), running):
                 return False
-        # Or parents could take every slot, and leave none for their forks.
-        return not self._slots or self._slots.available > sum(one.pending_forks for one in running)
+        # Slots are kept for pending forks, since parents could otherwise take them all.
+        return not self._slots or self._slots.available > sum(seq.pending_forks for seq in running)
 
     def _start_from(self, hit: Hit, sequence: Sequence, copies: list[Copy]) -> None:
         """Share the hit's full pages, and take a page and a slot for the next token.

@@ -86,9 +86,9 @@ class PagePool:
         self._page_of.clear()
         self._key_of.clear()
 
-    def check_invariants(self, held: Iterable[int]) -> None:
-        """`held` has each page once for every sequence that holds it."""
-        assert Counter(held) == Counter(self._users)
+    def check_invariants(self, in_tables: Iterable[int]) -> None:
+        """`in_tables` has each page once for every sequence that holds it."""
+        assert Counter(in_tables) == Counter(self._users)
         assert sorted([*self._users, *self._idle, *self._free]) == list(range(self._touched))
         assert self._touched <= self.count
         assert {page: key for key, page in self._page_of.items()} == self._key_of

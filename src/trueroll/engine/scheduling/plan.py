@@ -82,7 +82,7 @@ class Plan(Generic[S]):
         keys = dict.fromkeys(map(key, chain(self.sequences, self.forked)))
         if len(keys) == 1:
             return dict.fromkeys(keys, self)
-        parts: dict[K, Plan[S]] = {one: Plan() for one in keys}
+        parts: dict[K, Plan[S]] = {weights: Plan() for weights in keys}
         next(iter(parts.values())).copies = self.copies
         for at, sequence in enumerate(self.sequences):
             part = parts[key(sequence)]

@@ -123,7 +123,7 @@ class PrefixCache:
         copies: list[Copy] = []
         if not (slots := self._slots):
             return copies
-        for sequence in [one for one in computed if one.num_computed in one.resume_points]:
+        for sequence in [seq for seq in computed if seq.num_computed in seq.resume_points]:
             key = self._key(sequence, sequence.num_computed)
             if self._takes(sequence) and slots.available and slots.find(key) is None:
                 assert sequence.slot is not None

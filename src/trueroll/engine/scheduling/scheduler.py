@@ -134,17 +134,17 @@ class Scheduler(Generic[S]):
         assert self.running == sorted(self.running, key=_order)
         assert self.waiting == sorted(self.waiting, key=_order)
         assert all(parent.num_computed == len(parent.tokens) for parent in self._waiting_parents())
-        assert all(one.num_computed <= one.logits_from for one in self.running + self.waiting)
+        assert all(seq.num_computed <= seq.logits_from for seq in self.running + self.waiting)
 
     # The three parts of a plan.
 
     def _grow_running(self) -> None:
         """Give each running sequence the pages for its next token, preempting others if need be."""
         size = self._page_size
-        for sequence in [one for one in self.running if len(one.tokens) > len(one.pages) * size]:
+        for sequence in [seq for seq in self.running if len(seq.tokens) > len(seq.pages) * size]:
             self._grow(sequence, self.pool, sequence.pages)
         if self.windows:
-            for sequence in [one for one in self.running if one.num_computed == len(one.window_pages) * size]:
+            for sequence in [seq for seq in self.running if seq.num_computed == len(seq.window_pages) * size]:
                 self._grow(sequence, self.windows, sequence.window_pages)
 
     def _feed(self, plan: Plan[S], sequences: list[S], token_budget: int) -> None:

@@ -279,7 +279,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         **_: Any,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         policy: Any = self._reference if self._reference and model is self.ref_model else self.policy
-        known = {ticket: sample for held in self._samples.values() for ticket, sample in held.items()}
+        known = {ticket: sample for by_id in self._samples.values() for ticket, sample in by_id.items()}
         logprobs: list[Tensor] = []
         entropies: list[Tensor] = []
         aux_losses: list[Tensor] = []
