@@ -151,9 +151,7 @@ class EngineControl(Control):
             weights: str | Arrays = operation.path
             if op.PRIME_RL_GROUP in self._receiver.groups:  # The folder then holds no weights.
                 weights = await _in_thread(self._receiver.receive_layers, op.PRIME_RL_GROUP)
-            await _in_thread(
-                engine.update_weights, weights, version=operation.version, running=operation.running
-            )
+            await self._update(weights, operation.version, operation.running)
         except Exception:
             if is_pausing:
                 await engine.resume()
@@ -196,12 +194,7 @@ class EngineControl(Control):
         staged = self._staged.pop(update, _Staged())
         if staged.tensors:
             try:
-                await _in_thread(
-                    self._engine.update_weights,
-                    staged.tensors,
-                    version=update.version,
-                    running=staged.running,
-                )
+                await self._update(staged.tensors, update.version, staged.running)
             except ModelError as error:
                 is_alone = isinstance(operation, op.Bucket) and not operation.is_whole_model
                 hint = " If this is one bucket of several, pause first, or begin a weight update."

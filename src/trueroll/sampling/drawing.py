@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,15 +15,12 @@ from trueroll.core import (
     Sample,
     TruerollError,
 )
-from trueroll.devices.draws import DRAW, DrawBatch, Draws, Indices, Report, Reported
+from trueroll.devices.draws import DRAW, DrawBatch, Draws, HostKernels, Indices, Report, Reported
 from trueroll.devices.sampler import Sampler
 from trueroll.sampling.constraints import BatchConstraints
 from trueroll.sampling.plugins import Plugin, ProcessorError
 from trueroll.sampling.processors import Logits
 from trueroll.sampling.state import SampleState, SamplingSpec
-
-if TYPE_CHECKING:
-    from trueroll.devices.cpu import Kernels
 
 DrawFunction = Callable[[DrawBatch], Draws]  # `Device.draw`, on one forward pass's outputs.
 
@@ -178,7 +175,7 @@ def _broken_model() -> BackendError:
 
 
 def score_logits(
-    kernels: "Kernels",
+    kernels: HostKernels,
     chunks: Iterable[Logits],
     request: Request,
     output_ids: Sequence[int],

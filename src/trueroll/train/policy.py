@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trueroll.core import DataError, ModelError, PauseMode
-from trueroll.core.arithmetic import INT16, Arithmetic
+from trueroll.core.arithmetic import INT16
 from trueroll.core.params import refusal
 from trueroll.core.versions import needs_transformers, transformers_is_older
 from trueroll.devices.choice import open_device
@@ -54,7 +54,8 @@ class ExactPolicy(nn.Module):
         super().__init__()
         config, sources = self._inspect(model)
         self._host_kernels, self._device_name = Kernels(threads), device
-        self._kernels, self._arithmetic = self._open(config, device_of(sources), dtype)
+        self._arithmetic = config.arithmetic(dtype)
+        self._kernels = self._open(device_of(sources))
         check_heads(config, self._arithmetic)
         widen_trainable(model)
         self.model, self.dtype = model, self._arithmetic.dtype
@@ -80,17 +81,14 @@ class ExactPolicy(nn.Module):
         if torch.is_grad_enabled():
             check_trainable(self.model)
         if (device := device_of(sources)) != self._kernels.device:  # The model has been moved.
-            self._kernels, _ = self._open(config, device, self.dtype)
+            self._kernels = self._open(device)
         batch = batch.to(device)
         batch._check(config.vocab_size)
         batch._check_dtype(self.dtype)
-        if (
-            config.model_type == "phi3"
-            and (longest := int(batch.lengths.max())) > config.max_position_embeddings
-        ):
+        limit = config.max_position_embeddings
+        if config.model_type == "phi3" and (longest := int(batch.lengths.max())) > limit:
             raise DataError(  # Past it, LongRoPE takes other frequencies, which the engine never does.
-                f"A sequence has {longest} tokens, and this model is implemented for "
-                f"{config.max_position_embeddings}. Leave it out."
+                f"A sequence has {longest} tokens, and this model is implemented for {limit}. Leave it out."
             )
         text, kernels = text_model(base_of(self.model)), self._kernels
         ops = AutogradOps(kernels, config, sources, batch, padding_id(text), router_logits)
@@ -162,18 +160,15 @@ class ExactPolicy(nn.Module):
         config = ModelConfig.from_dict(settings, name=base.config.name_or_path or "the model")
         return config, sources_of(base, config)
 
-    def _open(
-        self, config: ModelConfig, model_device: torch.device, dtype: str | None
-    ) -> tuple[TensorKernels, Arithmetic]:
+    def _open(self, model_device: torch.device) -> TensorKernels:
         device = open_device(self._device_name or str(model_device), self._host_kernels)
         if torch.device(device.torch_device) != model_device:
             raise refusal("device", self._device_name, f"left out, as the model is on {model_device}")
-        arithmetic = config.arithmetic(dtype)
         if device.name == "cpu":
-            return CpuKernels(self._host_kernels, arithmetic), arithmetic
-        if arithmetic != INT16:
+            return CpuKernels(self._host_kernels, self._arithmetic)
+        if (dtype := self._arithmetic.dtype) != INT16.dtype:
             raise refusal("dtype", dtype, "int16 for a model on a GPU; the others run on the CPU")
         from trueroll.devices.cuda.tensor_kernels import CudaKernels
 
         require_exact(device)
-        return CudaKernels(model_device), arithmetic
+        return CudaKernels(model_device)

@@ -78,9 +78,8 @@ def _convolved(x: Tensor, layout: Layout, recent: Tensor, spec: DeltaSpec, conv:
         parts=parts,
         **sizes,
     )
-    launch_rows(
-        kernels.keep_inputs, sequences, span, x, recent, layout.sequences, sequences, parts=parts, **sizes
-    )
+    arguments = x, recent, layout.sequences, sequences
+    launch_rows(kernels.keep_inputs, sequences, span, *arguments, parts=parts, **sizes)
     return qkv
 
 

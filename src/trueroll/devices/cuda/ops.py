@@ -144,9 +144,7 @@ def linear(
     return out
 
 
-def launch_rows(
-    kernel: object, rows: int, span: int, *arguments: Any, parts: int = 1, **options: Any
-) -> None:
+def launch_rows(kernel: Any, rows: int, span: int, *arguments: Any, parts: int = 1, **options: Any) -> None:
     """Launches a kernel whose programs each take `span` values of some rows. A row has `parts` such spans."""
     tile = row_tile(gpu_of(arguments[0].device), rows, span)
     launch(kernel, (parts_of(rows, tile["ROWS"]), parts), *arguments, **options, **tile)
