@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
 
-from trueroll.devices.tensor_kernels import Source, TensorKernels
+from trueroll.devices.tensor_kernels import TensorKernels
 from trueroll.models import ExpertsSpec
-from trueroll.train.functions import Defined
+from trueroll.train.functions import Defined, matrices_of, unflatten
 
 
 def softmax_weights(logits: Tensor, ids: Tensor, renormalize: bool) -> Tensor:
@@ -50,9 +50,8 @@ class Experts(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: TensorKernels, x: Tensor, ids: Tensor, weights: Tensor, *flat: Any
     ) -> Tensor:
-        sources = Source(*flat[:5]), Source(*flat[5:])
-        stacks = (tensor for source in sources for tensor in (source.weight, source.a, source.b))
-        ctx.save_for_backward(x.to(kernels.backward_dtype), ids, weights, *stacks)
+        sources = unflatten(flat)
+        ctx.save_for_backward(x.to(kernels.backward_dtype), ids, weights, *matrices_of(sources))
         ctx.scales = [source.scale for source in sources]
         return kernels.experts(x, ids, weights, *map(kernels.merged, sources))
 
@@ -60,7 +59,7 @@ class Experts(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, ids, weights, *stacks = ctx.saved_tensors
-        wants = [ctx.needs_input_grad[at] for at in (4, 6, 7, 9, 11, 12)]  # Each weight, A and B.
+        wants = matrices_of(unflatten(ctx.needs_input_grad[4:]))
         d_stacks = [torch.zeros_like(s) if wanted else None for s, wanted in zip(stacks, wants, strict=True)]
         d_x, d_weights = torch.zeros_like(d_y), torch.zeros_like(weights)
         # A choice is a place in the flattened ids.

@@ -3,7 +3,7 @@
 Rounding has the gradient of the identity, so gradients reach the master weights unrounded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,15 @@ from torch.nn.functional import gelu
 
 from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.train.head import add_product
+
+
+def unflatten(flat: Sequence[Any]) -> list[Source]:
+    """Autograd sees only a function's own arguments, so Sources are passed field by field."""
+    return [Source(*flat[at : at + 5]) for at in range(0, len(flat), 5)]
+
+
+def matrices_of(sources: list[Source]) -> list[Any]:
+    return [matrix for source in sources for matrix in (source.weight, source.a, source.b)]
 
 
 class Defined(Function):
@@ -61,9 +70,8 @@ class Linear(Function):
 
     @staticmethod
     def forward(ctx: Any, kernels: TensorKernels, x: Tensor, add: Tensor | None, *flat: Any) -> Tensor:
-        sources = [Source(*flat[at : at + 5]) for at in range(0, len(flat), 5)]
-        weights = (tensor for source in sources for tensor in (source.weight, source.a, source.b))
-        ctx.save_for_backward(x.to(kernels.backward_dtype), *weights)
+        sources = unflatten(flat)
+        ctx.save_for_backward(x.to(kernels.backward_dtype), *matrices_of(sources))
         ctx.scales = [source.scale for source in sources]
         return kernels.linear(x, sources, add)
 
