@@ -106,7 +106,7 @@ def test_collect_writes_labelled_rollouts(upstreams, weightless, tiny_chat_model
     ("key", "words"), [(KEY, "--logprobs-mode processed_logprobs"), ("wrong", "answered 401")]
 )
 def test_a_gateway_that_cannot_keep_its_promise_does_not_start(upstreams, weightless, key, words):
-    raw = ("--logprobs-mode", "raw_logprobs")
+    raw = ("--logprobs-mode", "raw_logprobs", "--upstream-kind", "vllm")
     done = finished("serve", weightless, "--port", 0, "--upstream", upstreams[0].url, *raw, key=key)
     assert (done.returncode, words in done.stderr, "Traceback" in done.stderr) == (2, True, False), (
         done.stderr

@@ -36,8 +36,12 @@ def alone(model, ids, params=PARAMS, **flags):
 
 @pytest.mark.parametrize(
     "flags",
-    [{"dtype": "int16"}, {"kv_cache_tokens": 200, "max_num_batched_tokens": 17}, {"speculative_tokens": 3}],
-    ids=["int16", "preempted", "drafts"],
+    [
+        {"dtype": "bfloat16"},
+        {"kv_cache_tokens": 192, "max_num_batched_tokens": 17},
+        {"speculative_tokens": 3},
+    ],
+    ids=["bfloat16", "preempted", "drafts"],
 )
 @pytest.mark.slow
 def test_adapters_that_run_together_keep_their_own_bits(tiny_model, folders, flags):

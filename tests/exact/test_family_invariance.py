@@ -79,11 +79,6 @@ def test_batches_chunks_groups_the_cache_and_preemption_change_nothing(family, d
         assert engine.stats().kv_tokens_used == 0
 
 
-def test_new_families_default_to_int16(tiny_model):
-    with small_engine(tiny_model) as released, small_engine(family_folder("olmo2")) as new:
-        assert (released.info.dtype, new.info.dtype) == ("bfloat16", "int16")
-
-
 @pytest.mark.parametrize("family", CACHES)
 @pytest.mark.parametrize("length", [84, 187, 188])  # The first ends inside, at and just past an edge.
 def test_a_next_turn_goes_on_from_where_the_last_ended(family, length):

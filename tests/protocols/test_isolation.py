@@ -12,6 +12,9 @@ import pytest
 from tests.support.routes import GENERATE, MESSAGES
 from tests.support.scripted import ScriptedBackend
 from tests.support.served import serving, wait_until
+from trueroll.control.base import Control
+from trueroll.control.operations import Report
+from trueroll.control.updates import Updates
 from trueroll.server import Limits
 
 CHAT = "/v1/chat/completions"
@@ -24,6 +27,7 @@ class Pausable(ScriptedBackend):
         super().__init__(script, **info)
         self.partial, self.aborts = partial, aborts
         self.waiting = []
+        self.control = PauseControl(self)
 
     async def stream(self, request):
         if self.aborts:
@@ -34,9 +38,21 @@ class Pausable(ScriptedBackend):
             async for piece in super().stream(request):
                 yield piece
 
-    async def pause(self, mode="abort"):
-        self.aborts -= 1
-        self.waiting.pop().set()
+
+class PauseControl(Control):
+    expects_adapters = False
+
+    def __init__(self, backend):
+        super().__init__(Updates(), patience=60)
+        self.backend = backend
+
+    def activity(self):
+        return "serving", ""
+
+    async def _perform(self, operation):
+        self.backend.aborts -= 1
+        self.backend.waiting.pop().set()
+        return Report([])
 
 
 @pytest.mark.parametrize(

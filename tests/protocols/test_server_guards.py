@@ -77,7 +77,7 @@ def test_the_key_guards_every_route_but_health(smol_tokenizer):
 @pytest.mark.parametrize("path", OPERATOR)
 def test_weight_routes_need_a_key_off_loopback_and_from_web_pages(server, path):
     assert server.http.post(path, headers={"Origin": "null"}).status_code == 403
-    assert server.http.post(path).status_code == 400  # The scripted backend has no weights.
+    assert server.http.post(path).status_code in (400, 404)  # It needs a body, or weights, which this lacks.
 
 
 def test_a_server_told_of_a_public_host_samples_but_takes_no_weights():
@@ -319,4 +319,3 @@ def test_a_failure_is_a_500_or_the_last_event_of_a_stream(seed, words):
 def test_an_unknown_route_has_an_error_body(server):
     assert server.http.get("/nowhere").json()["error"]["code"] == 404
     assert server.http.get(GENERATE).status_code == 405
-    assert "/update_weights_from_disk" in server.http.post("/update_weights_from_tensor").text

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.support.chat_clients import scripted_server
+from tests.support.chat_models import tokenizer_for
 from tests.support.served import serving, strict_json
 from tests.support.tiny import SMOL
 
@@ -129,11 +130,12 @@ def joined_nvext(chunks):
     return joined
 
 
-def test_every_chat_request_of_nemo_gym_gets_its_token_fields(shared_data, smol_tokenizer):
+def test_every_chat_request_of_nemo_gym_gets_its_token_fields(shared_data, tmp_path):
+    tokenizer = tokenizer_for(tmp_path, "qwen2_5", smol=True)  # SmolLM2's own template drops tools.
     lines = (shared_data / "nemo-gym" / "captured-requests.jsonl").read_text().splitlines()
     bodies = [one["body"] for one in map(json.loads, lines) if one["path"] == "/v1/chat/completions"]
     assert len(bodies) > 10
-    with scripted_server(smol_tokenizer, served_model_names=("mock-model",)) as server:
+    with scripted_server(tokenizer, served_model_names=("mock-model",)) as server:
         for body in bodies:
             server.backend.play([419, 2])
             message = server.post("/v1/chat/completions", body)["choices"][0]["message"]

@@ -261,7 +261,7 @@ def test_tokenize_splices_as_chat_does(smol_tokenizer, way):
 def test_what_trl_reads_at_start_and_for_load_control(tiny_server):
     config = tiny_server.get("/server_info?config_format=json")["vllm_config"]
     assert config["weight_transfer_config"] is None
-    wanted = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True, "dtype": "bfloat16"}
+    wanted = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True, "dtype": "int16"}
     assert config["model_config"].items() >= wanted.items()
     assert tuple(map(int, tiny_server.get("/version")["version"].split("."))) >= (0, 28, 0)
     assert GENERATE in tiny_server.get("/openapi.json")["paths"]

@@ -33,8 +33,8 @@ def resume(pool):
     return _results(pool, op.Resume())
 
 
-def reset_prefix_cache(pool):
-    return _results(pool, op.ResetCache())
+def reset_prefix_cache(pool, **fields):
+    return _results(pool, op.ResetCache(**fields))
 
 
 def set_weight_version(pool, version):

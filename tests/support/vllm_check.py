@@ -25,7 +25,7 @@ def run(requests, *names):
     processors = [
         f"tests.support.vllm_processors:{name}" if isinstance(name, str) else name for name in names
     ]
-    flags = {"kv_cache_tokens": 224, "max_num_seqs": 5, "max_num_batched_tokens": 8}
+    flags = {"kv_cache_tokens": 192, "max_num_seqs": 5, "max_num_batched_tokens": 8}
     with small_engine(model, logits_processors=processors, **flags) as engine:
         samples = engine.generate(requests)
         assert engine.stats().preemptions

@@ -29,7 +29,7 @@ def straddling_row(tiny_model, other_model, mode):
         hold = Hold.after_tokens(engine, 9)
         sampling = asyncio.create_task(engine.complete(Request(prompt(20), PARAMS)))
         await hold.wait()
-        await engine.load_weights(other_model, "1", mode)
+        await asyncio.to_thread(engine.update_weights, other_model, version="1", running=mode)
         return (await sampling)[0]
 
     with small_engine(tiny_model) as engine:

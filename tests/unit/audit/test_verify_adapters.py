@@ -30,7 +30,7 @@ def test_each_turn_is_scored_with_its_adapter_on_its_base(verify, tiny_model, tm
     assert verify(rows, *named, f"--model=1={other}")["verdict"] == "exact"
     assert verify(rows[:4], *(f"--model={path}" for path in (a, b, reloaded)))["verdict"] == "exact"
     report = verify(rows, *named[:2])
-    assert (report["verdict"], report["unverified"]) == ("unverified", {"a@default": 10, "b@1": 10})
+    assert (report["verdict"], report["unverified"]) == ("unverified", {"a@default#2": 10, "b@1": 10})
     report = verify(rows[:1], f"--lora-modules=a={b}")
     assert (report["verdict"], report["names"]) == ("failed", ["other_weights"])
 

@@ -65,7 +65,7 @@ def test_each_span_has_the_routing_of_its_own_weights(verify):
         hold = Hold.after_tokens(engine, 5)
         sampling = asyncio.create_task(engine.complete(Request(prompt(20), PARAMS)))
         await hold.wait()
-        await engine.load_weights(family_folder(MOE, 1), "1")
+        await asyncio.to_thread(engine.update_weights, family_folder(MOE, 1), version="1")
         return (await sampling)[0]
 
     with small_engine(family_folder(MOE), enable_return_routed_experts=True) as engine:

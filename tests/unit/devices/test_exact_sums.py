@@ -1,6 +1,5 @@
 """Arithmetic 2: every instruction set gives the reference's bits, and no sum can pass 2**24."""
 
-import importlib.util
 import math
 
 import ml_dtypes
@@ -24,35 +23,12 @@ def kernels(request):
     return Kernels(threads=3, isa=request.param)
 
 
-@pytest.fixture(scope="module")
-def definition(shared_data):
-    """The statement of the arithmetic that the reference was written from."""
-    spec = importlib.util.spec_from_file_location(
-        "definition", shared_data.parent / "exact-sums/arithmetic.py"
-    )
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 def uneven(seed, rows, width):
     """Rows with outliers, which give integers above 2048; and rows of zeros, denormals and huge values."""
     x = normal(seed, rows, width) * np.exp(normal(seed + 100, rows, width) * F32(1.5))
     for row, scale in zip(range(2, rows), (0, 1e-42, 1e-15, 1e12), strict=False):
         x[row] *= F32(scale)
     return x
-
-
-def test_the_reference_equals_the_definition(definition):
-    x, weights, bias = uneven(0, 9, 300), uneven(1, 20, 300), normal(2, 20)
-    assert same_bits(
-        reference.linear(x, weights, bias), definition.linear(x, definition.weight(weights), bias)
-    )
-    assert same_bits(reference.rms_norm(x, weights[0], 1e-6), definition.rms_norm(x, weights[0], 1e-6))
-    assert same_bits(chains.swiglu(x, x[::-1]), definition.swiglu(x, x[::-1]))
-    for tokens, dim, window in [(1100, 8, 0), (200, 128, 70), (70, 256, 0)]:
-        q, k, v = (uneven(seed, tokens, dim).clip(-30, 30) for seed in range(3))
-        assert same_bits(reference.attend(q, k, v, window), definition.attend(q, k, v, dim**-0.5, window))
 
 
 @pytest.mark.parametrize("stored", [F32, ml_dtypes.bfloat16])

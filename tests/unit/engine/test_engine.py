@@ -117,7 +117,7 @@ def test_prompt_logprobs_are_the_models_own_even_when_cached(engine):
         ].tolist()
         == expected
     )
-    for start, cached in ((0, 0), (70, 64), (999, 399)):
+    for start, cached in ((0, 0), (70, 64), (999, 384)):
         params = seeded(n=2, max_tokens=0, temperature=0.5, prompt_logprobs=0, prompt_logprobs_start=start)
         for sample in engine.generate(ids, params):
             found = [entry and entry.chosen.logprob for entry in sample.prompt_logprobs]

@@ -175,4 +175,4 @@ def test_int16_is_the_default_and_bfloat16_is_refused():
     with pytest.raises(RequestError, match="int16 or float32 for a model of type olmo2"):
         small_engine(family_folder("olmo2"), dtype="bfloat16")
     with small_engine(family_folder("yarn")) as engine:
-        assert engine.info.dtype == "bfloat16"
+        assert engine.info.dtype == "int16"
