@@ -38,14 +38,14 @@ def alone(model, ids, params=PARAMS, **flags):
     "flags",
     [
         {"dtype": "bfloat16"},
-        {"kv_cache_tokens": 192, "max_num_batched_tokens": 17},
+        {"kv_cache_tokens": 320, "max_num_batched_tokens": 17},
         {"speculative_tokens": 3},
     ],
     ids=["bfloat16", "preempted", "drafts"],
 )
 @pytest.mark.slow
 def test_adapters_that_run_together_keep_their_own_bits(tiny_model, folders, flags):
-    ids, params = prompt(10) * 7, replace(PARAMS, n=2, max_tokens=40, prompt_logprobs=None)
+    ids, params = prompt(10) * 12, replace(PARAMS, n=2, max_tokens=40, prompt_logprobs=None)
     models = {None: tiny_model, **folders, "twin": folders["a"]}
     wanted = {name: alone(model, ids, params, dtype=flags.get("dtype")) for name, model in models.items()}
     assert len({tuple(samples[0].logprobs) for samples in wanted.values()}) == 3

@@ -13,7 +13,7 @@ from tests.support.routes import GENERATE, MESSAGES
 from tests.support.scripted import ScriptedBackend
 from tests.support.served import serving, wait_until
 from trueroll.control.base import Control
-from trueroll.control.operations import Report
+from trueroll.control.operations import Report, Result
 from trueroll.control.updates import Updates
 from trueroll.server import Limits
 
@@ -52,7 +52,7 @@ class PauseControl(Control):
     async def _perform(self, operation):
         self.backend.aborts -= 1
         self.backend.waiting.pop().set()
-        return Report([])
+        return Report([Result("backend", True, "Done.")])
 
 
 @pytest.mark.parametrize(

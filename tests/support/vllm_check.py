@@ -34,7 +34,7 @@ def run(requests, *names):
 
 def crowd(settings):
     params = [seeded(n=1 + i % 3, max_tokens=90 - 9 * i, temperature=0.8, ignore_eos=False) for i in range(8)]
-    return [Request(prompt(9 + 7 * i, i), replace(own, **settings(i))) for i, own in enumerate(params)]
+    return [Request(prompt(50 + 2 * i, i), replace(own, **settings(i))) for i, own in enumerate(params)]
 
 
 def built_in_settings(i):
