@@ -4,6 +4,7 @@ With -s it prints the reports that docs/audit.md and docs/verify.md sum up.
 """
 
 import asyncio
+from contextlib import closing
 
 import httpx2
 import pytest
@@ -49,8 +50,8 @@ def test_verify_tells_rounding_from_a_setting(vllm, tmp_path, monkeypatch):
         path = write_jsonl(
             tmp_path / f"{len(settings)}-settings.jsonl", [gym_row(turn, **settings) for turn in turns]
         )
-        with Verifier(Checkpoints([SMOL])) as verifier:
-            print(report := verifier.verify(path))
+        with closing(Checkpoints([SMOL])) as checkpoints:
+            print(report := Verifier(checkpoints).verify(path))
         return [cause.name for cause in report.causes]
 
     matching, differing = ({}, SETTINGS) if vllm.mode == "raw_logprobs" else (SETTINGS, {})

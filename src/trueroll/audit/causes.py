@@ -66,9 +66,7 @@ class Diagnosis:
         if problem.kind == "retokenised":
             self._name(Cause("retokenised", f"At {problem}."))
 
-    def observe(
-        self, span: Span, gaps: NDArray[np.float64], scorer: Scorer, *, trimmed: bool = False
-    ) -> None:
+    def observe(self, span: Span, gaps: NDArray[np.float64], scorer: Scorer) -> None:
         recorded, ours = span.weights.fingerprint, scorer.fingerprint
         if recorded and ours and recorded != ours:
             prints = f"has the fingerprint {recorded}; the model given for it has {ours}"
@@ -81,9 +79,8 @@ class Diagnosis:
             )
             self._stale = self._stale or Cause("stale_kv", f"{where}, {what}.")
             return
-        if not trimmed:
-            self._spent += error(gaps) * len(gaps)
-            self._allowed += _rounding(span) * len(gaps)
+        self._spent += error(gaps) * len(gaps)
+        self._allowed += _rounding(span) * len(gaps)
         if not gaps.any():
             return
         if missing := sorted({*span.turn.logits_processors} - {*scorer.logits_processors}):
@@ -95,7 +92,7 @@ class Diagnosis:
         finite = np.abs(gaps[np.isfinite(gaps)])
         excess = max(error(gaps) / _rounding(span, len(gaps)), finite.max(initial=0) / (3 * noise))
         first = int(np.argmax(gaps != 0 if exact else ~(np.abs(gaps) <= noise)))
-        kind = "trimmed" if trimmed else "exact" if exact else "beyond" if excess > 1 else "typical"
+        kind = "exact" if exact else "beyond" if excess > 1 else "typical"
         start = 0 if kind == "typical" else max(min(first - _WINDOW // 4, len(gaps) - _WINDOW), 0)
         settings = replace(span.params, seed=None, max_tokens=None, min_tokens=0)
         group = _Group(kind, self._checkpoints.find(span), repr(settings))
@@ -116,7 +113,7 @@ class Diagnosis:
             if not found and group.kind != "typical":
                 worst = Bench(scorer, spans[:1])
                 found = self._explain(worst, group.kind) if len(spans) > 1 else []
-                found = found or self._otherwise(worst, group.kind)
+                found = found or [_otherwise(worst, group.kind)]
             self._name(*found)
         if self._groups and not self._known and self._spent:
             level = f"The gap is {self._spent / self._allowed:.0%} of the most that rounding explains"
@@ -144,7 +141,7 @@ class Diagnosis:
             return [cause]
         changes = bench.fit()
         fitted, after = replace(params, **changes), bench.error(changes)
-        if after <= min(share * before, _rounding(replace(span, params=fitted), 16 * tokens)):
+        if after <= min(share * before, _rounding(span.with_settings(**changes), 16 * tokens)):
             flags = " ".join(f"--assume {name}={value}" for name, value in changes.items())
             settings = flags if kind != "exact" else flags.replace("--assume ", "")
             evidence = f"{tested} to {after:.3g} with {settings}."
@@ -157,8 +154,7 @@ class Diagnosis:
             return None
         spelt = {tokenizer.token_bytes(token): token for token in range(bench.logits[0].shape[1])}
 
-        def evidence(span: Span, logits: Logits, replayed: NDArray[np.float64]) -> Iterator[str]:
-            gaps = np.abs(replayed - span.recorded)
+        def evidence(span: Span, logits: Logits, gaps: NDArray[np.float64]) -> Iterator[str]:
             noise = _rounding(span, 4)
             ids = span.turn.token_ids
             first = int(np.argmax(gaps > noise))
@@ -177,38 +173,32 @@ class Diagnosis:
                             "the text was sampled in other tokens than the row holds."
                         )
 
-        searches = map(evidence, bench.spans, bench.logits, bench.replayed({}))
+        searches = map(evidence, bench.spans, bench.logits, map(np.abs, bench.gaps({})))
         found = [text for search in searches if (text := next(search, None))]
         return Cause("retokenised", found[0]) if 2 * len(found) > len(bench.spans) else None
 
-    def _otherwise(self, bench: Bench, kind: str) -> list[Cause]:
-        span = bench.spans[0]
-        if kind == "trimmed":
-            return []
-        if kind == "exact" and span.weights.fingerprint:
-            if _follows_update(span) and (bench.replayed({})[0] != span.recorded).mean() > 0.5:
-                # Earlier releases recorded such tokens as bit-exact.
-                after = (
-                    f"Line {span.line} differs in most tokens after an update of the weights within a reply"
-                )
-                return [Cause("stale_kv", f"{after}, as it does when the update kept the KV.")]
-            same = "The weights are the recorded ones, and no other setting fits"
-            return [Cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")]
-        gaps = np.abs(bench.replayed({})[0] - span.recorded) if bench.error({}) < math.inf else np.zeros(1)
-        if (gaps > _rounding(span, 16)).mean() > 0.25:
-            spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
-            return [Cause("other_weights", f"{spread}: the weights or the prompt were other ones.")]
-        return [
-            Cause("unexplained", f"Line {span.line} differs by more than rounding, in a few tokens only.")
-        ]
 
-
-def _follows_update(span: Span) -> bool:
-    return any(earlier.end <= span.weights.start for earlier in span.turn.weight_versions)
+def _otherwise(bench: Bench, kind: str) -> Cause:
+    """The cause of one span's gap, where no guess explains it."""
+    (span,) = bench.spans
+    gaps = np.abs(bench.gaps({})[0]) if bench.error({}) < math.inf else np.zeros(1)
+    if kind == "exact" and span.weights.fingerprint:
+        follows_update = any(earlier.end <= span.weights.start for earlier in span.turn.weight_versions)
+        if follows_update and (gaps != 0).mean() > 0.5:
+            # Earlier releases recorded such tokens as bit-exact.
+            after = f"Line {span.line} differs in most tokens after an update of the weights within a reply"
+            return Cause("stale_kv", f"{after}, as it does when the update kept the KV.")
+        same = "The weights are the recorded ones, and no other setting fits"
+        return Cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")
+    if (gaps > _rounding(span, 16)).mean() > 0.25:
+        spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
+        return Cause("other_weights", f"{spread}: the weights or the prompt were other ones.")
+    return Cause("unexplained", f"Line {span.line} differs by more than rounding, in a few tokens only.")
 
 
 def _shift(bench: Bench, limit: float, tested: str) -> Cause | None:
-    pairs = [(values, span.recorded) for values, span in zip(bench.replayed({}), bench.spans, strict=True)]
+    scored = zip(bench.spans, bench.gaps({}), strict=True)
+    pairs = [(span.recorded + gaps, span.recorded) for span, gaps in scored]
     shifted = {
         "before": np.concatenate([values[:-1] - recorded[1:] for values, recorded in pairs]),
         "after": np.concatenate([values[1:] - recorded[:-1] for values, recorded in pairs]),

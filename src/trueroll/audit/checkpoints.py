@@ -11,7 +11,6 @@ from trueroll.control.labels import base_label
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import DTYPES, INT16
 from trueroll.core.params import refusal
-from trueroll.devices.choice import DEVICE_NAME
 from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models import ModelConfig
 
@@ -38,13 +37,9 @@ class Checkpoints:
         threads: int | None = None,
         logits_processors: Sequence[str] = (),
     ) -> None:
-        if scorer not in ("auto", "engine", "transformers"):
-            raise refusal("--scorer", scorer, "auto, engine or transformers")
-        if scorer == "engine" and not DEVICE_NAME.fullmatch(device):
-            raise refusal("--device", device, "cpu, cuda, cuda:N or auto, or use --scorer transformers")
         if dtype not in (None, *DTYPES):
             raise refusal("--dtype", dtype, f"one of {', '.join(DTYPES)}")
-        self._scorer = scorer if DEVICE_NAME.fullmatch(device) else "transformers"
+        self._scorer = scorer
         self._dtype, self._device, self._threads = dtype, device, threads
         self._processors = list(logits_processors)
         self._plain: list[str] = []

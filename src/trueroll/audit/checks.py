@@ -20,6 +20,7 @@ from typing import Any, Literal
 from trueroll.audit.routes import NEUTRAL, RawSample, Route
 from trueroll.audit.structure import around
 from trueroll.core import LogprobsMode
+from trueroll.core.items import Json
 from trueroll.gateway.clients.probe import logprobs_mode
 from trueroll.rollouts.compare import shared_length
 
@@ -70,7 +71,7 @@ async def check_eos(routes: Routes) -> Finding:
         whole = await chat.sample(question, max_tokens=48, **greedy)
         if whole.stopped and whole.ids and len(whole.ids) > 1:
             ended = f"A reply that stopped by itself has {len(whole.ids)} ids, the last {whole.ids[-1]}"
-            if isinstance(whole.counted, int) and whole.counted > len(whole.ids):
+            if whole.counted and whole.counted > len(whole.ids):
                 return Finding("fail", f"{ended}, but its usage counts {whole.counted}.", "eos_dropped")
             # EOS has no text, so cutting the last id off changes the text only if that id is not EOS.
             cut = await chat.sample(question, max_tokens=len(whole.ids) - 1, **greedy)
@@ -195,8 +196,8 @@ async def check_masks(routes: Routes) -> Finding:
     if len(reply.mask) != len(reply.ids):
         return Finding("fail", f"{len(reply.ids)} ids came with {len(reply.mask)} mask rows.", "wrong_masks")
     for position, (token, row) in enumerate(zip(reply.ids, reply.mask, strict=True)):
-        if token not in row:
-            evidence = f"Token {position} is id {token}, which its mask {row[:8]} does not hold."
+        if not row or token not in row:
+            evidence = f"Token {position} is id {token}, which its mask {row!r:.60} does not hold."
             return Finding("fail", evidence, "wrong_masks")
     return Finding("pass", f"Each of {len(reply.ids)} tokens has a mask that holds it.")
 
@@ -289,11 +290,7 @@ async def check_contiguity(routes: Routes) -> Finding:
         first = await chat.sample(chat.prompt(9), seed=seed, temperature=2.0, max_tokens=48)
         if first.ids is None or first.prompt_ids is None:
             return Finding("skip", f"{chat.path} returns no token ids to compare.")
-        answer = {
-            "role": "assistant",
-            "content": first.text or "",
-            "reasoning": first.message.get("reasoning") or first.message.get("reasoning_content"),
-        }
+        answer: Json = {"role": "assistant", "content": first.text or "", "reasoning": first.reasoning}
         if not chat.unsupported:  # As NeMo Gym sends an earlier turn.
             answer |= {
                 "prompt_token_ids": first.prompt_ids,

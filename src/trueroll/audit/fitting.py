@@ -49,18 +49,14 @@ class Bench:
         self.logits = [np.concatenate([chunk.copy() for chunk in scorer.logits(span)]) for span in spans]
         self._errors: dict[frozenset[tuple[str, Any]], float] = {}
 
-    def replayed(self, changes: Changes) -> list[NDArray[np.float64]]:
-        changed = (replace(span, params=replace(span.params, **changes)) for span in self.spans)
-        pairs = zip(changed, self.logits, strict=True)
-        return [np.array(self.scorer.replay(span, [logits]).logprobs) for span, logits in pairs]
+    def gaps(self, changes: Changes) -> list[NDArray[np.float64]]:
+        pairs = zip(self.spans, self.logits, strict=True)
+        return [span.gaps(self.scorer.replay(span.with_settings(**changes), [rows])) for span, rows in pairs]
 
     def error(self, changes: Changes) -> float:
         if (key := frozenset(changes.items())) not in self._errors:
             try:
-                pairs = zip(self.replayed(changes), self.spans, strict=True)
-                with np.errstate(invalid="ignore"):
-                    gaps = np.concatenate([values - span.recorded for values, span in pairs])
-                self._errors[key] = error(gaps)
+                self._errors[key] = error(np.concatenate(self.gaps(changes)))
             except (RequestError, BackendError):  # These settings leave nothing to draw.
                 self._errors[key] = math.inf
         return self._errors[key]

@@ -3,8 +3,11 @@
 import math
 import random
 import string
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic import BaseModel
 
 from trueroll.core import BackendError, RequestError
 from trueroll.gateway.clients.connection import Connection
@@ -32,11 +35,11 @@ _NOT_OPENAI = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "stop_token
 
 
 class ServerRefusedError(RequestError):
-    """The server answered, but not with a result. `broke`: by a fault of its own."""
+    """The server answered, but not with a result."""
 
-    def __init__(self, message: str, *, broke: bool) -> None:
-        super().__init__(message)
-        self.broke = broke
+
+class ServerFaultError(ServerRefusedError):
+    """The server's answer shows a fault of its own."""
 
 
 class Session(Connection):
@@ -51,12 +54,12 @@ class Session(Connection):
     def error(self, status: int, body: Any, path: str = "", retry_after: str = "") -> Exception:
         if status == 401:
             return BackendError(f"{self.url} wants a valid API key (HTTP 401). Pass it with --api-key.")
-        return ServerRefusedError(f"{path} answered {status}: {self.quote(body)}", broke=status >= 500)
+        error_type = ServerFaultError if status >= 500 else ServerRefusedError
+        return error_type(f"{path} answered {status}: {self.quote(body)}")
 
 
-@dataclass(frozen=True, kw_only=True)
-class RawSample:
-    """One sample. None is what the server left out."""
+class RawSample(BaseModel, strict=True, frozen=True):
+    """One sample. None is what the server left out, and a value of another type is a fault of shape."""
 
     ids: list[int] | None
     prompt_ids: list[int] | None = None
@@ -64,10 +67,10 @@ class RawSample:
     top: list[list[float]]  # Each position's best three logprobs that are not minus infinity.
     stopped: bool
     text: str | None = None
-    mask: list[list[int]] | None = None
+    mask: list[list[int] | None] | None = None
     drawn_logprobs: list[float] | None = None  # SGLang returns them beside its masks.
     counted: int | None = None  # Output tokens, by the server's own usage figures.
-    message: dict[str, Any] = field(default_factory=dict)
+    reasoning: str | None = None
 
     @property
     def output(self) -> object:
@@ -77,15 +80,18 @@ class RawSample:
         return self.text or tuple(self.logprobs or ())
 
 
+@dataclass
 class Route:
-    def __init__(self, session: Session, dialect: Dialect, kind: str, model: str | None) -> None:
-        self.session = session
-        self.dialect = dialect
-        self.path = dialect.path
-        self.kind = kind
-        self.model = {"model": model} if model else {}
-        self.unsupported: tuple[str, ...] = ()
-        self.required: dict[str, Any] = {}  # Settings without which this server refuses to sample.
+    session: Session
+    dialect: Dialect
+    kind: str
+    model: str | None
+    unsupported: tuple[str, ...] = ()
+    required: dict[str, Any] = field(default_factory=dict)  # Without these settings the server refuses.
+
+    @property
+    def path(self) -> str:
+        return self.dialect.path
 
     def prompt(self, seed: int, length: int = 12) -> Any:
         """Messages, or ids that every vocabulary has, so that no tokenizer is needed."""
@@ -104,14 +110,10 @@ class Route:
         }
         sent |= {name: value for name, value in self.required.items() if name not in settings}
         answer = await self.session.call(self.path, self._body(prompt, sent))
-        try:
+        with suppress(LookupError, TypeError, AttributeError, ValueError):
             if samples := self._read(answer):
                 return samples
-        except (LookupError, TypeError, AttributeError, ValueError):
-            pass
-        raise ServerRefusedError(
-            f"{self.path} answered in a shape that its protocol does not have", broke=True
-        )
+        raise ServerFaultError(f"{self.path} answered in a shape that its protocol does not have")
 
     async def sample(self, prompt: Any, **settings: Any) -> RawSample:
         return (await self.samples(prompt, **settings))[0]
@@ -136,7 +138,7 @@ class Route:
             if settings.get("top_k", 0) > 1:  # A mask is refused without top_k.
                 body["return_sampling_mask"] = True
             return body
-        return self.model | body | self._id_fields(settings)
+        return ({"model": self.model} if self.model else {}) | body | self._id_fields(settings)
 
     def _id_fields(self, settings: dict[str, Any]) -> dict[str, Any]:
         """What asks for token ids on OpenAI's routes."""
@@ -152,17 +154,6 @@ class Route:
         if self.dialect is SGLANG:
             return [_read_sglang(sample) for sample in (answer if isinstance(answer, list) else [answer])]
         return [_read_choice(answer, choice) for choice in answer["choices"]]
-
-
-def _numbers(values: Any, kind: type) -> Any:
-    """None, or a list of numbers. Anything else is a fault of shape."""
-    if values is not None and not all(type(value) in (int, kind) for value in values):
-        raise TypeError
-    return None if values is None else list(values)
-
-
-def _rows(mask: Any) -> list[list[int]] | None:
-    return None if mask is None else [_numbers(row or (), int) for row in mask]
 
 
 def _best(values: Any) -> list[float]:
@@ -191,15 +182,15 @@ def _read_choice(answer: Any, choice: Any) -> RawSample:
     if ids is None and names and all(str(name).startswith("token_id:") for name in names):
         ids = [int(name.removeprefix("token_id:")) for name in names]
     return RawSample(
-        ids=_numbers(ids, int),
-        prompt_ids=_numbers(_first(*prompt_id_lists(answer, choice)), int),
-        logprobs=_numbers(logprobs, float),
+        ids=ids,
+        prompt_ids=_first(*prompt_id_lists(answer, choice)),
+        logprobs=logprobs,
         top=top,
         stopped=choice["finish_reason"] == "stop",
         text=_first(message.get("content"), choice.get("text")),
-        mask=_rows(choice.get("sampling_mask")),
+        mask=choice.get("sampling_mask"),
         counted=(answer.get("usage") or {}).get("completion_tokens"),
-        message=message,
+        reasoning=message.get("reasoning") or message.get("reasoning_content"),
     )
 
 
@@ -207,12 +198,12 @@ def _read_sglang(sample: Any) -> RawSample:
     meta = sample["meta_info"]
     triples = meta.get("output_token_logprobs")  # Each is (logprob, id, text).
     return RawSample(
-        ids=_numbers(_first(sample.get("output_ids"), triples and [x[1] for x in triples]), int),
-        logprobs=_numbers(triples and [x[0] for x in triples], float) or None,
+        ids=_first(sample.get("output_ids"), triples and [x[1] for x in triples]),
+        logprobs=[x[0] for x in triples] if triples else None,
         top=[_best(x[0] for x in row or ()) for row in meta.get("output_top_logprobs") or ()],
         stopped=meta["finish_reason"]["type"] == "stop",
         text=sample.get("text"),
-        mask=_rows(meta.get("output_token_sampling_mask")),
-        drawn_logprobs=_numbers(meta.get("output_token_sampling_logprobs"), float),
+        mask=meta.get("output_token_sampling_mask"),
+        drawn_logprobs=meta.get("output_token_sampling_logprobs"),
         counted=meta.get("completion_tokens"),
     )

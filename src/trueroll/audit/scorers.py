@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.audit.settings import FILTERS_OFF
+from trueroll.audit.structure import Problem
 from trueroll.core import (
     BackendError,
     Mask,
@@ -100,6 +101,17 @@ class Span:
         weights = self.weights._replace(start=first + start, end=min(first + end, self.weights.end))
         return replace(self, weights=weights)
 
+    def with_settings(self, **changes: Any) -> Self:
+        return replace(self, params=replace(self.params, **changes))
+
+    def gaps(self, scored: Sample) -> NDArray[np.float64]:
+        """In float64, so that 0 means the very number that the file holds."""
+        with np.errstate(invalid="ignore"):
+            return np.array(scored.logprobs, np.float64) - self.recorded
+
+    def problem(self, kind: str, detail: str, token: int | None = None) -> Problem:
+        return Problem(kind, detail, self.line, self.place, token)
+
 
 class Scorer(ABC):
     name: str
@@ -115,7 +127,7 @@ class Scorer(ABC):
     def close(self) -> None:  # noqa: B027 (optional: a scorer may hold no threads)
         """Release threads."""
 
-    def score(self, spans: Sequence[Span]) -> list[Sample | str]:
+    def score(self, spans: Sequence[Span]) -> list[Sample | Problem]:
         """For each span its scores, or why it has none."""
         try:
             return [*self._score_all(spans)]
@@ -124,7 +136,7 @@ class Scorer(ABC):
                 return [self.score([span])[0] for span in spans]
             if isinstance(error, OverloadedError) or self.has_stopped():  # The row is not at fault.
                 raise
-            return [str(error)]
+            return [spans[0].problem("unscorable", str(error))]
 
     def has_stopped(self) -> bool:
         return False
@@ -136,10 +148,10 @@ class Scorer(ABC):
         """The span's scores under its settings, from these logits."""
         if (mask := span.given_mask) is not None:
             chunks = _within(mask, span.weights.start, chunks)
-            span = replace(span, params=replace(span.params, grammar=None, **FILTERS_OFF))
+            span = span.with_settings(grammar=None, **FILTERS_OFF)
         elif span.params.grammar is not None:
             raise RequestError("Only the engine can replay a grammar whose masks were not recorded.")
-        span = replace(span, params=replace(span.params, seed=None, return_sampling_mask=False))
+        span = span.with_settings(seed=None, return_sampling_mask=False)
         return score_logits(self.kernels, chunks, span.request, span.token_ids, self.eos_token_ids)
 
 
@@ -191,15 +203,11 @@ class EngineScorer(Scorer):
         return replace(scored, routed_experts=routed.routed_experts)
 
     def _request(self, span: Span) -> Request:
-        params = replace(
-            span.params,
-            stop=(),
-            # Without the processors the bits differ, and the diagnosis asks for them.
-            extra_args=span.params.extra_args if self.logits_processors else None,
-            return_sampling_mask=span.exact
-            and (span.params.return_sampling_mask or span.turn.mask is not None),
-        )
-        return replace(replace(span, params=params).request, lora_name=self._adapter)
+        # Without the processors the bits differ, and the diagnosis asks for them.
+        extra_args = span.params.extra_args if self.logits_processors else None
+        checks_mask = span.exact and (span.params.return_sampling_mask or span.turn.mask is not None)
+        replayed = span.with_settings(stop=(), extra_args=extra_args, return_sampling_mask=checks_mask)
+        return replace(replayed.request, lora_name=self._adapter)
 
 
 class TransformersScorer(Scorer):

@@ -1,10 +1,11 @@
 """`trueroll audit`: find out what a server is, run the checks, and attach each defect's remedy."""
 
+from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from trueroll.audit.checks import CHECKS, Finding, Routes, Status
-from trueroll.audit.routes import Route, ServerRefusedError, Session
+from trueroll.audit.routes import Route, ServerFaultError, ServerRefusedError, Session
 from trueroll.core import BackendError
 from trueroll.core.params import refusal
 from trueroll.gateway.clients.dialects import CHAT, GENERATE, Dialect, model_cards, sglang_info, stated_kind
@@ -150,8 +151,7 @@ async def audit_server(
     """Run every check against the server at `url`. `timeout` is in seconds, for each request."""
     if kind is not None and kind not in _TOKEN_ROUTES:
         raise refusal("--kind", kind, " or ".join(_TOKEN_ROUTES))
-    session = Session(url, api_key, timeout=timeout)
-    try:
+    async with aclosing(Session(url, api_key, timeout=timeout)) as session:
         detected, version, model = await _identify(session, model)
         kind = kind or detected
         routes = await _connect(session, kind, model)
@@ -159,12 +159,9 @@ async def audit_server(
         for name, check in CHECKS.items():
             try:
                 finding = await check(routes)
+            except ServerFaultError as error:
+                finding = Finding("fail", f"{error}.", "server_error")
             except ServerRefusedError as error:
-                if error.broke:
-                    finding = Finding("fail", f"{error}.", "server_error")
-                else:
-                    finding = Finding("skip", f"{error}.")
+                finding = Finding("skip", f"{error}.")
             findings.append(replace(finding, check=name, fix=_fix(finding.defect, kind)))
         return AuditReport(session.url, kind, version, model, session.requests, findings)
-    finally:
-        await session.aclose()

@@ -2,9 +2,11 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -13,6 +15,8 @@ from trueroll.cli.options import named_adapters, with_flag_groups
 
 if TYPE_CHECKING:
     from trueroll.audit.verifier import Verifier
+
+ScorerChoice = Literal["auto", "engine", "transformers"]
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,14 @@ class ScoringFlags:
         list[str] | None, Option(help="SETTING=VALUE for rows that another server sampled; repeatable.")
     ] = None
     dtype: Annotated[str | None, Option(help="int16, bfloat16 or float32, for rows that record none.")] = None
-    scorer: Annotated[str, Option(help="engine, transformers, or auto: the engine where it can.")] = "auto"
+    scorer: Annotated[ScorerChoice, Option(help="auto takes the engine where it can.")] = "auto"
     device: Annotated[
         str, Option(help="cpu, cuda, cuda:N or auto. On cuda, all but int16 goes to transformers.")
     ] = "cpu"
     threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None
 
-    def open_verifier(self) -> "Verifier":
+    @contextmanager
+    def open_verifier(self) -> Iterator["Verifier"]:
         from trueroll.audit.checkpoints import Checkpoints
         from trueroll.audit.settings import parse_assumed
         from trueroll.audit.verifier import Verifier
@@ -48,7 +53,8 @@ class ScoringFlags:
             threads=self.threads,
             logits_processors=self.logits_processors or (),
         )
-        return Verifier(checkpoints, parse_assumed(self.assume or ()))
+        with closing(checkpoints):
+            yield Verifier(checkpoints, parse_assumed(self.assume or ()))
 
 
 @with_flag_groups

@@ -11,9 +11,9 @@ from trueroll.rollouts import Rollout, Turn
 from trueroll.viewer.tree import Tree
 
 # For each turn of a rollout: each token's recomputed logprob less the recorded one, or None if unscored.
-Gaps = Sequence[Sequence[float] | None]
+Gaps = Sequence[Sequence[float | None]]
 
-OUTSIDE = "outside"  # The gap of a token that the replay could not have drawn. JSON has no infinity.
+_OUTSIDE = 1e30  # The gap of a token that the replay could not have drawn. JSON has no infinity.
 _FIELDS, _FIELD_CHARS = 12, 160
 _Message = tuple[str, str, bool]  # Its label, its text, and whether the model wrote it.
 
@@ -71,7 +71,7 @@ def _fields(rollout: Rollout) -> list[str]:
     return [text if len(text) <= _FIELD_CHARS else text[:_FIELD_CHARS] + "…" for text in texts]
 
 
-def _turn(turn: Turn, row: Rollout, gaps: Sequence[float] | None) -> Json:
+def _turn(turn: Turn, row: Rollout, gaps: Sequence[float | None] | None) -> Json:
     seed = None if turn.params is None else turn.params.seed
     return {
         "id": turn.id,
@@ -81,7 +81,7 @@ def _turn(turn: Turn, row: Rollout, gaps: Sequence[float] | None) -> Json:
         "promptLength": len(turn.prompt_token_ids),
         "logprobs": np.array(turn.logprobs).clip(-1e30, 1e30).astype(np.float32),
         "widths": None if turn.mask is None else np.diff(turn.mask.offsets),
-        "gaps": gaps and [gap if math.isfinite(gap) else OUTSIDE for gap in gaps],
+        "gaps": gaps and [gap if gap is None or math.isfinite(gap) else _OUTSIDE for gap in gaps],
         "versions": [list(span[:3]) for span in turn.weight_versions],
     }
 

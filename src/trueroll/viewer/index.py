@@ -8,10 +8,8 @@ from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
 from trueroll.rollouts.compare import PairBy, prompt_key, shared_length
 from trueroll.rollouts.groups import opens_episode
-from trueroll.viewer.episode import OUTSIDE
 
 _TITLE, _COMPARED, _LEAD = 120, 2**12, 24  # In characters. A shared beginning longer than the last is cut.
-_OUTSIDE_GAP = 1e30  # JSON has no infinity.
 
 
 class _Task(NamedTuple):
@@ -38,7 +36,7 @@ class Index:
         task = _Task(first.group, prompt_key(first))
         self._tasks.append(task)
         self._questions.setdefault(task.prompt, first.question[:_COMPARED])
-        gaps = [gap for turn in shown["turns"] for gap in turn["gaps"] or ()]
+        gaps = [abs(gap) for turn in shown["turns"] for gap in turn["gaps"] or () if gap is not None]
         values = {
             "run": run,
             "repeat": first.rollout_index,
@@ -47,7 +45,7 @@ class Index:
             "tokens": sum(len(turn.token_ids) for turn in turns),
             "truncated": int(any(row.truncated and not row.unused for row in rows)),
             "forks": _forks(shown["tokens"]),
-            "gap": max((_OUTSIDE_GAP if gap == OUTSIDE else abs(gap) for gap in gaps), default=None),
+            "gap": max(gaps, default=None),
         }
         for name, value in values.items():
             self.columns[name].append(value)

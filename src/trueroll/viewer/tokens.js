@@ -3,7 +3,7 @@
 const SCALES = {
   logprob: { rgb: "240 130 30", ends: ["0", "−6"], field: "logprobs", heat: (x) => Math.sqrt(-x / 6) },
   mask: { rgb: "130 90 240", ends: ["1 id", "256"], field: "widths", heat: (x) => Math.log2(x) / 8 },
-  gap: { rgb: "230 50 70", ends: ["0", "1"], field: "gaps", heat: (x) => (x === "outside" ? 1 : x && 0.1 + Math.sqrt(Math.abs(x))) },
+  gap: { rgb: "230 50 70", ends: ["0", "1"], field: "gaps", heat: (x) => x && 0.1 + Math.sqrt(Math.abs(x)) },
 };
 const STEPS = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -10, ArrowDown: 10, Home: -Infinity, End: Infinity };
 
@@ -41,7 +41,7 @@ function describe(id, text, position, turn, i, parts) {
   const [logprob, width, gap] = ["logprobs", "widths", "gaps"].map((field) => turn?.[field]?.[i] ?? null);
   if (logprob !== null) lines.push(`logprob ${number(logprob)}, p = ${number(Math.exp(logprob))}`);
   if (width !== null) lines.push(`mask of ${count(width, "id")}`);
-  if (gap !== null) lines.push(gap === "outside" ? "outside the recomputed mask" : `gap ${number(gap)}`);
+  if (gap !== null) lines.push(gap === OUTSIDE_GAP ? "outside the recomputed mask" : `gap ${number(gap)}`);
   const span = turn?.versions.find(([, start, end]) => start <= i && i < end);
   if (span) lines.push(`weights ${span[0]}`);
   if (parts) lines.push("the first token that differs from the other run");

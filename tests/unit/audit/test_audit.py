@@ -151,6 +151,11 @@ PLANTED = {
     "seed_ignored": ("seeds", "warn", editing(random_seed)),
     "null_loses_logprobs": ("null field", "fail", fault(choice=null_loses)),
     "not_contiguous": ("two turns", "fail", fault(request=forgetful)),
+    "server_error, ids as text": (
+        "token ids",
+        "fail",
+        fault(choice=lambda _, choice, b: len(choice["token_ids"]) > 1 and choice.update(token_ids=["1"])),
+    ),
     "server_error": (
         "seeds",
         "fail",

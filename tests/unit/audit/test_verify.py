@@ -5,6 +5,7 @@ import gzip
 import json
 import math
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -230,7 +231,7 @@ def test_files_as_people_save_them(rows, tmp_path, capsys, tiny_model, save):
         (["--model", "./absent"], "is not a folder"),
         (["--assume", "temperature"], "SETTING=VALUE"),
         (["--assume", "top_p=7"], "top_p is 7"),
-        (["--scorer", "other"], "auto, engine or transformers"),
+        (["--scorer", "other"], "'other' is not one of"),
         (["--model", "1=a", "--model", "1=b"], "two models"),
     ],
 )
@@ -308,8 +309,8 @@ def test_memory_does_not_grow_with_the_file(rows, tmp_path, tiny_model):
     tokens_of(broken)["generation_log_probs"][0] -= 1e-6
 
     path, sizes = write_jsonl(tmp_path / "r.jsonl", [*rows, broken] * 200), []
-    with Verifier(Checkpoints([tiny_model], threads=1)) as verifier:
-        verifier.verify(path, lambda _: sizes.append(sys.getallocatedblocks()))
+    with closing(Checkpoints([tiny_model], threads=1)) as checkpoints:
+        Verifier(checkpoints).verify(path, lambda _: sizes.append(sys.getallocatedblocks()))
     # A batch has under 350 of these rows. Keeping the 700 in between would take 70,000 objects.
     assert max(sizes[-350:]) - max(sizes[350:700]) < 3000
 

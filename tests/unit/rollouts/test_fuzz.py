@@ -12,6 +12,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow as pa
@@ -180,7 +181,7 @@ def test_rollout_files_under_a_model(tmp_path, tiny_model):
             raise TruerollError(str(report))
         assert all(tokens_of(rows[0])[name] == tokens_of(ours)[name] for name in TOKEN_FIELDS)
 
-    with Verifier(checkpoints):
+    with closing(checkpoints):
         fuzz(scored)
 
 
