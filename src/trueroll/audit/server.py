@@ -16,66 +16,53 @@ _TOKEN_ROUTES = {"trueroll": [GENERATE]} | {
     kind: [client.dialect for client in clients if not client.chat_only] for kind, clients in KINDS.items()
 }
 _GATEWAY = "put `trueroll serve MODEL --upstream URL` in front"
-_PROCESSED = {
-    "vllm": "Start it with --logprobs-mode processed_logprobs.",
-    "sglang": "Send return_sampling_mask: true with a top_k, and train on output_token_sampling_logprobs.",
-    "dynamo": "Start its vLLM workers with --enable-rl.",
-    "": "Sample at temperature 1 with no filter, or recompute the logprobs in the trainer.",
+_OTHER_LOGPROBS = ("logits", "raw_logprobs", "unfiltered_logprobs")  # Defects that share their remedy.
+_FIXES = {
+    "no_token_ids": "Use a server that returns token ids: encoding the text again does not recover them.",
+    "misaligned_logprobs": "No flag is known. Do not pad or trim: pair nothing until the counts agree.",
+    "eos_dropped": "Use a route that returns every sampled id. Without EOS the model cannot learn to stop.",
+    "no_logprobs": "Use a server or worker that returns logprobs, or recompute them in the trainer.",
+    "other_logprobs": "Sample at temperature 1 with no filter, or recompute the logprobs in the trainer.",
+    "hidden_defaults": "Send every sampling setting with every request.",
+    "no_masks": "Sample with no top-k, top-p or min-p: this protocol has no masks.",
+    "wrong_masks": "No flag is known. Sample with no top-k, top-p or min-p, and ignore the masks.",
+    "batch_dependent": "No flag is known: use importance weights.",
+    "cache_dependent": "Turn the workers' prefix cache off, or use importance weights.",
+    "clones": "Send n: 1, with a seed of its own for each sample, and check that nothing forces greedy.",
+    "unseeded_clones": "Send a seed of its own with each request.",
+    "adjacent_seeds": "Sample i gets seed + i. Keep seeds at least n apart, or hash them.",
+    "seed_ignored": "No flag is known: keep the rollouts, since a run cannot be repeated.",
+    "server_error": "Read the server's log: the request was a valid one.",
+    "null_loses_logprobs": "Send top_logprobs: 0, never null, or upgrade the server.",
+    "not_contiguous": f"Send token ids in place of messages, or {_GATEWAY}.",
 }
-_INVARIANT = {
-    "vllm": "Set VLLM_BATCH_INVARIANT=1 (GPUs only), or use importance weights.",
-    "sglang": "Start it with --enable-deterministic-inference, or use importance weights.",
-    "": "No flag is known: use importance weights.",
+_VLLM_FIXES = _FIXES | {
+    "no_token_ids": "Upgrade to a vLLM that knows return_token_ids, and let no proxy strip it.",
+    "other_logprobs": "Start it with --logprobs-mode processed_logprobs.",
+    "hidden_defaults": "Start it with --generation-config vllm and no --override-generation-config.",
+    "no_masks": "Start it with --enable-scale-out --return-sampling-mask --logprobs-mode processed_logprobs.",
+    "batch_dependent": "Set VLLM_BATCH_INVARIANT=1 (GPUs only), or use importance weights.",
+    "cache_dependent": "Start it with --no-enable-prefix-caching, or use importance weights.",
 }
-# defect: {kind: remedy}. "" stands for any other kind; trueroll has vLLM's flags.
-_FIXES: dict[str, dict[str, str]] = {
-    "no_token_ids": {
-        "vllm": "Upgrade to a vLLM that knows return_token_ids, and let no proxy strip it.",
-        "sglang": f"Use /generate with input_ids, or {_GATEWAY}.",
-        "dynamo": "Upgrade to a Dynamo whose nvext.extra_fields can name both kinds of token ids.",
-        "": "Use a server that returns token ids: encoding the text again does not recover them.",
-    },
-    "misaligned_logprobs": {"": "No flag is known. Do not pad or trim: pair nothing until the counts agree."},
-    "eos_dropped": {
-        "": "Use a route that returns every sampled id. Without EOS the model cannot learn to stop."
-    },
-    "no_logprobs": {"": "Use a server or worker that returns logprobs, or recompute them in the trainer."},
-    "logits": _PROCESSED,
-    "raw_logprobs": _PROCESSED,
-    "unfiltered_logprobs": _PROCESSED,
-    "hidden_defaults": {
-        "vllm": "Start it with --generation-config vllm and no --override-generation-config.",
-        "sglang": "Start it with --sampling-defaults openai and no --preferred-sampling-params.",
-        "": "Send every sampling setting with every request.",
-    },
-    "no_masks": {
-        "trueroll": "Start it with --return-sampling-mask.",
-        "vllm": "Start it with --enable-scale-out --return-sampling-mask --logprobs-mode processed_logprobs.",
-        "sglang": "Upgrade to an SGLang that knows return_sampling_mask.",
-        "": "Sample with no top-k, top-p or min-p: this protocol has no masks.",
-    },
-    "wrong_masks": {"": "No flag is known. Sample with no top-k, top-p or min-p, and ignore the masks."},
-    "batch_dependent": _INVARIANT,
-    "cache_dependent": {
-        "vllm": "Start it with --no-enable-prefix-caching, or use importance weights.",
-        "sglang": "Start it with --enable-deterministic-inference or --disable-radix-cache.",
-        "": "Turn the workers' prefix cache off, or use importance weights.",
-    },
-    "clones": {
-        "": "Send n: 1, with a seed of its own for each sample, and check that nothing forces greedy."
-    },
-    "unseeded_clones": {
-        "sglang": "Send a sampling_seed for each sample: --enable-deterministic-inference fixes the default.",
-        "": "Send a seed of its own with each request.",
-    },
-    "adjacent_seeds": {"": "Sample i gets seed + i. Keep seeds at least n apart, or hash them."},
-    "seed_ignored": {
-        "sglang": _INVARIANT["sglang"],
-        "": "No flag is known: keep the rollouts, since a run cannot be repeated.",
-    },
-    "server_error": {"": "Read the server's log: the request was a valid one."},
-    "null_loses_logprobs": {"": "Send top_logprobs: 0, never null, or upgrade the server."},
-    "not_contiguous": {"": f"Send token ids in place of messages, or {_GATEWAY}."},
+_SGLANG_FIXES = _FIXES | {
+    "no_token_ids": f"Use /generate with input_ids, or {_GATEWAY}.",
+    "other_logprobs": "Send return_sampling_mask: true and a top_k; train on output_token_sampling_logprobs.",
+    "hidden_defaults": "Start it with --sampling-defaults openai and no --preferred-sampling-params.",
+    "no_masks": "Upgrade to an SGLang that knows return_sampling_mask.",
+    "batch_dependent": "Start it with --enable-deterministic-inference, or use importance weights.",
+    "cache_dependent": "Start it with --enable-deterministic-inference or --disable-radix-cache.",
+    "unseeded_clones": "Seed each sample: --enable-deterministic-inference fixes the default sampling_seed.",
+    "seed_ignored": "Start it with --enable-deterministic-inference, or use importance weights.",
+}
+_DYNAMO_FIXES = _FIXES | {
+    "no_token_ids": "Upgrade to a Dynamo whose nvext.extra_fields can name both kinds of token ids.",
+    "other_logprobs": "Start its vLLM workers with --enable-rl.",
+}
+_FIXES_BY_KIND = {
+    "trueroll": _VLLM_FIXES | {"no_masks": "Start it with --return-sampling-mask."},
+    "vllm": _VLLM_FIXES,
+    "sglang": _SGLANG_FIXES,
+    "dynamo": _DYNAMO_FIXES,
 }
 
 
@@ -95,9 +82,8 @@ class AuditReport:
         return asdict(self) | {"failures": self.count("fail"), "warnings": self.count("warn")}
 
 
-def _fix(defect: str | None, kind: str) -> str | None:
-    fixes = _FIXES[defect] if defect else {}
-    return fixes.get(kind) or fixes.get("vllm" if kind == "trueroll" else "") or fixes.get("")
+def _fix(defect: str, kind: str) -> str:
+    return _FIXES_BY_KIND.get(kind, _FIXES)["other_logprobs" if defect in _OTHER_LOGPROBS else defect]
 
 
 async def _identify(session: Session, model: str | None) -> tuple[str, str | None, str | None]:
@@ -163,5 +149,5 @@ async def audit_server(
                 finding = Finding("fail", f"{error}.", "server_error")
             except ServerRefusedError as error:
                 finding = Finding("skip", f"{error}.")
-            findings.append(replace(finding, check=name, fix=_fix(finding.defect, kind)))
+            findings.append(replace(finding, check=name, fix=finding.defect and _fix(finding.defect, kind)))
         return AuditReport(session.url, kind, version, model, session.requests, findings)

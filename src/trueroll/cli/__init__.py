@@ -20,7 +20,6 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)
     for name in COMMANDS:
         app.command(name)(getattr(import_module(f"trueroll.cli.{name}"), name))
     return app

@@ -6,8 +6,8 @@ import signal
 import sys
 import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import replace
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -21,22 +21,38 @@ if TYPE_CHECKING:
     from trueroll.collect.world import World
 
 
+@dataclass(frozen=True)
+class RunFlags:
+    n: Annotated[int, Option("-n", help="Rollouts per task.")] = 1
+    seed: Annotated[int | None, Option(help="Default: a random one, which the rows record.")] = None
+    max_turns: Annotated[int | None, Option(min=1, help="Most model calls in a rollout.")] = None
+    reasoning: Annotated[
+        Literal["keep", "fork"],
+        Option("--reasoning-history", help="Where the template drops earlier reasoning: keep it, or fork."),
+    ] = "keep"
+    concurrency: Annotated[int | None, Option(min=1, help="Rollouts in flight. Default: 4 batches.")] = None
+    retries: Annotated[int, Option(min=0, help="Further attempts at a rollout that fails.")] = 2
+    timeout: Annotated[float, Option(help="Seconds for each call of an environment or a reward.")] = 600
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    max_tokens: Annotated[int | None, Option(min=1, help="Per turn. Default: all that fit.")] = None
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None
+    top_k: Annotated[int | None, Option(help="Default: off.")] = None
+    top_p: Annotated[float | None, Option(help="Default: off.")] = None
+    min_p: Annotated[float | None, Option(help="Default: off.")] = None
+
+
 @with_flag_groups
 def collect(
     tasks: Annotated[Path, Argument(help="JSONL, JSON, CSV or Parquet: plain rows, or NeMo Gym's.")],
     model: Annotated[str, Option(help="A Hugging Face name or a folder; may be a PEFT adapter.")],
     out: Annotated[Path, Option(help="The JSONL file to write.")],
+    run: RunFlags,
+    sampling: SamplingFlags,
     engine: EngineFlags,
     upstreams: UpstreamFlags,
-    n: Annotated[int, Option("-n", help="Rollouts per task.")] = 1,
-    max_tokens: Annotated[
-        int | None, Option(min=1, help="Per turn. Default: the rest of the context.")
-    ] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None,
-    top_k: Annotated[int | None, Option(help="Default: off.")] = None,
-    top_p: Annotated[float | None, Option(help="Default: off.")] = None,
-    min_p: Annotated[float | None, Option(help="Default: off.")] = None,
-    seed: Annotated[int | None, Option(help="Default: a random one, which the rows record.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Take only the first tasks.")] = None,
     reward: Annotated[
         str | None,
@@ -57,13 +73,6 @@ def collect(
         str | None, Option(help="Default: answer, ground_truth, solution and the like. Or none.")
     ] = None,
     encoding: Annotated[str | None, Option(help="Of the task file, if it is not UTF-8.")] = None,
-    max_turns: Annotated[int | None, Option(min=1, help="Most model calls in a rollout.")] = None,
-    reasoning_history: Annotated[
-        Literal["keep", "fork"], Option(help="Where the template drops earlier reasoning: keep it, or fork.")
-    ] = "keep",
-    concurrency: Annotated[int | None, Option(min=1, help="Rollouts in flight. Default: 4 batches.")] = None,
-    retries: Annotated[int, Option(min=0, help="Further attempts at a rollout that fails.")] = 2,
-    timeout: Annotated[float, Option(help="Seconds for each call of an environment or a reward.")] = 600,
 ) -> None:
     """Sample and score rollouts for a file of tasks."""
     from trueroll.collect.collector import Collector
@@ -73,23 +82,10 @@ def collect(
     from trueroll.collect.tasks import TaskFile
     from trueroll.collect.world import World
 
-    given = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-    }
     options = RunOptions(
-        n=n,
-        seed=seed,
-        sampling={name: value for name, value in given.items() if value is not None},
-        max_turns=max_turns,
-        reasoning=reasoning_history,
+        **asdict(run),
+        sampling={name: value for name, value in asdict(sampling).items() if value is not None},
         routed_experts=engine.enable_return_routed_experts,
-        concurrency=concurrency,
-        retries=retries,
-        timeout=timeout,
     )
     if engine.skip_tokenizer_init:
         raise RequestError(
@@ -158,33 +154,22 @@ async def _run(
 ) -> None:
     async with world:
         backend, tokenizer = await open_backend(model, engine, upstreams)
-        try:
+        async with aclosing(backend):
             assert tokenizer is not None
             if (task := asyncio.current_task()) and threading.current_thread() is threading.main_thread():
                 asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
             async with _progress(collector, backend):
                 await collector.run(backend, tokenizer)
-        finally:
-            await backend.aclose()
 
 
 @asynccontextmanager
 async def _progress(collector: "Collector", backend: Backend) -> AsyncIterator[None]:
     """A bar on a terminal; in a log, a line every half minute."""
-    from rich import progress
     from rich.console import Console
+    from rich.progress import Progress
 
     summary, console = collector.summary, Console(stderr=True)
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeElapsedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-        transient=True,
-        auto_refresh=False,
-        disable=not console.is_terminal,
-    )
+    bar = Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal)
     job = bar.add_task("", total=collector.total)
     before = backend.stats().generated_tokens
 

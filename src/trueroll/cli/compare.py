@@ -1,7 +1,7 @@
 """`trueroll compare A B`."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,14 +10,6 @@ from typer import Argument, Option
 
 from trueroll.core.errors import printable
 from trueroll.core.items import Json
-
-_VERDICTS = {
-    "better": "B is better.",
-    "worse": "B is worse.",
-    "unclear": "No clear change: the interval of the change includes 0, or fewer than six tasks changed.",
-    "too_few_tasks": "Too few tasks to tell: an interval takes six.",
-    "unscored": "No task has a reward in both runs.",
-}
 
 
 def compare(
@@ -32,27 +24,15 @@ def compare(
     as_json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Tell whether run B did better than run A, and where they differ."""
-    from trueroll.chat import Tokenizer
-    from trueroll.chat.local import local_tokenizer
     from trueroll.rollouts import read_rollouts
-    from trueroll.rollouts.compare import Run, compare
+    from trueroll.rollouts.compare import Run, compare, headline, metrics_table
 
     report = compare(Run(str(a), read_rollouts(a)), Run(str(b), read_rollouts(b)), by, top)
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    given = Tokenizer.load(tokenizer) if tokenizer else None
-
-    @cache
-    def vocabulary(side: str) -> Tokenizer | None:
-        return given or local_tokenizer(report[side]["model"])
-
-    def text(side: str, ids: list[int]) -> str:
-        if (own := vocabulary(side)) is None:
-            return str(ids)
-        return repr(b"".join(map(own.token_bytes, ids)).decode(errors="replace"))
-
-    sections = (_runs(report), _metrics(report), _tasks(report), _seeds(report["equal_seeds"], text))
+    opening = [*_runs(report), headline(report)]
+    sections = (opening, _aligned(metrics_table(report)), _tasks(report), _seeds(report, tokenizer))
     print("\n\n".join(filter(None, map("\n".join, sections))))
 
 
@@ -63,28 +43,12 @@ def _runs(report: Json) -> Iterator[str]:
         counts["unpaired_tasks"] = "tasks that the other run lacks"
         said = ", ".join(f"{run[key]:,} {words}" for key, words in counts.items() if run[key])
         yield f"{side.upper()}: {run['name']} ({said})"
-    scored = report["scored_tasks"]
-    partly = f", {scored:,} with rewards in both" if 0 < scored < report["tasks"] else ""
-    verdict = _VERDICTS[report["verdict"]]
-    yield f"{report['tasks']:,} tasks, paired by {report['paired_by']}{partly}. {verdict}"
 
 
-def _metrics(report: Json) -> Iterator[str]:
-    rows = [["", "A", "B", "B - A (95% interval)"]]
-    for name, metric in report["metrics"].items():
-        style = ".1f" if name == "tokens" else ".3f"
-        cells = _estimate(metric["a"], style), _estimate(metric["b"], style)
-        rows.append([name, *cells, _estimate(metric["change"], "+" + style)])
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "   ".join(map(str.ljust, row, widths)).rstrip()
-
-
-def _estimate(estimate: Json, style: str) -> str:
-    interval = (
-        "" if estimate["low"] is None else f" ({estimate['low']:{style}} to {estimate['high']:{style}})"
-    )
-    return f"{estimate['mean']:{style}}{interval}"
 
 
 def _tasks(report: Json) -> Iterator[str]:
@@ -95,7 +59,19 @@ def _tasks(report: Json) -> Iterator[str]:
         yield f"  task {printable(task['task'])}: {change}  {task['question'][:60]!r}"
 
 
-def _seeds(seeds: Json, text: Callable[[str, list[int]], str]) -> Iterator[str]:
+def _seeds(report: Json, tokenizer: str | None) -> Iterator[str]:
+    from trueroll.chat import Tokenizer
+    from trueroll.chat.local import local_tokenizer
+
+    given = Tokenizer.load(tokenizer) if tokenizer else None
+    local = cache(local_tokenizer)
+
+    def text(side: str, ids: list[int]) -> str:
+        if (vocabulary := given or local(report[side]["model"])) is None:
+            return str(ids)
+        return repr(b"".join(map(vocabulary.token_bytes, ids)).decode(errors="replace"))
+
+    seeds = report["equal_seeds"]
     if not seeds["pairs"]:
         yield "No two episodes of a task share a seed, so their tokens are not compared."
         return

@@ -54,8 +54,8 @@ class EngineFlags:
         ),
     ] = None
     threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None
-    max_model_len: Annotated[int | None, Option(help="Longest prompt plus output, in tokens.")] = None
-    max_num_seqs: Annotated[int | None, Option(help="Most samples that run at once.")] = None
+    max_model_len: Annotated[int | None, Option(min=1, help="Most tokens of prompt plus output.")] = None
+    max_num_seqs: Annotated[int | None, Option(min=1, help="Most samples that run at once.")] = None
     max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in one step.")] = None
     kv_cache_tokens: Annotated[int | None, Option(help="Size of the KV pool, in tokens.")] = None
     gpu_memory_utilization: Annotated[
@@ -173,9 +173,6 @@ async def _open_gateway(
                 f"{flag} sets up trueroll's own engine, which does not run with --upstream. Remove it, and "
                 "give the upstream its own flag for this."
             )
-    for name in ("max_model_len", "max_num_seqs"):
-        if (value := getattr(flags, name)) is not None and value < 1:
-            raise refusal("--" + name.replace("_", "-"), value, "a whole number from 1")
     tokenizer = None
     if not flags.skip_tokenizer_init:
         tokenizer = Tokenizer.load(

@@ -25,7 +25,6 @@ def view(
     show: Annotated[bool, Option("--open/--no-open", help="Open the page in a browser.")] = True,
 ) -> None:
     """Write one or two rollout files as a self-contained web page. --model adds each token's gap."""
-    from collections.abc import Iterator
     from contextlib import nullcontext
     from functools import partial
 
@@ -35,18 +34,9 @@ def view(
     from trueroll.viewer.page import Source, write_page
 
     notes: list[str] = []
-    skipped = 0
 
     def skip(path: Path, line: int, reason: str) -> None:
-        nonlocal skipped
-        if not skipped:
-            notes.append(f"Line {line}{f' of {path.name}' if other else ''} is left out: {reason}.")
-        skipped += 1
-
-    def all_notes() -> Iterator[str]:
-        yield from notes
-        if skipped > 1:
-            yield f"So are {skipped - 1} more."
+        notes.append(f"Line {line} of {path.name} is left out: {reason}.")
 
     if not scoring.model and scoring != ScoringFlags():
         raise RequestError("The scoring flags apply to the gap view only. Add --model, or leave them out.")
@@ -63,8 +53,8 @@ def view(
             )
         vocabulary = vocabulary or (verifier.checkpoints.tokenizer if verifier else None)
         with umask_like(paths):
-            count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=all_notes())
-    for note in all_notes():
+            count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=notes)
+    for note in notes:
         print(note, file=sys.stderr)
     print(f"Wrote {count:,} rollouts to {out}")
     # Without a screen, Python would start a text browser in this terminal.

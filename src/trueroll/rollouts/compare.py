@@ -1,17 +1,17 @@
 """Did run B do better than run A, and where do they differ? Tasks are paired, and each weighs the same."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from operator import eq
 from statistics import NormalDist, fmean, median_low, stdev
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
 from trueroll.core import DataError
@@ -25,6 +25,13 @@ PairBy = Literal["group", "prompt"]
 # An interval needs this many tasks. Five can all move one way by chance more than once in 20.
 FEWEST_TASKS = 6
 _SHOWN_BEFORE = 8  # Sampled tokens before a difference.
+_VERDICTS = {
+    "better": "B is better.",
+    "worse": "B is worse.",
+    "unclear": "No clear change: the interval of the change includes 0, or fewer than six tasks changed.",
+    "too_few_tasks": "Too few tasks to tell: an interval takes six.",
+    "unscored": "No task has a reward in both runs.",
+}
 
 
 class _Sampled(NamedTuple):
@@ -62,6 +69,10 @@ class _Episode:
     @property
     def tokens(self) -> int:
         return sum(len(turn.token_ids) for turn in self.turns) or self.reported_tokens
+
+    @property
+    def seed(self) -> tuple[int, int] | None:
+        return self.turns[0].seed if self.turns else None
 
 
 class Run:
@@ -109,27 +120,16 @@ def prompt_key(rollout: Rollout) -> int:
     """Equal, within one process, for rollouts that began with the same messages."""
     instructions = (rollout.row.get("responses_create_params") or {}).get("instructions")
     items = [{key: value for key, value in item.items() if key != "id"} for item in rollout.input]
-    try:
-        return hash(orjson.dumps([instructions, items], option=orjson.OPT_SORT_KEYS))
-    except TypeError:  # A lone surrogate, or an integer past 64 bits.
-        return hash(repr([instructions, items]))
+    return hash(json.dumps([instructions, items], sort_keys=True))
 
 
-class Estimate(NamedTuple):
-    """A mean over tasks, and its 95% interval if there are enough of them."""
-
-    mean: float
-    low: float | None
-    high: float | None
-
-    @classmethod
-    def of(cls, values: Sequence[float], low: float = -math.inf, high: float = math.inf) -> "Estimate":
-        """`low` and `high` bound what a value can be."""
-        mean = fmean(values)
-        if len(values) < FEWEST_TASKS:
-            return cls(mean, None, None)
-        margin = student_975(len(values) - 1) * stdev(values) / math.sqrt(len(values))
-        return cls(mean, max(mean - margin, low), min(mean + margin, high))
+def estimate(values: Sequence[float], low: float = -math.inf, high: float = math.inf) -> Json:
+    """A mean over tasks, and its 95% interval if there are enough of them. `low` and `high` bound a value."""
+    mean = fmean(values)
+    if len(values) < FEWEST_TASKS:
+        return {"mean": mean, "low": None, "high": None}
+    margin = student_975(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return {"mean": mean, "low": max(mean - margin, low), "high": min(mean + margin, high)}
 
 
 def student_975(degrees: int) -> float:
@@ -144,19 +144,16 @@ def student_975(degrees: int) -> float:
     return sum(term / degrees**power for power, term in enumerate(terms))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Divergence:
+class _Divergence(NamedTuple):
     """The first difference between two episodes of one task and one seed."""
 
-    task: str
-    sample_index: int
     turn: int
     cause: Literal["token", "prompt", "end"]  # Another token was drawn; the prompts differ; one has stopped.
-    position: int  # In the turn's output.
     shared: int  # Sampled tokens of the episode before it.
-    before: list[int]  # The last few ids that this turn sampled before the difference.
-    token_ids: tuple[int | None, int | None] = (None, None)
-    logprobs: tuple[float | None, float | None] = (None, None)
+    position: int = 0  # In the turn's output.
+    before: Sequence[int] = ()  # The last few ids that this turn sampled before the difference.
+    token_ids: Sequence[int | None] = (None, None)
+    logprobs: Sequence[float | None] = (None, None)
 
 
 class _Pair(NamedTuple):
@@ -202,6 +199,27 @@ def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
     }
 
 
+def headline(report: Json) -> str:
+    scored = report["scored_tasks"]
+    partly = f", {scored:,} with rewards in both" if 0 < scored < report["tasks"] else ""
+    verdict = _VERDICTS[report["verdict"]]
+    return f"{report['tasks']:,} tasks, paired by {report['paired_by']}{partly}. {verdict}"
+
+
+def metrics_table(report: Json) -> list[list[str]]:
+    """The cells that the terminal and the viewer show, under a row of headings."""
+    rows = [["", "A", "B", "B - A (95% interval)"]]
+    for name, metric in report["metrics"].items():
+        style = ".1f" if name == "tokens" else ".3f"
+        means = [_cell(style, **metric[side]) for side in "ab"]
+        rows.append([name, *means, _cell("+" + style, **metric["change"])])
+    return rows
+
+
+def _cell(style: str, mean: float, low: float | None, high: float | None) -> str:
+    return f"{mean:{style}}" if low is None else f"{mean:{style}} ({low:{style}} to {high:{style}})"
+
+
 def _pairs(a: Run, b: Run, by: PairBy) -> list[_Pair]:
     ours, theirs = a.tasks(by), b.tasks(by)
     if None in ours or None in theirs:
@@ -241,15 +259,11 @@ def _passes(k: int, episodes: Sequence[_Episode]) -> float:
 def _metric(
     pairs: Sequence[_Pair], of_task: Callable[[list[_Episode]], float], is_share: bool = False
 ) -> Json:
-    values, differences = ((0, 1), (-1, 1)) if is_share else ((), ())
+    bounds, spread = ((0, 1), (-1, 1)) if is_share else ((), ())
     try:
         a, b = [of_task(pair.a) for pair in pairs], [of_task(pair.b) for pair in pairs]
         changes = [after - before for before, after in zip(a, b, strict=True)]
-        return {
-            "a": Estimate.of(a, *values)._asdict(),
-            "b": Estimate.of(b, *values)._asdict(),
-            "change": Estimate.of(changes, *differences)._asdict(),
-        }
+        return {"a": estimate(a, *bounds), "b": estimate(b, *bounds), "change": estimate(changes, *spread)}
     except (OverflowError, AttributeError):  # `stdev` raises AttributeError for an infinity.
         raise DataError("The rewards are too large to average. Scale them down.") from None
 
@@ -283,49 +297,42 @@ def _counts(run: Run, by: PairBy, paired: int) -> Json:
 
 
 def _equal_seeds(pairs: Sequence[_Pair], top: int) -> Json:
-    count, found = 0, list[Divergence]()
+    count, found = 0, []
     for name, ours, theirs in pairs:
-        by_seed: dict[object, list[_Episode]] = defaultdict(list)
+        by_seed = defaultdict(list)
         for episode in theirs:
-            if episode.turns and episode.turns[0].seed is not None:
-                by_seed[episode.turns[0].seed].append(episode)
+            by_seed[episode.seed].append(episode)
         for episode in ours:
-            if episode.turns and (twins := by_seed.get(episode.turns[0].seed)):
+            if episode.seed and (twins := by_seed[episode.seed]):
                 count += 1
-                found += filter(None, [_divergence(name, episode.turns, twins.pop(0).turns)])
-    found.sort(key=lambda divergence: divergence.shared)
+                if divergence := _divergence(episode.turns, twins.pop(0).turns):
+                    found.append({"task": name, "sample_index": episode.seed[1], **divergence._asdict()})
+    found.sort(key=lambda divergence: divergence["shared"])
     return {
         "pairs": count,
         "identical": count - len(found),
-        "median_shared": median_low(divergence.shared for divergence in found) if found else None,
-        "earliest": [asdict(divergence) for divergence in found[:top]],
+        "median_shared": median_low(divergence["shared"] for divergence in found) if found else None,
+        "earliest": found[:top],
     }
 
 
-def _divergence(task: str, a: Sequence[_Sampled], b: Sequence[_Sampled]) -> Divergence | None:
-    assert a[0].seed is not None
-    place: Json = {"task": task, "sample_index": a[0].seed[1]}
+def _divergence(a: Sequence[_Sampled], b: Sequence[_Sampled]) -> _Divergence | None:
     shared = 0
-    for turn, (ours, theirs) in enumerate(zip(a, b, strict=False)):
+    for turn, (ours, theirs) in enumerate(zip_longest(a, b)):
+        if ours is None or theirs is None:
+            return _Divergence(turn, "end", shared)
         if ours.prompt != theirs.prompt:
-            return Divergence(**place, turn=turn, cause="prompt", position=0, shared=shared, before=[])
+            return _Divergence(turn, "prompt", shared)
         position = shared_length(ours.token_ids.tolist(), theirs.token_ids.tolist())
-        if position < max(len(ours.token_ids), len(theirs.token_ids)):
-            ids = [_at(side.token_ids, position) for side in (ours, theirs)]
-            return Divergence(
-                **place,
-                turn=turn,
-                cause="end" if None in ids else "token",
-                position=position,
-                shared=shared + position,
-                before=ours.token_ids[max(position - _SHOWN_BEFORE, 0) : position].tolist(),
-                token_ids=(ids[0], ids[1]),
-                logprobs=(_at(ours.logprobs, position), _at(theirs.logprobs, position)),
+        shared += position
+        ids = [_at(side.token_ids, position) for side in (ours, theirs)]
+        if ids != [None, None]:
+            before = ours.token_ids[:position][-_SHOWN_BEFORE:].tolist()
+            logprobs = [_at(side.logprobs, position) for side in (ours, theirs)]
+            return _Divergence(
+                turn, "end" if None in ids else "token", shared, position, before, ids, logprobs
             )
-        shared += len(ours.token_ids)
-    if len(a) == len(b):
-        return None
-    return Divergence(**place, turn=min(len(a), len(b)), cause="end", position=0, shared=shared, before=[])
+    return None
 
 
 def shared_length(a: Iterable[object], b: Iterable[object]) -> int:

@@ -78,7 +78,6 @@ def _turn(turn: Turn, row: Rollout, gaps: Sequence[float | None] | None) -> Json
         "seed": None if seed is None else f"{seed}/{turn.sample_index}",
         "reward": turn.reward,
         "unused": row.unused,
-        "promptLength": len(turn.prompt_token_ids),
         "logprobs": np.array(turn.logprobs).clip(-1e30, 1e30).astype(np.float32),
         "widths": None if turn.mask is None else np.diff(turn.mask.offsets),
         "gaps": gaps and [gap if gap is None or math.isfinite(gap) else _OUTSIDE for gap in gaps],

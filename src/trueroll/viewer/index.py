@@ -1,8 +1,8 @@
 """What the page needs for its summary, filters and sorting: a few numbers per episode."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
@@ -12,18 +12,13 @@ from trueroll.rollouts.groups import opens_episode
 _TITLE, _COMPARED, _LEAD = 120, 2**12, 24  # In characters. A shared beginning longer than the last is cut.
 
 
-class _Task(NamedTuple):
-    group: str | None
-    prompt: int
-
-
 class Index:
     def __init__(self) -> None:
         self.columns: dict[str, list[Any]] = defaultdict(list)
         self.token_ids: dict[int, set[int]] = defaultdict(set)  # By run.
         self.has = {"logprob": False, "mask": False, "gap": False}
         self.models: dict[int, str] = {}  # By run.
-        self._tasks: list[_Task] = []
+        self._tasks: list[tuple[str | None, int]] = []  # Each episode's group and prompt.
         self._questions: dict[int, str] = {}  # By prompt.
 
     def __len__(self) -> int:
@@ -33,9 +28,9 @@ class Index:
         """An episode is not `counted` if it is a late row of one that was added before."""
         first = next(filter(opens_episode, rows), rows[0])
         turns = [turn for row in rows for turn in row.turns]
-        task = _Task(first.group, prompt_key(first))
-        self._tasks.append(task)
-        self._questions.setdefault(task.prompt, first.question[:_COMPARED])
+        prompt = prompt_key(first)
+        self._tasks.append((first.group, prompt))
+        self._questions.setdefault(prompt, first.question[:_COMPARED])
         gaps = [abs(gap) for turn in shown["turns"] for gap in turn["gaps"] or () if gap is not None]
         values = {
             "run": run,
@@ -59,25 +54,14 @@ class Index:
 
     def to_json(self, by: PairBy) -> Json:
         """Episodes without a group are one task if their prompts are equal."""
-        places: dict[object, int] = {}
-        firsts: list[_Task] = []
-        sizes: Counter[tuple[int, int]] = Counter()
-        tasks, repeats = [], []
-        for task, run, repeat in zip(self._tasks, self.columns["run"], self.columns["repeat"], strict=True):
-            key = task.prompt if by == "prompt" or task.group is None else task.group
-            if key not in places:
-                places[key] = len(firsts)
-                firsts.append(task if key == task.group else task._replace(group=None))
-            tasks.append(places[key])
-            repeats.append(sizes[run, places[key]] if repeat is None else repeat)
-            sizes[run, places[key]] += 1
-        titles = _titles([self._questions[task.prompt] for task in firsts])
-        labels = [task.group or f"#{place}" for place, task in enumerate(firsts)]
-        return self.columns | {
-            "task": tasks,
-            "repeat": repeats,
-            "tasks": list(zip(labels, titles, strict=True)),
-        }
+        keys = [prompt if by == "prompt" or group is None else group for group, prompt in self._tasks]
+        questions: dict[str | int, str] = {}
+        for key, (_, prompt) in zip(keys, self._tasks, strict=True):
+            questions.setdefault(key, self._questions[prompt])
+        places = {key: place for place, key in enumerate(questions)}
+        labels = [key if isinstance(key, str) else f"#{place}" for key, place in places.items()]
+        tasks = list(zip(labels, _titles(list(questions.values())), strict=True))
+        return self.columns | {"task": [places[key] for key in keys], "tasks": tasks}
 
 
 def _forks(outline: list[Json]) -> int:

@@ -24,13 +24,14 @@ from trueroll.chat.local import local_tokenizer
 from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts import Rollout
-from trueroll.rollouts.compare import PairBy, Run, compare
+from trueroll.rollouts.compare import PairBy, Run, compare, headline, metrics_table
 from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.rollouts.writer import writing
 from trueroll.viewer.episode import Gaps, episode
 from trueroll.viewer.index import Index
 
 _CHUNK = 64  # Episodes that the page unpacks together.
+_NOTES = 3  # Those that the page spells out.
 _SCRIPTS = ("data", "episode", "tokens", "tasks", "summary", "page")
 _END = b'<template id="end"></template>\n'  # By which the script knows that the page is whole.
 _OPENING = b'<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="trueroll view">\n'
@@ -47,9 +48,9 @@ def write_page(
     *,
     by: PairBy | None = None,
     tokenizer: Tokenizer | None = None,
-    notes: Iterable[str] = (),
+    notes: Sequence[str] = (),
 ) -> int:
-    """One run, or two side by side. Returns the number of episodes. `notes` is read after them.
+    """One run, or two side by side. Returns the number of episodes. `notes` may grow as they are read.
 
     Only a page of ours is ever replaced.
     """
@@ -64,11 +65,12 @@ def write_page(
                     chunks.write(_packed(f"chunk-{(len(index) - 1) // _CHUNK}", batch))
                 for run, source in enumerate(sources):
                     if run not in index.columns["run"]:
-                        raise DataError(" ".join([f"{source.name} holds no rollouts.", *notes]))
+                        raise DataError(" ".join([f"{source.name} holds no rollouts.", *notes[:1]]))
                 report = compare(runs[0], runs[1], by, top=0) if runs else None
                 data = index.to_json(report["paired_by"] if report else by or "group")
-                data |= {"runs": [source.name for source in sources], "report": report}
-                page.write(_head(index, data, tokenizer, list(notes)))
+                data["runs"] = [source.name for source in sources]
+                data["comparison"] = report and {"headline": headline(report), "table": metrics_table(report)}
+                page.write(_head(index, data, tokenizer, notes))
                 chunks.seek(0)
                 shutil.copyfileobj(chunks, page)
                 page.write(_END)
@@ -100,12 +102,15 @@ def _check_replaceable(out: Path) -> None:
         raise DataError(f"{out} exists and is not a page of trueroll view. Name another file with --out.")
 
 
-def _head(index: Index, data: Json, tokenizer: Tokenizer | None, notes: list[str]) -> bytes:
+def _head(index: Index, data: Json, tokenizer: Tokenizer | None, notes: Sequence[str]) -> bytes:
     tokenizers = {run: tokenizer or local_tokenizer(model) for run, model in index.models.items()}
+    subtitle = [*dict.fromkeys(index.models.values()), *notes[:_NOTES]]
+    if len(notes) > _NOTES:
+        subtitle.append(f"And {len(notes) - _NOTES:,} more notices.")
     if None in tokenizers.values():
-        notes.append("Tokens are shown as ids: --tokenizer MODEL shows their text.")
+        subtitle.append("Tokens are shown as ids: --tokenizer MODEL shows their text.")
     data = data | {
-        "subtitle": " · ".join(filter(None, [*dict.fromkeys(index.models.values()), *notes])),
+        "subtitle": " · ".join(filter(None, subtitle)),
         "chunk": _CHUNK,
         "has": index.has | {"text": None not in tokenizers.values()},
         "vocabularies": {str(run): _vocabulary(own, index.token_ids[run]) for run, own in tokenizers.items()},

@@ -1,13 +1,6 @@
 // The figures at the top: of one run, or of two and their difference.
 
 const BINS = 20, OUTSIDE_GAP = 1e30;
-const VERDICTS = {
-  better: "B is better",
-  worse: "B is worse",
-  unclear: "No clear change",
-  too_few_tasks: "Too few tasks to tell",
-  unscored: "No task has a reward in both runs",
-};
 
 let rewardRange;
 
@@ -46,19 +39,14 @@ function drawSummary() {
   for (const name of Object.keys(runs[0]).filter((name) => !hidden[name]))
     $("stats").append(make("div", "", make("dt", "", name), make("dd", "", runs.map((run) => run[name]).join(" → "))));
   rewardRange = [Math.min(0, smallest(rewards)), Math.max(1, largest(rewards))];
-  if (index.report) drawComparison(index.report);
+  if (index.comparison) drawComparison(index.comparison);
   else drawHistogram(rewards);
 }
 
-function drawComparison({ verdict, metrics, tasks: paired }) {
-  const line = (name, cells, tag) => make("tr", "", make("th", "", name), ...cells.map((text) => make(tag, "", text)));
-  const rows = Object.entries(metrics).map(([name, { a, b, change }]) => {
-    const fixed = (x) => x.toFixed(name === "tokens" ? 1 : 3), signed = (x) => (x < 0 ? "" : "+") + fixed(x);
-    const interval = change.low === null ? "" : ` (${signed(change.low)} to ${signed(change.high)})`;
-    return line(name, [fixed(a.mean), fixed(b.mean), signed(change.mean) + interval], "td");
-  });
-  const caption = make("caption", "", `${VERDICTS[verdict]}, on ${count(paired, "paired task")}`);
-  $("comparison").append(caption, line("", ["A", "B", "B − A (95% interval)"], "th"), ...rows);
+function drawComparison({ headline, table }) {
+  const cell = (text, row, column) => make(row && column ? "td" : "th", "", text);
+  const lines = table.map((texts, row) => make("tr", "", ...texts.map((text, column) => cell(text, row, column))));
+  $("comparison").append(make("caption", "", headline), ...lines);
   $("comparison").hidden = false;
   $("histogram").parentElement.hidden = true;
 }

@@ -28,6 +28,7 @@ function buildTasks() {
   tasks = index.tasks.map(([label, title]) => ({ label, title, rows: [] }));
   index.task.forEach((task, row) => tasks[task].rows.push(row));
   for (const task of tasks) {
+    for (const rows of byRun(task.rows)) rows.forEach((row, place) => (index.repeat[row] ??= place));
     task.rows.sort((a, b) => index.repeat[a] - index.repeat[b]);
     const rewards = byRun(task.rows).map(rewardsOf);
     task.means = rewards.map(mean);

@@ -230,7 +230,6 @@ def test_a_config_that_nobody_can_read_is_refused(tmp_path):
     [
         (EngineFlags(logits_processors=["a:B"]), "--logits-processors"),
         (EngineFlags(enable_prefix_caching=False), "--no-enable-prefix-caching"),
-        (EngineFlags(max_num_seqs=0), "--max-num-seqs"),
     ],
 )
 @run

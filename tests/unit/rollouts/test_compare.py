@@ -11,7 +11,7 @@ import pytest
 from tests.support.rows import gym_row, run
 from trueroll.core import SamplingParams
 from trueroll.rollouts import Turn, episode_rows
-from trueroll.rollouts.compare import Estimate, student_975
+from trueroll.rollouts.compare import estimate, student_975
 
 
 def rows(task, repeat, reward, *outputs, question=None, tool_result=9):
@@ -56,8 +56,8 @@ def test_students_percentile_is_that_of_the_tables():
 
 def test_the_interval_holds_the_truth_19_times_in_20():
     rng = random.Random(0)
-    estimates = [Estimate.of([rng.gauss(1, 2) for _ in range(6)]) for _ in range(2000)]
-    assert 0.935 < sum(one.low < 1 < one.high for one in estimates) / 2000 < 0.965
+    estimates = [estimate([rng.gauss(1, 2) for _ in range(6)]) for _ in range(2000)]
+    assert 0.935 < sum(found["low"] < 1 < found["high"] for found in estimates) / 2000 < 0.965
 
 
 def test_pairing_finds_a_small_gain_among_tasks_that_differ_much(compare):

@@ -371,9 +371,9 @@ def test_gyms_own_files_open(view, shared_data):
 
 
 def test_a_broken_row_is_left_out_and_said(view):
-    page = view([gym_row(), gym_row(([1], [2, 3], [-1.0])), 7, gym_row()])
+    page = view([gym_row(), gym_row(([1], [2, 3], [-1.0])), 7, 7, 7, 7, gym_row()])
     assert page.stats["Rollouts"] == "2"
-    assert re.search("Line 2 is left out: .*So are 1 more", page.all("#subtitle")[0])
+    assert re.search("Line 2 of rollouts.jsonl is left out: .*And 2 more", page.all("#subtitle")[0])
 
 
 def test_only_a_page_is_ever_replaced(tmp_path, capsys):
