@@ -9,6 +9,7 @@ import pytest
 import tokenizers
 from aiohttp import web
 
+from tests.support.commands import run_main
 from tests.support.fake_upstream import GENERATE, MODEL, Fake, pool_of, request, run
 from trueroll.chat import Tokenizer
 from trueroll.chat.markers import escaper
@@ -237,6 +238,12 @@ async def test_flags_that_a_gateway_cannot_honour_are_refused(tiny_model, flags,
     async with Fake() as fake:
         with pytest.raises(RequestError, match=words):
             await open_backend(tiny_model, flags, UpstreamFlags([fake.url]))
+
+
+@pytest.mark.parametrize("flag", ["--max-num-seqs", "--max-model-len"])
+def test_a_limit_of_zero_is_refused(tiny_model, capsys, flag):
+    status, _, errors = run_main(capsys, "serve", tiny_model, flag, 0)
+    assert status == 2 and flag in errors
 
 
 def test_a_gateway_loads_neither_kernels_nor_weights(tiny_chat_model):
