@@ -127,7 +127,8 @@ def run_agent(url, task):
 
 
 async def collect(url, tasks, out, backend):
-    async with World(url) as world:
+    world = World(url)
+    async with world.opened():
         with TaskFile(tasks, check=world.check) as task_file, Output(out) as output:
             options = RunOptions(n=3, seed=0, max_turns=MAX_TURNS, sampling={"top_k": 5})
             await Collector(task_file, output, world, options).run(backend, tokenizer("qwen2_5"))

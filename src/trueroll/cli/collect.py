@@ -152,7 +152,7 @@ def _check_device_has_dtype(engine: EngineFlags, out: Path) -> None:
 async def _run(
     collector: "Collector", world: "World", model: str, engine: EngineFlags, upstreams: UpstreamFlags
 ) -> None:
-    async with world:
+    async with world.opened():
         backend, tokenizer = await open_backend(model, engine, upstreams)
         async with aclosing(backend):
             assert tokenizer is not None

@@ -17,7 +17,7 @@ from trueroll.collect.options import RunOptions
 from trueroll.collect.output import Output
 from trueroll.collect.policy import Policy, Reply
 from trueroll.collect.ranking import RankingRewardError
-from trueroll.collect.resuming import check_code
+from trueroll.collect.resuming import RunRecord
 from trueroll.collect.summary import Summary
 from trueroll.collect.tasks import Task, TaskFile
 from trueroll.collect.world import World
@@ -51,7 +51,7 @@ class Collector:
         self.total = tasks.count * options.n
         self._tasks, self._output, self._world = tasks, output, world
         self._shown: set[str] = set()
-        self._run: Json = {
+        settings = {
             "tasks": tasks.digest,
             "n": options.n,
             "seed": seed,
@@ -62,15 +62,16 @@ class Collector:
             "reasoning": options.reasoning,
         }
         if options.routed_experts or "routed_experts" in (output.earlier_run or ()):
-            self._run["routed_experts"] = options.routed_experts
-        output.check_run(self._run)
-        self._run |= check_code(output, world, allow_code_change)
+            settings["routed_experts"] = options.routed_experts
+        self._run = RunRecord(output)
+        self._run.require(settings)
+        self._run.require_code(world.code_files(), allow_code_change)
 
     async def run(self, backend: Backend, tokenizer: Tokenizer) -> Summary:
         self._backend, self._tokenizer = backend, tokenizer
-        self._run |= _model_settings(backend, tokenizer)
-        self._output.check_run(self._run)
-        self._run |= self._output.check_upstream_weights(backend.pin_weights())
+        self._run.require(_model_settings(backend, tokenizer))
+        if (evidence := backend.pin_weights()) is not None:
+            self._run.require_upstream_weights(evidence)
         self._output.begin(self.summary)
         pending = enumerate(self._unfinished())
         in_flight = self.options.concurrency or 4 * backend.info.max_num_seqs
@@ -109,7 +110,7 @@ class Collector:
 
             def attempt() -> Awaitable[list[Json]]:
                 agent = Agent(self._world, self.options, task, repeat, policy, self._tokenizer)
-                return agent.rows(first, {"run": self._run})
+                return agent.rows(first, {"run": self._run.entries})
 
             if rows := await self._retrying(attempt, task, range(repeat, repeat + 1)):
                 self.summary.add(rows)

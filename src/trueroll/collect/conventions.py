@@ -3,8 +3,9 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,6 +15,10 @@ from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps
 
 Verdict = tuple[float | None, Json]  # The reward, and further keys for the row.
+
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_BATCH = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
 @dataclass(frozen=True)
@@ -50,29 +55,36 @@ def _as_json(result: Mapping[str, Any]) -> Json:
     return json.loads(dumps(dict(result)))
 
 
+@dataclass(frozen=True)
 class Convention:
-    """trueroll's own: `function(reply, task)`."""
-
-    name = "(reply, task)"
-    is_batched = False  # Whether the function takes lists, and returns a list of rewards.
-
-    def __init__(self, signature: inspect.Signature | None) -> None:
-        parameters = signature.parameters.values() if signature else ()
-        named = [spec for spec in parameters if spec.kind not in (spec.VAR_POSITIONAL, spec.VAR_KEYWORD)]
-        self.names = [spec.name for spec in named]
-        self.required = [spec.name for spec in named if spec.default is spec.empty]
-        self.takes_any = any(spec.kind is spec.VAR_KEYWORD for spec in parameters)
+    name: str
+    values: Callable[[Attempt], Json]  # What the function is offered of one attempt, by name.
+    keywords: Collection[str] | None = None  # The names that it takes. None: it takes the values in order.
+    takes_any: bool = False  # It has **kwargs.
+    is_batched: bool = False  # It takes a list of each value, and returns a list of rewards.
+    columns: Collection[str] = ()  # The task's columns that it cannot do without.
 
     def check(self, task: Json) -> None:
         """Refuse a task that lacks what the function needs."""
-
-    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
-        return function(attempts[0].reply, attempts[0].task)
+        if self.name == "verl" and _ground_truth(task) is None and "reward_model" not in task:
+            raise DataError("it has no reward_model.ground_truth or answer, which a verl reward is given")
+        for name in self.columns:
+            if name not in task:
+                columns = ", ".join(key for key in task if key != REQUEST)[:200] or "none"
+                raise DataError(f"the TRL reward needs the column {name!r}, and the task's are: {columns}")
 
     def score(self, function: Callable[..., Any], attempts: list[Attempt]) -> Any:
         """A verdict for each attempt, or a coroutine that gives them. Only a batch has more than one."""
         logged: Json = {}
-        result = self.call(function, attempts, logged)
+        rows = [self.values(attempt) for attempt in attempts]
+        offered = {name: [row[name] for row in rows] for name in rows[0]} if self.is_batched else rows[0]
+        if self.name == "TRL":
+            offered |= _trainer_hooks(logged, len(attempts))
+        if self.keywords is None:
+            result = function(*offered.values())
+        else:
+            names = offered if self.takes_any else offered.keys() & self.keywords
+            result = function(**{name: offered[name] for name in names})
 
         def verdicts(result: Any) -> list[Verdict]:
             results = _checked_list(result, len(attempts)) if self.is_batched else [result]
@@ -84,91 +96,19 @@ class Convention:
 
         return awaited() if inspect.isawaitable(result) else verdicts(result)
 
-    def accepted(self, offered: Json) -> Json:
-        return {name: value for name, value in offered.items() if self.takes_any or name in self.names}
+
+def _own_values(attempt: Attempt) -> Json:
+    return {"reply": attempt.reply, "task": attempt.task}
 
 
-class Verl(Convention):
-    name = "verl"
-    keywords = ("data_source", "solution_str", "ground_truth", "extra_info")
-
-    def check(self, task: Json) -> None:
-        if _ground_truth(task) is None and "reward_model" not in task:
-            raise DataError("it has no reward_model.ground_truth or answer, which a verl reward is given")
-
-    def values(self, attempt: Attempt) -> tuple[Any, ...]:
-        task = attempt.task
-        added_by_verl: Json = {"num_turns": None, "rollout_reward_scores": {}}
-        extra_info = added_by_verl | (task.get("extra_info") or {})
-        return task.get("data_source"), attempt.completion_text, _ground_truth(task), extra_info
-
-    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
-        return function(**self.accepted(dict(zip(self.keywords, self.values(attempts[0]), strict=True))))
-
-
-class VerlBatch(Verl):
-    is_batched = True
-    keywords = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
-
-    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
-        columns = map(list, zip(*map(self.values, attempts), strict=True))
-        return function(**self.accepted(dict(zip(self.keywords, columns, strict=True))))
-
-
-class VerlScorer(Verl):
-    """verl's scorers for single data sets take the text, under any name, and then `ground_truth`."""
-
-    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
-        return function(attempts[0].completion_text, _ground_truth(attempts[0].task))
-
-
-class Trl(Convention):
-    name = "TRL"
-    is_batched = True
-    keywords = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-
-    def __init__(self, signature: inspect.Signature) -> None:
-        super().__init__(signature)
-        completions = signature.parameters.get("completions")
-        annotation = str(completions.annotation).lower() if completions else ""
-        self.wants_messages = "[list[" in annotation.replace("typing.", "")
-        self.wants_text = annotation.replace("typing.", "") == "list[str]"
-
-    def check(self, task: Json) -> None:
-        for name in self.required:
-            if name not in self.keywords and name not in task:
-                columns = ", ".join(key for key in task if key != REQUEST)[:200] or "none"
-                raise DataError(f"the TRL reward needs the column {name!r}, and the task's are: {columns}")
-
-    def call(self, function: Callable[..., Any], attempts: list[Attempt], logged: Json) -> Any:
-        prompt = attempts[0].prompt
-        as_text = self.wants_text or (isinstance(prompt, str) and not self.wants_messages)
-        if isinstance(prompt, str) and not as_text:
-            prompt = [{"role": "user", "content": prompt}]
-
-        def log_extra(column: str, values: Any) -> None:
-            logged[column] = _checked_list(values, len(attempts))[0]
-
-        names = [name for name in attempts[0].task if name != REQUEST]
-        columns = {name: [attempt.task[name] for attempt in attempts] for name in names}
-        given = {
-            "prompts": [prompt] * len(attempts),
-            "completions": [
-                attempt.completion_text if as_text else attempt.completion for attempt in attempts
-            ],
-            "completion_ids": [attempt.completion_ids for attempt in attempts],
-            "trainer_state": None,
-            "log_extra": log_extra,
-            "log_metric": lambda name, value: logged.update({name: value}),
-        }
-        return function(**self.accepted(columns | given))
+OWN = Convention("(reply, task)", _own_values)
 
 
 def convention_of(function: Callable[..., Any], name: str) -> Convention:
     try:
         signature = inspect.signature(function)
     except ValueError:  # Written in C.
-        return Convention(None)
+        return OWN
     convention = None if inspect.isclass(function) else _fitting_convention(signature)
     if convention is None:
         raise RequestError(
@@ -179,26 +119,68 @@ def convention_of(function: Callable[..., Any], name: str) -> Convention:
 
 
 def _fitting_convention(signature: inspect.Signature) -> Convention | None:
-    own = Convention(signature)
-    second, takes_two = own.names[1:2], _binds(signature, "reply", "task")
-    if second == ["task"] and takes_two:
-        return own
-    if {"completions", "completion_ids"} & set(own.names):
-        return Trl(signature) if _binds(signature, **dict.fromkeys(own.names)) else None
-    if second == ["ground_truth"] and takes_two:
-        return VerlScorer(signature)
-    for verl in (Verl(signature), VerlBatch(signature)):
-        if verl.keywords[1] in own.names and _binds(signature, **verl.accepted(dict.fromkeys(verl.keywords))):
-            return verl
-    return own if takes_two else None
+    parameters = signature.parameters.values()
+    named = [spec for spec in parameters if spec.kind not in (spec.VAR_POSITIONAL, spec.VAR_KEYWORD)]
+    names = [spec.name for spec in named]
+    required = {spec.name for spec in named if spec.default is spec.empty}
+    takes_any = any(spec.kind is spec.VAR_KEYWORD for spec in parameters)
+    takes_two = _takes_two(signature)
+    if names[1:2] == ["task"] and takes_two:
+        return OWN
+    if "completions" in names or "completion_ids" in names:
+        annotation = signature.parameters["completions"].annotation if "completions" in names else ""
+        values = partial(_trl_values, str(annotation).lower().replace("typing.", ""))
+        columns = sorted(required.difference(_TRL))
+        return Convention("TRL", values, names, takes_any, is_batched=True, columns=columns)
+    if names[1:2] == ["ground_truth"] and takes_two:
+        return Convention("verl", _verl_scorer_values)
+    if "solution_str" in names and required.issubset(_VERL):
+        return Convention("verl", partial(_verl_values, _VERL), names, takes_any)
+    if "solution_strs" in names and required.issubset(_VERL_BATCH):
+        return Convention("verl", partial(_verl_values, _VERL_BATCH), names, takes_any, is_batched=True)
+    return OWN if takes_two else None
 
 
-def _binds(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:
+def _takes_two(signature: inspect.Signature) -> bool:
     try:
-        signature.bind(*arguments, **keywords)
+        signature.bind("reply", "task")
     except TypeError:
         return False
     return True
+
+
+def _verl_values(names: tuple[str, ...], attempt: Attempt) -> Json:
+    task = attempt.task
+    added_by_verl: Json = {"num_turns": None, "rollout_reward_scores": {}}
+    extra_info = added_by_verl | (task.get("extra_info") or {})
+    values = task.get("data_source"), attempt.completion_text, _ground_truth(task), extra_info
+    return dict(zip(names, values, strict=True))
+
+
+def _verl_scorer_values(attempt: Attempt) -> Json:
+    """verl's scorers for single data sets take the text, under any name, and then `ground_truth`."""
+    return {"text": attempt.completion_text, "ground_truth": _ground_truth(attempt.task)}
+
+
+def _trl_values(annotation: str, attempt: Attempt) -> Json:
+    """A completion has the prompt's form, unless the annotation of `completions` names another."""
+    prompt = attempt.prompt
+    if isinstance(prompt, str) and "[list[" in annotation:
+        prompt = [{"role": "user", "content": prompt}]
+    as_text = isinstance(prompt, str) or annotation == "list[str]"
+    completion = attempt.completion_text if as_text else attempt.completion
+    columns = {name: value for name, value in attempt.task.items() if name != REQUEST}
+    return columns | {"prompts": prompt, "completions": completion, "completion_ids": attempt.completion_ids}
+
+
+def _trainer_hooks(logged: Json, count: int) -> Json:
+    def log_extra(column: str, values: Any) -> None:
+        logged[column] = _checked_list(values, count)[0]
+
+    def log_metric(name: str, value: Any) -> None:
+        logged[name] = value
+
+    return {"trainer_state": None, "log_extra": log_extra, "log_metric": log_metric}
 
 
 def _ground_truth(task: Json) -> Any:

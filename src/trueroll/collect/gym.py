@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,6 +17,7 @@ from trueroll.rollouts.jsonfile import dumps
 _TOOL_NAME = re.compile(r"[\w-][\w.-]*")
 _OWN_ROUTES = ("seed_session", "close_session", "verify", "aggregate_metrics", "mcp")
 _MAX_REPLY_BYTES = 2**28
+_FIRST_REPLY = aiohttp.ClientTimeout(30)
 
 
 class ResourcesServer:
@@ -28,40 +31,33 @@ class ResourcesServer:
             raise RequestError("--env is not a valid URL; write it as http://HOST:PORT.")
         self.url = url.rstrip("/")
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # Without any password.
-        self._http: aiohttp.ClientSession | None = None
 
     def check_tool(self, name: str) -> None:
         if not _TOOL_NAME.fullmatch(name) or name in _OWN_ROUTES:
             raise DataError(f"a tool of a resources server cannot be named {name!r:.60}")
 
-    async def connect(self) -> None:
-        self._http = aiohttp.ClientSession(
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        async with aiohttp.ClientSession(
             cookie_jar=aiohttp.DummyCookieJar(),  # Each rollout has its own.
             # No reuse: a server may close an idle connection under a call that cannot be repeated.
             connector=aiohttp.TCPConnector(limit=256, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
-        )
-        try:
-            async with self._http.get(
-                self.url + "/", allow_redirects=False, timeout=aiohttp.ClientTimeout(30)
-            ):
-                pass
-        except (aiohttp.ClientError, TimeoutError) as error:
-            await self.aclose()
-            raise BackendError(
-                f"No resources server answers at {self.name} ({type(error).__name__}). "
-                "Start it, or check --env."
-            ) from None
-
-    async def aclose(self) -> None:
-        if self._http is not None:
-            await self._http.close()
+        ) as self._http:
+            try:
+                reply = await self._http.get(f"{self.url}/", allow_redirects=False, timeout=_FIRST_REPLY)
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise BackendError(
+                    f"No resources server answers at {self.name} ({type(error).__name__}). "
+                    "Start it, or check --env."
+                ) from None
+            reply.close()
+            yield
 
     def session(self, task: Json) -> "GymSession":
         return GymSession(self, task)
 
     async def post(self, route: str, body: object, cookies: dict[str, str]) -> tuple[int, bytes]:
-        assert self._http is not None
         headers = {"Content-Type": "application/json"}
         if cookies:
             headers["Cookie"] = "; ".join(f"{name}={value}" for name, value in cookies.items())

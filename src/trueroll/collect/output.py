@@ -1,6 +1,5 @@
 """A run's files: its rollouts in the order of the tasks, its failures, and what a stopped run had done."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -10,14 +9,11 @@ from typing import Any, Self
 from trueroll.collect.agent import RULES
 from trueroll.collect.summary import Summary
 from trueroll.core import DataError
-from trueroll.core.canary import canaries_agree
 from trueroll.core.items import Json
 from trueroll.rollouts import RolloutWriter
 from trueroll.rollouts.jsonfile import dumps, loads
 from trueroll.rollouts.rows import NewerFormatError, check_format, is_torn_row
 from trueroll.rollouts.writer import writing
-
-_log = logging.getLogger("trueroll")
 
 # Finished tasks wait this long for a slow one before them, so that equal runs give equal files.
 _HOLD_BYTES = 2**25
@@ -46,10 +42,9 @@ class Output:
         self._waiting_since = 0.0
         self._next = 0
         self._failures: RolloutWriter | None = None
-        self._files = ExitStack()
         self._created = not self.path.exists()
-        self._writer = self._files.enter_context(RolloutWriter(self.path))
-        try:
+        with ExitStack() as files:
+            self._writer = files.enter_context(RolloutWriter(self.path))
             if self._writer.size and not (resume or overwrite):
                 raise DataError(
                     f"{self.path} already exists. Add --resume to finish that run, --overwrite to replace "
@@ -65,49 +60,7 @@ class Output:
                         f"version that began it, or sample it again with --seed {run.get('seed')} and "
                         "another --out."
                     )
-        except BaseException:
-            self._files.close()
-            raise
-
-    def check_run(self, run: Json) -> None:
-        """Refuse to resume if any of these settings is not the earlier run's."""
-        for key, value in run.items():
-            if self.earlier_run is not None and (earlier := self.earlier_run.get(key)) != loads(dumps(value)):
-                change = f"{key} was {earlier} and is now {value}"
-                if key == "tasks":
-                    change = "the tasks (or --limit) have changed"
-                raise DataError(f"Cannot resume {self.path}: {change}. Restore that, or give another --out.")
-
-    def check_upstream_weights(self, evidence: Json | None) -> Json:
-        """Refuse to resume with other weights under the same label. Returns the run's entry for them."""
-        if evidence is None:
-            return {}
-        if self.earlier_run is None:
-            return {"upstream_weights": evidence}
-        earlier = self.earlier_run.get("upstream_weights")
-        try:
-            fingerprint, canary = (earlier["fingerprint"], earlier["canary"]) if earlier else (None, None)
-            if fingerprint:
-                same = fingerprint == evidence["fingerprint"]
-            elif canary:
-                same = bool(evidence["canary"]) and canaries_agree(canary, evidence["canary"])
-            else:
-                same = True
-        except (KeyError, TypeError, ValueError):
-            raise self._not_resumable("is not a row that collect wrote") from None
-        if not same:
-            raise DataError(
-                f"Cannot resume {self.path}: the upstream's weights are not those that it was sampled from, "
-                f"by their {'fingerprint' if fingerprint else 'scores for a test text'}. Restore them, or "
-                "give another --out."
-            )
-        if not fingerprint:
-            basis = (
-                "label and a test text, which a nearby checkpoint also passes" if canary else "label alone"
-            )
-            _log.warning("The upstream's weights are taken for those of %s by their %s.", self.path, basis)
-        # Every row of a file holds the same run, and a canary's last digits vary.
-        return {} if earlier is None else {"upstream_weights": earlier}
+            self._files = files.pop_all()
 
     def begin(self, summary: Summary) -> None:
         """Count the whole rollouts that the file has, and drop whatever a kill left after them."""

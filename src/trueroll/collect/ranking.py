@@ -25,27 +25,24 @@ class RankingRewardError(RequestError):
 class RankingCheck:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._pairs_left = _PAIRS
         self._first_of_task: dict[int, tuple[Attempt, float | None]] = {}
         self._paired_tasks: set[int] = set()
 
     async def observe(self, attempt: Attempt, reward: float | None, score_batch: Scorer) -> None:
         """Take note of a reward that was given alone, and test it if its task now has a pair."""
         task = attempt.task["_ng_task_index"]
-        if not self._pairs_left or task in self._paired_tasks:
+        if len(self._paired_tasks) == _PAIRS or task in self._paired_tasks:
             return
         first, first_reward = self._first_of_task.setdefault(task, (attempt, reward))
         if len(self._first_of_task) > 1024:  # With -n 1, no task ever has a pair.
             del self._first_of_task[next(iter(self._first_of_task))]
         if first.completion_ids == attempt.completion_ids:
             return
-        self._pairs_left -= 1
         self._paired_tasks.add(task)
         alone = [first_reward, reward]
         try:
             together = await _repeatable_other_rewards([first, attempt], alone, score_batch)
         except Exception:  # A function that cannot take two completions does not rank them.
-            self._pairs_left = 0
             return
         if together is not None:
             raise RankingRewardError(

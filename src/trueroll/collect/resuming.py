@@ -1,45 +1,75 @@
-"""What `--resume` checks beyond a run's settings: that the same code would score every row."""
+"""What `--resume` checks: that the same settings, weights and code would make the rows that are missing."""
 
 import hashlib
-import sys
+import logging
+from contextlib import suppress
 from pathlib import Path
 
 from trueroll.collect.output import Output
-from trueroll.collect.rewards import RewardFunction
-from trueroll.collect.world import World
 from trueroll.core import DataError
+from trueroll.core.canary import Canary, canaries_agree
 from trueroll.core.items import Json
+from trueroll.rollouts.jsonfile import dumps, loads
+
+_log = logging.getLogger("trueroll")
 
 
-def check_code(output: Output, world: World, allow_change: bool) -> Json:
-    """Refuse to resume with an edited reward or environment. Returns the run's entry for their files."""
-    files = _code_files(world)
-    digests = {flag: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for flag, path in files.items()}
-    if output.earlier_run is None:
-        return {"code": digests} if digests else {}
-    earlier = output.earlier_run.get("code")
-    if not isinstance(earlier, dict):  # The run names no code.
-        return {}
-    for flag, path in files.items():
-        if digests[flag] != earlier.get(flag) and not allow_change:
-            raise DataError(
-                f"Cannot resume {output.path}: {path}, the file of --{flag}, has changed since the run "
-                "began. Add --allow-code-change if the finished rollouts would come out the same, or give "
-                "another --out."
-            )
-    return {"code": earlier}  # Every row of a file holds the same run.
+class RunRecord:
+    """The `run` that every row of a file holds. A new run writes it, and a resumed run must agree with it."""
+
+    def __init__(self, output: Output) -> None:
+        self._path = output.path
+        self._is_new = output.earlier_run is None
+        self.entries: Json = output.earlier_run or {}
+
+    def require(self, settings: Json) -> None:
+        for key, value in loads(dumps(settings)).items():
+            if self._is_new:
+                self.entries[key] = value
+            elif (earlier := self.entries.get(key)) != value:
+                if key == "tasks":
+                    raise self._refusal("the tasks (or --limit) have changed")
+                raise self._refusal(f"{key} was {earlier} and is now {value}")
+
+    def require_code(self, files: dict[str, Path], allow_change: bool) -> None:
+        """`files` are those that --reward and --env name."""
+        for flag, path in files.items():
+            digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+            if self._is_new:
+                self.entries.setdefault("code", {})[flag] = digest
+            elif self._earlier("code").get(flag) != digest and not allow_change:
+                raise self._refusal(
+                    f"{path}, the file of --{flag}, has changed since the run began",
+                    "Add --allow-code-change if the finished rollouts would come out the same",
+                )
+
+    def require_upstream_weights(self, evidence: Json) -> None:
+        """An upstream may hold other weights under the same label."""
+        if self._is_new:
+            self.entries["upstream_weights"] = evidence
+            return
+        earlier = self._earlier("upstream_weights")
+        changed = "the upstream's weights are not those that it was sampled from, by their"
+        if fingerprint := earlier.get("fingerprint"):
+            if fingerprint != evidence["fingerprint"]:
+                raise self._refusal(f"{changed} fingerprint")
+            return
+        canary = earlier.get("canary")
+        if canary and not _same_scores(canary, evidence["canary"]):
+            raise self._refusal(f"{changed} scores for a test text")
+        basis = "label and a test text, which a nearby checkpoint also passes" if canary else "label alone"
+        _log.warning("The upstream's weights are taken for those of %s by their %s.", self._path, basis)
+
+    def _earlier(self, key: str) -> Json:
+        if not isinstance(entry := self.entries.get(key, {}), dict):
+            raise self._refusal(f"the {key} of its first row is not what collect wrote")
+        return entry
+
+    def _refusal(self, change: str, remedy: str = "Restore that") -> DataError:
+        return DataError(f"Cannot resume {self._path}: {change}. {remedy}, or give another --out.")
 
 
-def _code_files(world: World) -> dict[str, Path]:
-    """The file that each of --reward and --env names, if it names one."""
-    modules = {}
-    if isinstance(world.reward, RewardFunction):
-        modules["reward"] = world.reward.name.rpartition(":")[0]
-    if world.environment is not None:
-        modules["env"] = world.environment.__module__
-    files = {}
-    for flag, module in modules.items():
-        file = module if module.endswith(".py") else getattr(sys.modules.get(module), "__file__", None)
-        if file and (path := Path(file).expanduser()).is_file():
-            files[flag] = path
-    return files
+def _same_scores(earlier: Canary, now: Canary | None) -> bool:
+    with suppress(TypeError, ValueError):  # The earlier scores come from a file.
+        return now is not None and canaries_agree(earlier, now)
+    return False

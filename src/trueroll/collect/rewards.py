@@ -5,7 +5,6 @@ import json
 import math
 import operator
 import re
-import sys
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
@@ -17,7 +16,7 @@ from trueroll.collect.answers.quantities import as_quantity, plain_characters, p
 from trueroll.collect.answers.statements import final_statement, gold_answer
 from trueroll.collect.answers.text import whole_words
 from trueroll.collect.calls import RolloutCalls, SignalUseError, load_object, without_signals
-from trueroll.collect.conventions import Attempt, Convention, Verdict, convention_of, verdict
+from trueroll.collect.conventions import OWN, Attempt, Verdict, convention_of, verdict
 from trueroll.collect.processes import RewardProcesses
 from trueroll.collect.ranking import RankingCheck
 from trueroll.collect.tasks import REQUEST
@@ -171,12 +170,8 @@ class RewardFunction:
         self.description = f"{name}, called as {self._convention.name}"
         self.processes = RewardProcesses(name)
         self._ranking_check = RankingCheck(name)
-        module_name = name.rpartition(":")[0]
-        has_file = getattr(sys.modules.get(module_name), "__file__", None) is not None
-        self._importable = module_name.endswith(".py") or (has_file and module_name != "__main__")
         # It may read what the environment left in a global. verl's and TRL's know of no environment.
-        shares_state = beside_environment and type(self._convention) is Convention
-        self._on_thread = shares_state or not self._importable
+        self._on_thread = beside_environment and self._convention is OWN
 
     def check(self, task: Json) -> None:
         self._convention.check(task)
@@ -195,7 +190,5 @@ class RewardFunction:
             try:
                 return await calls.call(without_signals(score, self.name), function, attempts)
             except SignalUseError:
-                if not self._importable:
-                    raise
                 self._on_thread = False
         return await self.processes.call(score, attempts, timeout=calls.timeout)

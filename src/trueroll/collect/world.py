@@ -1,6 +1,10 @@
 """Where a run's tool results and rewards come from: --env and --reward."""
 
-from typing import TYPE_CHECKING, Self
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trueroll.collect.calls import load_object
 from trueroll.collect.environment import Environment
@@ -14,22 +18,22 @@ if TYPE_CHECKING:
 
 
 class World:
-    """`env` is a URL, `module:Class` or the class. A `reward` that is given beats the environment's."""
+    """`env` is a URL or `module:Class`. A `reward` that is given beats the environment's."""
 
-    def __init__(self, env: str | type[Environment] | None = None, reward: str | None = None) -> None:
+    def __init__(self, env: str | None = None, reward: str | None = None) -> None:
         self.reward_given = reward is not None
         self.environment: type[Environment] | None = None
         self.server: ResourcesServer | None = None
         self.name: str | None = None
-        if isinstance(env, str) and env.lower().startswith(("http://", "https://")):
+        if env and env.lower().startswith(("http://", "https://")):
             from trueroll.collect import gym  # Its HTTP client is slow to import.
 
             self.server = gym.ResourcesServer(env)
             self.name = "nemo-gym"  # Not its URL: Gym picks new ports at each launch.
-        elif isinstance(env, str) and env.rstrip("/").rpartition(":")[2].isdecimal():
+        elif env and env.rstrip("/").rpartition(":")[2].isdecimal():
             raise RequestError("--env looks like an address; write it as http://HOST:PORT.")
         elif env is not None:
-            found = load_object(env, "--env") if isinstance(env, str) else env
+            found = load_object(env, "--env")
             if not (isinstance(found, type) and issubclass(found, Environment)):
                 raise RequestError(
                     f"--env {env} must be a subclass of trueroll.collect.Environment, or a URL."
@@ -58,6 +62,18 @@ class World:
     def scored_by(self) -> str:
         return f"the environment {self.name}" if self.scored_by_environment else self.reward.description
 
+    def code_files(self) -> dict[str, Path]:
+        """The file that each of --reward and --env names, if it names one."""
+        modules = {"reward": self.reward.name.rpartition(":")[0]}
+        if self.environment is not None:
+            modules["env"] = self.environment.__module__
+        files = {}
+        for flag, module in modules.items():
+            file = module if module.endswith(".py") else getattr(sys.modules.get(module), "__file__", None)
+            if file and (path := Path(file).expanduser()).is_file():
+                files[flag] = path
+        return files
+
     def check(self, task: Task) -> None:
         if not self.scored_by_environment:
             self.reward.check(task.row)
@@ -69,12 +85,8 @@ class World:
             elif self._by_method and name not in (tool["name"] for tool in self.tools):
                 raise DataError(f"the task has the tool {name!r:.60}, which {self.name} does not declare")
 
-    async def __aenter__(self) -> Self:
-        if self.server is not None:
-            await self.server.connect()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.reward.processes.close()
-        if self.server is not None:
-            await self.server.aclose()
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        with closing(self.reward.processes):
+            async with self.server.connected() if self.server else nullcontext():
+                yield
