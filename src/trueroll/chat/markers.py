@@ -5,6 +5,7 @@ where users write them on purpose: in asking for reasoning, and in running tools
 """
 
 import re
+from functools import lru_cache
 
 from trueroll.chat.vocabulary import Escaper, Vocabulary
 
@@ -14,6 +15,7 @@ _OF_REASONING = frozenset(mark for marks in THINKING for mark in marks)
 _OF_CALLS = re.compile(r"tool|call|function|\barg|DSML", re.IGNORECASE)
 
 
+@lru_cache(maxsize=32)
 def escaper(vocabulary: Vocabulary, template_source: str, role: str, has_tools: bool) -> Escaper:
     """For the text of a "user" or a "tool"."""
     markers = {text for text in vocabulary.markers if text in template_source or text in _OF_REASONING}

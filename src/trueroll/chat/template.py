@@ -12,7 +12,7 @@ from trueroll.chat.codec import ESCAPE
 from trueroll.chat.folding import SYSTEM_ROLES, fold_system
 from trueroll.chat.markers import escaper
 from trueroll.chat.renderer import TemplateError, render
-from trueroll.chat.vocabulary import Escaper, Vocabulary, any_of
+from trueroll.chat.vocabulary import Vocabulary, any_of
 from trueroll.core import ModelError, RequestError
 from trueroll.core.messages import Message, ToolCall, Tools
 
@@ -56,7 +56,6 @@ class ChatTemplate:
         self.vocabulary = vocabulary
         self._parse_control_tokens = parse_control_tokens
         self._own_renderer = own_renderer
-        self._escapers: dict[tuple[str, bool], Escaper] = {}
         try:
             render(source, None)
         except TemplateError as error:
@@ -161,9 +160,7 @@ class ChatTemplate:
     def _escape(self, role: str, has_tools: bool, text: str) -> str:
         if self._removed:  # What stands on its two sides must not join up.
             text = self._removed.sub(lambda found: ESCAPE * bool(found.start()) + found[0], text)
-        if (role, has_tools) not in self._escapers:
-            self._escapers[role, has_tools] = escaper(self.vocabulary, self.source, role, has_tools)
-        return self._escapers[role, has_tools](text)
+        return escaper(self.vocabulary, self.source, role, has_tools)(text)
 
     @cached_property
     def _removed(self) -> re.Pattern[str] | None:

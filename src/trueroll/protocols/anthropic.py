@@ -1,14 +1,14 @@
 """Anthropic's /v1/messages and its token count."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
 from pydantic import Field
 
-from trueroll.core import RequestError
+from trueroll.core import RequestError, Sample
 from trueroll.core.call import ModelCall, ToolMode
 from trueroll.core.items import TOKEN_FIELDS
 from trueroll.core.messages import REFUSED_ON_A_MESSAGE, ToolCall
@@ -128,50 +128,45 @@ class _Message(Wire):
     def blocks(self) -> list[Any]:
         return [_Text(type="text", text=self.content)] if isinstance(self.content, str) else self.content
 
-    def to_chat(self, tools: Mapping[str, Json]) -> list[Json]:
-        blocks = self.blocks
-        allowed = (_Text, _Thinking, _ToolUse) if self.role == "assistant" else (_Text, _ToolResult)
+
+def _chat_messages(messages: Iterable[_Message], tools: Mapping[str, Json]) -> Iterator[Json]:
+    """As in Anthropic's API, neighbouring messages of one role are one turn."""
+    for role, group in groupby(messages, lambda message: message.role):
+        turn = list(group)
+        blocks = [block for message in turn for block in message.blocks]
+        allowed = (_Text, _Thinking, _ToolUse) if role == "assistant" else (_Text, _ToolResult)
         if misplaced := [block.type for block in blocks if not isinstance(block, allowed)]:
-            raise RequestError(f"A {self.role} message cannot hold a {misplaced[0]} block.", "messages")
-        if self.role == "assistant":
-            return [self._reply(blocks)]
-        messages: list[Json] = []
-        for block in blocks:
-            if isinstance(block, _ToolResult):
-                messages.append(block.to_chat(tools))
-            elif messages and messages[-1]["role"] == self.role:
-                messages[-1]["content"] += _chat_content([block])
-            else:
-                messages.append({"role": self.role, "content": _chat_content([block])})
-        return messages or [{"role": self.role, "content": ""}]
-
-    def _reply(self, blocks: Sequence[Any]) -> Json:
-        # Joined with nothing between, which gives back the text that a reply's blocks were cut from.
-        return {
-            "role": "assistant",
-            "content": "".join(block.text for block in blocks if isinstance(block, _Text)),
-            "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, _Thinking)),
-            "tool_calls": [block.to_chat() for block in blocks if isinstance(block, _ToolUse)],
-        } | {name: value for name in TOKEN_FIELDS if (value := getattr(self, name)) is not None}
+            raise RequestError(f"A {role} message cannot hold a {misplaced[0]} block.", "messages")
+        if role == "assistant":
+            yield _reply(blocks, turn[-1])
+        elif not blocks:
+            yield {"role": role, "content": ""}
+        else:
+            for kind, run in groupby(blocks, type):
+                if kind is _ToolResult:
+                    yield from (result.to_chat(tools) for result in run)
+                else:
+                    yield {"role": role, "content": _chat_content(list(run))}
 
 
-def _shown(messages: Sequence[_Message]) -> list[_Message]:
+def _reply(blocks: Sequence[Any], last: _Message) -> Json:
+    # Joined with nothing between, which gives back the text that a reply's blocks were cut from.
+    return {
+        "role": "assistant",
+        "content": "".join(block.text for block in blocks if isinstance(block, _Text)),
+        "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, _Thinking)),
+        "tool_calls": [block.to_chat() for block in blocks if isinstance(block, _ToolUse)],
+    } | {name: value for name in TOKEN_FIELDS if (value := getattr(last, name)) is not None}
+
+
+def _shown(messages: Sequence[_Message]) -> Iterator[_Message]:
     """Without the system messages that a later user message has cleared, or that only set the effort."""
     last_user = max((place for place, message in enumerate(messages) if message.role == "user"), default=-1)
-    shown = []
     for place, message in enumerate(messages):
         is_cleared = message.clear_at == "next_user_message" and place < last_user
         only_sets_effort = message.output_config is not None and not message.content
         if not (is_cleared or only_sets_effort):
-            shown.append(message)
-    return shown
-
-
-def _turns(messages: Sequence[_Message]) -> Iterator[_Message]:
-    """As in Anthropic's API, neighbouring messages of one role are one turn."""
-    for _, group in groupby(messages, lambda message: message.role):
-        run = list(group)
-        yield run[-1].model_copy(update={"content": [block for message in run for block in message.blocks]})
+            yield message
 
 
 class _Tool(Wire):
@@ -260,8 +255,7 @@ class MessagesRequest(ConversationRequest):
         tools = [tool.to_chat() for tool in self.tools]
         by_name = {tool["function"]["name"]: tool for tool in tools}
         messages = [{"role": "system", "content": _chat_content(self.system)}] if self.system else []
-        for turn in _turns(_shown(self.messages)):
-            messages += turn.to_chat(by_name)
+        messages += _chat_messages(_shown(self.messages), by_name)
         blocks = (block for message in self.messages for block in message.blocks)
         has_failure = any(isinstance(block, _ToolResult) and block.failed for block in blocks)
         return ModelCall(
@@ -305,24 +299,28 @@ class MessagesWriter(Writer):
 
     def __init__(self, body: MessagesRequest, context: Context) -> None:
         self._body, self._context = body, context
-        self._begun = False
         self._blocks: list[Json] = []
+        self._message: Json = {}  # The reply as it stands, without its blocks.
 
     def reply(self, samples: Sequence[ParsedPiece]) -> Json:
-        [parsed] = samples
-        for _ in self.events(parsed):
+        for _ in self.events(samples[0]):
             pass
-        return self._message(parsed) | {"content": self._blocks} | self._stop(parsed) | self._ending(parsed)
+        return self._message | {"content": self._blocks}
 
     def events(self, parsed: ParsedPiece) -> Iterator[Json]:
-        if not self._begun:
-            self._begun = True
-            yield {"type": "message_start", "message": self._message(parsed)}
+        if not self._message:
+            self._message = self._empty_message(parsed.piece)
+            yield {"type": "message_start", "message": self._message}
         for kind, text, call in parsed.deltas:
             yield from self._tool_use(call) if call else self._text(kind, text)
-        if parsed.whole:
+        if whole := parsed.whole:
             yield from self._close()
-            yield {"type": "message_delta", "delta": self._stop(parsed)} | self._ending(parsed)
+            stop = self._stop(whole)
+            usage = {"input_tokens": len(whole.prompt_token_ids), "output_tokens": len(whole.token_ids)}
+            ending = {"usage": usage, "episode": parsed.episode}
+            ending |= self._body.ending(whole) | self._body.token_fields(whole)
+            self._message = self._message | stop | ending
+            yield {"type": "message_delta", "delta": stop} | ending
             yield {"type": "message_stop"}
 
     def error_event(self, fault: Fault) -> Json:
@@ -355,7 +353,7 @@ class MessagesWriter(Writer):
     def _delta(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}
 
-    def _message(self, parsed: ParsedPiece) -> Json:
+    def _empty_message(self, piece: Sample) -> Json:
         return {
             "id": self._context.id,
             "type": "message",
@@ -364,30 +362,18 @@ class MessagesWriter(Writer):
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": {"input_tokens": len(parsed.piece.prompt_token_ids), "output_tokens": 0},
+            "usage": {"input_tokens": len(piece.prompt_token_ids), "output_tokens": 0},
         }
 
-    def _stop(self, parsed: ParsedPiece) -> Json:
-        whole = parsed.whole
-        assert whole and parsed.message
+    def _stop(self, whole: Sample) -> Json:
         sequence = whole.stop_reason if isinstance(whole.stop_reason, str) else None
         if whole.finish_reason == "abort":
             reason = "pause_turn"  # Sent back as the last message, the reply is continued.
         elif whole.finish_reason == "length":
             full = len(whole.prompt_token_ids) + len(whole.token_ids) >= self._context.max_model_len
             reason = "model_context_window_exceeded" if full else "max_tokens"
-        elif parsed.message.get("tool_calls"):
+        elif any(block["type"] == "tool_use" for block in self._blocks):
             reason, sequence = "tool_use", None
         else:
             reason = "stop_sequence" if sequence else "end_turn"
         return {"stop_reason": reason, "stop_sequence": sequence}
-
-    def _ending(self, parsed: ParsedPiece) -> Json:
-        whole = parsed.whole
-        assert whole
-        usage = {"input_tokens": len(whole.prompt_token_ids), "output_tokens": len(whole.token_ids)}
-        return (
-            {"usage": usage, "episode": parsed.episode}
-            | self._body.ending(whole)
-            | self._body.token_fields(whole)
-        )

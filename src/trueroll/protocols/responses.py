@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import count
 from typing import ClassVar, Literal
 
+from trueroll.core import Sample
 from trueroll.core.call import ModelCall
 from trueroll.core.items import to_flat_tools, to_messages
 from trueroll.protocols.billing import without_billing_line
@@ -15,6 +16,7 @@ from trueroll.protocols.responses_tools import Toolbox
 from trueroll.protocols.wire import Fault, Json, MessageList, Wire
 
 _SEND_IT_ALL = "send the whole conversation in input"
+_ECHOED = ("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p")
 
 
 class _Reasoning(Wire):
@@ -118,16 +120,10 @@ class _Item:
         """Leaves the finished item in `done`."""
         part = self._part()
         self.done = self._json(status, [part]) | extra
-        if self._call:
-            yield (
-                f"{self._events}.done",
-                self._where | {key: self.done[key] for key in ("name", self.call_key)},
-            )
-        else:
-            yield (
-                f"{self._events}.done",
-                self._where | {k: part[k] for k in ("text", "logprobs") if k in part},
-            )
+        keys = ("name", self.call_key, "text", "logprobs")
+        whole = self._call or part
+        yield f"{self._events}.done", self._where | {key: whole[key] for key in keys if key in whole}
+        if self._part_events:
             yield f"{self._part_events}.done", self._where | {"part": part}
         yield "output_item.done", {"output_index": self._place, "item": self.done}
 
@@ -189,7 +185,7 @@ class ResponsesWriter(Writer):
                 yield from self._open(kind, item)
             yield self._add(self._items[-1], item[self._items[-1].call_key] if item else text)
         if parsed.whole:
-            yield from self._finish(parsed)
+            yield from self._finish(parsed, parsed.whole)
 
     def _open(self, kind: str, call: Json | None = None) -> Iterator[tuple[str, Json]]:
         if not self._scored:  # Otherwise a message has logprobs coming until the end.
@@ -212,9 +208,7 @@ class ResponsesWriter(Writer):
             yield from item.close("completed", {})
         self._closed = end
 
-    def _finish(self, parsed: ParsedPiece) -> Iterator[tuple[str, Json]]:
-        whole = parsed.whole
-        assert whole
+    def _finish(self, parsed: ParsedPiece, whole: Sample) -> Iterator[tuple[str, Json]]:
         if not self._items or (self._unsent and not self._first_message()):
             yield from self._open("content")
         if self._unsent and (message := self._first_message()):
@@ -246,14 +240,6 @@ class ResponsesWriter(Writer):
 
     def _response(self) -> Json:
         body, context = self._body, self._context
-        echoed = (
-            "instructions",
-            "max_output_tokens",
-            "metadata",
-            "parallel_tool_calls",
-            "temperature",
-            "top_p",
-        )
         choice = body.tool_choice
         return {
             "id": context.id,
@@ -263,7 +249,7 @@ class ResponsesWriter(Writer):
             "status": "in_progress",
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **{name: getattr(body, name) for name in echoed},
+            **{name: getattr(body, name) for name in _ECHOED},
             "tools": to_flat_tools(body.toolbox.functions),
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
         }
