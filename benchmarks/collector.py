@@ -70,7 +70,8 @@ def measure(tasks, out):
     """Prints the seconds and peak megabytes of a run, or of resuming it if `out` exists."""
     tokenizer, world = Tokenizer.load(MODEL), World()
     started = time.perf_counter()
-    with TaskFile(tasks, check=world.check) as task_file, Output(out, resume=True) as output:
+    task_file = TaskFile(tasks, check=world.check)
+    with Output(out, resume=True) as output:
         collector = Collector(task_file, output, world, RunOptions(n=SAMPLES, seed=0, sampling={"top_k": 8}))
         summary = asyncio.run(collector.run(Instant(tokenizer), tokenizer))
     assert summary.rollouts == collector.total

@@ -129,7 +129,8 @@ def run_agent(url, task):
 async def collect(url, tasks, out, backend):
     world = World(url)
     async with world.opened():
-        with TaskFile(tasks, check=world.check) as task_file, Output(out) as output:
+        task_file = TaskFile(tasks, check=world.check)
+        with Output(out) as output:
             options = RunOptions(n=3, seed=0, max_turns=MAX_TURNS, sampling={"top_k": 5})
             await Collector(task_file, output, world, options).run(backend, tokenizer("qwen2_5"))
 

@@ -109,10 +109,8 @@ def collect(
         engine = replace(engine, enable_return_routed_experts=False)
     world = World(env, reward)
     columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
-    with (
-        TaskFile(tasks, **columns, encoding=encoding, limit=limit, check=world.check) as task_file,
-        Output(out, resume=resume, overwrite=overwrite) as output,
-    ):
+    task_file = TaskFile(tasks, **columns, encoding=encoding, limit=limit, check=world.check)
+    with Output(out, resume=resume, overwrite=overwrite) as output:
         if reward is not None and isinstance(world.reward, Rule) and not task_file.answered:
             raise DataError(f"--reward {reward} needs answers, and {tasks} has none. Give --answer-column.")
         print(task_file.describe(), file=sys.stderr)

@@ -28,7 +28,7 @@ _UNKNOWN_TOOL = '{"detail":"Not Found"}'  # What a resources server says, so the
 
 
 class Agent:
-    """One attempt at one rollout, from its first reply on."""
+    """One rollout, from its first reply on. Each call of `rows` is a new attempt, in a new environment."""
 
     def __init__(
         self, world: World, run: RunOptions, task: Task, repeat: int, policy: Policy, tokenizer: Tokenizer

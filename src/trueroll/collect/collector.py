@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -107,11 +108,8 @@ class Collector:
 
         async def finish(policy: Policy, first: Reply) -> list[Json]:
             repeat = first.turn.sample_index
-
-            def attempt() -> Awaitable[list[Json]]:
-                agent = Agent(self._world, self.options, task, repeat, policy, self._tokenizer)
-                return agent.rows(first, {"run": self._run.entries})
-
+            agent = Agent(self._world, self.options, task, repeat, policy, self._tokenizer)
+            attempt = partial(agent.rows, first, {"run": self._run.entries})
             if rows := await self._retrying(attempt, task, range(repeat, repeat + 1)):
                 self.summary.add(rows)
             return rows or []

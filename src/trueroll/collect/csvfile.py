@@ -8,14 +8,14 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from trueroll.collect.columns import Columns, column_key
 from trueroll.collect.quotes import QuoteCheck, has_unescaped_quote, is_quoted
 from trueroll.core import DataError
-from trueroll.rollouts.jsonfile import MAX_ROW_CHARS, Broken, undecoded
+from trueroll.rollouts.jsonfile import MAX_ROW_CHARS, undecoded
 
 _log = logging.getLogger("trueroll")
 _DELIMITERS = ",;\t|"
@@ -29,7 +29,7 @@ _TASK_OR_TOTALS = (
 )
 _ESCAPE_QUOTES = "inside quotes, write a quote as two"
 
-Record = tuple[int, list[str] | Broken]  # Its first line's number, and its cells.
+Record = tuple[int, list[str]]  # Its first line's number, and its cells.
 
 
 class _Header(NamedTuple):
@@ -58,25 +58,21 @@ class CsvFile:
         self._is_padded = any(name != name.strip() for name in names)
         self._sums = [0.0] * len(self._keys)  # Of each column's numbers so far.
         if twice := [key for key, count in Counter(self._keys).items() if key and count > 1]:
-            raise DataError(
-                f"{self._place(self._header.line)}: two columns are named {twice[0]!r}. Rename one."
-            )
+            raise self._refusal(self._header.line, f"two columns are named {twice[0]!r}; rename one")
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, str] | Broken]]:
+    def __iter__(self) -> Iterator[tuple[int, dict[str, str]]]:
         """Each row with its line number, without its empty cells."""
         records = self._tsv_records() if self._header.delimiter == "\t" else self._records(self._body)
         for line, cells in records:
-            if isinstance(cells, Broken):
-                yield line, cells
-            elif not any(cells) or _trim_end([*map(column_key, cells)]) == self._keys:
+            if not any(cells) or _trim_end([*map(column_key, cells)]) == self._keys:
                 continue  # Joined files repeat their header.
-            elif not self._is_total(cells):
+            if not self._is_total(cells):
                 self._add_to_sums(cells)
-                yield line, self._row(cells)
+                yield line, self._row(line, cells)
             elif self._could_be_task(cells):
-                yield line, Broken(_TASK_OR_TOTALS)
+                raise self._refusal(line, _TASK_OR_TOTALS)
             else:
-                _log.warning("%s: skipped a row of totals.", self._place(line))
+                _log.warning("%s, line %d: skipped a row of totals.", self._path, line)
 
     def _find_header(self, head: list[str]) -> _Header:
         """The first line that names a prompt column, unless it is a title above another that does."""
@@ -95,48 +91,34 @@ class CsvFile:
 
     def _records(self, lines: Iterable[str]) -> Iterator[Record]:
         quotes = QuoteCheck(self._header.text, self._header.delimiter, len(self._keys))
-        source: list[str] = []
-        line = self._header.line + 1
         try:
-            for written in self._written_cells(lines, source):
+            for line, source, written in self._as_written(lines):
                 cells = [self._cell(*entry) for entry in enumerate(written)]
-                problem = quotes.problem(line, source, written)
-                if len(source) > 1 and not problem and not self._fits(cells):
-                    problem = (
-                        f"quotes join lines {line} to {line + len(source) - 1} into a row of {len(cells)} "
-                        f"cells, and the header has {len(self._keys)}; {_ESCAPE_QUOTES}"
-                    )
-                yield line, Broken(problem) if problem else cells
-                if problem:
-                    return
-                line += len(source)
-        except csv.Error as error:
-            reach = f" by line {line + len(source) - 1}" if len(source) > 1 else ""
-            yield line, Broken(f"the quotes do not pair up{reach} ({error}); {_ESCAPE_QUOTES}")
+                if problem := quotes.problem(line, source, written):
+                    raise self._refusal(line, problem)
+                if len(source) > 1 and not self._fits(cells):
+                    joined = f"quotes join lines {line} to {line + len(source) - 1} into one row"
+                    raise self._refusal(line, f"{joined} with the wrong number of cells; {_ESCAPE_QUOTES}")
+                yield line, cells
         finally:  # --limit stops the reading early.
             if doubt := quotes.doubt():
                 _log.warning("%s: %s.", self._path, doubt)
 
-    def _written_cells(self, lines: Iterable[str], source: list[str]) -> Iterator[list[str]]:
-        """Each record's cells with their quotes and spaces, which `csv` drops. `source` holds its lines."""
-
-        def remembered() -> Iterator[str]:
-            for text in lines:
-                source.append(text)
-                yield text
-
-        delimiter = self._header.delimiter
-        for cells in csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            text, written, end = "".join(source), [], 0
-            for cell in cells:
-                start = end
-                while text.startswith(" ", end):
-                    end += 1
-                end += len(cell) + (cell.count('"') + len('""') if text.startswith('"', end) else 0)
-                written.append(text[start:end])
-                end += len(delimiter)
-            yield written
-            source.clear()
+    def _as_written(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str], list[str]]]:
+        """Each record's line number, its lines, and its cells with the quotes and spaces that `csv` drops."""
+        delimiter, above = self._header.delimiter, self._header.line
+        written_cell = re.compile(f'[{delimiter}]( *"(?:[^"]++|"")*+"|[^{delimiter}]*)')
+        parsed, unparsed = tee(lines)
+        reader = csv.reader(parsed, delimiter=delimiter, skipinitialspace=True, strict=True)
+        line = above + 1
+        try:
+            for _ in reader:
+                source = list(islice(unparsed, above + reader.line_num - line + 1))
+                yield line, source, written_cell.findall(delimiter + "".join(source).rstrip("\r\n"))
+                line += len(source)
+        except csv.Error as error:
+            problem = f"the quotes do not pair up by line {above + reader.line_num} ({error})"
+            raise self._refusal(line, f"{problem}; {_ESCAPE_QUOTES}") from None
 
     def _cell(self, place: int, written: str) -> str:
         if not is_quoted(written):
@@ -175,12 +157,12 @@ class CsvFile:
 
     def _escapes_quotes(self, lines: Iterable[str]) -> bool:
         try:
-            records = (written for written in self._written_cells(lines, []) if "".join(written).strip())
+            records = (written for *_, written in self._as_written(lines) if "".join(written).strip())
             return all(
                 not has_unescaped_quote(written) and (self._fits(written) or self._is_total(written))
                 for written in records
             )
-        except csv.Error:
+        except DataError:
             return False
 
     def _fits(self, cells: list[str]) -> bool:
@@ -204,25 +186,27 @@ class CsvFile:
             if math.isfinite(number):
                 self._sums[place] += number
 
-    def _row(self, cells: list[str]) -> dict[str, str] | Broken:
+    def _row(self, line: int, cells: list[str]) -> dict[str, str]:
         delimiter = self._header.delimiter
         if reason := undecoded("".join(cells)):
-            return Broken(f"{reason}, or name its encoding, as in --encoding cp1252")
+            raise self._refusal(line, f"{reason}, or name its encoding, as in --encoding cp1252")
         if not self._fits(cells):
-            return Broken(
+            raise self._refusal(
+                line,
                 f"the row has {len(cells)} cells and the header has {len(self._keys)}; give each row every "
-                f"column, and put quotes around a cell that holds {delimiter!r}"
+                f"column, and put quotes around a cell that holds {delimiter!r}",
             )
         for key, cell in zip(self._keys, cells, strict=False):
             if delimiter == ";" and key in self._answers and _LOCAL_NUMBER.fullmatch(cell.strip()):
-                return Broken(
+                raise self._refusal(
+                    line,
                     f"in a file with semicolons, the mark in the answer {cell!r} may be a decimal mark or a "
-                    "thousands separator; write numbers as in 1234.5, or save the file with commas"
+                    "thousands separator; write numbers as in 1234.5, or save the file with commas",
                 )
         return {name: cell for name, cell in zip(self.names, cells, strict=False) if name and cell}
 
-    def _place(self, line: int) -> str:
-        return f"{self._path}, line {line}"
+    def _refusal(self, line: int, reason: str) -> DataError:
+        return DataError(f"{self._path}, line {line}: {reason}.")
 
 
 def _as_header(number: int, line: str, prompts: set[str]) -> _Header | None:

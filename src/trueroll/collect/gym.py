@@ -5,32 +5,25 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 
-from trueroll.core import BackendError, DataError, RequestError
+from trueroll.core import BackendError, DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.jsonfile import dumps
 
 # A tool's name becomes a path on the server, so it must be one plain segment and none of the server's own.
 _TOOL_NAME = re.compile(r"[\w-][\w.-]*")
 _OWN_ROUTES = ("seed_session", "close_session", "verify", "aggregate_metrics", "mcp")
+_SECRETS = re.compile(r"(?<=//).*@|[?#].*")  # The password and query of a URL, which no message may show.
 _MAX_REPLY_BYTES = 2**28
 _FIRST_REPLY = aiohttp.ClientTimeout(30)
 
 
 class ResourcesServer:
     def __init__(self, url: str) -> None:
-        try:
-            parts = urlsplit(url)
-            valid = parts.hostname and parts.port != 0 and not (parts.query or parts.fragment)
-        except ValueError:
-            valid = False
-        if not valid:
-            raise RequestError("--env is not a valid URL; write it as http://HOST:PORT.")
         self.url = url.rstrip("/")
-        self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"  # Without any password.
+        self.name = _SECRETS.sub("", self.url)
 
     def check_tool(self, name: str) -> None:
         if not _TOOL_NAME.fullmatch(name) or name in _OWN_ROUTES:
@@ -46,10 +39,10 @@ class ResourcesServer:
         ) as self._http:
             try:
                 reply = await self._http.get(f"{self.url}/", allow_redirects=False, timeout=_FIRST_REPLY)
-            except (aiohttp.ClientError, TimeoutError) as error:
+            except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 raise BackendError(
                     f"No resources server answers at {self.name} ({type(error).__name__}). "
-                    "Start it, or check --env."
+                    "Start it, or check that --env is its http://HOST:PORT."
                 ) from None
             reply.close()
             yield

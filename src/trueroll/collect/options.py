@@ -12,6 +12,7 @@ from trueroll.core.items import Json, extra_body_of, json_object
 from trueroll.core.params import refusal
 from trueroll.protocols.responses import ResponsesRequest
 from trueroll.protocols.sampling import SamplingFields
+from trueroll.protocols.wire import schema_refusal
 
 # From a setting's name in a Responses request to its name in SamplingParams.
 REQUEST_SETTINGS = {"max_output_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
@@ -56,22 +57,12 @@ class TaskOptions:
         try:
             body = ResponsesRequest.model_validate(_with_metadata_lifted(request))
         except ValidationError as error:
-            raise _first_refusal(error, request) from None
+            raise schema_refusal(error.errors()) from None
         call = body.to_call()
         if call.tool_names is not None:
             call.forced_tools()  # Refuses a name that none of the task's tools has.
         overrides = call.overrides | {"logprobs": None}  # A row has no place for the alternatives.
         return cls(body.to_params(return_sampling_mask=True, **overrides), call)
-
-
-def _first_refusal(error: ValidationError, request: Json) -> RequestError:
-    first = error.errors()[0]
-    if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
-        return cause
-    path = [str(key) for key in first["loc"]]
-    if path and path[0] not in request:
-        path.insert(0, "metadata.extra_body")
-    return RequestError(f"{'.'.join(path)}: {first['msg'].removeprefix('Value error, ').rstrip('.')}.")
 
 
 def _with_metadata_lifted(request: Json) -> Json:

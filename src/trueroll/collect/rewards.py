@@ -46,10 +46,6 @@ def last_number(reply: str, answer: str) -> bool:
     return bool(numbers) and gold is not None and gold.equals(numbers[-1])
 
 
-def auto(reply: str, answer: str, prompt: str = "") -> bool:
-    return matches(reply, gold_answer(answer), prompt)
-
-
 _RULES: dict[str, Callable[[str, str], bool]] = {
     "exact": exact,
     "contains": contains,
@@ -57,31 +53,25 @@ _RULES: dict[str, Callable[[str, str], bool]] = {
 }
 
 
-def _is_answer(value: object) -> bool:
-    if isinstance(value, float):
-        return math.isfinite(value)
-    return isinstance(value, str | int) and bool(str(value).strip())
-
-
 def _answers(task: Json) -> list[str]:
     """A list of answers means that any of them is right."""
     given = task.get("answer")
     values = [] if given is None else given if isinstance(given, list) else [given]
-    if not all(map(_is_answer, values)):
-        raise DataError(
-            f"the answer is {given!r:.60}, but a built-in reward needs text, a number or a list of those "
-            "(--reward module:function takes anything)"
-        )
     return [spelling for value in values for spelling in _spellings(value)]
 
 
-def _spellings(value: str | float) -> list[str]:
+def _spellings(value: object) -> list[str]:
     """A JSON number keeps no spelling: 0.00002 is read as 2e-05, and 18 in a column of floats as 18.0."""
-    if isinstance(value, str):
+    if isinstance(value, str) and value.strip():
         return [value]
     if isinstance(value, int):
         return [json.dumps(value)]
-    return [f"{Decimal(repr(value)).normalize():f}", repr(value)]
+    if isinstance(value, float) and math.isfinite(value):
+        return [f"{Decimal(repr(value)).normalize():f}", repr(value)]
+    raise DataError(
+        f"the answer is {value!r:.60}, but a built-in reward needs text, a number or a list of those "
+        "(--reward module:function takes anything)"
+    )
 
 
 def _prompt(task: Json) -> str:
@@ -148,13 +138,10 @@ class Rule:
     async def _is_right(self, reply: str, answers: list[str], task: Json, timeout: float) -> bool:
         if self.name in _RULES:
             return any(_RULES[self.name](reply, answer) for answer in answers)
-        for_math_verify = []
-        for answer in answers:
-            gold = gold_answer(answer)
-            if self.name == "math-verify" or kind_of(gold) == "expression":
-                for_math_verify.append(gold)
-            elif auto(reply, answer, _prompt(task)):
-                return True
+        golds = list(map(gold_answer, answers))
+        for_math_verify = [gold for gold in golds if self.name != "auto" or kind_of(gold) == "expression"]
+        if any(matches(reply, gold, _prompt(task)) for gold in golds if gold not in for_math_verify):
+            return True
         if not for_math_verify:
             return False
         return bool(await self.processes.call(operator.call, reply, for_math_verify, timeout=timeout))

@@ -5,14 +5,15 @@ import hashlib
 import json
 import re
 import sqlite3
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from trueroll.collect.columns import (
     NO_ANSWER,
@@ -109,22 +110,21 @@ class TaskFile:
         self.prefilled = 0
         self._digest = hashlib.sha256()
         self._db = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._db.close)
         try:
             self._db.execute("CREATE TABLE tasks (number INTEGER UNIQUE, digest, place, row, text_prompt)")
             self._db.execute("CREATE INDEX by_digest ON tasks (digest)")
             with closing(table_rows(self.path, self._columns, encoding)) as rows:
-                for _ in islice(filter(None, (self._add(entry, check) for entry in rows)), limit):
-                    self.count += 1
-            if not self.count:
-                raise DataError(f'{self.path} holds no tasks. A task is a line such as {{"prompt": "Hi"}}.')
-            if answer_column not in (None, NO_ANSWER) and not self.answered:
-                raise DataError(f"No task in {self.path} has {answer_column!r}. Check --answer-column.")
+                for entry in rows:
+                    self._add(entry, check)
+                    if self.count == limit:
+                        break
         except sqlite3.Error as error:
-            self.close()
             raise DataError(f"Cannot hold the tasks in a temporary file: {error}. Check TMPDIR.") from None
-        except BaseException:
-            self.close()
-            raise
+        if not self.count:
+            raise DataError(f'{self.path} holds no tasks. A task is a line such as {{"prompt": "Hi"}}.')
+        if answer_column not in (None, NO_ANSWER) and not self.answered:
+            raise DataError(f"No task in {self.path} has {answer_column!r}. Check --answer-column.")
 
     @property
     def digest(self) -> str:
@@ -151,17 +151,8 @@ class TaskFile:
         for index, place, row, text_prompt in self._db.execute(query):
             yield Task(index, f"{self.path}, {place}", json.loads(row), bool(text_prompt))
 
-    def close(self) -> None:
-        self._db.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _add(self, entry: TableRow, check: Callable[[Task], None]) -> bool:
-        """Store the row's task. Returns False for a further rollout of a task that is already stored."""
+    def _add(self, entry: TableRow, check: Callable[[Task], None]) -> None:
+        """Store the row's task, unless the row is a further rollout of a task that is already stored."""
         place, raw, header = entry
         try:
             if isinstance(raw, Broken):
@@ -172,7 +163,7 @@ class TaskFile:
             row, prompt, answer = self._gym_row(raw, header or raw)
             _check_depth(row)  # A decoded cell adds levels.
             if (index := self._index(raw, digest := _identity(row, raw))) is None:
-                return False
+                return
             task = Task(index, place, row, text_prompt=isinstance(prompt.value, str))
             if not any(text_of(said["content"]) or said.get("tool_calls") for said in task.messages):
                 raise DataError("the prompt is empty (an environment that writes its own needs Gym's agent)")
@@ -190,12 +181,12 @@ class TaskFile:
             "INSERT INTO tasks VALUES (?, ?, ?, ?, ?)", (index, digest, place, text, task.text_prompt)
         )
         self._digest.update(_digest([index, row]))
+        self.count += 1
         self._prompt_columns[prompt.column] += 1
         self.prefilled += task.prefill is not None
         if answer is not None:
             self.answered += 1
             self._answer_columns[answer.column] += 1
-        return True
 
     def _index(self, raw: Json, digest: bytes) -> int | None:
         given = raw.get("_ng_task_index")

@@ -89,10 +89,6 @@ class TimeLimit:
 
     async def on_loop(self, call: Awaitable[Any]) -> Any:
         """Awaits the user's code with its steps timed, and those of the tasks that it starts."""
-
-        async def awaited() -> Any:
-            return await call
-
         self._uses_loop = True
         loop = asyncio.get_running_loop()
         if loop.get_task_factory() is None:
@@ -101,7 +97,7 @@ class TimeLimit:
             _start_watchdog()
         token = _current.set(self)
         try:
-            return await _TimedCoroutine(awaited(), self)
+            return await _TimedCoroutine(call.__await__(), self)
         finally:
             _current.reset(token)
 

@@ -1,7 +1,8 @@
 """What all protocols share: how a JSON body is read, and how an error is described."""
 
+import re
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -22,6 +23,7 @@ Name = Annotated[str, Field(max_length=4096)]
 _Entry = TypeVar("_Entry")
 MessageList = Annotated[list[_Entry], Field(max_length=2**14)]  # A conversation's messages or items.
 LONGEST_LIST = 2**22
+_TYPE_NAME = re.compile(r"\[|^[A-Z]|^(constrained-)?(str|int|float|bool)$")
 
 # JSON has no -inf. vLLM and OpenAI write this for an id that the distribution excludes.
 EXCLUDED_LOGPROB = -9999.0
@@ -75,6 +77,18 @@ class Wire(BaseModel):
             name = min(unknown)[:80]
             raise RequestError(f"{name} is an unknown field; use one of {', '.join(cls.model_fields)}.", name)
         return given
+
+
+def schema_refusal(findings: Sequence[Any], skip: int = 0) -> RequestError:
+    """The most telling of pydantic's findings, without its input and the first `skip` steps of its path."""
+    for finding in findings:
+        if isinstance(ours := finding.get("ctx", {}).get("error"), RequestError):
+            return ours
+    finding = max(findings, key=lambda found: (found["type"].endswith("too_long"), len(found["loc"])))
+    # A union's members appear in the path under their type's name.
+    path = [str(part)[:80] for part in finding["loc"][skip:] if not _TYPE_NAME.search(str(part))]
+    name = ".".join(path) or "The body"
+    return RequestError(f"{name}: {finding['msg'][:300]}.", name)
 
 
 class StatusError(RequestError):

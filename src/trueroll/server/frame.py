@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Annotated, Any
@@ -15,8 +14,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from trueroll.core import RequestError, TruerollError
-from trueroll.protocols.wire import Fault, Json
+from trueroll.core import TruerollError
+from trueroll.protocols.wire import Fault, Json, schema_refusal
 from trueroll.server.access import Access, authorize
 from trueroll.server.body import read_json
 from trueroll.server.service import Service
@@ -160,7 +159,7 @@ class _ParsedRequest(Request):
 
 def _logged_fault(scope: Scope, error: Exception) -> Fault:
     """Each refusal and failure gets one line. Only a bug of ours has a traceback under it."""
-    told = _schema_refusal(error) if isinstance(error, RequestValidationError) else error
+    told = schema_refusal(error.errors(), skip=1) if isinstance(error, RequestValidationError) else error
     fault = Fault.of(told)
     bug = None if isinstance(told, TruerollError) else told
     level = logging.ERROR if fault.status == 500 else logging.WARNING
@@ -175,19 +174,3 @@ def log_call(scope: Scope, level: int, status: int, message: str, bug: Exception
     line = f"{scope['method']} {scope['path']:.200} {status}: {message:.1000}"
     printable = "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in line)
     logger.log(level, "%s", printable, exc_info=bug)
-
-
-def _schema_refusal(error: RequestValidationError) -> RequestError:
-    """The most telling of pydantic's findings, without the input that it would echo."""
-    findings = error.errors()
-    for finding in findings:
-        if isinstance(ours := finding.get("ctx", {}).get("error"), RequestError):
-            return ours
-    finding = max(findings, key=lambda found: (found["type"].endswith("too_long"), len(found["loc"])))
-    # A union's members appear in the path under their type's name.
-    path = [str(part)[:80] for part in finding["loc"][1:] if not _TYPE_NAME.search(str(part))]
-    name = ".".join(path) or "The body"
-    return RequestError(f"{name}: {finding['msg'][:300]}.", path[-1] if len(path) == 1 else name)
-
-
-_TYPE_NAME = re.compile(r"\[|^[A-Z]|^(constrained-)?(str|int|float|bool)$")

@@ -8,9 +8,15 @@ from pathlib import Path
 import pytest
 
 from tests.support.collecting import speaking
-from trueroll.collect.rewards import auto, last_number
+from trueroll.collect.answers import matches
+from trueroll.collect.answers.statements import gold_answer
+from trueroll.collect.rewards import last_number
 
 PAID = {"right": 1, "wrong": 0, "right, but missed": 0, "wrong, but paid": 1}
+
+
+def auto(reply, answer):
+    return matches(reply, gold_answer(answer), "")
 
 
 @pytest.mark.parametrize("name", ["answer_pairs.txt", "answer_pairs_held_out.txt"])

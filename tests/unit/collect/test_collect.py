@@ -120,6 +120,12 @@ def test_the_failures_file_of_a_run_is_not_replaced_while_it_gives_the_tasks(col
     assert (ran.code, "is the task file" in ran.err, tasks.exists()) == (2, True, True)
 
 
+@pytest.mark.parametrize("url", ["http://", "http://me:secret@127.0.0.1:port", "http://[::1/?key=secret"])
+def test_a_malformed_url_is_refused_without_its_secrets(collect, url):
+    ran = collect(TASKS, None, "--env", url)
+    assert (ran.code, "http://HOST:PORT" in ran.err, "secret" in ran.err) == (2, True, False)
+
+
 def test_a_second_writer_is_refused(collect, tmp_path):
     with RolloutWriter(tmp_path / "out.jsonl"):
         assert "Another process is writing" in collect(TASKS, says_index(), "--resume").err

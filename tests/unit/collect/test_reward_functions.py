@@ -1,9 +1,7 @@
 """Rewards of the user's: their calling conventions, and the processes that they run in."""
 
 import os
-import sys
 import textwrap
-import types
 from pathlib import Path
 
 import pytest
@@ -183,14 +181,6 @@ def test_an_exception_keeps_its_type_and_its_place(collect, module):
     [failure] = collect([TASK], saying("4"), "--reward", f"{path}:score", "--retries", 0).failures
     assert (failure["_ng_failure_type"], failure["_ng_failure_message"]) == ("KeyError", "KeyError: 'absent'")
     assert f'{path}", line 1, in score' in failure["_ng_failure_traceback"]
-
-
-def test_a_function_that_only_this_process_has_runs_in_it(collect, monkeypatch):
-    seen = []
-    made = types.ModuleType("made_in_memory")
-    made.score = lambda reply, task: seen.append(reply) or 1
-    monkeypatch.setitem(sys.modules, made.__name__, made)
-    assert (rewards(collect([TASK], saying("4"), "--reward", "made_in_memory:score")), seen) == ([1], ["4"])
 
 
 BESIDE_AN_ENVIRONMENT = (

@@ -1,3 +1,4 @@
+import asyncio
 import sys
 
 import pytest
@@ -42,7 +43,9 @@ from trueroll.core import DataError
     ids=lambda value: str(value)[:20],
 )
 def test_built_in_rules(rule, reply, answer, right):
-    assert getattr(rewards, rule)(reply, answer) is right
+    task = {"responses_create_params": {"input": "?"}, "answer": answer}
+    reward, _ = asyncio.run(rewards.Rule(rule).score(reply, task, timeout=60))
+    assert reward == right
 
 
 def test_math_verify_compares_meaning(collect):

@@ -70,8 +70,7 @@ FORMATS = {
 
 def read(tmp_path, *rows, write=write_jsonl, **options):
     write(tmp_path / "tasks", rows)
-    with TaskFile(tmp_path / "tasks", **options) as tasks:
-        return list(tasks)
+    return list(TaskFile(tmp_path / "tasks", **options))
 
 
 def prompt_ids(row):

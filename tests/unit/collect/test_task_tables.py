@@ -21,8 +21,8 @@ WORDS = [
 
 
 def read(path, encoding=None):
-    with TaskFile(path, encoding=encoding) as tasks:
-        return [(task.messages, task.row.get("answer"), task.row.get("note")) for task in tasks]
+    tasks = TaskFile(path, encoding=encoding)
+    return [(task.messages, task.row.get("answer"), task.row.get("note")) for task in tasks]
 
 
 def read_text(tmp_path, text):
@@ -203,5 +203,5 @@ def test_columns_that_only_look_wrong_are_read(tmp_path):
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     row = {"prompt": "Hi", "messages": messages, "extra_info": '["a"] is the source'}
     (tmp_path / "tasks").write_text(json.dumps(row))
-    with TaskFile(tmp_path / "tasks") as tasks:
-        assert [task.row["extra_info"] for task in tasks] == [row["extra_info"]]
+    tasks = TaskFile(tmp_path / "tasks")
+    assert [task.row["extra_info"] for task in tasks] == [row["extra_info"]]

@@ -27,8 +27,7 @@ def as_csv(delimiter=",", header=("prompt", "answer")):
 
 
 def read(path, **options):
-    with TaskFile(path, **options) as tasks:
-        return list(tasks)
+    return list(TaskFile(path, **options))
 
 
 def read_bytes(tmp_path, data, name="tasks", **options):
@@ -158,7 +157,7 @@ def gym(**request):
         (gym(temperature=-1), "temperature is -1"),
         (gym(previous_response_id="r"), "previous_response_id is not supported"),
         (gym(metadata={"extra_body": '{"logits_processors": ["a:B"]}'}), "cannot name code"),
-        (gym(metadata={"extra_body": '{"top_k": "5"}'}), "metadata.extra_body.top_k"),
+        (gym(metadata={"extra_body": '{"top_k": "5"}'}), "top_k: Input should be a valid integer"),
         (gym(tools=[{"type": "web_search"}]), "'web_search'"),
         (
             '{"prompt": "a", "_ng_task_index": 0}\n{"prompt": "b", "_ng_task_index": 0}',

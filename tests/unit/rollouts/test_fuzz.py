@@ -130,7 +130,8 @@ def fuzz(attempt):
 def run(tasks, out, **mode):
     """Also demands that no rollout failed on an error that is not one of ours."""
     world = World()
-    with TaskFile(tasks, check=world.check) as task_file, Output(out, **mode) as output:
+    task_file = TaskFile(tasks, check=world.check)
+    with Output(out, **mode) as output:
         collector = Collector(task_file, output, world, RunOptions(n=2, seed=0, retries=0))
         summary = asyncio.run(collector.run(speaking(lambda *_: "4"), tokenizer("qwen2_5")))
     summary.lines()
