@@ -10,6 +10,7 @@ from tests.exact.test_family_invariance import CACHES, family_engine, results
 from tests.exact.test_updates import resumed
 from tests.support.engines import Hold, prompt, seeded
 from tests.support.families import family_folder
+from tests.support.invariants import check_invariants
 from trueroll import Request
 
 pytestmark = pytest.mark.slow
@@ -52,7 +53,7 @@ def interrupted_after_each_step(family, action):
 
     with family_engine(family, **LIMITS) as engine:
         steps = []
-        engine.loop.after_step = lambda: steps.append(engine.loop.scheduler.check_invariants())
+        engine.loop.after_step = lambda: steps.append(check_invariants(engine.loop.scheduler))
         engine.generate(REQUESTS)
         engine.release_kv()  # It waits for the last step's hook.
         assert len(steps) > 10

@@ -1,4 +1,4 @@
-"""The adapters that are being served. Each is merged into a model of its own, as the trainer merges it."""
+"""The base and its adapters. Each adapter is merged into a model of its own, as the trainer merges it."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -23,31 +23,34 @@ class _Live(NamedTuple):
     weights: Weights
 
 
-class LiveAdapters:
+class ServedWeights:
     """Any thread may read it. One at a time may change it."""
 
-    def __init__(self, base: Model, version: str, paths: Mapping[str, str | Path]) -> None:
+    def __init__(self, model: Model, version: str, paths: Mapping[str, str | Path]) -> None:
+        self.base = Weights(model, WeightsLabel(version, model.fingerprint))
         self._live: dict[str, _Live] = {}  # Replaced whole, so that a reader never sees it change.
         self._loads: Counter[str] = Counter()
         if not isinstance(paths, Mapping):
             raise refusal("lora_modules", paths, "a mapping from names to folders")
         for name, path in paths.items():
-            self.add(name, path, base, version)
+            self.add(name, path)
 
     @property
     def paths(self) -> dict[str, str]:
         return {name: live.path for name, live in self._live.items()}
 
     def __iter__(self) -> Iterator[Weights]:
-        return (live.weights for live in self._live.values())
+        return iter([self.base, *(live.weights for live in self._live.values())])
 
-    def __getitem__(self, name: str) -> Weights:
+    def __getitem__(self, name: str | None) -> Weights:
+        if name is None:
+            return self.base
         live = self._live
         if not isinstance(name, str) or name not in live:
             raise UnknownAdapterError(name, live)
         return live[name].weights
 
-    def add(self, name: str, path: str | Path, base: Model, version: str, swap: Swap | None = None) -> None:
+    def add(self, name: str, path: str | Path, swap: Swap | None = None) -> None:
         """Without `swap`, a name in use is refused."""
         if not isinstance(name, str) or not name:
             raise refusal("lora_name", name, "a name")
@@ -58,25 +61,26 @@ class LiveAdapters:
                 "(load_inplace; from Python, replace=True).",
                 "lora_name",
             )
-        adapter = Adapter.load(ModelFiles(path), base.config)
-        model = base.with_adapter(adapter)
+        adapter = Adapter.load(ModelFiles(path), self.base.model.config)
+        model = self.base.model.with_adapter(adapter)
         self._loads[name] += 1
         if old and swap:
             weights = old.weights
             weights.loads = self._loads[name]
             swap({weights: model})
         else:
-            label = WeightsLabel(adapter_label(version, self._loads[name]), model.fingerprint)
+            label = WeightsLabel(adapter_label(self.base.label.version, self._loads[name]), model.fingerprint)
             weights = Weights(model, label, self._loads[name])
         self._live = self._live | {name: _Live(str(path), adapter, weights)}
 
     def remove(self, name: str) -> None:
-        removed = self[name]
-        self._live = {key: live for key, live in self._live.items() if live.weights is not removed}
+        if self[name] is self.base:
+            raise refusal("lora_name", name, "a name")
+        self._live = {key: live for key, live in self._live.items() if key != name}
 
     def merged_into(self, base: Model) -> dict[Weights, Model]:
-        """Each adapter's model for a new base, whose sender may then have its tensors back."""
-        models = {}
+        """The new base, and each adapter's model on it. Its sender may then have its tensors back."""
+        models = {self.base: base}
         for name, live in self._live.items():
             try:
                 models[live.weights] = base.with_adapter(live.adapter)

@@ -4,10 +4,11 @@ import asyncio
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ from trueroll.devices.choice import open_device
 from trueroll.devices.cpu import Kernels
 from trueroll.devices.selftest import require_exact
 from trueroll.engine import sleep
-from trueroll.engine.adapters import LiveAdapters
+from trueroll.engine.adapters import ServedWeights
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
 from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
@@ -54,7 +55,7 @@ from trueroll.sampling.thinking import ThinkingBudget
 _LOGITS_CHUNK = 128  # Tokens.
 
 
-class Engine(Backend):
+class Engine(Backend, AbstractContextManager["Engine"]):
     """Bit-exact sampling and scoring on a CPU or a GPU. Any thread or event loop may call it."""
 
     def __init__(
@@ -117,11 +118,11 @@ class Engine(Backend):
             if skip_tokenizer_init
             else Tokenizer.load(model, chat_template, parse_control_tokens, trust_remote_code)
         )
-        adapters = LiveAdapters(loaded, weight_version, lora_modules or {})  # Before the KV cache is sized.
+        self._served = ServedWeights(loaded, weight_version, lora_modules or {})  # Before the cache is sized.
         self._capacity = capacity = Capacity.plan(
             loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens
         )
-        routing = RoutingPages(loaded, capacity.pages.count) if enable_return_routed_experts else None
+        routing = RoutingPages(loaded, capacity.pools.pages.count) if enable_return_routed_experts else None
         self.mask_budget = mask_budget(mask_memory_mb)
         vocab_size = loaded.config.vocab_size
         listed = dict.fromkeys([*loaded.config.eos_token_ids, tokenizer.eos_token_id if tokenizer else None])
@@ -135,7 +136,7 @@ class Engine(Backend):
         }
         processor_config = ProcessorConfig(**facts, tokenizer=tokenizer)
         self._plugins = [Plugin(cls, processor_config, opened.torch_device) for cls in processors]
-        self._grammars = GrammarCompiler(tokenizer.to_json, vocab_size, eos_token_ids) if tokenizer else None
+        grammars = GrammarCompiler(tokenizer.to_json, vocab_size, eos_token_ids) if tokenizer else None
         self._info = BackendInfo(
             **facts,
             kind="trueroll",
@@ -151,24 +152,15 @@ class Engine(Backend):
             logits_processors=tuple(plugin.name for plugin in self._plugins),
         )
         scheduler: Scheduler[SampleSequence] = Scheduler(
-            capacity.pages,
-            windows=capacity.windows,
-            slots=capacity.slots,
-            max_seqs=max_num_seqs,
-            max_tokens=batched_tokens,
-            prefix_caching=enable_prefix_caching,
+            capacity.pools, max_num_seqs, batched_tokens, enable_prefix_caching
         )
         # A processor sees one token of each sample in a step, which leaves no room for drafts.
-        runner = ModelRunner(
-            loaded, weight_version, scheduler, self._plugins, 0 if processors else speculative_tokens, routing
-        )
-        self.loop = EngineLoop(runner)
-        self._adapters, self._updating = adapters, threading.Lock()
+        drafts = 0 if processors else speculative_tokens
+        runner = ModelRunner(self._served.base, scheduler, self._plugins, drafts, routing)
+        self.loop = EngineLoop(runner, grammars)
+        self._updating = threading.Lock()
         self._labels = Labels(weight_version, loaded.fingerprint)
         weakref.finalize(self, self.loop.close)  # Also at exit, lest the thread be in a kernel then.
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -181,7 +173,7 @@ class Engine(Backend):
     @property
     def model(self) -> Model:
         """The weights now in use."""
-        return self.loop.runner.model
+        return self._served.base.model
 
     # Sampling and scoring.
 
@@ -222,7 +214,7 @@ class Engine(Backend):
     def score_batch(self, items: Iterable[tuple[Request, Sequence[int]]]) -> list[Sample]:
         """`score` for many (request, output ids). `n`, `max_tokens` and stops play no part."""
         groups = [self._group(request, self._checked_output(request, ids)) for request, ids in items]
-        return [sample for (sample,) in self._wait(groups)]
+        return self._wait(groups)
 
     def logits(
         self, prompt_ids: Sequence[int], output_ids: Sequence[int], *, lora_name: str | None = None
@@ -233,7 +225,7 @@ class Engine(Backend):
         self.require_weights()
         if "weights" in self.loop.asleep:
             raise RequestError("The engine's weights are asleep. Call wake_up first.")
-        model, device = self._weights(lora_name).model, self.model.device
+        model, device = self._served[lora_name].model, self.model.device
         pages = np.arange(len(tokens) // model.page_size + 1, dtype=np.int32)
         cache = device.new_cache(model, len(pages), window_pages=len(pages), slots=1)
         for start in range(0, len(tokens), _LOGITS_CHUNK):
@@ -265,7 +257,7 @@ class Engine(Backend):
             _check_version(version)
         with self._updating:
             model = self.model.with_weights(weights, adapters=adapters)
-            models = {self.loop.runner.base: model, **self._adapters.merged_into(model)}
+            models = self._served.merged_into(model)
             self._swap(models, self._labels.assign(version, model.fingerprint), running)
 
     def relabel(self, version: str) -> None:
@@ -273,7 +265,7 @@ class Engine(Backend):
         _check_version(version)
         with self._updating:
             label = self._labels.assign(version, self._labels.identity)
-            self.loop.call(self.loop.relabel, [self.loop.runner.base, *self._adapters], label)
+            self.loop.call(self.loop.relabel, self._served, label)
 
     def begin_update(self, *, version: str | None = None, running: PauseMode = "recompute") -> StagedUpdate:
         """`update_weights` for tensors that come in buckets. Nothing changes until it is committed."""
@@ -291,7 +283,7 @@ class Engine(Backend):
         with self._updating:
             self.require_weights()
             swap = partial(self._swap, label=self._labels.current, running=running)
-            self._adapters.add(name, path, self.model, self._labels.current, swap if replace else None)
+            self._served.add(name, path, swap if replace else None)
 
     def remove_adapter(self, name: str) -> None:
         """Requests that have been accepted finish with it, and new ones are refused."""
@@ -299,14 +291,11 @@ class Engine(Backend):
             stats, is_away = self.stats(), self.model.packed is None or "weights" in self.loop.asleep
             if is_away and stats.running + stats.waiting:  # Nothing would bring its weights back for them.
                 raise RequestError("Requests are waiting for weights that are asleep. Unload it afterwards.")
-            self._adapters.remove(name)
+            self._served.remove(name)
 
     def fingerprint(self, lora_name: str | None = None) -> str:
         """That of the base or of an adapter, as a sample's `weight_versions` give it."""
-        return self._weights(lora_name).label.fingerprint
-
-    def _weights(self, lora_name: str | None) -> Weights:
-        return self.loop.runner.base if lora_name is None else self._adapters[lora_name]
+        return self._served[lora_name].label.fingerprint
 
     def _swap(self, models: Mapping[Weights, Model], label: str, running: PauseMode) -> None:
         self.loop.call(self.loop.swap, models, label, running, after_drain=running == "wait")
@@ -348,16 +337,22 @@ class Engine(Backend):
             raise ModelError(NO_WEIGHTS)
 
     def _with_all_weights(self, command: Callable[..., None], after_drain: bool = False) -> None:
+        def attempt() -> MemoryError | None:
+            try:
+                command(self.loop, self._served)
+            except MemoryError as error:  # To raise it there would stop the engine thread.
+                return error
+            return None
+
         with self._updating:
-            served = [self.loop.runner.base, *self._adapters]
-            if error := self.loop.call(_memory_error_of, command, self.loop, served, after_drain=after_drain):
+            if error := self.loop.call(attempt, after_drain=after_drain):
                 raise error
 
     # The Backend interface.
 
     @property
     def info(self) -> BackendInfo:
-        info, (version, fingerprint), paths = self._info, self.loop.runner.base.label, self._adapters.paths
+        info, (version, fingerprint), paths = self._info, self._served.base.label, self._served.paths
         if (info.weight_version, info.fingerprint, info.adapters) != (version, fingerprint, paths):
             self._info = info = replace(info, weight_version=version, fingerprint=fingerprint, adapters=paths)
         return info
@@ -366,8 +361,7 @@ class Engine(Backend):
         group = self._group(request)
         event = group.attach_to_running_loop(streaming=True)
         unfinished = group.size
-        try:
-            self._start([group])
+        with self.loop.running([group]):
             while unfinished:
                 await event.wait()
                 event.clear()
@@ -376,11 +370,9 @@ class Engine(Backend):
                     yield piece
                 if group.error:
                     raise group.error
-        finally:
-            self.loop.cancel([group])
 
     async def complete(self, request: Request) -> list[Sample]:
-        return (await self._await([self._group(request)]))[0]
+        return await self._await([self._group(request)])
 
     async def abort(self, request_ids: Collection[str] | None = None) -> int:
         ids = [request_ids] if isinstance(request_ids, str) else request_ids
@@ -416,7 +408,7 @@ class Engine(Backend):
         info, params = self._info, request.params
         if forced_ids is None:
             request.check_fits(info.vocab_size, info.max_model_len, self._capacity.flag)
-        weights = self._weights(request.lora_name)
+        weights = self._served[request.lora_name]
         if request.return_routed_experts and not info.returns_routed_experts:
             wanted = "false: this engine runs no mixture of experts"
             if info.routing_shape:
@@ -432,22 +424,12 @@ class Engine(Backend):
             raise needs_tokenizer("A stop string (stop)", "stop")
         for plugin in self._plugins:
             plugin.validate(params)
-        if params.grammar and self._grammars is None:
+        if params.grammar and self.tokenizer is None:
             raise needs_tokenizer("Structured output (grammar)", "grammar")
         spec = SamplingSpec(
             request, info.logprobs_mode, info.vocab_size, info.eos_token_ids, forced_ids, self.mask_budget
         )
-        return SequenceGroup(spec, info, self.tokenizer, stepwise=bool(self._plugins), weights=weights)
-
-    def _start(self, groups: list[SequenceGroup]) -> None:
-        """Returns at once: grammars compile on other threads."""
-        self.loop.expect(groups)
-        self.loop.submit([group for group in groups if not group.request.params.grammar])
-        for group in groups:
-            if grammar := group.request.params.grammar:
-                assert self._grammars
-                resumed = group.request.prompt_ids[group.spec.output_start :]
-                self.loop.submit_once_compiled(group, self._grammars.submit(grammar, resumed))
+        return SequenceGroup(spec, info, self.tokenizer, weights)
 
     def _checked_output(self, request: Request, output_ids: Sequence[int]) -> tuple[int, ...]:
         ids, info = token_id_tuple("output_ids", output_ids), self._info
@@ -457,47 +439,31 @@ class Engine(Backend):
         check_vocabulary("output_ids", max(ids, default=0), info.vocab_size)
         return ids
 
-    def _wait(self, groups: list[SequenceGroup]) -> list[list[Sample]]:
-        results = []
-        try:
-            self._start(groups)
+    def _wait(self, groups: list[SequenceGroup]) -> list[Sample]:
+        samples = []
+        with self.loop.running(groups):
             for group in groups:
                 assert isinstance(group.event, threading.Event)
                 while not group.event.wait(0.1):  # A signal that lands just before a wait does not end it.
                     pass
-                results.append(group.samples())
-        finally:  # After Ctrl-C, or if a request has failed.
-            self.loop.cancel(groups)
-        return results
+                samples += group.samples()
+        return samples
 
-    async def _await(self, groups: list[SequenceGroup]) -> list[list[Sample]]:
-        events, results = [group.attach_to_running_loop(streaming=False) for group in groups], []
-        try:
-            self._start(groups)
+    async def _await(self, groups: list[SequenceGroup]) -> list[Sample]:
+        events, samples = [group.attach_to_running_loop(streaming=False) for group in groups], []
+        with self.loop.running(groups):
             for group, event in zip(groups, events, strict=True):
                 await event.wait()
-                results.append(group.samples())
-        finally:
-            self.loop.cancel(groups)
-        return results
+                samples += group.samples()
+        return samples
 
     async def _command(self, command: Callable[[], Any], *, after_drain: bool = False) -> Any:
         return await asyncio.wrap_future(self.loop.post(command, after_drain=after_drain))
 
-    def _with_text(self, groups: list[SequenceGroup], results: list[list[Sample]]) -> list[Sample]:
-        pairs = zip(groups, results, strict=True)
-        return [
-            add_text(sample, self.tokenizer, group.request) for group, samples in pairs for sample in samples
-        ]
-
-
-def _memory_error_of(command: Callable[..., None], *arguments: Any) -> MemoryError | None:
-    """The error is returned, since to raise it would stop the engine thread."""
-    try:
-        command(*arguments)
-    except MemoryError as error:
-        return error
-    return None
+    def _with_text(self, groups: list[SequenceGroup], samples: list[Sample]) -> list[Sample]:
+        requests = [group.request for group in groups for _ in range(group.size)]
+        pairs = zip(samples, requests, strict=True)
+        return [add_text(sample, self.tokenizer, request) for sample, request in pairs]
 
 
 def _check_version(version: object) -> None:

@@ -40,15 +40,10 @@ class Weights:
 
 
 class SequenceGroup:
-    """A request's n samples. With `stepwise`, forced ids are fed one per step, as processors expect."""
+    """A request's n samples."""
 
     def __init__(
-        self,
-        spec: SamplingSpec,
-        info: BackendInfo,
-        tokenizer: Tokenizer | None,
-        stepwise: bool,
-        weights: Weights,
+        self, spec: SamplingSpec, info: BackendInfo, tokenizer: Tokenizer | None, weights: Weights
     ) -> None:
         self.spec, self.info, self.tokenizer, self.weights = spec, info, tokenizer, weights
         self.request = request = spec.request
@@ -68,7 +63,8 @@ class SequenceGroup:
             self.logits_from = min(params.prompt_logprobs_start, self.logits_from)
         self.last_prompt_output: Outputs | None = None  # The forks draw their first tokens from it.
         self.finished_outputs: deque[bytes] = deque(maxlen=16)  # Drafts for the other samples.
-        self.is_prefed = spec.is_scoring and not stepwise  # The forced ids are in `tokens` from the start.
+        # The forced ids are in `tokens` from the start, unless a processor expects one in each step.
+        self.is_prefed = spec.is_scoring and not info.logits_processors
         self.sequences: list[SampleSequence] = []
         self.parent = SampleSequence(self, self.size - 1, pending_forks=self.size - 1)
         if forced_ids and self.is_prefed:
@@ -115,12 +111,8 @@ class SampleSequence(Sequence):
 
     def __init__(self, group: SequenceGroup, index_in_group: int, pending_forks: int = 0) -> None:
         request = group.request
-        super().__init__(
-            group.parent.tokens if group.sequences else request.prompt_ids,
-            logits_from=group.logits_from,
-            pending_forks=pending_forks,
-            priority=request.priority,
-        )
+        tokens = group.parent.tokens if group.sequences else request.prompt_ids
+        super().__init__(tokens, group.logits_from, pending_forks, request.priority)
         self.group = group
         self.prompt_length = len(request.prompt_ids)
         self.output_length = 0

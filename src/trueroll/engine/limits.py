@@ -6,7 +6,7 @@ from typing import Self
 from trueroll.core import ModelError
 from trueroll.core.params import is_integer, refusal
 from trueroll.devices import Model
-from trueroll.engine.scheduling import PagePool, SlotPool, WindowPool
+from trueroll.engine.scheduling import PagePool, Pools, SlotPool, WindowPool
 from trueroll.engine.scheduling.pages import window_span
 
 # In a pool of the default size, the prefix cache takes new memory only up to this many tokens and states.
@@ -26,9 +26,7 @@ def check_sizes(**sizes: int | None) -> None:
 class Capacity:
     max_model_len: int
     flag: str | None  # The setting that would raise max_model_len. None at the model's own limit.
-    pages: PagePool
-    windows: WindowPool | None
-    slots: SlotPool | None
+    pools: Pools
 
     @classmethod
     def plan(
@@ -82,13 +80,9 @@ class Capacity:
             flag = f"--kv-cache-tokens (at most {affordable})" if budget < affordable else room.limit
         elif longest < model.config.max_position_embeddings:
             flag = f"--max-model-len (at most {model.config.max_position_embeddings})"
-        return cls(
-            max_model_len=min(longest, tokens),
-            flag=flag,
-            pages=PagePool(_pages(tokens, size), size, max_idle),
-            windows=windows,
-            slots=SlotPool(slots, _IDLE_STATES if on_use else None) if slots else None,
-        )
+        pages = PagePool(_pages(tokens, size), size, max_idle)
+        states = SlotPool(slots, _IDLE_STATES if on_use else None) if slots else None
+        return cls(min(longest, tokens), flag, Pools(pages, windows, states))
 
 
 def _pages(tokens: int, page_size: int) -> int:

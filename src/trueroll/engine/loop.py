@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from trueroll.control.labels import adapter_label
-from trueroll.core import BackendError, BackendStats, OverloadedError, PauseMode, TruerollError
+from trueroll.core import BackendError, BackendStats, Grammar, OverloadedError, PauseMode, TruerollError
 from trueroll.devices import Model
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights, WeightsLabel
 from trueroll.engine.step import ModelRunner, StepResult
 from trueroll.host.resources import out_of_memory_message
-from trueroll.sampling.grammar import Matcher
+from trueroll.sampling.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +29,8 @@ NO_WEIGHTS = "The engine's weights were discarded, as a sleep at level 2 does. U
 
 
 class EngineLoop:
-    def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self.scheduler = runner, runner.scheduler
+    def __init__(self, runner: ModelRunner, grammars: GrammarCompiler | None) -> None:
+        self.runner, self.scheduler, self._grammars = runner, runner.scheduler, grammars
         self.after_step: Callable[[], None] | None = None  # Called on this thread; to measure or to hold it.
         self.failure: str | None = None
         self.asleep: frozenset[str] = frozenset()  # The tags that have yet to wake. Until then nothing runs.
@@ -59,17 +59,25 @@ class EngineLoop:
     def call(self, command: Callable[..., Any], *arguments: Any, after_drain: bool = False) -> Any:
         return self.post(partial(command, *arguments), after_drain=after_drain).result()
 
-    def expect(self, groups: list[SequenceGroup]) -> None:
-        """From now on they are owed an answer and can be aborted, though a grammar may still be compiling."""
-        with self._open():
-            self._groups.update(dict.fromkeys(groups))
+    @contextmanager
+    def running(self, groups: list[SequenceGroup]) -> Iterator[None]:
+        """Start them in the same step, so that they share what prefix they have. Leaving aborts them."""
+        try:
+            with self._open():  # From now on they can be aborted, though a grammar may still be compiling.
+                self._groups.update(dict.fromkeys(groups))
+            ready = [group for group in groups if not group.request.params.grammar]
+            self.post(lambda: self._deferred.update({group: None for group in ready if group.unfinished}))
+            for group in groups:
+                if grammar := group.request.params.grammar:
+                    self._start_once_compiled(group, grammar)
+            yield
+        finally:  # After Ctrl-C, or if a request has failed.
+            self._cancel(groups)
 
-    def submit(self, groups: list[SequenceGroup]) -> None:
-        """After `expect`. They enter the same step, so that they share what prefix they have."""
-        self.post(lambda: self._deferred.update(dict.fromkeys(group for group in groups if group.unfinished)))
-
-    def submit_once_compiled(self, group: SequenceGroup, compiling: Future[Matcher]) -> None:
-        """After `expect`, in place of `submit`. A grammar that does not compile fails the group."""
+    def _start_once_compiled(self, group: SequenceGroup, grammar: Grammar) -> None:
+        """Returns at once. A grammar that does not compile fails the group."""
+        assert self._grammars
+        compiling = self._grammars.submit(grammar, group.request.prompt_ids[group.spec.output_start :])
 
         def admit() -> None:
             assert group.spec.constraints
@@ -82,7 +90,7 @@ class EngineLoop:
 
         self.post(lambda: self._after_grammar_work(group, compiling, admit))
 
-    def cancel(self, groups: Iterable[SequenceGroup]) -> None:
+    def _cancel(self, groups: Iterable[SequenceGroup]) -> None:
         """Nobody will read them any more, whether or not they have ended."""
         unfinished = []
         for group in groups:
@@ -348,7 +356,7 @@ class EngineLoop:
             try:
                 event_loop.call_soon_threadsafe(_set_events, groups)
             except RuntimeError:  # That loop is closed, so nobody is left to read.
-                self.cancel(groups)
+                self._cancel(groups)
 
 
 def _set_events(groups: list[SequenceGroup]) -> None:

@@ -23,7 +23,7 @@ from trueroll.devices.draws import Indices
 from trueroll.engine.drafts import add_drafts
 from trueroll.engine.group import SampleSequence, Weights, WeightsLabel
 from trueroll.engine.routing import RoutingPages
-from trueroll.engine.scheduling import Copy, Plan, Scheduler
+from trueroll.engine.scheduling import Copy, Plan, Pools, Scheduler
 from trueroll.sampling.drawing import DueDraws, draw_tokens, score_prompt
 from trueroll.sampling.plugins import Plugin
 
@@ -40,18 +40,17 @@ class ModelRunner:
 
     def __init__(
         self,
-        model: Model,
-        version: str,
+        base: Weights,
         scheduler: Scheduler[SampleSequence],
         plugins: list[Plugin],
         speculative_tokens: int,
         routing: RoutingPages | None,
     ) -> None:
         self.scheduler = scheduler
-        self.base = Weights(model, WeightsLabel(version, model.fingerprint))
+        self.base = base
         self.token_counts: Counter[str] = Counter()  # By their names in BackendStats.
         self._plugins, self._speculative_tokens = plugins, speculative_tokens
-        self._device, self._routing = model.device, routing
+        self._device, self._routing = base.model.device, routing
         self._cache: Cache | None = None
         self.take_cache()
 
@@ -67,14 +66,14 @@ class ModelRunner:
 
     def take_cache(self) -> Cache:
         if self._cache is None:
-            pools = self.scheduler.pool, self.scheduler.windows, self.scheduler.slots
-            self._cache = self._device.new_cache(self.model, *(pool.count if pool else 1 for pool in pools))
+            counts = [pool.count if pool else 1 for pool in self.scheduler.pools]
+            self._cache = self._device.new_cache(self.model, *counts)
         return self._cache
 
     def kv_tokens(self) -> tuple[int, int]:
         """In use, and in all. A token that only some layers hold counts for their share of the bytes."""
-        pool, model = self.scheduler.pool, self.model
-        windows = self.scheduler.windows or pool
+        pool, model = self.scheduler.pools.pages, self.model
+        windows = self.scheduler.pools.windows or pool
         share = model.window_bytes_per_token / (model.window_bytes_per_token + model.kv_bytes_per_token)
         used = pool.used + share * (windows.used - pool.used)
         total = pool.count + share * (windows.count - pool.count)
@@ -94,7 +93,7 @@ class ModelRunner:
         result = StepResult([], [])
         # Adapters are merged, so each needs a pass of its own. All run in every step, and none can starve.
         for weights, part in plan.split(attrgetter("group.weights")).items():
-            batch = _batch(part, self.scheduler)
+            batch = _batch(part, self.scheduler.pools)
             outputs = self._forward(weights.model, part, batch)
             drawn, finished_undrawn = self._draw(weights.model, part, batch, outputs)
             updated, finished = self._commit(weights.label, part, drawn, finished_undrawn)
@@ -210,7 +209,7 @@ class ModelRunner:
         return ~in_prompt
 
 
-def _batch(plan: _Plan, scheduler: Scheduler[SampleSequence]) -> Batch:
+def _batch(plan: _Plan, pools: Pools) -> Batch:
     starts, counts, outputs = (
         np.frombuffer(array("i", column), np.int32) for column in (plan.starts, plan.counts, plan.outputs)
     )
@@ -222,9 +221,9 @@ def _batch(plan: _Plan, scheduler: Scheduler[SampleSequence]) -> Batch:
             token_ids += sequence.tokens[start : start + count]
             token_ids.extend(plan.drafts.get(at, ()))
     pages, window_pages, slots = _padded([sequence.pages for sequence in plan.sequences]), None, None
-    if scheduler.windows:
+    if pools.windows:
         window_pages = _padded([sequence.window_pages for sequence in plan.sequences], pages.shape[1])
-    if scheduler.slots:
+    if pools.slots:
         slots = np.array([sequence.slot for sequence in plan.sequences], np.int32)
     return Batch(np.frombuffer(token_ids, np.int32), starts, counts, outputs, pages, window_pages, slots)
 

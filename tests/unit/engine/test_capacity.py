@@ -38,7 +38,7 @@ def test_any_plan_fits_its_memory_and_holds_its_longest_sequence():
         except (ModelError, RequestError):
             continue
         planned += 1
-        pages, windows, slots = capacity.pages, capacity.windows, capacity.slots
+        pages, windows, slots = capacity.pools
         needed = -(-capacity.max_model_len // PAGE)
         assert pages.count > needed > 0
         taken = (pages.count - 2) * PAGE * full  # Less the spare page, and the one that rounding adds.
@@ -61,7 +61,7 @@ def test_what_windows_free_lets_sequences_grow_longer():
 
 def test_states_take_at_most_half_of_scarce_memory():
     scarce = plan(10**7, full=1000, state=10**6)
-    assert (scarce.slots.count, scarce.max_model_len) == (5, 5000)
+    assert (scarce.pools.slots.count, scarce.max_model_len) == (5, 5000)
     with pytest.raises(RequestError, match=r"kv_cache_tokens is 8001.*8000"):
         plan(10**7, full=1000, state=10**6, tokens=8001)
     with pytest.raises(ModelError, match="no room"):

@@ -12,6 +12,7 @@ from contextlib import aclosing, suppress
 import pytest
 
 from tests.support.engines import Hold, all_bits, load_weights, prompt, seeded, settled, small_engine
+from tests.support.invariants import check_invariants
 from trueroll import Request, Sample
 from trueroll.core import BackendError, RequestError
 from trueroll.sampling.state import SampleState
@@ -197,7 +198,7 @@ def test_under_random_aborts_pauses_and_updates_every_sample_is_a_head_of_its_so
         tiny_model, kv_cache_tokens=320, max_num_seqs=6, max_num_batched_tokens=30, speculative_tokens=4
     ) as busy:
         results = asyncio.run(run(busy))
-        busy.loop.scheduler.check_invariants()
+        check_invariants(busy.loop.scheduler)
         assert busy.stats().kv_tokens_used == 0
     for request, samples in zip(requests, results, strict=True):
         solo = engine.generate(request)

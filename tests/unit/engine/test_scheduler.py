@@ -7,15 +7,18 @@ from itertools import groupby
 
 import pytest
 
-from trueroll.engine.scheduling import PagePool, Scheduler, Sequence, SlotPool, WindowPool
-from trueroll.engine.scheduling.pages import window_span
+from tests.support.invariants import check_invariants
+from trueroll.engine.scheduling import PagePool, Pools, Scheduler, Sequence, SlotPool, WindowPool
+from trueroll.engine.scheduling.pages import root_key, window_span
 
 PAGE = 4
 
 
 class Toy(Sequence):
-    def __init__(self, world, name, tokens, new, salt=None, **options):
-        super().__init__(tokens, cache_salt=salt, **options)
+    def __init__(self, world, name, tokens, new, salt=None, logits_from=None, pending_forks=0, priority=0):
+        logits_from = len(tokens) - 1 if logits_from is None else logits_from
+        super().__init__(tokens, logits_from, pending_forks, priority)
+        self.page_keys = [root_key(salt, "weights")]
         self.world, self.name, self.new, self.salt = world, name, new, salt
         self.prompt = list(tokens)
         self.scored = []
@@ -47,14 +50,14 @@ class World:
         window_pages=100,
         slots=0,
         max_idle_states=None,
-        **options,
+        prefix_caching=True,
     ):
         self.guesser, self.window = guesser, window
-        options["windows"] = WindowPool(window_pages, PAGE, max_idle, window=window) if window else None
-        options["slots"] = SlotPool(slots, max_idle_states) if slots else None
+        windows = WindowPool(window_pages, PAGE, max_idle, window=window) if window else None
+        states = SlotPool(slots, max_idle_states) if slots else None
         self.max_seqs, self.max_tokens = max_seqs, max_tokens
-        pool = PagePool(pages, PAGE, max_idle)
-        self.scheduler = Scheduler(pool, max_seqs=max_seqs, max_tokens=max_tokens, **options)
+        pools = Pools(PagePool(pages, PAGE, max_idle), windows, states)
+        self.scheduler = Scheduler(pools, max_seqs, max_tokens, prefix_caching)
         self.kv = {}  # By store, page and place.
         self.states = {}
         self.version = 0
@@ -121,7 +124,7 @@ class World:
             end, draft = start + count, drafts.get(toy, [])
             for place, value in self.places(toy, start, end, draft, looking_back=True):
                 assert self.kv[place][toy.has_stale_kv :] == value[toy.has_stale_kv :]
-            if self.scheduler.slots:
+            if self.scheduler.pools.slots:
                 self.advance_state(toy, start, end)
             self.fed.update((toy.name, position) for position in range(start, min(end, len(toy.prompt))))
             assert outputs <= count
@@ -137,12 +140,12 @@ class World:
                     self.done[toy.name, toy.order.index_in_group] = list(toy.tokens)
                     finished.append(toy)
         self.copy(self.scheduler.commit(plan, finished))
-        self.scheduler.check_invariants()
+        check_invariants(self.scheduler)
 
     def drain(self):
         for _ in range(20_000):
             if not self.scheduler.has_work():
-                assert self.scheduler.pool.used == 0
+                assert self.scheduler.pools.pages.used == 0
                 return
             self.step()
         pytest.fail("livelock")
@@ -192,7 +195,7 @@ def test_any_load_ends_with_each_sample_as_if_alone(seed):
             scheduler.invalidate(keep_running=rng.random() < 0.5)
         if rng.random() < 0.05:
             scheduler.clear_cache()
-        scheduler.check_invariants()
+        check_invariants(scheduler)
     world.drain()
     assert world.done == expected
     if not updates and not scheduler.preemptions:

@@ -1,18 +1,15 @@
 """What each sequence holds of the cache's three stores, and whether there is room for another.
 
-    pages          for all of its tokens, from its admission on. They also carry the prefix cache's keys and
-                   the routing, so a model without full attention has them too, at no cost.
-    window pages   for the chunk that it feeds and the window before that, and no others
-    a slot         for its linear-attention state
-
-A model has the last two only if it has such layers.
+pages          for all of its tokens, from its admission on. They also carry the prefix cache's keys and
+               the routing, so a model without full attention has them too, at no cost.
+window pages   for the chunk that it feeds and the window before that, and no others
+a slot         for its linear-attention state
 """
 
 from array import array
 from collections.abc import Collection
-from itertools import chain
 
-from trueroll.engine.scheduling.pages import PagePool, SlotPool, WindowPool
+from trueroll.engine.scheduling.pages import PagePool, Pools
 from trueroll.engine.scheduling.plan import Copy, Plan, S, Sequence
 from trueroll.engine.scheduling.prefixes import Hit, PrefixCache
 
@@ -20,12 +17,10 @@ _GIVEN_BACK = array("i", [0])  # In a window's table. Kernels mask it, but it mu
 
 
 class CacheManager:
-    def __init__(
-        self, pool: PagePool, windows: WindowPool | None, slots: SlotPool | None, prefix_caching: bool
-    ) -> None:
-        self.prefixes = PrefixCache(pool, windows, slots, prefix_caching)
-        self._pool, self._windows, self._slots = pool, windows, slots
-        self._size = pool.page_size
+    def __init__(self, pools: Pools, prefix_caching: bool) -> None:
+        self.prefixes = PrefixCache(pools, prefix_caching)
+        self._pool, self._windows, self._slots = pools
+        self._size = pools.pages.page_size
 
     def admit(self, sequence: Sequence, running: Collection[Sequence], copies: list[Copy]) -> bool:
         """Give it what it needs to start after its cached prefix, unless it has to wait."""
@@ -105,18 +100,6 @@ class CacheManager:
         sequence.pages, sequence.window_pages, sequence.slot = array("i"), array("i"), None
         sequence.num_computed = sequence.num_published = sequence.first_window_page = 0
         sequence.has_stale_kv = False
-
-    def check_invariants(self, sequences: Collection[Sequence]) -> None:
-        self._pool.check_invariants(chain.from_iterable(seq.pages for seq in sequences))
-        assert all(seq.num_computed <= len(seq.pages) * self._size for seq in sequences)
-        if windows := self._windows:
-            tables = (seq.window_pages[seq.first_window_page :] for seq in sequences)
-            windows.check_invariants(chain.from_iterable(tables))
-            for seq in sequences:
-                assert seq.first_window_page == windows.first_seen(seq.num_computed // self._size)
-        if self._slots:
-            self._slots.check_invariants(seq.slot for seq in sequences if seq.slot is not None)
-            assert all(bool(seq.pages) == (seq.slot is not None) for seq in sequences)
 
     def _can_admit(self, hit: Hit, num_new: int, running: Collection[Sequence]) -> bool:
         if not _has_room(self._pool, num_new + self._pool.count_idle(hit.pages), running):

@@ -1,12 +1,13 @@
 """Pools of KV pages, or of state slots. Each is in use, idle (unused but in the prefix cache) or free."""
 
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Reversible
 from hashlib import sha256
+from typing import NamedTuple
 
 
-def root_key(cache_salt: str | None, fingerprint: str = "") -> bytes:
+def root_key(cache_salt: str | None, fingerprint: str) -> bytes:
     """KV is shared only under one salt and one set of weights."""
     return sha256(b"root" + ascii((cache_salt, fingerprint)).encode()).digest()
 
@@ -86,14 +87,6 @@ class PagePool:
         self._page_of.clear()
         self._key_of.clear()
 
-    def check_invariants(self, in_tables: Iterable[int]) -> None:
-        """`in_tables` has each page once for every sequence that holds it."""
-        assert Counter(in_tables) == Counter(self._users)
-        assert sorted([*self._users, *self._idle, *self._free]) == list(range(self._touched))
-        assert self._touched <= self.count
-        assert {page: key for key, page in self._page_of.items()} == self._key_of
-        assert self._idle.keys() == self._key_of.keys() - self._users.keys()
-
 
 class SlotPool(PagePool):
     """States. `max_idle` counts beyond the most ever in use, as each of those may get a next turn."""
@@ -117,6 +110,14 @@ class WindowPool(PagePool):
     def first_seen(self, page: int) -> int:
         """The first of a sequence's pages that tokens from its page number `page` on attend to."""
         return max(page + 1 - self.span, 0)
+
+
+class Pools(NamedTuple):
+    """The cache's three stores. A model has the last two only if it has such layers."""
+
+    pages: PagePool
+    windows: WindowPool | None
+    slots: SlotPool | None
 
 
 def window_span(window: int, page_size: int) -> int:

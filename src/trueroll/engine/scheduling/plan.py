@@ -1,12 +1,11 @@
 """What the scheduler takes, and what it gives back."""
 
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Generic, Literal, NamedTuple, Self, TypeVar
-
-from trueroll.engine.scheduling.pages import root_key
 
 
 class Order(NamedTuple):
@@ -17,24 +16,16 @@ class Order(NamedTuple):
     index_in_group: int
 
 
-class Sequence:
+class Sequence(ABC):
     """One sample's tokens and pages."""
 
-    def __init__(
-        self,
-        tokens: Iterable[int],
-        *,
-        logits_from: int | None = None,
-        pending_forks: int = 0,
-        priority: int = 0,
-        cache_salt: str | None = None,
-    ) -> None:
+    def __init__(self, tokens: Iterable[int], logits_from: int, pending_forks: int, priority: int) -> None:
         self.tokens = array("i", tokens)
         self.num_computed = 0  # Tokens whose KV is in `pages`.
         self.num_cached: int | None = None  # Tokens that the prefix cache served at the first admission.
         # The first position whose logits are still needed. The prefix cache holds KV and no logits, so it
         # may serve only the positions before this one.
-        self.logits_from = len(self.tokens) - 1 if logits_from is None else logits_from
+        self.logits_from = logits_from
         self.pending_forks = pending_forks
         self.order = Order(priority, 0, pending_forks)
         self.pages = array("i")
@@ -43,14 +34,14 @@ class Sequence:
         self.first_window_page = 0
         self.slot: int | None = None  # Its linear-attention state, after `num_computed` tokens.
         self.resume_points: tuple[int, ...] = ()  # Page edges that later requests are likely to go on from.
-        self.page_keys = [root_key(cache_salt)]  # page_keys[i + 1] names page i.
+        self.page_keys: list[bytes] = []  # Its owner puts a root key first. page_keys[i + 1] names page i.
         self.num_published = 0  # Pages offered to the prefix cache so far.
         self.has_stale_kv = False  # Computed by earlier weights. It must never enter the prefix cache.
         self.blocked = False  # Keeps its pages and sits out steps: its next token cannot be drawn yet.
 
+    @abstractmethod
     def fork(self, index_in_group: int) -> Self:
         """A sequence with the same tokens. The scheduler gives it its order and pages."""
-        return type(self)(self.tokens)
 
 
 S = TypeVar("S", bound=Sequence)

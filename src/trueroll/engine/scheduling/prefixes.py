@@ -10,10 +10,10 @@ an earlier prompt. So a system prompt that many requests share is computed twice
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from trueroll.engine.scheduling.pages import PagePool, SlotPool, WindowPool, page_key
+from trueroll.engine.scheduling.pages import PagePool, Pools, page_key
 from trueroll.engine.scheduling.plan import Copy, Sequence
 
 
@@ -28,18 +28,12 @@ class Hit(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(
-        self, pool: PagePool, windows: WindowPool | None, slots: SlotPool | None, enabled: bool
-    ) -> None:
-        self._pool, self._windows, self._slots = pool, windows, slots
+    def __init__(self, pools: Pools, enabled: bool) -> None:
+        self._pool, self._windows, self._slots = pools
         self._enabled = enabled
-        self._size = pool.page_size
+        self._size = pools.pages.page_size
         # A shorter partial page is not worth a page of memory, unless a state is of no use without it.
-        self._shortest_partial = 1 if slots else max(pool.page_size // 4, 1)
-
-    def clear(self) -> None:
-        for pool in filter(None, (self._pool, self._windows, self._slots)):
-            pool.clear_cache()
+        self._shortest_partial = 1 if pools.slots else max(self._size // 4, 1)
 
     # Finding.
 
@@ -54,7 +48,7 @@ class PrefixCache:
         if not self._enabled:
             return miss, ()
         last_edge = sequence.logits_from // self._size
-        hit = next(self._hits(sequence, pages), miss)
+        hit = self._longest_hit(sequence, pages) or miss
         edges = {len(pages) * self._size, last_edge * self._size}
         return hit, tuple(sorted(edge for edge in edges if edge > hit.tokens))
 
@@ -67,14 +61,14 @@ class PrefixCache:
             for point in other.resume_points
         )
 
-    def _hits(self, sequence: Sequence, pages: "array[int]") -> Iterator[Hit]:
-        """The longest first."""
+    def _longest_hit(self, sequence: Sequence, pages: "array[int]") -> Hit | None:
         edge = len(pages) * self._size
         longest = min(edge + self._size - 1, sequence.logits_from)
         partial = range(longest, edge + self._shortest_partial - 1, -1)
         for tokens in (*partial, *range(edge, 0, -self._size)):
             if hit := self._hit(sequence, pages, tokens):
-                yield hit
+                return hit
+        return None
 
     def _hit(self, sequence: Sequence, pages: "array[int]", tokens: int) -> Hit | None:
         full, is_partial = divmod(tokens, self._size)

@@ -25,7 +25,7 @@ from operator import attrgetter
 from typing import Generic
 
 from trueroll.engine.scheduling.memory import CacheManager
-from trueroll.engine.scheduling.pages import PagePool, SlotPool, WindowPool
+from trueroll.engine.scheduling.pages import PagePool, Pools
 from trueroll.engine.scheduling.plan import Copy, Plan, S
 
 _order = attrgetter("order")
@@ -34,24 +34,15 @@ _order = attrgetter("order")
 class Scheduler(Generic[S]):
     """Each pool must hold what the longest sequence needs and one more, for a parent that waits to fork."""
 
-    def __init__(
-        self,
-        pool: PagePool,
-        *,
-        windows: WindowPool | None = None,
-        slots: SlotPool | None = None,
-        max_seqs: int,
-        max_tokens: int,
-        prefix_caching: bool = True,
-    ) -> None:
-        self.pool, self.windows, self.slots = pool, windows, slots
+    def __init__(self, pools: Pools, max_seqs: int, max_tokens: int, prefix_caching: bool) -> None:
+        self.pools = pools
         self.running: list[S] = []  # Both are sorted by order.
         self.waiting: list[S] = []  # Of these, only a parent whose prompt is computed holds pages.
         self.preemptions = 0
-        self._memory = CacheManager(pool, windows, slots, prefix_caching)
+        self._memory = CacheManager(pools, prefix_caching)
         self._max_running = min(max_seqs, max_tokens)  # So that every running sequence runs in every step.
         self._max_tokens = max_tokens
-        self._page_size = pool.page_size
+        self._page_size = pools.pages.page_size
         self._arrivals = count()
 
     def has_work(self) -> bool:
@@ -80,7 +71,7 @@ class Scheduler(Generic[S]):
 
     def speculate(self, plan: Plan[S], at: int, draft: "array[int]") -> int:
         """Let a decoding sequence also feed as much of `draft` as spare pages hold. Returns how much."""
-        assert not self.slots, "a state cannot take back a wrong guess"
+        assert not self.pools.slots, "a state cannot take back a wrong guess"
         draft = draft[: self._max_tokens - sum(plan.counts)]
         draft = draft[: self._memory.reserve_drafts(plan.sequences[at], len(draft), self.running)]
         if draft:
@@ -126,15 +117,8 @@ class Scheduler(Generic[S]):
             self.clear_cache()
 
     def clear_cache(self) -> None:
-        self._memory.prefixes.clear()
-
-    def check_invariants(self) -> None:
-        self._memory.check_invariants(self.running + self.waiting)
-        assert len(self.running) <= self._max_running
-        assert self.running == sorted(self.running, key=_order)
-        assert self.waiting == sorted(self.waiting, key=_order)
-        assert all(parent.num_computed == len(parent.tokens) for parent in self._waiting_parents())
-        assert all(seq.num_computed <= seq.logits_from for seq in self.running + self.waiting)
+        for pool in filter(None, self.pools):
+            pool.clear_cache()
 
     # The three parts of a plan.
 
@@ -142,10 +126,10 @@ class Scheduler(Generic[S]):
         """Give each running sequence the pages for its next token, preempting others if need be."""
         size = self._page_size
         for sequence in [seq for seq in self.running if len(seq.tokens) > len(seq.pages) * size]:
-            self._grow(sequence, self.pool, sequence.pages)
-        if self.windows:
+            self._grow(sequence, self.pools.pages, sequence.pages)
+        if windows := self.pools.windows:
             for sequence in [seq for seq in self.running if seq.num_computed == len(seq.window_pages) * size]:
-                self._grow(sequence, self.windows, sequence.window_pages)
+                self._grow(sequence, windows, sequence.window_pages)
 
     def _feed(self, plan: Plan[S], sequences: list[S], token_budget: int) -> None:
         """Each gets one token, and what is left of the budget goes to prefills, in order."""
