@@ -23,7 +23,7 @@ from trueroll.core import (
     SamplingParams,
     WeightSpan,
 )
-from trueroll.core.arithmetic import Arithmetic
+from trueroll.core.arithmetic import ARITHMETICS
 from trueroll.core.request import check_vocabulary
 from trueroll.devices.cpu import Kernels
 from trueroll.engine import Engine
@@ -58,7 +58,7 @@ class Span:
     def exact(self) -> bool:
         """Whether the row promises the very bits that this release computes."""
         turn = self.turn
-        known = Arithmetic.recorded(turn.dtype, turn.arithmetic) is not None
+        known = (turn.dtype, turn.arithmetic) in ARITHMETICS
         return turn.from_engine and known and not self.stale and turn.params is not None
 
     @property

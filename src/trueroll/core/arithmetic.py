@@ -1,12 +1,11 @@
 """Which bits a model computes. An Arithmetic travels with weights, KV caches and records."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from trueroll.core.params import refusal
 
 
-@dataclass(frozen=True)
-class Arithmetic:
+class Arithmetic(NamedTuple):
     """A released one never changes: stored rollouts name it, and verify only under it."""
 
     dtype: str  # As `--dtype` names it.
@@ -18,13 +17,6 @@ class Arithmetic:
             if arithmetic.dtype == dtype:
                 return arithmetic
         raise refusal("dtype", dtype, f"one of {', '.join(DTYPES)}")
-
-    @staticmethod
-    def recorded(dtype: str | None, version: int | None) -> "Arithmetic | None":
-        """What a record names, or None if this release does not compute it."""
-        return next(
-            (known for known in ARITHMETICS if (known.dtype, known.version) == (dtype, version)), None
-        )
 
 
 BFLOAT16 = Arithmetic("bfloat16", 1)

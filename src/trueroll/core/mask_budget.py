@@ -20,11 +20,6 @@ class MaskBudget:
         self.used = 0
         self._lock = threading.RLock()  # A finalizer may close an account while this thread holds it.
 
-    def allowance(self, account_bytes: int) -> int:
-        """How far an account of this size may take `used`."""
-        is_small = account_bytes <= self.limit // 256
-        return self.limit if is_small else self.limit - self.limit // 8
-
 
 class MaskAccount:
     """One request's part of a budget."""
@@ -37,7 +32,8 @@ class MaskAccount:
         budget = self._budget
         with budget._lock:
             account_bytes = self._nbytes + nbytes
-            allowance = budget.allowance(account_bytes)
+            is_small = account_bytes <= budget.limit // 256
+            allowance = budget.limit if is_small else budget.limit - budget.limit // 8
             if budget.used + nbytes <= allowance:
                 self._nbytes = account_bytes
                 budget.used += nbytes

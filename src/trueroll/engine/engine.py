@@ -119,9 +119,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
             else Tokenizer.load(model, chat_template, parse_control_tokens, trust_remote_code)
         )
         self._served = ServedWeights(loaded, weight_version, lora_modules or {})  # Before the cache is sized.
-        self._capacity = capacity = Capacity.plan(
-            loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens
-        )
+        capacity = Capacity.plan(loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens)
         routing = RoutingPages(loaded, capacity.pools.pages.count) if enable_return_routed_experts else None
         self.mask_budget = mask_budget(mask_memory_mb)
         vocab_size = loaded.config.vocab_size
@@ -407,7 +405,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     def _group(self, request: Request, forced_ids: Sequence[int] | None = None) -> SequenceGroup:
         info, params = self._info, request.params
         if forced_ids is None:
-            request.check_fits(info.vocab_size, info.max_model_len, self._capacity.flag)
+            request.check_fits(info.vocab_size, info.max_model_len, info.length_flag)
         weights = self._served[request.lora_name]
         if request.return_routed_experts and not info.returns_routed_experts:
             wanted = "false: this engine runs no mixture of experts"
@@ -434,7 +432,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     def _checked_output(self, request: Request, output_ids: Sequence[int]) -> tuple[int, ...]:
         ids, info = token_id_tuple("output_ids", output_ids), self._info
         if (length := len(request.prompt_ids) + len(ids)) > info.max_model_len:
-            raise ContextLengthError(length, info.max_model_len, self._capacity.flag)
+            raise ContextLengthError(length, info.max_model_len, info.length_flag)
         request.check_fits(info.vocab_size, length + 1)
         check_vocabulary("output_ids", max(ids, default=0), info.vocab_size)
         return ids

@@ -103,7 +103,7 @@ class EngineLoop:
 
     def close(self) -> None:
         with suppress(BackendError), self._open():
-            self.post(self._shut_down)
+            self.post(partial(self.abort, None))
             self.failure = "The engine is closed. Create a new Engine."
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -187,10 +187,6 @@ class EngineLoop:
             for sequence in filter(runs_on_them, self.scheduler.running + self.scheduler.waiting):
                 sequence.key_pages_by_weights()
 
-    def _shut_down(self) -> None:
-        self.abort(None)
-        raise _Closed
-
     # The thread.
 
     @property
@@ -200,10 +196,8 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             with np.errstate(over="ignore", invalid="ignore"):  # The sampler reports such rows.
-                while True:
+                while not self.failure or self._inbox:  # The last command of a closed engine aborts all.
                     self._step_or_wait()
-        except _Closed:
-            pass
         except BaseException as error:
             if message := out_of_memory_message(error):
                 failure = f"The engine has stopped. {message}"
@@ -224,7 +218,7 @@ class EngineLoop:
     def _step_or_wait(self) -> None:
         if self._inbox or self._after_drain:
             self._run_commands()
-        if self.runner.model.packed is None and not self._frozen and self.scheduler.has_work():
+        if self.runner.base.model.packed is None and not self._frozen and self.scheduler.has_work():
             self._end_where(lambda group: group.in_scheduler, refusal=NO_WEIGHTS)
             self._wake()
             return
@@ -238,7 +232,7 @@ class EngineLoop:
 
     def wait_for_command(self) -> None:
         with self._posted:
-            self._posted.wait_for(lambda: self._inbox)
+            self._posted.wait_for(lambda: self._inbox or self.failure)
 
     def _run_commands(self) -> None:
         """A command stays queued until it has run, so that its caller hears if the thread dies in it."""
@@ -362,7 +356,3 @@ class EngineLoop:
 def _set_events(groups: list[SequenceGroup]) -> None:
     for group in groups:
         group.event.set()
-
-
-class _Closed(Exception):
-    pass

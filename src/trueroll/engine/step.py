@@ -54,10 +54,6 @@ class ModelRunner:
         self._cache: Cache | None = None
         self.take_cache()
 
-    @property
-    def model(self) -> Model:
-        return self.base.model
-
     def release_cache(self) -> None:
         """The next step makes a new one, and computes again whatever KV it needs."""
         self.scheduler.invalidate()
@@ -67,12 +63,12 @@ class ModelRunner:
     def take_cache(self) -> Cache:
         if self._cache is None:
             counts = [pool.count if pool else 1 for pool in self.scheduler.pools]
-            self._cache = self._device.new_cache(self.model, *counts)
+            self._cache = self._device.new_cache(self.base.model, *counts)
         return self._cache
 
     def kv_tokens(self) -> tuple[int, int]:
         """In use, and in all. A token that only some layers hold counts for their share of the bytes."""
-        pool, model = self.scheduler.pools.pages, self.model
+        pool, model = self.scheduler.pools.pages, self.base.model
         windows = self.scheduler.pools.windows or pool
         share = model.window_bytes_per_token / (model.window_bytes_per_token + model.kv_bytes_per_token)
         used = pool.used + share * (windows.used - pool.used)

@@ -132,7 +132,7 @@ class ModelFiles:
             yield copy
 
     def _from_hub(self, filename: str) -> Path | None:
-        from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 
         try:
             cached = try_to_load_from_cache(self.name, filename)
@@ -141,12 +141,10 @@ class ModelFiles:
             if constants.HF_HUB_OFFLINE:
                 return None
             return Path(hf_hub_download(self.name, filename))
-        except errors.RemoteEntryNotFoundError:
-            return None
         except Exception as error:  # The client raises its HTTP library's errors as well as its own.
             cause = error.__cause__ or error
             status = getattr(getattr(cause, "response", None), "status_code", None)
-            if status == 404:  # A mirror's answer lacks the header by which the client knows a missing file.
+            if status == 404:  # By its status, since a mirror lacks the header that names a missing file.
                 return None
             reason = f"HTTP {status}" if status else str(cause).strip().partition("\n")[0]
             raise ModelError(

@@ -19,10 +19,7 @@ class Family(NamedTuple):
 
 
 def _llama(read: Reader) -> Architecture:
-    attention = read.attention(**read.biases())
-    if window := read.window():
-        read.unimplemented("sliding_window", window, "full attention for llama")
-    return read.stack(_windows_from(read, 0, attention, 0), read.mlp(bias=read.flag("mlp_bias")))
+    return read.stack(read.full(read.attention(**read.biases())), read.mlp(bias=read.flag("mlp_bias")))
 
 
 def _mistral(read: Reader) -> Architecture:

@@ -16,14 +16,14 @@ from trueroll.devices.draws import HostProcessor
 from trueroll.host.threads import describe
 from trueroll.sampling import vllm_compat
 from trueroll.sampling.processors import (
+    AdapterLogitsProcessor,
     BatchUpdate,
     Logits,
     LogitsProcessor,
     MoveDirectionality,
     OutputIds,
     ProcessorConfig,
-    RowAdapter,
-    write_back,
+    edit_in_place,
 )
 from trueroll.sampling.state import SampleState
 from trueroll.sampling.vllm_slots import SlotRunner, uses_slots
@@ -46,7 +46,7 @@ class Plugin:
         self.name = f"{cls.__module__}:{cls.__qualname__}"
         self._class, self._config, self._torch_device = cls, config, torch_device
         self._rows: list[SampleState] = []
-        self._native = issubclass(cls, LogitsProcessor)
+        self._native = issubclass(cls, LogitsProcessor) and not issubclass(cls, vllm_compat.LogitsProcessor)
         self._uses_slots = uses_slots(cls)
         self._directions = MoveDirectionality if self._native else vllm_compat.directions()
         try:
@@ -82,7 +82,8 @@ class Plugin:
 
     def for_draw(self) -> HostProcessor:
         """After `update`. A processor that is written per request is handed only its requests' rows."""
-        rows = sorted(self._processor.req_info) if type(self._processor).apply is RowAdapter.apply else None
+        is_per_request = type(self._processor).apply is AdapterLogitsProcessor.apply
+        rows = sorted(self._processor.req_info) if is_per_request else None
         draws = np.arange(len(self._rows)) if rows is None else np.array(rows, np.intp)
         apply = partial(self._apply, rows)
         return HostProcessor(draws, apply, self.argmax_invariant, not self._native, self._uses_slots)
@@ -93,7 +94,7 @@ class Plugin:
             if rows is not None:
                 self._processor.apply(dict(zip(rows, given, strict=True)))
             else:
-                write_back(self._processor.apply(given), given)
+                edit_in_place(self._processor.apply, given)
         except Exception as error:
             raise ProcessorError(self.name, error) from error
         finally:
@@ -161,12 +162,8 @@ def _find(given: Any) -> type:
     found = _import(given) if isinstance(given, str) else given
     if not isinstance(found, type):
         raise _refusal(given, "is not a class", "Give the class itself, or module:Class.")
-    if not hasattr(found, "apply"):
-        raise _refusal(given, "has no apply method", "Subclass trueroll.LogitsProcessor.")
-    if not (hasattr(found, "update_state") or uses_slots(found)):
-        raise _refusal(
-            given, "has neither update_state nor add_request", "Subclass trueroll.LogitsProcessor."
-        )
+    if not (hasattr(found, "apply") and (hasattr(found, "update_state") or uses_slots(found))):
+        raise _refusal(given, "lacks a processor's methods", "Subclass trueroll.LogitsProcessor.")
     return found
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -122,10 +123,12 @@ def _for_one_sample(output_ids: list[int], function: Callable[..., Any], *argume
         output_ids.error = error
 
 
-class RowAdapter(ABC):
-    """Runs one callable per sample. Shared by our adapter and the stand-in for vLLM's."""
+class AdapterLogitsProcessor(LogitsProcessor):
+    """A processor written per request: implement `new_req_logits_processor`."""
 
-    req_info: dict[int, "_BoundCallable"]
+    def __init__(self, config: ProcessorConfig) -> None:
+        super().__init__(config)
+        self.req_info: dict[int, partial[Any]] = {}  # By row. The last bound argument is the output ids.
 
     @abstractmethod
     def new_req_logits_processor(self, params: Any) -> Callable[..., Any] | None:
@@ -136,47 +139,28 @@ class RowAdapter(ABC):
         """
 
     def is_idle(self) -> bool:
-        return not self.req_info and type(self).apply is RowAdapter.apply
+        return not self.req_info and type(self).apply is AdapterLogitsProcessor.apply
 
     def update_state(self, batch_update: BatchUpdate | None) -> None:
         process_dict_updates(self.req_info, batch_update, self._new_state)
 
     def apply(self, logits: Any) -> Any:
         for row, bound in self.req_info.items():
-            _for_one_sample(bound.output_ids, bound, logits[row])
+            _for_one_sample(bound.args[-1], edit_in_place, bound, logits[row])
         return logits
 
-    def _new_state(
-        self, params: Any, prompt_ids: list[int], output_ids: list[int]
-    ) -> "_BoundCallable | None":
+    def _new_state(self, params: Any, prompt_ids: list[int], output_ids: list[int]) -> partial[Any] | None:
         if (function := self.new_req_logits_processor(params)) is None:
             return None
-        wants_prompt = len(inspect.signature(function).parameters) == 3
-        return _BoundCallable(function, (prompt_ids,) if wants_prompt else (), output_ids)
+        if len(inspect.signature(function).parameters) == 3:
+            return partial(function, prompt_ids, output_ids)
+        return partial(function, output_ids)
 
 
-@dataclass(frozen=True, eq=False)
-class _BoundCallable:
-    function: Callable[..., Any]
-    prompt: tuple[list[int], ...]
-    output_ids: list[int]
-
-    def __call__(self, row: Any) -> Any:
-        write_back(self.function(*self.prompt, self.output_ids, row), row)
-        return row
-
-
-def write_back(result: Any, given: Any) -> None:
+def edit_in_place(processor: Callable[[Any], Any], given: Any) -> None:
+    result = processor(given)
     if (shape := getattr(result, "shape", None)) != given.shape:
         found = type(result).__name__ if shape is None else f"shape {tuple(shape)}"
         raise TypeError(f"it returned {found}; it must return logits of shape {tuple(given.shape)}")
     if result is not given:
         given[:] = result
-
-
-class AdapterLogitsProcessor(RowAdapter, LogitsProcessor):
-    """A processor written per request: implement `new_req_logits_processor`."""
-
-    def __init__(self, config: ProcessorConfig) -> None:
-        super().__init__(config)
-        self.req_info = {}

@@ -18,7 +18,6 @@ preempted sample's state is built again, as in vLLM.
 import logging
 import math
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from importlib import import_module
@@ -28,13 +27,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from trueroll import core
-from trueroll.sampling.processors import (
-    BatchUpdate,
-    MoveDirectionality,
-    ProcessorConfig,
-    RowAdapter,
-    process_dict_updates,
-)
+from trueroll.sampling import processors
 from trueroll.sampling.vllm_slots import SlotProcessor
 
 _BATCH_UPDATE = "vllm.v1.sample.logits_processor"
@@ -58,34 +51,19 @@ class SamplingParams(SimpleNamespace):
         )
 
 
-class LogitsProcessor(ABC):
-    @classmethod  # noqa: B027 (optional)
-    def validate_params(cls, sampling_params: SamplingParams) -> None:
-        """Raise ValueError to refuse a request."""
+class LogitsProcessor(processors.LogitsProcessor):
+    """Its subclasses are made with vLLM's arguments, and get vLLM's params and torch's tensors."""
 
-    @abstractmethod
-    def is_argmax_invariant(self) -> bool: ...
-
-    @abstractmethod
-    def update_state(self, batch_update: BatchUpdate | None) -> None: ...
-
-    @abstractmethod
-    def apply(self, logits: Any) -> Any: ...
+    def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
+        pass
 
 
-class AdapterLogitsProcessor(RowAdapter, LogitsProcessor):
+class AdapterLogitsProcessor(LogitsProcessor, processors.AdapterLogitsProcessor):
     def __init__(self, vllm_config: Any, device: Any, is_pin_memory: bool) -> None:
         self.req_info = {}
 
 
-class _BuiltIn(AdapterLogitsProcessor):
-    """For subclasses of vLLM's built-ins: their effect, without their private attributes."""
-
-    def is_argmax_invariant(self) -> bool:
-        return False
-
-
-class LogitBiasLogitsProcessor(_BuiltIn):
+class LogitBiasLogitsProcessor(AdapterLogitsProcessor):
     def new_req_logits_processor(self, params: Any) -> Callable[..., Any] | None:
         def add_bias(output_ids: list[int], row: Any) -> Any:
             row[list(params.logit_bias)] += row.new_tensor(list(params.logit_bias.values()))
@@ -94,7 +72,7 @@ class LogitBiasLogitsProcessor(_BuiltIn):
         return add_bias if params.logit_bias else None
 
 
-class MinTokensLogitsProcessor(_BuiltIn):
+class MinTokensLogitsProcessor(AdapterLogitsProcessor):
     def new_req_logits_processor(self, params: Any) -> Callable[..., Any] | None:
         def hide_stops(output_ids: list[int], row: Any) -> Any:
             if len(output_ids) < params.min_tokens:
@@ -104,7 +82,7 @@ class MinTokensLogitsProcessor(_BuiltIn):
         return hide_stops if params.min_tokens else None
 
 
-class MinPLogitsProcessor(_BuiltIn):
+class MinPLogitsProcessor(AdapterLogitsProcessor):
     def is_argmax_invariant(self) -> bool:
         return True
 
@@ -119,8 +97,8 @@ def provide_vllm_modules() -> None:
     """Make the imports of a vLLM processor resolve. Modules that vLLM really has are kept."""
     interface = {
         "LogitsProcessor": LogitsProcessor,
-        "BatchUpdate": BatchUpdate,
-        "MoveDirectionality": MoveDirectionality,
+        "BatchUpdate": processors.BatchUpdate,
+        "MoveDirectionality": processors.MoveDirectionality,
         "AddedRequest": tuple,
         "MovedRequest": tuple,
         "RemovedRequest": int,
@@ -129,7 +107,7 @@ def provide_vllm_modules() -> None:
     builtin = {
         cls.__name__: cls for cls in (LogitBiasLogitsProcessor, MinTokensLogitsProcessor, MinPLogitsProcessor)
     }
-    helper = {"process_dict_updates": process_dict_updates}
+    helper = {"process_dict_updates": processors.process_dict_updates}
     slot: dict[str, Any] = {"LogitsProcessor": SlotProcessor}
     slot |= dict.fromkeys(("LogitsContext", "LogitsProcRequestState"), SimpleNamespace)
     modules: dict[str, Mapping[str, Any]] = {
@@ -165,10 +143,11 @@ def _provide(name: str, members: Mapping[str, Any]) -> Any:
 
 def directions() -> Any:
     """The enum that the processor imported: vLLM's own, where a vLLM that has it is installed."""
-    return getattr(sys.modules.get(f"{_BATCH_UPDATE}.interface"), "MoveDirectionality", MoveDirectionality)
+    interface = sys.modules.get(f"{_BATCH_UPDATE}.interface", processors)
+    return interface.MoveDirectionality
 
 
-def vllm_config(config: ProcessorConfig) -> SimpleNamespace:
+def vllm_config(config: processors.ProcessorConfig) -> SimpleNamespace:
     model_config = SimpleNamespace(
         model=config.model,
         tokenizer=config.model,

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from trueroll.sampling.processors import BatchUpdate, ProcessorConfig, process_dict_updates
+from trueroll.sampling.processors import BatchUpdate, LogitsProcessor, ProcessorConfig, process_dict_updates
 
 
 class SlotProcessor(ABC):
@@ -49,7 +49,7 @@ class _Sample:
     written: int = 0  # Of its tokens, into all_token_ids.
 
 
-class SlotRunner:
+class SlotRunner(LogitsProcessor):
     def __init__(self, cls: Any, config: ProcessorConfig, vllm_config: Any, torch: Any, device: Any) -> None:
         self._tensor = lambda values: torch.as_tensor(values, device=device)
         slots = config.max_num_seqs
@@ -70,9 +70,6 @@ class SlotRunner:
         self._processor = cls(vllm_config, self._state)
         self._rows: dict[int, _Sample] = {}
         self._holders: dict[int, _Sample | None] = dict.fromkeys(range(slots))  # The longest unused first.
-
-    def is_argmax_invariant(self) -> bool:
-        return False
 
     def is_idle(self) -> bool:
         return not any(sample.edited for sample in self._rows.values())

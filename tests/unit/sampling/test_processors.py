@@ -267,7 +267,7 @@ def test_an_entry_point_loads_when_named_and_is_logged(tiny_model, tmp_path, mon
         ("json:Thing", "cannot be imported.*Thing"),
         ("json:dumps", "is not a class"),
         ("unlisted", "no installed entry point"),
-        (dict, "has no apply method"),
+        (dict, "lacks a processor's methods"),
         (LogitsProcessor, "did not start"),
         (ThinkingBudget, "skip-tokenizer-init"),
     ],

@@ -1,7 +1,8 @@
 """A weight update that is put together from buckets, while the old weights serve."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,20 +15,17 @@ from trueroll.models.checkpoint import as_array, check_tensor
 Arrays = dict[str, NDArray[Any]]
 
 
-class StagedUpdate:
+class StagedUpdate(AbstractContextManager["StagedUpdate"]):
     """`add` each bucket, then `commit`. As a context manager it commits unless the block raises."""
 
     def __init__(self, apply: Callable[[Arrays], None]) -> None:
         self._apply = apply
         self._tensors: Arrays | None = {}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if error_type is None and self._tensors is not None:
             self.commit()
-        self.discard()
+        self._tensors = None
 
     def add(self, tensors: NamedTensors) -> None:
         """Each is copied to the host as it is yielded, so the sender may reuse its buffers."""
@@ -43,11 +41,8 @@ class StagedUpdate:
     def commit(self) -> None:
         """Swap in the whole model. If anything is missing or wrong, the old weights go on serving."""
         tensors = self._open()
-        self.discard()
-        self._apply(tensors)
-
-    def discard(self) -> None:
         self._tensors = None
+        self._apply(tensors)
 
     def _open(self) -> Arrays:
         if self._tensors is None:
