@@ -1,16 +1,15 @@
-"""A mixture of experts: the engine's kernels forward, and one expert at a time in torch backward."""
+"""A mixture of experts: the engine's kernels forward, and their definition in torch backward."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import silu
 
-from trueroll.devices.tensor_kernels import TensorKernels
+from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ExpertsSpec
-from trueroll.train.functions import Defined, matrices_of, unflatten
+from trueroll.train.functions import Defined, matrices_of
 
 
 def softmax_weights(logits: Tensor, ids: Tensor, renormalize: bool) -> Tensor:
@@ -43,50 +42,31 @@ def balancing_loss(router_logits: Sequence[Tensor], per_token: int) -> Tensor:
     return (loads * shares.mean(0)).sum() * experts
 
 
-class Experts(torch.autograd.Function):
-    """`flat` holds the Sources of gate_up_proj and down_proj. The experts' activations are not kept."""
+def mix(kernels: TensorKernels, x: Tensor, ids: Tensor, weights: Tensor, sources: list[Source]) -> Tensor:
+    """The weighted sum of each token's experts. `sources` are those of gate_up_proj and down_proj."""
+    gate_up_scale, down_scale = (source.scale for source in sources)
 
-    @staticmethod
-    def forward(
-        ctx: Any, kernels: TensorKernels, x: Tensor, ids: Tensor, weights: Tensor, *flat: Any
-    ) -> Tensor:
-        sources = unflatten(flat)
-        ctx.save_for_backward(x.to(kernels.backward_dtype), ids, weights, *matrices_of(sources))
-        ctx.scales = [source.scale for source in sources]
+    def kernel(x: Tensor, weights: Tensor, *_: Any) -> Tensor:
         return kernels.experts(x, ids, weights, *map(kernels.merged, sources))
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, ids, weights, *stacks = ctx.saved_tensors
-        wants = matrices_of(unflatten(ctx.needs_input_grad[4:]))
-        d_stacks = [torch.zeros_like(s) if wanted else None for s, wanted in zip(stacks, wants, strict=True)]
-        d_x, d_weights = torch.zeros_like(d_y), torch.zeros_like(weights)
-        # A choice is a place in the flattened ids.
-        by_expert = ids.flatten().argsort(stable=True).split(ids.flatten().bincount().tolist())
-        for expert, choices in enumerate(by_expert):
-            if not len(choices):
-                continue
-            tokens = choices // ids.shape[1]
-            rows, own_weights = x[tokens].requires_grad_(), weights.flatten()[choices].requires_grad_()
-            matrices: list[Any] = [
-                None if stack is None else stack[expert].detach().to(x.dtype).requires_grad_(wanted)
-                for stack, wanted in zip(stacks, wants, strict=True)
-            ]
-            with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
-                gate, up = _project(rows, matrices[:3], ctx.scales[0]).chunk(2, 1)
-                y = _project(silu(gate) * up, matrices[3:], ctx.scales[1])
-                (y * own_weights[:, None]).backward(d_y[tokens])
-            d_x[tokens] += rows.grad
-            d_weights.view(-1)[choices] = own_weights.grad
-            for d_stack, matrix in zip(d_stacks, matrices, strict=True):
-                if d_stack is not None:
-                    d_stack[expert] = matrix.grad
-        d_gate_up, d_down = ((d, None, d_a, d_b, None) for d, d_a, d_b in (d_stacks[:3], d_stacks[3:]))
-        return None, d_x, None, d_weights, *d_gate_up, *d_down
+    def definition(x: Tensor, weights: Tensor, *matrices: Any) -> Tensor:
+        choices = ids.flatten().argsort(stable=True)  # Places in the flattened ids, sorted by expert.
+        tokens, counts = choices // ids.shape[1], ids.flatten().bincount().tolist()
+        rows = x.index_select(0, tokens).to(kernels.backward_dtype)
+        gate, up = _project(rows, counts, matrices[:3], gate_up_scale).chunk(2, 1)
+        y = _project(silu(gate) * up, counts, matrices[3:], down_scale)
+        return torch.zeros_like(x).index_add(0, tokens, y * weights.flatten()[choices, None])
+
+    return Defined.apply(kernel, definition, x, weights, *matrices_of(sources))
 
 
-def _project(x: Tensor, matrices: list[Any], scale: float) -> Tensor:
+def _project(rows: Tensor, counts: list[int], matrices: Sequence[Any], scale: float) -> Tensor:
+    """The first `counts[0]` rows go through expert 0, and so on. `matrices` are the weight, a and b."""
+
+    def product(rows: Tensor, stack: Tensor) -> Tensor:
+        pairs = zip(rows.split(counts), stack, strict=False)
+        return torch.cat([own @ matrix.to(own.dtype).T for own, matrix in pairs if len(own)])
+
     weight, a, b = matrices
-    y: Tensor = x @ weight.T
-    return y if a is None else y + (x @ a.T * scale) @ b.T
+    y = product(rows, weight)
+    return y if a is None else y + product(product(rows, a) * scale, b)

@@ -4,16 +4,22 @@ Rounding has the gradient of the identity, so gradients reach the master weights
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, silu
 
 from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.train.head import add_product
+
+_ACTIVATIONS: dict[str, tuple[Any, Any]] = {
+    "silu": (silu, torch.ops.aten.silu_backward),
+    "gelu": (partial(gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
+}
 
 
 def unflatten(flat: Sequence[Any]) -> list[Source]:
@@ -26,11 +32,14 @@ def matrices_of(sources: list[Source]) -> list[Any]:
 
 
 class Defined(Function):
-    """The value of `kernel`, with the gradient of `definition`, which is the same function in torch."""
+    """The value of `kernel`, with the gradient of `definition`, which is the same function in torch.
+
+    Only the inputs are kept for the backward pass. An input may be None.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, kernel: Callable[..., Tensor], definition: Callable[..., Tensor], *inputs: Tensor
+        ctx: Any, kernel: Callable[..., Tensor], definition: Callable[..., Tensor], *inputs: Any
     ) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.definition = definition
@@ -39,30 +48,22 @@ class Defined(Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
-        with torch.enable_grad():
-            return None, None, *torch.autograd.grad(ctx.definition(*inputs), inputs, d_y)
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
+        inputs = [None if saved is None else saved.detach().requires_grad_(wanted) for saved, wanted in pairs]
+        with torch.enable_grad(), torch.autocast(d_y.device.type, enabled=False):
+            ctx.definition(*inputs).backward(d_y)
+        return None, None, *(None if tensor is None else tensor.grad for tensor in inputs)
 
 
-class Weight(Function):
-    """A weight, or some of its rows, with LoRA merged. With `rounded`, as the engine looks them up."""
+def merged(kernels: TensorKernels, source: Source) -> Tensor:
+    """The weight with its adapter, not yet rounded."""
 
-    @staticmethod
-    def forward(
-        ctx: Any, kernels: TensorKernels, weight: Tensor, a: Any, b: Any, scale: float, rounded: bool
-    ) -> Tensor:
-        ctx.save_for_backward(a, b)
-        ctx.scale = scale
-        merged = kernels.merged(Source(weight, None, a, b, scale))
-        return kernels.rounded(merged) if rounded else merged
+    def definition(weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return torch.addmm(weight.float(), b.float(), a.float(), alpha=source.scale)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        if a is None:
-            return None, d, None, None, None, None
-        return None, d, b.float().T @ d * ctx.scale, d @ a.float().T * ctx.scale, None, None
+    if source.a is None:
+        return source.weight
+    return Defined.apply(lambda *_: kernels.merged(source), definition, *matrices_of([source]))
 
 
 class Linear(Function):
@@ -99,6 +100,8 @@ class Linear(Function):
 
 
 class RmsNorm(Function):
+    """Written out, since autograd through torch's `rms_norm` takes several times as long on a CPU."""
+
     @staticmethod
     def forward(ctx: Any, kernels: TensorKernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
@@ -126,29 +129,7 @@ class Swiglu(Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[None, Tensor, None]:
         (x,) = ctx.saved_tensors
-        d_x = torch.empty_like(x)
-        (gate, up), (d_gate, d_up) = x.chunk(2, 1), d_x.chunk(2, 1)
-        if ctx.activation == "gelu":
-            torch.mul(d_y, gelu(gate, approximate="tanh"), out=d_up)
-            d_gate.copy_(torch.ops.aten.gelu_backward(d_y * up, gate, approximate="tanh"))
-            return None, d_x, None
-        sigmoid = gate.sigmoid()
-        silu = gate * sigmoid
-        torch.mul(d_y, silu, out=d_up)
-        slope = silu.lerp_(silu.new_ones(()), sigmoid)  # silu + sigmoid * (1 - silu)
-        torch.mul(slope.mul_(up), d_y, out=d_gate)
-        return None, d_x, None
-
-
-class LogSoftmax(Function):
-    @staticmethod
-    def forward(ctx: Any, kernels: TensorKernels, z: Tensor) -> Tensor:
-        logprobs = kernels.log_softmax(z)
-        ctx.save_for_backward(logprobs)
-        return logprobs
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d: Tensor) -> tuple[None, Tensor]:
-        (logprobs,) = ctx.saved_tensors
-        return None, d.addcmul(logprobs.exp(), d.sum(1, keepdim=True), value=-1)
+        gate, up = x.chunk(2, 1)
+        activation, activation_backward = _ACTIVATIONS[ctx.activation]
+        d_gate, d_up = activation_backward(d_y * up, gate), activation(gate).mul_(d_y)
+        return None, torch.cat([d_gate, d_up], 1), None

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from trueroll.core import RequestError
-from trueroll.devices.tensor_kernels import Product
+from trueroll.devices.tensor_kernels import Product, TensorKernels
 from trueroll.train.batch import RolloutBatch
 
 _CHUNK_MASK_IDS = 2**21
@@ -26,15 +26,19 @@ class Scores(NamedTuple):
     entropy: Tensor
 
 
-@dataclass(frozen=True)
-class HeadOps:
-    """torch's own, unless the exact policy puts the engine's kernels in its place."""
+class _TorchKernels:
+    """What the output layer needs of `TensorKernels`, for a model that does not run on the engine's."""
 
-    multiplier: Callable[[Tensor], Product] = lambda weight: weight.float().T.__rmatmul__
-    log_softmax: Callable[[Tensor], Tensor] = lambda z: z.log_softmax(-1)
-    transform: Callable[[Tensor], Tensor] = lambda logits: logits
-    backward_dtype: torch.dtype = torch.float32
-    chunk_tokens: int = 128
+    backward_dtype, head_tokens = torch.float32, 128
+
+    def multiplier(self, weight: Tensor) -> Product:
+        return weight.float().T.__rmatmul__
+
+    def log_softmax(self, z: Tensor) -> Tensor:
+        return z.log_softmax(-1)
+
+
+_TORCH = _TorchKernels()
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -62,32 +66,19 @@ def replay_hidden(
         raise RequestError(
             f"weight has shape {list(weight.shape)}; it must be [vocabulary, {hidden.shape[-1]}]."
         )
-    ops = HeadOps(transform=transform) if transform else HeadOps()
     batch = _beside("hidden", hidden, batch, len(weight))
-    return score(hidden.flatten(0, 1), sampled(batch) - 1, weight, bias, batch, ops)
+    return Head(batch, sampled(batch) - 1, _TORCH, transform).scores(hidden.flatten(0, 1), weight, bias)
 
 
 def replay_logits(logits: Tensor, batch: RolloutBatch) -> Scores:
     """The same, for a trainer that has the logits already: one row per entry of `input_ids`, unshifted."""
     batch = _beside("logits", logits, batch, logits.shape[-1])
-    return score(logits.flatten(0, 1), sampled(batch) - 1, None, None, batch, HeadOps())
+    return Head(batch, sampled(batch) - 1, _TORCH).scores(logits.flatten(0, 1), None)
 
 
 def sampled(batch: RolloutBatch) -> Tensor:
     """The flat positions of the tokens to score."""
     return batch.loss_mask.flatten().nonzero()[:, 0]
-
-
-def score(
-    inputs: Tensor,
-    sources: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    batch: RolloutBatch,
-    ops: HeadOps,
-) -> Scores:
-    """Row `sources[i]` of `inputs` predicts the i-th sampled token. With no `weight`, inputs are logits."""
-    return Scores(*_Head.apply(inputs, weight, bias, sources, batch, ops))
 
 
 def _beside(name: str, values: Tensor, batch: RolloutBatch, vocab_size: int) -> RolloutBatch:
@@ -104,8 +95,9 @@ def _beside(name: str, values: Tensor, batch: RolloutBatch, vocab_size: int) -> 
 class _Chunk:
     """Tokens whose masks are of like width. Its logits are [tokens, columns]."""
 
-    def __init__(self, batch: RolloutBatch, positions: Tensor, sources: Tensor, width: int) -> None:
-        self.batch, self.positions, self.sources = batch, positions, sources
+    def __init__(self, head: "Head", positions: Tensor, sources: Tensor, width: int) -> None:
+        self.batch = batch = head.batch
+        self.transform, self.positions, self.sources = head.transform, positions, sources
         self.columns: Tensor | slice = slice(None)
         self.ids: Tensor | None = None
         if width:
@@ -115,74 +107,75 @@ class _Chunk:
             self.ids = batch.mask_ids[entries.minimum(ends - 1)].long()
             self.columns, self.slots = self.ids.unique(return_inverse=True)
 
-    def scores(self, logits: Tensor, ops: HeadOps) -> Iterator[Tensor]:
+    def scores(self, logits: Tensor, log_softmax: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
         """The logprobs, and then the entropy, which a backward pass may not need."""
         edits, positions = self.batch._edits, self.positions
         chosen = self.batch.input_ids.flatten()[positions, None]
-        if self.ids is None:
-            logits = ops.transform(logits)
-            if edits:
-                ids = edits.touched[edits.touched < logits.shape[1]]
-                edited = edits.apply(logits[:, ids], ids.expand(len(logits), -1), positions)
-                logits = logits.index_copy(1, ids, edited)
-        else:
-            logits = ops.transform(logits.gather(1, self.slots))
+        logits = logits if self.ids is None else logits.gather(1, self.slots)
+        logits = self.transform(logits) if self.transform else logits
+        if self.ids is not None:
             logits = edits.apply(logits, self.ids, positions) if edits else logits
             logits = logits.masked_fill(self.padding, -torch.inf)
             chosen = (self.ids == chosen).byte().argmax(1, keepdim=True)  # The first: padding repeats an id.
-        logprobs = ops.log_softmax(logits / self.batch.temperatures.flatten()[positions, None])
+        elif edits:
+            ids = edits.touched[edits.touched < logits.shape[1]]
+            edited = edits.apply(logits[:, ids], ids.expand(len(logits), -1), positions)
+            logits = logits.index_copy(1, ids, edited)
+        logprobs = log_softmax(logits / self.batch.temperatures.flatten()[positions, None])
         yield logprobs.gather(1, chosen)[:, 0]
         yield -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)  # The clamp keeps 0 * -inf out.
 
 
-def _chunks(batch: RolloutBatch, sources: Tensor, most_tokens: int) -> Iterator[_Chunk]:
-    positions = sampled(batch)
-    ordered, order = batch.mask_offsets.diff()[positions].sort(descending=True, stable=True)
-    widths, start = ordered.tolist(), 0
-    masked = len(widths) - widths.count(0)
-    while start < len(widths):
-        width = widths[start]
-        count = min(most_tokens, max(1, _CHUNK_MASK_IDS // max(width, 1)))
-        end = min(start + count, masked if width else len(widths))
-        yield _Chunk(batch, positions[order[start:end]], sources[order[start:end]], width)
-        start = end
+@dataclass(frozen=True)
+class Head:
+    """The output layer, over one batch. Row `sources[i]` of its inputs predicts the i-th sampled token."""
+
+    batch: RolloutBatch
+    sources: Tensor
+    kernels: TensorKernels | _TorchKernels
+    transform: Callable[[Tensor], Tensor] | None = None
+
+    def scores(self, inputs: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Scores:
+        """With no `weight`, the inputs are logits."""
+        return Scores(*_Scoring.apply(inputs, weight, bias, self))
+
+    def logits(self, inputs: Tensor, weight: Any, bias: Any) -> Iterator[tuple[_Chunk, Tensor]]:
+        whole: Product | None = None
+        for chunk in self._chunks():
+            rows = inputs[chunk.sources].float()
+            if weight is None:
+                logits = rows[:, chunk.columns]
+            elif chunk.ids is None:
+                whole = whole or self.kernels.multiplier(weight)
+                logits = whole(rows)
+            else:
+                logits = self.kernels.multiplier(weight[chunk.columns])(rows)
+            yield chunk, logits if bias is None else logits + bias[chunk.columns]
+
+    def _chunks(self) -> Iterator[_Chunk]:
+        positions = sampled(self.batch)
+        ordered, order = self.batch.mask_offsets.diff()[positions].sort(descending=True, stable=True)
+        widths, start = ordered.tolist(), 0
+        masked = len(widths) - widths.count(0)
+        while start < len(widths):
+            width = widths[start]
+            count = min(self.kernels.head_tokens, max(1, _CHUNK_MASK_IDS // max(width, 1)))
+            end = min(start + count, masked if width else len(widths))
+            yield _Chunk(self, positions[order[start:end]], self.sources[order[start:end]], width)
+            start = end
 
 
-def _logits(
-    ctx: Any, inputs: Tensor, weight: Tensor | None, bias: Tensor | None
-) -> Iterator[tuple[_Chunk, Tensor]]:
-    whole: Product | None = None
-    for chunk in _chunks(ctx.batch, ctx.sources, ctx.ops.chunk_tokens):
-        rows = inputs[chunk.sources].float()
-        if weight is None:
-            logits = rows[:, chunk.columns]
-        elif chunk.ids is None:
-            whole = whole or ctx.ops.multiplier(weight)
-            logits = whole(rows)
-        else:
-            logits = ctx.ops.multiplier(weight[chunk.columns])(rows)
-        yield chunk, logits if bias is None else logits + bias[chunk.columns]
-
-
-class _Head(torch.autograd.Function):
+class _Scoring(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        sources: Tensor,
-        batch: RolloutBatch,
-        ops: HeadOps,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, inputs: Tensor, weight: Any, bias: Any, head: Head) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(inputs, weight, bias)
         ctx.set_materialize_grads(False)
-        ctx.sources, ctx.batch, ctx.ops = sources, batch, ops
-        logprobs, entropy = torch.zeros_like(batch.logprobs), torch.zeros_like(batch.logprobs)
+        ctx.head = head
+        logprobs, entropy = torch.zeros_like(head.batch.logprobs), torch.zeros_like(head.batch.logprobs)
         with torch.autocast(inputs.device.type, enabled=False):
-            for chunk, logits in _logits(ctx, inputs, weight, bias):
+            for chunk, logits in head.logits(inputs, weight, bias):
                 at = chunk.positions
-                logprobs.view(-1)[at], entropy.view(-1)[at] = chunk.scores(logits, ops)
+                logprobs.view(-1)[at], entropy.view(-1)[at] = chunk.scores(logits, head.kernels.log_softmax)
         return logprobs, entropy
 
     @staticmethod
@@ -194,11 +187,13 @@ class _Head(torch.autograd.Function):
             for tensor, needed in zip(saved, ctx.needs_input_grad, strict=False)
         )
         used = [(place, grad.flatten()) for place, grad in enumerate(grads) if grad is not None]
-        dtype = ctx.ops.backward_dtype
+        dtype = ctx.head.kernels.backward_dtype
         with torch.autocast(inputs.device.type, enabled=False):
-            for chunk, logits in _logits(ctx, inputs, weight, bias) if used else ():
+            for chunk, logits in ctx.head.logits(inputs, weight, bias) if used else ():
                 with torch.enable_grad():
-                    scores = [*islice(chunk.scores(logits.requires_grad_(), ctx.ops), used[-1][0] + 1)]
+                    scores = [
+                        *islice(chunk.scores(logits.requires_grad_(), _TORCH.log_softmax), used[-1][0] + 1)
+                    ]
                     total = sum((scores[place] * grad[chunk.positions]).sum() for place, grad in used)
                 (d,) = torch.autograd.grad(total, logits)
                 rows, columns = chunk.sources, chunk.columns
@@ -212,4 +207,4 @@ class _Head(torch.autograd.Function):
                     d_weight[columns] += d.T.to(dtype) @ inputs[rows].to(dtype)
                 if d_bias is not None:
                     d_bias[columns] += d.sum(0)
-        return d_inputs, d_weight, d_bias, None, None, None
+        return d_inputs, d_weight, d_bias, None

@@ -12,8 +12,8 @@ from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 from trueroll.train.attention import attend
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.delta import gated_delta
-from trueroll.train.experts import Experts, route
-from trueroll.train.functions import Defined, Linear, RmsNorm, Swiglu, Weight
+from trueroll.train.experts import mix, route
+from trueroll.train.functions import Defined, Linear, RmsNorm, Swiglu, merged
 from trueroll.train.head import sampled
 from trueroll.train.sequences import Causal, Sequences
 
@@ -41,7 +41,8 @@ class AutogradOps:
         weight, _, a, b, scale = self._sources[f"{table}.weight"]
         # As in transformers, looking up the padding id gives its row no gradient.
         rows = partial(nn.functional.embedding, self._token_ids, padding_idx=self._padding_id)
-        return Weight.apply(self._kernels, rows(weight), a, None if b is None else rows(b), scale, True)
+        source = Source(rows(weight), None, a, None if b is None else rows(b), scale)
+        return Defined.apply(self._kernels.rounded, Tensor.float, merged(self._kernels, source))
 
     def rms_norm(self, x: Tensor, norm: str) -> Tensor:
         return RmsNorm.apply(self._kernels, x, self._norm_weight(norm), self._config.rms_norm_eps)
@@ -83,7 +84,7 @@ class AutogradOps:
         bias = self._sources[f"{router}.{ROUTER_BIAS}"].weight if spec.sigmoid else None
         ids, weights = route(self._kernels, logits, spec, bias)
         gate_up, down = self._sources[f"{experts}.gate_up_proj"], self._sources[f"{experts}.down_proj"]
-        return Experts.apply(self._kernels, x, ids, weights, *gate_up, *down)
+        return mix(self._kernels, x, ids, weights, [gate_up, down])
 
     def outputs(self, x: Tensor) -> Tensor:
         return x[self._outputs]

@@ -1,7 +1,6 @@
 """The exact policy: the engine's model definition and kernels, on a transformers model's parameters."""
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,8 +19,8 @@ from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig, decoder
 from trueroll.models.weights import bias_of, output_layer
 from trueroll.train.batch import RolloutBatch
-from trueroll.train.functions import LogSoftmax, Weight
-from trueroll.train.head import HeadOps, Scores, score
+from trueroll.train.functions import merged
+from trueroll.train.head import Head, Scores
 from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps
 from trueroll.train.parameters import base_of, device_of, padding_id, sources_of, text_model
@@ -102,20 +101,13 @@ class ExactPolicy(nn.Module):
 
         hidden = decoder.forward(ops, config, run_layer)
         ops.router_logits = None  # A checkpointed layer routes again in the backward pass.
-        weight, _, a, b, scale = sources[f"{output_layer(config)}.weight"]
-        if a is not None:  # Not rounded yet: packing rounds it, and to round twice would change int16.
-            weight = Weight.apply(kernels, weight, a, b, scale, False)
-        head_ops = HeadOps(
-            kernels.multiplier,
-            partial(LogSoftmax.apply, kernels),
-            backward_dtype=kernels.backward_dtype,
-            chunk_tokens=kernels.head_tokens,
-        )
+        # Not rounded yet: packing rounds it, and to round twice would change int16.
+        weight = merged(kernels, sources[f"{output_layer(config)}.weight"])
         rows = torch.arange(len(hidden), device=device)
-        scores = score(hidden, rows, weight, None, batch, head_ops)
+        scores = Head(batch, rows, kernels).scores(hidden, weight)
         if whole_entropy and (len(batch.mask_ids) or batch._edits):
             unfiltered = replace(batch, mask_offsets=torch.zeros_like(batch.mask_offsets), _edits=None)
-            return scores._replace(entropy=score(hidden, rows, weight, None, unfiltered, head_ops).entropy)
+            return scores._replace(entropy=Head(unfiltered, rows, kernels).scores(hidden, weight).entropy)
         return scores
 
     def sync(self, engine: "Engine", *, version: str | None = None, running: PauseMode = "recompute") -> None:
