@@ -23,9 +23,9 @@ _NO_WINDOW = 2**31 - 1
 def rope_table(frequencies: tuple[float, ...], factor: float, positions: int, device: torch.device) -> Tensor:
     """For each position, the cosines and then the sines, as the C++ core computes them."""
     table = np.empty((positions, 2 * len(frequencies)), np.float32)
-    native.rope_table(frequencies, table)
+    native.rope_table(frequencies, table, factor)
     with torch.inference_mode(False):
-        return torch.from_numpy(table * np.float32(factor)).to(device)
+        return torch.from_numpy(table).to(device)
 
 
 def paged_attention(

@@ -1,6 +1,5 @@
 #include "attention.h"
 
-#include <climits>
 #include <cmath>
 #include <cstring>
 
@@ -33,11 +32,6 @@ Rope::Rope(std::vector<float> frequencies, float factor) : frequencies_(std::mov
 void Rope::turn(int position, float* y) const {
   for (int i = 0; i < pairs(); ++i) cos_sin(float(position) * frequencies_[i], y[i], y[pairs() + i]);
   for (int i = 0; i < 2 * pairs(); ++i) y[i] *= factor_;
-}
-
-void rope_table(const Rope& rope, Rows table) {
-  require(table.width == 2 * rope.pairs() && table.count <= kMaxPosition, "the table has the wrong shape");
-  for (int position = 0; position < table.count; ++position) rope.turn(position, table.row(position));
 }
 
 Cache::Cache(int pages, int layers, int heads, int dim, Dtype dtype)
@@ -188,36 +182,38 @@ void Attention::each_query(const Task& task, int head, int group, const Visit& v
   }
 }
 
+// visit(first row, row count, pages, first key, end key, the page that is read next, or null): the shared keys for all
+// rows, and then each span's own.
+template <class Visit>
+void Attention::each_stretch(const Task& task, int group, const Visit& visit) const {
+  const int shared = task.spans.size() > 1 ? task.shared : 0, shared_keys = shared * cache_.page_size;
+  if (shared) visit(0, task.tokens * group, task.spans[0].pages, 0, shared_keys, task.spans[0].pages + shared);
+  int row = 0;
+  for (const Span& span : task.spans) {
+    const int32_t* next = &span == &task.spans.back() ? nullptr : (&span)[1].pages + shared;
+    visit(row, span.count * group, span.pages, shared_keys, span.position + span.count, next);
+    row += span.count * group;
+  }
+}
+
 void Attention::attend_exactly(const AttentionLayer& layer, const Task& task, int head, Rows qkv, Rows y) const {
   thread_local const auto queries = std::make_unique<Queries>();
   Queries& q = *queries;
   const ExactSums& exact = context_.exact_sums;
   const int dim = cache_.dim, group = layer.heads / cache_.heads;
   const float scale = float(0x1.71547652b82fep0 / layer.score_divisor);  // Scores are in bits: log2(e).
-  auto first_seen = [&](int position) { return layer.window ? std::max(0, position + 1 - layer.window) : 0; };
-  // Rows [top, top + rows) take in pages [begin, end) of a table. `after` is the page that this thread reads next.
-  auto pass = [&](int top, int rows, const int32_t* pages, int begin, int end, int32_t after) {
-    for (int page = begin; page < end; ++page) {
-      const uint32_t* next = cache_.words(layer.index, head, page + 1 < end ? pages[page + 1] : after);
-      exact.attend(q, top, rows, dim, cache_.words(layer.index, head, pages[page]), page, next);
-    }
-  };
-
-  int earliest = INT_MAX;
   each_query(task, head, group, [&](int row, const Span& span, int token, int offset) {
-    const int position = span.position + token;
-    exact.set_query(qkv.row(span.row + token) + offset, dim, scale, first_seen(position), position + 1, q, row);
-    earliest = std::min(earliest, q.first[row]);
+    const int end = span.position + token + 1;
+    exact.set_query(qkv.row(span.row + token) + offset, dim, scale, layer.first_key(end), end, q, row);
   });
-  const int shared = task.spans.size() > 1 ? task.shared : 0;
-  pass(0, task.tokens * group, task.spans[0].pages, earliest / kExactPage, shared, task.spans[0].pages[shared]);
-  int top = 0;
-  for (const Span& span : task.spans) {
-    const Span& next = &span == &task.spans.back() ? span : (&span)[1];
-    pass(top, span.count * group, span.pages, std::max(shared, first_seen(span.position) / kExactPage),
-         parts_of(span.position + span.count, kExactPage), next.pages[shared]);
-    top += span.count * group;
-  }
+  each_stretch(task, group, [&](int top, int rows, const int32_t* pages, int begin, int end, const int32_t* next) {
+    const int first = std::max(begin, *std::min_element(q.first + top, q.first + top + rows));
+    for (int page = first / kExactPage; page * kExactPage < end; ++page) {
+      const int32_t following = (page + 1) * kExactPage < end ? pages[page + 1] : next ? *next : pages[page];
+      const uint32_t* ahead = cache_.words(layer.index, head, following);
+      exact.attend(q, top, rows, dim, cache_.words(layer.index, head, pages[page]), page, ahead);
+    }
+  });
   each_query(task, head, group, [&](int row, const Span& span, int token, int offset) {
     exact.get_output(q, row, dim, y.row(span.y_row + token) + offset);
   });
@@ -232,7 +228,6 @@ void Attention::attend_in_chains(const AttentionLayer& layer, const Task& task, 
   const Dtype dtype = cache_.dtype;
   const Product product = dtype == Dtype::kBfloat16 ? Product::kBf16 : Product::kWide;
   const int dim = cache_.dim, group = layer.heads / cache_.heads, rows = task.tokens * group;
-  const int shared = task.spans.size() > 1 ? task.shared * kChainPage : 0;  // Keys.
   const char* keys = cache_.keys(layer.index, head);
   int longest = 0;
   for (const Span& span : task.spans) longest = std::max(longest, span.position + span.count);
@@ -246,26 +241,14 @@ void Attention::attend_in_chains(const AttentionLayer& layer, const Task& task, 
   float* sums = local.sums.hold(rows * sum_stride);
   float* totals = local.totals.hold(rows);
 
-  // visit(first row, row count, pages, first key, end key, the pages that follow): the shared keys for all
-  // rows, and then each span's own.
-  auto each_stretch = [&](const auto& visit) {
-    if (shared) visit(0, rows, task.spans[0].pages, 0, shared, task.spans[0].pages);
-    int row = 0;
-    for (const Span& span : task.spans) {
-      const int32_t* next = &span == &task.spans.back() ? nullptr : (&span)[1].pages;
-      visit(row, span.count * group, span.pages, shared, span.position + span.count, next);
-      row += span.count * group;
-    }
-  };
-
   each_query(task, head, group, [&](int row, const Span& span, int token, int offset) {
     isa.to_operand(dtype, qkv.row(span.row + token) + offset, dim, queries.at(row), queries.stride);
   });
-  each_stretch([&](int top, int count, const int32_t* pages, int begin, int end, const int32_t* next) {
+  each_stretch(task, group, [&](int top, int count, const int32_t* pages, int begin, int end, const int32_t* next) {
     const int lines = parts_of(int(cache_.head_bytes / kLine), queries.blocks * parts_of(count, isa.tile_rows));
     for (int key = begin; key < end; key += kChainPage) {
       const int32_t* page = pages + key / kChainPage;
-      const int32_t* following = key + kChainPage < end ? page + 1 : next ? next + shared / kChainPage : page;
+      const int32_t* following = key + kChainPage < end ? page + 1 : next ? next : page;
       const char* ahead = keys + *following * cache_.page_bytes;
       each_tile(isa, count, [&](int first, int tile_rows) {
         isa.tile(product, tile_rows,
@@ -277,11 +260,11 @@ void Attention::attend_in_chains(const AttentionLayer& layer, const Task& task, 
   });
   const float scale = 1.f / float(layer.score_divisor);
   each_query(task, head, group, [&](int row, const Span& span, int token, int) {
-    const int end = span.position + token + 1, first = layer.window ? std::max(0, end - layer.window) : 0;
-    totals[row] = isa.softmax(dtype, scores + row * score_stride, first, end,
+    const int end = span.position + token + 1;
+    totals[row] = isa.softmax(dtype, scores + row * score_stride, layer.first_key(end), end,
                               parts_of(span.position + span.count, kBlock), scale, weights.at(row), weights.stride);
   });
-  each_stretch([&](int top, int count, const int32_t* pages, int begin, int end, const int32_t*) {
+  each_stretch(task, group, [&](int top, int count, const int32_t* pages, int begin, int end, const int32_t*) {
     for (int panel = 0; panel * kPanel < dim; ++panel) {
       each_tile(isa, count, [&](int first, int tile_rows) {
         isa.tile(product, tile_rows,

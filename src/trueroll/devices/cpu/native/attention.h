@@ -32,9 +32,6 @@ class Rope {
   float factor_;
 };
 
-// Row p becomes the turn of position p. Other devices look them up.
-void rope_table(const Rope&, Rows table);
-
 // The KV pages of some layers, or of none.
 class Cache {
  public:
@@ -64,6 +61,7 @@ struct AttentionLayer {
   double score_divisor;
   std::vector<float> query_norm, key_norm;  // Empty: no norm.
   float eps;
+  int first_key(int end) const { return window ? std::max(0, end - window) : 0; }  // Of the query at end - 1.
 };
 
 // One step's sequences, checked against the cache and cut into tasks. It serves every layer.
@@ -98,6 +96,8 @@ class Attention {
   void attend_exactly(const AttentionLayer&, const Task&, int head, Rows qkv, Rows y) const;
   template <class Visit>
   void each_query(const Task&, int head, int group, const Visit&) const;
+  template <class Visit>
+  void each_stretch(const Task&, int group, const Visit&) const;
 
   Context& context_;
   Cache& cache_;

@@ -38,11 +38,6 @@ Rows rows_of(const Array2& array) {
   return {const_cast<float*>(array.data()), length(array.shape(0)), length(array.shape(1))};
 }
 
-Rows same_shape(const Out& y, const In& x) {
-  require(y.shape(0) == x.shape(0) && y.shape(1) == x.shape(1), "the arrays' shapes differ");
-  return rows_of(y);
-}
-
 template <class AnyArray>
 auto copy_of(const AnyArray& array) {
   return std::vector(array.data(), array.data() + array.size());
@@ -137,11 +132,14 @@ NB_MODULE(_native, m) {
       .value("int16", Dtype::kInt16);
   nb::enum_<Activation>(m, "Activation").value("silu", Activation::kSilu).value("gelu", Activation::kGelu);
   m.def("page_size", &page_size);
-  m.def("rope_table", [](std::vector<float> frequencies, Out table, float factor) {
+  // Row p becomes the turn of position p. Other devices look them up.
+  m.def("rope_table", [](std::vector<float> frequencies, Out y, float factor) {
+    const Rope rope(frequencies, factor);
+    const Rows table = rows_of(y);
+    require(table.width == 2 * rope.pairs() && table.count <= kMaxPosition, "the table has the wrong shape");
     NoGil released;
-    rope_table(Rope(frequencies, factor), rows_of(table));
-  }, nb::arg(), kOut, nb::arg("factor") = 1.f);
-  m.attr("MAX_VOCABULARY") = kMaxVocabulary;
+    for (int position = 0; position < table.count; ++position) rope.turn(position, table.row(position));
+  }, nb::arg(), kOut, nb::arg());
   m.attr("DRAW_BYTES") = sizeof(Draw);
   m.def("available_isas", [] {
     std::vector<std::string> names;
@@ -163,7 +161,6 @@ NB_MODULE(_native, m) {
 
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<int, int, int, int, Dtype>())
-      .def_ro("pages", &Cache::pages)
       .def_ro("page_bytes", &Cache::page_bytes)
       .def("copy_page", &Cache::copy_page);
 
@@ -247,7 +244,7 @@ NB_MODULE(_native, m) {
       .def("sample", &draw)
       .def("log_softmax", [](Context& self, In logits, Out y) {
         NoGil released;
-        log_softmax(self, rows_of(logits), same_shape(y, logits));
+        log_softmax(self, rows_of(logits), rows_of(y));
       }, nb::arg(), kOut)
       .def("top_ids", [](Context& self, In values, Array<int32_t, 2> ids) {
         require(ids.shape(0) == values.shape(0), "the arrays' shapes differ");

@@ -233,6 +233,7 @@ std::vector<Drawn> sample(Context& context, Rows logits, const std::vector<Draw>
 
 void log_softmax(Context& context, Rows logits, Rows y) {
   check_width(logits);
+  require(y.count == logits.count && y.width == logits.width, "the output has the wrong shape");
   context.each_row(Dtype::kFloat32, logits.count, logits.width, [&](int index) {
     Distribution& row = this_thread;
     const double log_total = row.open(context.isa, logits.row(index), logits.width, 1, 0) ? log_mass(row.total_mass()) : NAN;
