@@ -67,7 +67,7 @@ def recur(sequences, count):
     """Qwen3-Next's."""
     spec = DeltaSpec(key_heads=16, value_heads=32, key_dim=128, value_dim=128, conv_size=4)
     layout = layout_of(ModelConfig.from_dict(tiny_config()), sequences, count, 0)
-    weights = delta.DeltaWeights(empty(spec.conv_width, 1, 4), empty(32), empty(32), empty(128))
+    weights = empty(spec.conv_width, 1, 4), empty(32), empty(32), empty(128)
     x = empty(sequences * count, spec.conv_width + spec.output_width + 64)
     delta.cached_delta(x, layout, *States([spec], 9, NOWHERE).layers, spec, weights, 1e-6)
 

@@ -13,7 +13,7 @@ from tests.support.arrays import normal
 from tests.support.tiny import tiny_config
 from trueroll.devices import Batch
 from trueroll.devices.cuda.cache import States
-from trueroll.devices.cuda.delta import DeltaWeights, cached_delta, gated_delta
+from trueroll.devices.cuda.delta import cached_delta, gated_delta
 from trueroll.devices.cuda.layout import Layout, lay_out
 from trueroll.models import DeltaSpec, ModelConfig
 
@@ -49,7 +49,7 @@ def test_whole_sequences(put, sizes):
 def test_steps_go_on_from_a_slot_under_a_gpus_tiles(device, put, gpus, value_dim):
     spec = spec_of(1, 2, 4, value_dim, 4)
     x, weights = inputs(spec, 10)
-    whole, held = wanted(x, spec, weights), DeltaWeights(*map(put, weights))
+    whole, held = wanted(x, spec, weights), [*map(put, weights)]
     states = States([spec], 2, device.torch_device)
     for tensor in states.layers[0]:
         tensor.fill_(np.nan)  # What a faulty sequence leaves in a slot.

@@ -105,7 +105,7 @@ class Device(ABC):
 
     def keep(self, outputs: Outputs, row: int) -> Outputs:
         """A copy of one row, to draw from in a later step."""
-        return outputs[[row]]
+        return self.join([outputs[row : row + 1]])
 
     def join(self, parts: list[Outputs]) -> Outputs:
         return self.sampler.xp.concat(parts)

@@ -11,13 +11,13 @@ from trueroll.devices.draws import HostKernels, Report
 
 
 class RankQuery(NamedTuple):
-    """Asks for the alternatives to a draw's token, in a row of logits."""
+    """A draw's token, scored in a row of logits. It asks for the token's alternatives."""
 
     row: int
     temperature: float
     token_id: int
     value: float  # The token's, as reported.
-    normaliser: Sequence[float]
+    normaliser: Sequence[float]  # The row's peak and log_total. Without them, values stay as they are.
     report: Report
 
 
@@ -27,21 +27,16 @@ class RankedRow(NamedTuple):
     values: NDArray[np.float32]
     vocab_size: int
     ids: NDArray[np.int32] | None = None  # Ascending. None: the whole vocabulary. Other ids are at -inf.
-    normaliser: Sequence[float] = ()  # The draw's peak and log_total. Without them, values stay as they are.
+    normaliser: Sequence[float] = ()  # As in RankQuery.
     # Of the chosen and named ids, if a device has counted them. `ids` then need only hold those and the top.
     ranks: Mapping[int, int] | None = None
 
-    def alternatives(self, kernels: HostKernels, chosen: int, value: float, report: Report) -> Alternatives:
-        """`value` is the chosen id's, as reported. Ids at -inf are never on top."""
-        if self.ranks:
-            rank = self.ranks[chosen]
-        elif self.ids is None:
-            rank = self._rank(self.values[chosen])
-        else:
-            rank = self.vocab_size if value == -np.inf else self._rank(value)
+    def alternatives(self, kernels: HostKernels, query: RankQuery) -> Alternatives:
+        """Ids at -inf are never on top."""
+        chosen, report = self._candidate(query.token_id)._replace(logprob=query.value), query.report
         count = len(self.values) if report.top_count == -1 else min(report.top_count or 0, len(self.values))
         named = tuple(map(self._candidate, report.named_ids))
-        return Alternatives(Candidate(chosen, value, rank), self._top(kernels, count) if count else (), named)
+        return Alternatives(chosen, self._top(kernels, count) if count else (), named)
 
     def _reported(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
         if not self.normaliser:

@@ -9,9 +9,9 @@
 Every step treats each row by itself, so a row's bits do not depend on its batch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,12 +34,6 @@ from trueroll.devices.edits import Array, LogitEdits
 from trueroll.devices.ranking import RankedRow, RankQuery
 
 _MASK_IDS_PER_CALL = 2**23  # The kernel returns masks as ids, and each may hold the whole vocabulary.
-
-
-class _Score(NamedTuple):
-    ok: bool  # Whether the row is finite.
-    value: float  # The token's logprob or logit.
-    normaliser: Sequence[float]  # What turns the row's other logits into logprobs; see RankedRow.
 
 
 class Sampler:
@@ -76,7 +70,7 @@ class Sampler:
             values = self.download(logits[query.row])
             values = values if query.temperature == 1 else values / query.temperature
             ranked = RankedRow(values, len(values), None, query.normaliser)
-            found.append(ranked.alternatives(self.kernels, query.token_id, query.value, query.report))
+            found.append(ranked.alternatives(self.kernels, query))
         return found
 
     def buffer(self, name: str, rows: int, vocab_size: int) -> Array:
@@ -163,61 +157,55 @@ class Sampler:
                 answers[draw].redrawn_id = token_id
 
         for mode in {report.mode for report in asked.values()}:
-            members = [draw for draw, report in asked.items() if report.mode == mode]
-            # The tokens that were drawn, to be scored in this mode's distribution.
-            chosen = np.zeros(len(members), DRAW)
-            chosen["row"], chosen["forced"] = settings["row"][members], sampled.tokens[members]
-            chosen["top_p"] = chosen["temperature"] = 1
-            if not mode.startswith("raw"):
-                temperatures = settings["temperature"][members]
-                chosen["temperature"] = np.where(temperatures == 0, 1, temperatures)
+            members = {draw: report for draw, report in asked.items() if report.mode == mode}
             source = raw if mode.startswith("raw") else logits
-            scores = self._score(mode, source, chosen, sampled, members)
             unmasked: dict[int, RankQuery] = {}
-            for draw, score, (row, token_id, temperature) in zip(
-                members, scores, chosen[["row", "forced", "temperature"]].tolist(), strict=True
-            ):
-                if not score.ok:
-                    continue
-                report, answer = asked[draw], answers[draw]
-                answer.logprob = score.value
+            for draw, query in self._score(mode, source, settings, members, sampled):
                 mask = slice(sampled.mask_offsets[draw], sampled.mask_offsets[draw + 1])
-                if report.mask_logprobs:
-                    answer.mask_logprobs = sampled.mask_logprobs[mask].tobytes()
-                if report.alternatives:
-                    ids, vocab_size = sampled.mask_ids[mask], source.shape[1]
-                    if mode == "processed_logprobs" and len(ids):
-                        ranked = RankedRow(sampled.mask_logprobs[mask], vocab_size, ids)
-                    elif mode == "processed_logits" and len(ids):
-                        ranked = RankedRow(
-                            self.download(source[row][self.upload(ids)]) / temperature, vocab_size, ids
-                        )
-                    else:
-                        unmasked[draw] = RankQuery(
-                            row, temperature, token_id, score.value, score.normaliser, report
-                        )
-                        continue
-                    answer.alternatives = ranked.alternatives(self.kernels, token_id, score.value, report)
+                answer, ids, values = answers[draw], sampled.mask_ids[mask], sampled.mask_logprobs[mask]
+                answer.logprob = query.value
+                if query.report.mask_logprobs:
+                    answer.mask_logprobs = values.tobytes()
+                if not query.report.alternatives:
+                    continue
+                if mode.startswith("processed") and len(ids):
+                    if mode == "processed_logits":
+                        values = self.download(source[query.row][self.upload(ids)]) / query.temperature
+                    ranked = RankedRow(values, source.shape[1], ids)
+                    answer.alternatives = ranked.alternatives(self.kernels, query)
+                else:
+                    unmasked[draw] = query
             if unmasked:
                 for draw, alternatives in zip(unmasked, self.rank(source, [*unmasked.values()]), strict=True):
                     answers[draw].alternatives = alternatives
         return answers
 
     def _score(
-        self, mode: LogprobsMode, logits: Array, chosen: Any, sampled: Sampled, members: list[int]
-    ) -> list[_Score]:
-        if mode.endswith("_logits"):
+        self, mode: LogprobsMode, logits: Array, settings: Any, reports: dict[int, Report], sampled: Sampled
+    ) -> Iterator[tuple[int, RankQuery]]:
+        """Each draw's token in this mode's distribution. A draw is left out if that is not finite."""
+        draws, chosen = list(reports), np.zeros(len(reports), DRAW)
+        chosen["row"], chosen["forced"] = settings["row"][draws], sampled.tokens[draws]
+        chosen["top_p"] = chosen["temperature"] = 1
+        if not mode.startswith("raw"):
+            temperatures = settings["temperature"][draws]
+            chosen["temperature"] = np.where(temperatures == 0, 1, temperatures)
+
+        scored, places = sampled, draws
+        if mode in ("raw_logprobs", "unfiltered_logprobs"):
+            scored, places = self.sample(logits, chosen), list(range(len(draws)))
+        values, is_logit = scored.logprobs[places], mode.endswith("_logits")
+        if is_logit:
             values = self.download(logits[self.upload(chosen["row"]), self.upload(chosen["forced"])])
             values = values / chosen["temperature"]
-            if mode == "processed_logits":
-                values[sampled.logprobs[members] == -np.inf] = -np.inf  # A forced id outside the mask.
-            return [_Score(True, value, ()) for value in values.tolist()]
-        if mode != "processed_logprobs":
-            sampled, members = self.sample(logits, chosen), list(range(len(chosen)))
-        normalisers = zip(sampled.peak[members].tolist(), sampled.log_total[members].tolist(), strict=True)
-        return list(
-            map(_Score, sampled.ok[members].tolist(), sampled.logprobs[members].tolist(), normalisers)
-        )
+        if mode == "processed_logits":
+            values[sampled.logprobs[draws] == -np.inf] = -np.inf  # A forced id outside the mask.
+        tokens = chosen[["row", "temperature", "forced"]].tolist()
+        for draw, place, token, value in zip(draws, places, tokens, values.tolist(), strict=True):
+            if scored.ok[place]:
+                row, temperature, token_id = token
+                normaliser = () if is_logit else (scored.peak.item(place), scored.log_total.item(place))
+                yield draw, RankQuery(row, temperature, token_id, value, normaliser, reports[draw])
 
 
 def _packed_masks(sampled: Sampled) -> list[PackedRow]:

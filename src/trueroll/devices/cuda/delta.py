@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,25 +15,17 @@ from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, recurren
 from trueroll.models import DeltaSpec, ModelConfig
 
 
-class DeltaWeights(NamedTuple):
-    """In float32, with a checkpoint's shapes."""
-
-    conv: Tensor
-    a_log: Tensor
-    dt_bias: Tensor
-    norm: Tensor
-
-
 def cached_delta(
-    x: Tensor, layout: Layout, state: LayerState, spec: DeltaSpec, weights: DeltaWeights, eps: float
+    x: Tensor, layout: Layout, state: LayerState, spec: DeltaSpec, weights: Sequence[Tensor], eps: float
 ) -> Tensor:
     """A row of x is a token's q, k, v, z, b and a. Each sequence's slot moves on by its tokens."""
+    conv, a_log, dt_bias, norm = weights
     gpu, (tokens, width), heads = gpu_of(x.device), x.shape, spec.value_heads
     assert (tokens, width) == (layout.shape.tokens, spec.conv_width + spec.output_width + 2 * heads)
-    qkv = _convolved(x, layout, state.recent, spec, weights.conv)
+    qkv = _convolved(x, layout, state.recent, spec, conv)
 
     decays, betas, span = x.new_empty((tokens, heads)), x.new_empty((tokens, heads)), power_of_two(heads)
-    arguments = x, weights.a_log, weights.dt_bias, decays, betas, tokens
+    arguments = x, a_log, dt_bias, decays, betas, tokens
     launch_rows(kernels.gates, tokens, span, *arguments, WIDTH=width, HEADS=heads, SPAN=span)
 
     outputs, tile = x.new_empty((tokens, spec.output_width)), recurrence_tile(gpu, spec.output_width)
@@ -53,7 +44,7 @@ def cached_delta(
     launch_rows(
         kernels.gate_heads,
         *(tokens * heads, span),
-        *(x, outputs, weights.norm, y, tokens, float(eps)),
+        *(x, outputs, norm, y, tokens, float(eps)),
         WIDTH=width,
         CONV=spec.conv_width,
         HEADS=heads,
@@ -86,8 +77,7 @@ def _convolved(x: Tensor, layout: Layout, recent: Tensor, spec: DeltaSpec, conv:
 def gated_delta(
     x: Tensor, lengths: Sequence[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
 ) -> Tensor:
-    """Over whole sequences that lie end to end. `weights` are the fields of `DeltaWeights`."""
+    """Over whole sequences that lie end to end. `weights` are conv1d's, A_log, dt_bias and the norm's."""
     layout = whole_sequences(lengths, config, x.device)
     (state,) = States([spec], len(lengths), x.device).layers
-    vectors = DeltaWeights(*map(floats, weights))
-    return cached_delta(floats(x), layout, state, spec, vectors, config.rms_norm_eps)
+    return cached_delta(floats(x), layout, state, spec, [*map(floats, weights)], config.rms_norm_eps)

@@ -126,9 +126,6 @@ class CudaDevice(Device):
         with self._working("drawing tokens"):
             return super().draw(model, outputs, batch)
 
-    def keep(self, outputs: Tensor, row: int) -> Tensor:
-        return outputs[row : row + 1].clone()
-
     @contextmanager
     def _working(self, task: str) -> Iterator[None]:
         """A tensor that was made in a caller's inference mode could not be written by the engine's thread."""

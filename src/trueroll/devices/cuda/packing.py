@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from trueroll.devices.cuda import ops
-from trueroll.devices.cuda.delta import DeltaWeights
 from trueroll.devices.cuda.launch import host_tensor
 from trueroll.devices.packing import Checks, Names, Packer
 from trueroll.models import ModelConfig
@@ -20,7 +19,7 @@ from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 class Weights(NamedTuple):
     matrices: dict[tuple[str, ...], ops.Matrix]  # By the modules that each stacks.
     norms: dict[str, Tensor]
-    deltas: dict[str, DeltaWeights]
+    deltas: dict[str, list[Tensor]]
     experts: dict[str, tuple[ops.Matrix, ops.Matrix, Tensor | None]]  # gate_up, down, and the router's bias.
 
 
@@ -52,8 +51,7 @@ class CudaPacker(Packer):
             self.rms_norm(None, norm)
 
     def gated_delta(self, x: None, layer: int, module: str) -> None:
-        vectors = (self.vector(f"{module}.{name}") for name in DELTA_WEIGHTS)
-        self.weights.deltas[module] = DeltaWeights(*vectors)
+        self.weights.deltas[module] = [self.vector(f"{module}.{name}") for name in DELTA_WEIGHTS]
 
     def experts(self, x: None, layer: int, router: str, experts: str) -> None:
         self.linear(None, router)

@@ -100,7 +100,7 @@ class CudaSampler(Sampler):
                 counted = dict(zip(own_ids[count:].tolist(), own_ranks.tolist(), strict=True))
                 distinct, at = np.unique(own_ids, return_index=True)
                 ranked = RankedRow(bits[at].view(np.float32), vocab_size, distinct, query.normaliser, counted)
-                found.append(ranked.alternatives(self.kernels, query.token_id, query.value, query.report))
+                found.append(ranked.alternatives(self.kernels, query))
             else:
                 found += super().rank(logits, [query])
         return found
