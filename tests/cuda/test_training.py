@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from tests.support.engines import prompt, small_engine
 from tests.support.families import family_folder
 from tests.support.tiny import write_tiny_model
-from tests.support.training import SETTINGS, load, same_bits
+from tests.support.training import SETTINGS, load, policies_on, same_bits
 from trueroll.core import RequestError
 from trueroll.train import ExactPolicy, GRPOTrainer, RolloutBatch
 
@@ -26,6 +26,11 @@ PARAMS = [replace(SETTINGS[name], max_tokens=5) for name in ("penalties", "whole
 
 def rollouts(engine):
     return RolloutBatch.from_samples(engine.generate([prompt(66), prompt(3)], PARAMS), PARAMS)
+
+
+def gpu_policy(model, device, dtype=None):
+    with policies_on("cuda"):
+        return ExactPolicy(model.to(device.torch_device), dtype, threads=1)
 
 
 def gradients(policy, scores):
@@ -51,7 +56,7 @@ def test_a_step_keeps_the_cpu_engines_bits(tmp_path, device, tuning):
         batch = rollouts(engine)
         wanted = gradients(on_cpu, on_cpu(batch))
 
-        policy = ExactPolicy(model.to(device.torch_device), threads=1, device="cuda")
+        policy = gpu_policy(model, device)
         scores = policy(batch)
         assert same_bits(scores.logprobs, batch.logprobs)
         # bfloat16's unit roundoff is 2^-8, and a pass amplifies it. A missing term gives errors near 1.
@@ -74,7 +79,7 @@ def test_experts_states_and_gates_keep_the_cpu_engines_bits(device):
     with small_engine(folder, dtype="int16") as engine:
         batch = RolloutBatch.from_samples(engine.generate([prompt(4), prompt(1)], PARAMS), PARAMS)
     wanted = gradients(on_cpu, on_cpu(batch))
-    policy = ExactPolicy(model.to(device.torch_device), threads=1, device="cuda")
+    policy = gpu_policy(model, device)
     scores = policy(batch)
     assert same_bits(scores.logprobs, batch.logprobs)
     found = gradients(policy, scores)
@@ -99,7 +104,7 @@ def test_releasing_the_kv_leaves_no_reference_to_it(tiny_model, device, monkeypa
 
 def test_other_dtypes_are_refused(tiny_model, device):
     with pytest.raises(RequestError, match="int16 for a model on a GPU"):
-        ExactPolicy(load(tiny_model).to(device.torch_device), "bfloat16", device="cuda")
+        gpu_policy(load(tiny_model), device, "bfloat16")
 
 
 @pytest.mark.slow
@@ -115,7 +120,7 @@ def test_trl_shares_the_gpu_with_an_engine_that_gives_up_its_kv(tmp_path, device
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     on_host = device.torch_device.type == "cpu"
     args = trl.GRPOConfig(tmp_path, use_cpu=on_host, max_steps=1, learning_rate=1e-2, **settings, **quiet)
-    with small_engine(folder, device="cuda", kv_cache_tokens=256) as engine:
+    with small_engine(folder, device="cuda", kv_cache_tokens=256) as engine, policies_on("cuda"):
         releases, release_kv = [], engine.release_kv
         monkeypatch.setattr(engine, "release_kv", lambda: releases.append(release_kv()))
         data = Dataset.from_dict({"prompt": ["Hi"]})

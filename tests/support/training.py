@@ -1,6 +1,7 @@
 """What the trainer's tests share."""
 
 from dataclasses import replace
+from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.engines import device_for
 from tests.support.versions import skip_if_redefined
 from trueroll import Engine, SamplingParams
+from trueroll.devices.choice import open_device
 from trueroll.train import ExactPolicy, replay_hidden
 
 NUCLEUS = SamplingParams(top_k=50, top_p=0.9, temperature=0.8, max_tokens=12, seed=1, ignore_eos=True)
@@ -39,11 +41,17 @@ def load(folder, dtype=torch.float32, **options):
     return model
 
 
+def policies_on(device):
+    """Under Triton's interpreter a GPU's tensors stay on the host, so a policy must be told."""
+    return mock.patch("trueroll.train.policy.open_device", lambda _, kernels: open_device(device, kernels))
+
+
 def placed_policy(model, dtype, threads=1):
-    """On pytest's --device. Under the interpreter, its tensors stay on the host."""
+    """On pytest's --device."""
     device = device_for(dtype)
     model = model.to(device) if torch.cuda.is_available() else model
-    return ExactPolicy(model, dtype, threads=threads, device=device)
+    with policies_on(device):
+        return ExactPolicy(model, dtype, threads=threads)
 
 
 def stock_scores(model, batch):

@@ -39,20 +39,13 @@ class ExactPolicy(nn.Module):
 
     It has no parameters but those of `model`, a causal LM from transformers or a PeftModel with LoRA.
     Trainable parameters are converted to float32 in place, whatever the `dtype`, which defaults to `int16`.
-    It runs where the model is. `device` is for Triton's interpreter, whose `cuda` works on host tensors.
+    It runs where the model is.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        dtype: str | None = None,
-        *,
-        threads: int | None = None,
-        device: str | None = None,
-    ) -> None:
+    def __init__(self, model: nn.Module, dtype: str | None = None, *, threads: int | None = None) -> None:
         super().__init__()
         config, sources = self._inspect(model)
-        self._host_kernels, self._device_name = Kernels(threads), device
+        self._host_kernels = Kernels(threads)
         self._arithmetic = config.arithmetic(dtype)
         self._kernels = self._open(device_of(sources))
         check_heads(config, self._arithmetic)
@@ -153,9 +146,7 @@ class ExactPolicy(nn.Module):
         return config, sources_of(base, config)
 
     def _open(self, model_device: torch.device) -> TensorKernels:
-        device = open_device(self._device_name or str(model_device), self._host_kernels)
-        if torch.device(device.torch_device) != model_device:
-            raise refusal("device", self._device_name, f"left out, as the model is on {model_device}")
+        device = open_device(str(model_device), self._host_kernels)
         if device.name == "cpu":
             return CpuKernels(self._host_kernels, self._arithmetic)
         if (dtype := self._arithmetic.dtype) != INT16.dtype:

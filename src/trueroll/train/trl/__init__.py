@@ -1,1 +1,8 @@
 """TRL's trainers on the engine and the exact policy."""
+
+from trueroll.core import MissingExtraError
+
+try:
+    import trl  # noqa: F401
+except ModuleNotFoundError:
+    raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None

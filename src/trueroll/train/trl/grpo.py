@@ -17,9 +17,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import trl
+from accelerate.utils import broadcast_object_list
 from torch import Tensor
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel
+from trl.models.utils import _ForwardRedirection
 
 from trueroll.core import (
     DataError,
@@ -40,12 +43,6 @@ from trueroll.train.policy import ExactPolicy
 from trueroll.train.trl.generation_kwargs import sampling_settings
 from trueroll.train.trl.ranks import Ranks
 from trueroll.train.trl.remote import RemoteEngine
-
-try:
-    import trl
-    from trl.models.utils import _ForwardRedirection
-except ModuleNotFoundError:
-    raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None
 
 _TRL_RELEASE = "1.21"  # The methods overridden here are private to TRL.
 _TICKETS = "trueroll_tickets"
@@ -87,7 +84,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             bound.arguments["args"].use_vllm = False
         super().__init__(*bound.args[1:], **bound.kwargs)
         self._check_data_parallel()
-        self._ranks = Ranks(self.accelerator.process_index, self.accelerator.num_processes)
+        self._ranks = Ranks(self.accelerator.process_index)
         self.sampling_params = params = self._sampling_params(use_vllm)
         name = self.model.config.name_or_path
         if engine is None and not name:
@@ -97,9 +94,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         needs_text = bool(params.stop or params.grammar or self.rollout_func)
         # FSDP moves the model only when training starts.
         device = self.accelerator.device if self.is_fsdp_enabled else self.model.device
-        options: dict[str, Any] = {"threads": engine.kernels.threads} if engine else {}
-        if engine and _is_on_gpu(engine, self.model.device):
-            options["device"] = engine.model.device.name
+        threads = engine.kernels.threads if engine else None
         self.engine: Engine | RemoteEngine
         if use_server:
             url = config.vllm_server_base_url or f"http://{config.vllm_server_host}:{config.vllm_server_port}"
@@ -109,10 +104,11 @@ class GRPOTrainer(trl.GRPOTrainer):
             dtype = self.engine.dtype
         elif dtype is None and engine:
             dtype = engine.model.dtype
-        self.policy = ExactPolicy(self.model, dtype, **options)
+        self.policy = ExactPolicy(self.model, dtype, threads=threads)
         self._reference = None
         if self.ref_model is not None:  # Frozen, so that the policy leaves its weights as narrow as they are.
-            self._reference = ExactPolicy(self.ref_model.requires_grad_(False), self.policy.dtype, **options)
+            self.ref_model.requires_grad_(False)
+            self._reference = ExactPolicy(self.ref_model, self.policy.dtype, threads=threads)
         if not use_server:
             self.engine = engine or Engine(
                 name,
@@ -225,7 +221,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         weights = self.policy.merged_weights()  # On every rank, as it gathers shards.
         self.accelerator.wait_for_everyone()
         label = self.engine.update_weights(weights, str(step)) if self.accelerator.is_main_process else None
-        self._synced = step, self._ranks.from_first(label)
+        self._synced = step, broadcast_object_list([label])[0]
 
     def _together(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._ranks.together(self._step_seeds()):
@@ -243,8 +239,10 @@ class GRPOTrainer(trl.GRPOTrainer):
             *before, tickets, extra, images = super()._generate(prompts)
         finally:
             self.rollout_func = rollout_func
-        if isinstance(self.engine, Engine) and _is_on_gpu(self.engine, self.policy.device):
-            self.engine.release_kv()
+        if isinstance(self.engine, Engine):
+            device = self.engine.model.device
+            if device.name != "cpu" and device.torch_device == self.policy.device:
+                self.engine.release_kv()
         if self.rollout_func is not None:
             if _TICKETS not in extra or self.tools:
                 raise RequestError(
@@ -320,11 +318,6 @@ def _through_ddp(model: Any, forward: Callable[[], Any]) -> Any:
     if isinstance(model, DistributedDataParallel) and torch.is_grad_enabled():
         return _ForwardRedirection()(model, model.module, forward)
     return forward()
-
-
-def _is_on_gpu(engine: Engine, gpu: torch.device) -> bool:
-    device = engine.model.device
-    return device.name != "cpu" and device.torch_device == gpu
 
 
 def _check_unedited(input_ids: Tensor, tickets: Tensor, last_turns: Sequence[Sample]) -> None:

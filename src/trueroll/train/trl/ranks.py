@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch.distributed as dist
+from accelerate.utils import gather_object
 
 
 class GroupPart(NamedTuple):
@@ -19,8 +19,8 @@ class GroupPart(NamedTuple):
 
 
 class Ranks:
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size, self._together = rank, size, False
+    def __init__(self, rank: int) -> None:
+        self._rank, self._together = rank, False
 
     @contextmanager
     def together(self, seeds: np.random.Generator) -> Iterator[None]:
@@ -28,27 +28,18 @@ class Ranks:
         if self._together:  # Nested: the outer block waits for the other ranks.
             yield
             return
-        self._together = self._size > 1
+        self._together = True
         try:
             yield
-            while self._together and (asked := self._gather(None)) != [None] * self._size:
+            while (asked := gather_object([None])) != [None] * len(asked):
                 self._own_parts(asked, self._rank, seeds)  # Keeps this rank's seeds in step.
         finally:
             self._together = False
 
     def split(self, prompts: Sequence[Any], seeds: np.random.Generator) -> list[GroupPart]:
         if self._together:
-            return self._own_parts(self._gather(list(prompts)), self._rank, seeds)
+            return self._own_parts(gather_object([list(prompts)]), self._rank, seeds)
         return self._own_parts([prompts], 0, seeds)
-
-    def from_first(self, value: Any) -> Any:
-        """The first rank's value. All ranks call it, and wait for each other."""
-        return self._gather(value)[0] if self._size > 1 else value
-
-    def _gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self._size
-        dist.all_gather_object(values, value)
-        return values
 
     @staticmethod
     def _own_parts(asked: Sequence[Any], rank: int, seeds: np.random.Generator) -> list[GroupPart]:
