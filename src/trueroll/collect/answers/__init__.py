@@ -38,4 +38,4 @@ def matches(reply: str, gold: str, prompt: str) -> bool:
         return chosen_letter(statement) == gold.strip("()")
     if kind == "yes/no":
         return truth(statement) == TRUTH[gold.lower()]
-    return states_text(statement, gold)
+    return states_text(statement, gold, prompt)

@@ -11,6 +11,7 @@ _A_OR_I = re.compile(r"(?:^A|\bI) (?!(?:is|and|or|because|since)\b)(?=[a-z])")
 _LETTER = re.compile(r"(?<![\w'°-])[A-J](?![\w'+#-])|(?<=\()[a-j](?=\))|^[a-j](?=[).]|$)")
 _OPTION = re.compile(r"\W*([A-J])[.):] (?!.*(?:\b[A-J][.):] |(?:\bor|\band|,) \(?[A-J]\b))")
 _CONCLUSION = re.compile(r"\W*(?:so|therefore|thus|hence)\b", re.IGNORECASE)
+_LONG_WORD = re.compile(r"\w{4,}")
 _NAME = r"(?:[A-Z]\w*(?: [A-Z]\w*){0,4}|\w+(?=[,;/]| and |\W*$))"
 _LIST = re.compile(rf"\b{_NAME}(?:(?:,? and |[,;] |/)(?:the )?{_NAME})+")
 
@@ -50,12 +51,21 @@ def states_symbols(sentence: str, gold: str) -> bool:
     return re.fullmatch(rf"(?:.*\bis)?[ \"'`*$]*{symbols}[\"'`*$.]*", sentence) is not None
 
 
-def states_text(statement: Statement, gold: str) -> bool:
+def _answering_sentence(statement: Statement, prompt: str) -> str:
+    """A bare opening, or else the sentence that most repeats the question. The gold answer has no say."""
+    sentences = _answering_sentences(statement)
+    if len(sentences[0].split()) <= 3:
+        return sentences[0]
+    asked = set(_LONG_WORD.findall(prompt.lower()))
+    return max(sentences, key=lambda sentence: len(asked.intersection(_LONG_WORD.findall(sentence.lower()))))
+
+
+def states_text(statement: Statement, gold: str, prompt: str) -> bool:
     """Nothing tells a name from the words around it, so only the sentence that answers is searched."""
     if " ".join(statement.sentences).removesuffix(".") == gold:
         return True
     # The answer may hold a comma, an "or" or a "not" of its own, so one name stands in for it.
-    sentence = whole_words(gold).sub("GOLD_", _answering_sentences(statement)[0])
+    sentence = whole_words(gold).sub("GOLD_", _answering_sentence(statement, prompt))
     sentence = re.sub(r"\"|\B'|'\B", "", sentence)
     sentence = sentence.replace(", or GOLD_,", "")  # "Fe, or iron, is iron" makes one guess.
     claim = asserted(sentence).rpartition(" but ")[2].partition(", which ")[0]
