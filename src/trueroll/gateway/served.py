@@ -34,16 +34,16 @@ class ServedModel:
         eos = files.stated_eos_ids()
         if tokenizer and tokenizer.eos_token_id is not None:
             eos.add(tokenizer.eos_token_id)
-        positions = config.get("max_position_embeddings")
-        is_moe = is_integer(config.get("num_hidden_layers")) and is_integer(config.get("num_experts_per_tok"))
+        integers = {key: value for key, value in config.items() if is_integer(value)}
+        num_layers, num_experts = integers.get("num_hidden_layers", 0), integers.get("num_experts_per_tok")
         return cls(
             name=model,
             vocab_size=config["vocab_size"],
             eos_token_ids=tuple(sorted(eos)),
-            max_model_len=positions if is_integer(positions) else None,
+            max_model_len=integers.get("max_position_embeddings"),
             tokenizer=tokenizer,
-            routing_shape=(config["num_hidden_layers"], config["num_experts_per_tok"]) if is_moe else None,
-            num_layers=config["num_hidden_layers"] if is_integer(config.get("num_hidden_layers")) else 0,
+            routing_shape=(num_layers, num_experts) if num_layers and num_experts else None,
+            num_layers=num_layers,
             num_outer_tensors=3 if config.get("tie_word_embeddings") is False else 2,
         )
 
@@ -59,14 +59,11 @@ def _from_transformers(files: ModelFiles, trust_remote_code: bool) -> dict[str, 
             )
         text_config = config.get_text_config(decoder=True)
     except Exception as error:  # Each config class checks its own fields.
-        needs_code = "trust_remote_code" in str(error)
-        remedy = "Add the model's own" + (
-            ", or give --trust-remote-code to run its code" if needs_code else ""
-        )
+        remedy = ", or give --trust-remote-code to run its code" if "trust_remote_code" in str(error) else ""
         reason = str(error).strip().partition("\n")[0][:200]
         raise ModelError(
             f"The config.json of {files.name!r} gives no vocab_size, and transformers cannot read it "
-            f"({reason}). {remedy}."
+            f"({reason}). Add the model's own{remedy}."
         ) from None
     names = ("vocab_size", "max_position_embeddings", "num_hidden_layers", "num_experts_per_tok")
     return {name: getattr(text_config, name, None) for name in names}

@@ -268,19 +268,16 @@ class Client(ABC):
             raise BackendError(f"It has kept the KV of the old weights. {error}") from None
 
     async def control(self, route: str, **body: Any) -> None:
-        self._check_success(route, await self.connection.call(route, body))
+        await self.relay(Call(route, body))
 
     async def relay(self, call: Call) -> Any:
-        """A trainer's own call. Returns the answer."""
+        """A trainer's own call, or one of ours. Returns the answer."""
         path = f"{call.path}?{call.query}" if call.query else call.path
         body = call.content or (call.fields if call.method == "POST" else None)
         answer = await self.connection.call(path, body, method=call.method)
-        self._check_success(call.path, answer)
-        return answer
-
-    def _check_success(self, route: str, answer: Any) -> None:
         if isinstance(answer, dict) and (answer.get("success") is False or answer.get("status") == "error"):
-            raise RequestError(f"The upstream {self.url}{route} failed: {self.connection.quote(answer)}")
+            raise RequestError(f"The upstream {self.url}{call.path} failed: {self.connection.quote(answer)}")
+        return answer
 
 
 def edits_logits(params: SamplingParams) -> bool:

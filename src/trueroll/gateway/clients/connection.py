@@ -70,11 +70,7 @@ class Connection:
         A body of bytes is sent as it is, and a Path stands for that file's bytes.
         """
         async with self._open(path, body, timeout or self.timeout, method) as response:
-            data = await self._read(response)
-        try:
-            return orjson.loads(data)
-        except orjson.JSONDecodeError:
-            return data.decode(errors="replace")
+            return await self._json_or_text(response)
 
     async def find(self, path: str) -> dict[str, Any]:
         """The JSON object at a route that not every server has; empty without it."""
@@ -160,11 +156,7 @@ class Connection:
                 timeout=aiohttp.ClientTimeout(sock_connect=min(10.0, self.timeout), sock_read=timeout),
             ) as response:
                 if response.status >= 300:
-                    text = (await self._read(response)).decode(errors="replace")
-                    try:
-                        reply = orjson.loads(text)
-                    except orjson.JSONDecodeError:
-                        reply = text
+                    reply = await self._json_or_text(response)
                     retry_after = response.headers.get("Retry-After", "")
                     raise self.error(response.status, reply, path.partition("?")[0], retry_after)
                 yield response
@@ -174,6 +166,13 @@ class Connection:
             raise UnavailableError(f"The upstream {self.url} did not answer in full: {cause}") from None
         finally:
             files.close()
+
+    async def _json_or_text(self, response: aiohttp.ClientResponse) -> Any:
+        data = await self._read(response)
+        try:
+            return orjson.loads(data)
+        except orjson.JSONDecodeError:
+            return data.decode(errors="replace")
 
     async def _read(self, response: aiohttp.ClientResponse) -> bytearray:
         data = bytearray()

@@ -1,6 +1,5 @@
 """Our engine as an upstream. It is asked in vLLM's protocol, with the fields that we add to it."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,13 +14,8 @@ class TruerollClient(VllmClient):
     kind = "trueroll"
     returns_mask_logprobs = True
 
-    def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
-        return ()
-
     def check(self, request: Request) -> None:
-        # The engine has both conventions, and `body` names the request's.
-        params = replace(request.params, convention=self.profile.convention)
-        super().check(replace(request, params=params))
+        """The engine honours every setting, and has both conventions. `body` names the request's."""
 
     def offers(self, mode: LogprobsMode) -> bool:
         return True

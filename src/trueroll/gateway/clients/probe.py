@@ -12,6 +12,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from os.path import commonprefix
 from pathlib import PurePosixPath
 from typing import Any, TypeVar, cast
 
@@ -77,7 +78,7 @@ async def detect(
     for route in routes:
         client = route(connection, profile)
         try:
-            profile = replace(profile, returns_routed_experts=_has_experts(await _first_token(client)))
+            profile = replace(profile, returns_routed_experts=await _sends_experts(client))
         except NoRouteError as error:
             refusals.append(str(error))
             continue
@@ -200,14 +201,11 @@ def _request(**settings: Any) -> Request:
     return Request(_PROMPT, replace(params, **settings), conversation=_CONVERSATION)
 
 
-async def _first_token(client: Client) -> Any:
+async def _sends_experts(client: Client) -> bool:
+    """Ask for one token, and tell whether its routed experts come unasked."""
     body = client.body(client.expect(_request())) | {"stream": False}
     body.pop("stream_options", None)
-    return await _patiently(lambda: client.connection.call(client.dialect.path, body))
-
-
-def _has_experts(answer: Any) -> bool:
-    match answer:
+    match await _patiently(lambda: client.connection.call(client.dialect.path, body)):
         case {"choices": [{"routed_experts": experts}]}:
             return experts is not None
     return False
@@ -249,9 +247,7 @@ async def _masks(client: Client) -> dict[str, Any]:
 
 def _from_difference(ids: list[int], others: list[int]) -> str:
     """A few of `ids`, from the first place where they differ from `others`."""
-    start = 0
-    while start < min(len(ids), len(others)) and ids[start] == others[start]:
-        start += 1
+    start = len(commonprefix([ids, others]))  # noqa: RUF071 (ids)
     return f"[…, {', '.join(map(str, ids[start : start + 6]))}, …]"
 
 

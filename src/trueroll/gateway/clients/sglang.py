@@ -77,8 +77,12 @@ class SglangClient(Client):
 
     def _grammar(self, grammar: Grammar | None) -> dict[str, str]:
         """Empty if there is none, or if it cannot be written for this server."""
-        if grammar is None or not is_lark(grammar) or self.profile.grammar_backend == "llguidance":
-            return _native_grammar(grammar)
+        if grammar is None:
+            return {}
+        if grammar.kind == "choice":
+            return {"regex": _choice_regex(grammar)}
+        if not is_lark(grammar) or self.profile.grammar_backend == "llguidance":
+            return {"ebnf" if grammar.kind == "lark" else grammar.kind: grammar.spec}
         is_xgrammar = self.profile.grammar_backend == "xgrammar"
         return given(structural_tag=structural_tag(grammar.spec)) if is_xgrammar else {}
 
@@ -202,15 +206,11 @@ def is_lark(grammar: Grammar | None) -> bool:
     return grammar is not None and grammar.kind == "lark" and not _GBNF_ROOT.search(grammar.spec)
 
 
-def _native_grammar(grammar: Grammar | None) -> dict[str, str]:
-    if grammar is None:
-        return {}
-    if grammar.kind != "choice":
-        return {"ebnf" if grammar.kind == "lark" else grammar.kind: grammar.spec}
+def _choice_regex(grammar: Grammar) -> str:
     choices = structured_output(grammar)["choice"]
     if not isinstance(choices, list) or not choices or not all(isinstance(text, str) for text in choices):
         raise RequestError("A choice grammar must be a list of strings.", "grammar")
-    return {"regex": "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text) for text in choices)}
+    return "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text) for text in choices)
 
 
 def _position(chosen: Any, top: Any, named: Any, count: int) -> Alternatives:

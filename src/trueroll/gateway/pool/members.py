@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import TypeVar
 
 from trueroll.core import (
@@ -30,11 +30,8 @@ async def behind_router(
     """The servers to use for this URL, with their kinds. SGLang's router has no control routes."""
 
     async def ask(url: str, question: Callable[[Connection], Awaitable[T]]) -> T:
-        connection = Connection(url, api_key, timeout=limits.timeout)
-        try:
+        async with aclosing(Connection(url, api_key, timeout=limits.timeout)) as connection:
             return await question(connection)
-        finally:
-            await connection.aclose()
 
     workers = await ask(url, router_workers) if kind in (None, "sglang") else None
     if workers is None:
