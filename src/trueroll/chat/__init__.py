@@ -5,16 +5,13 @@ from trueroll.chat.parser import ReplyParser, parse_reply
 from trueroll.chat.splice import ReasoningPolicy, Spliced, next_prompt
 from trueroll.chat.text import TextStream, add_text, with_text
 from trueroll.chat.tokenizer import Tokenizer
-from trueroll.core.messages import Delta, ToolCall
 
 __all__ = [
-    "Delta",
     "ReasoningPolicy",
     "ReplyParser",
     "Spliced",
     "TextStream",
     "Tokenizer",
-    "ToolCall",
     "add_text",
     "call_grammar",
     "next_prompt",

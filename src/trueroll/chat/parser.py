@@ -27,9 +27,8 @@ class ReplyParser:
         template = tokenizer.template(tools)
         notation = notation_of(template) if tools else None
         grammar = request.params.grammar
-        bare = grammar is not None and not allows_reasoning(
-            grammar
-        )  # No reasoning and no channel comes first.
+        # Under a bare grammar, no reasoning and no channel comes first.
+        bare = grammar is not None and not allows_reasoning(grammar)
         short_ids = notation is not None and notation.short_ids
         self._builder = MessageBuilder(request.request_id, short_ids, parallel_calls)
         self.reasoning_tokens = 0  # With the tokens that open and close the reasoning.

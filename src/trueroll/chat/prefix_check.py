@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, zip_longest
 
 from trueroll.chat.codec import ESCAPE
 from trueroll.chat.formats import thinking_marks
@@ -97,16 +97,15 @@ class PrefixCheck:
 
     def _walk(self, start: int, replies: list[int]) -> tuple[bool, int]:
         """Whether replies and what follows each fill the prefix from `start`, and the last reply reached."""
-        for index, following in pairwise([*replies, None]):
-            assert index is not None
+        for index, following in zip_longest(replies, replies[1:]):
             between = b"" if following is None else self._between(index, following)
             end = self._bytes.find(between, start) if between else -1
             if end < 0:
-                return self._is_reply(index, start, len(self._bytes)), index
+                break
             if not self._is_reply(index, start, end):
                 return False, index
             start = end + len(between)
-        raise AssertionError("the last reply ends the walk")
+        return self._is_reply(index, start, len(self._bytes)), index
 
     def _between(self, index: int, following: int) -> bytes:
         """What the splice puts between two replies, after the first one's terminator."""
@@ -116,7 +115,7 @@ class PrefixCheck:
         closer = any_of(self._terminators.values()).search(seam.gap)
         anchor = self._tokenizer.token_id(closer[0]) if closer else None
         text = seam.tail[closer.end() :] if closer else seam.tail
-        return self._as_bytes(encode_after(self._tokenizer, -1 if anchor is None else anchor, text))
+        return self._as_bytes(encode_after(self._tokenizer, anchor, text))
 
     def _is_reply(self, index: int, start: int, end: int) -> bool:
         first, last = bisect_left(self._offsets, start), bisect_left(self._offsets, end)

@@ -88,10 +88,10 @@ class Seams:
     @cached_property
     def closers(self) -> frozenset[str]:
         """The tokens that directly follow an assistant's text."""
-        follow_ups = (self._after([user()]), self._after([]), self._after([], generate=False))
-        after_call = self._first_token(self._tail([user(), _MARKED, tool_exchange()[1]]))
-        opens_turn = () if self.closes_turns else (after_call,)
-        return frozenset({follow_ups[0], follow_ups[2], *opens_turn}) - {""}
+        closers = {self._after([user()]), self._after([], generate=False)}
+        if not self.closes_turns:
+            closers.add(self._after([tool_exchange()[1]]))
+        return frozenset(closers) - {""}
 
     @cached_property
     def closes_turns(self) -> bool:
@@ -100,13 +100,9 @@ class Seams:
         return bool(closer) and self._after([]) in (closer, "", self._after([], generate=False))
 
     def _after(self, following: list[Message], generate: bool = True) -> str:
-        return self._first_token(self._tail([user(), _MARKED, *following], generate))
-
-    def _tail(self, messages: list[Message], generate: bool = True) -> str:
-        return self._template.try_render(messages, generate=generate).partition(MARK)[2]
-
-    def _first_token(self, text: str) -> str:
-        found = self._added.match(text.lstrip())
+        """The added token, if any, that follows a reply when these messages come after it."""
+        text = self._template.try_render([user(), _MARKED, *following], generate=generate)
+        found = self._added.match(text.partition(MARK)[2].lstrip())
         return found[0] if found else ""
 
     @cached_property

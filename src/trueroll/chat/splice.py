@@ -118,7 +118,7 @@ def terminators(tokenizer: Tokenizer, template: ChatTemplate) -> dict[int, str]:
     }
 
 
-def encode_after(tokenizer: Tokenizer, last: int, text: str) -> list[int]:
+def encode_after(tokenizer: Tokenizer, last: int | None, text: str) -> list[int]:
     """`text` as it is tokenised mid-prompt: with no BOS, and no space that only a text's start would get."""
     for anchor in (last, tokenizer.eos_token_id):
         if anchor is not None and anchor in tokenizer.added_tokens:

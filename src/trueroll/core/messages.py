@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from trueroll.core.errors import RequestError
@@ -104,10 +105,8 @@ def _order_results(messages: list[Message], index: int) -> None:
     """Most templates show no ids, so the results of the reply at `index` must come in its calls' order."""
     calls = messages[index].tool_calls
     places = {call.id: place for place, call in enumerate(calls)}
-    end = next(
-        (at for at in range(index + 1, len(messages)) if messages[at].role == "assistant"), len(messages)
-    )
-    slots = [at for at in range(index + 1, end) if messages[at].role == "tool"]
+    until_reply = takewhile(lambda at: messages[at].role != "assistant", range(index + 1, len(messages)))
+    slots = [at for at in until_reply if messages[at].role == "tool"]
     results = [messages[at] for at in slots]
     if len(places) == len(calls) and all(result.tool_call_id in places for result in results):
         for at, result in zip(slots, sorted(results, key=lambda one: places[one.tool_call_id]), strict=True):

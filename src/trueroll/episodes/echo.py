@@ -14,6 +14,7 @@ from trueroll.chat.prefix_check import gist
 from trueroll.chat.schemas import Schema, alternatives, child, functions
 from trueroll.core.items import Json
 from trueroll.core.messages import Message, ToolCall, Tools
+from trueroll.episodes.tree import Node
 
 # As Claude Code states it. It is the only agent that was seen to rewrite commands and paths.
 # After a `cd` it states the new one, followed by " (was /the/old/one)".
@@ -22,7 +23,7 @@ _PATH_ARGUMENTS = ("file_path", "notebook_path")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 
 
-def working_directory(messages: Sequence[Message]) -> str | None:
+def _working_directory(messages: Sequence[Message]) -> str | None:
     """The last one that the agent states. What the model or a tool has written does not count."""
     for message in reversed(messages):
         if message.role not in ("assistant", "tool") and (
@@ -33,24 +34,18 @@ def working_directory(messages: Sequence[Message]) -> str | None:
 
 
 def addition(
-    sampled: Message,
-    echoed: Message,
-    *,
-    stop: str | None,
-    ended: bool,
-    tools: Tools,
-    marks: tuple[str, str] | None,
-    directory: str | None,
+    node: Node, echoed: Message, earlier: Sequence[Message], marks: tuple[str, str] | None
 ) -> str | None:
-    """The text that the agent has added to the reply, often none. None if it is another reply.
+    """The text that the agent has added to this turn's reply, often none. None if it is another reply.
 
-    `stop` is the stop string that cut the reply, and `ended` says that the model ended it itself.
-    `directory` is the working directory in which the reply was sampled, if the conversation states one.
+    `earlier` are the messages before `echoed`.
     """
+    sampled, turn = node.reply, node.turn
     said, shown = (gist(message, marks)[0][1] for message in (sampled, echoed))
     if sampled.tool_calls and not echoed.tool_calls:
         return "" if shown.startswith(said) and _retells(shown[len(said) :], sampled.tool_calls) else None
     if echoed.tool_calls:
+        tools, directory = node.template_inputs.tools, _working_directory(earlier)
         calls = sampled.tool_calls, echoed.tool_calls
         same = len(calls[0]) == len(calls[1]) and all(
             _same_call(*pair, tools, directory) for pair in zip(*calls, strict=True)
@@ -59,8 +54,10 @@ def addition(
     if not said or not shown.startswith(said):
         return None
     added = shown[len(said) :]
+    stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
     if stop and stop.strip() and added.lstrip().startswith(stop.strip()):
         return added.lstrip().removeprefix(stop.strip())  # The sampled ids hold it already.
+    ended = turn.finish_reason == "stop" and stop is None
     # After an ended reply only a new line or a closing tag is an addition: "4" is not extended by "2".
     return added if not ended or added.lstrip(" ").startswith(("\n", "</")) else None
 

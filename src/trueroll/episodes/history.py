@@ -12,7 +12,7 @@ from trueroll.chat.prefix_check import gist
 from trueroll.chat.template import Conversation
 from trueroll.core import RequestError
 from trueroll.core.messages import Message
-from trueroll.episodes.echo import addition, working_directory
+from trueroll.episodes.echo import addition
 from trueroll.episodes.tree import Node, TemplateInputs
 
 
@@ -63,18 +63,7 @@ class History:
         """What the message at `index` adds to this turn's reply. None if it is another reply."""
         if self.conversation.continue_final and index == len(self.messages) - 1:
             return None  # The model is to go on from these very words.
-        turn = node.turn
-        stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
-        ended = turn.finish_reason == "stop" and stop is None
-        return addition(
-            node.reply,
-            self.messages[index],
-            stop=stop,
-            ended=ended,
-            tools=node.template_inputs.tools,
-            marks=self._marks,
-            directory=working_directory(self.messages[:index]),
-        )
+        return addition(node, self.messages[index], self.messages[:index], self._marks)
 
     def client_ids(self, index: int) -> tuple[Any, ...]:
         """NeMo Gym's prompt and generation ids on a message, unchecked. Empty without a generation."""
