@@ -10,11 +10,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support.routes import GENERATE, MESSAGES
-from tests.support.scripted import ScriptedBackend
+from tests.support.scripted import NoControl, ScriptedBackend
 from tests.support.served import serving, wait_until
-from trueroll.control.base import Control
 from trueroll.control.operations import Report, Result
-from trueroll.control.updates import Updates
 from trueroll.server import Limits
 
 CHAT = "/v1/chat/completions"
@@ -39,15 +37,10 @@ class Pausable(ScriptedBackend):
                 yield piece
 
 
-class PauseControl(Control):
-    expects_adapters = False
-
+class PauseControl(NoControl):
     def __init__(self, backend):
-        super().__init__(Updates(), patience=60)
+        super().__init__()
         self.backend = backend
-
-    def activity(self):
-        return "serving", ""
 
     async def _perform(self, operation):
         self.backend.aborts -= 1

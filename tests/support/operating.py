@@ -54,9 +54,9 @@ async def client_for(pool, **settings):
     """A server for this pool on the running loop. Yields a function that gives a call's status and JSON."""
     with bind("127.0.0.1", 0) as listener:
         runner = Runner(
-            Service(pool, settings=Settings(**settings), control=pool.control), listener, drain_timeout=0
+            Service(pool, None, None, Settings(**settings), pool.control), listener, drain_timeout=0
         )
-        serving = asyncio.create_task(runner.run_until_stopped())
+        serving = asyncio.create_task(runner.serve([listener]))
         await until(lambda: runner.started)
         try:
             async with aiohttp.ClientSession(runner.url) as session:

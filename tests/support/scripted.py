@@ -2,7 +2,10 @@
 
 import asyncio
 
+from trueroll.control.base import Control
+from trueroll.control.updates import Updates
 from trueroll.core import Alternatives, Backend, BackendInfo, Candidate, Mask, Sample, WeightSpan
+from trueroll.protocols.wire import StatusError
 
 
 class ScriptedBackend(Backend):
@@ -71,3 +74,18 @@ class ScriptedBackend(Backend):
             seed=params.seed,
             finish_reason=finish,
         )
+
+
+class NoControl(Control):
+    """For a backend that can only sample."""
+
+    expects_adapters = False
+
+    def __init__(self):
+        super().__init__(Updates(), patience=60)
+
+    def activity(self):
+        return "serving", ""
+
+    async def _perform(self, operation):
+        raise StatusError(404, "This backend cannot be paused or updated.")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx2
 
+from tests.support.scripted import NoControl
 from trueroll import Engine
 from trueroll.engine.control import EngineControl
 from trueroll.server import Runner, Service, Settings, bind
@@ -65,7 +66,7 @@ class Server:
 @contextmanager
 def serving(backend, tokenizer=None, episodes=None, **settings):
     """`settings` are those of trueroll.server.Settings. The backend stays the caller's to close."""
-    control = getattr(backend, "control", None)
+    control = getattr(backend, "control", None) or NoControl()
     if isinstance(backend, Engine):
         control = EngineControl(backend, settings.get("weight_transfer_backend"))
     service = Service(backend, tokenizer, episodes, Settings(**settings), control)
@@ -74,7 +75,7 @@ def serving(backend, tokenizer=None, episodes=None, **settings):
         runner = Runner(service, listener, drain_timeout=0)
         handle = Server(service, runner.url, loop)
         thread = threading.Thread(
-            target=loop.run_until_complete, args=(runner.run_until_stopped(),), daemon=True
+            target=loop.run_until_complete, args=(runner.serve([listener]),), daemon=True
         )
         thread.start()
         try:

@@ -1,8 +1,7 @@
 """The HTTP server: every protocol's routes over one Backend."""
 
-from trueroll.server.app import create_app
 from trueroll.server.runner import Runner, bind
 from trueroll.server.service import Service
 from trueroll.server.settings import Limits, Settings
 
-__all__ = ["Limits", "Runner", "Service", "Settings", "bind", "create_app"]
+__all__ = ["Limits", "Runner", "Service", "Settings", "bind"]

@@ -1,7 +1,7 @@
 """Any text is an episode's id: in a URL, with slashes or percent-encoded, or in a header."""
 
 from contextlib import suppress
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.requests import Request
@@ -15,9 +15,6 @@ class _EpisodeId(Convertor[str]):
 
     def convert(self, value: str) -> str:
         return unquote(value, errors="surrogateescape")  # So that two ids never become one.
-
-    def to_string(self, value: str) -> str:
-        return quote(value, safe="")
 
 
 register_url_convertor("episode_id", _EpisodeId())

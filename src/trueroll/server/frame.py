@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trueroll.core import TruerollError
+from trueroll.core.errors import printable
 from trueroll.protocols.wire import Fault, Json, schema_refusal
 from trueroll.server.access import Access, authorize
 from trueroll.server.body import read_json
@@ -172,5 +173,4 @@ def _logged_fault(scope: Scope, error: Exception) -> Fault:
 def log_call(scope: Scope, level: int, status: int, message: str, bug: Exception | None = None) -> None:
     """The query is left out, since it may hold a key. A client's text cannot start a new line."""
     line = f"{scope['method']} {scope['path']:.200} {status}: {message:.1000}"
-    printable = "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in line)
-    logger.log(level, "%s", printable, exc_info=bug)
+    logger.log(level, "%s", printable(line), exc_info=bug)

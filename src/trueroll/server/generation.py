@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -10,6 +9,7 @@ from typing import Literal
 from trueroll.chat import TextStream, Tokenizer
 from trueroll.chat.resume import PartialSample
 from trueroll.chat.stream import Joiner
+from trueroll.control.base import Control
 from trueroll.core import Backend, Request, Sample
 from trueroll.server.budget import ReplyBudget
 
@@ -31,6 +31,7 @@ class Generation:
     """Hands the request's pieces to `joiner`."""
 
     backend: Backend
+    control: Control
     request: Request
     position: int  # Among the requests of its call.
     joiner: Joiner
@@ -38,8 +39,6 @@ class Generation:
     tokenizer: Tokenizer | None  # None if no text is needed.
     whole: bool  # Each sample comes as one piece, which costs less.
     hold: bool  # A sample that the backend aborts by itself is resumed.
-    # Whether a pause or an update has been under way since a `time.monotonic()`.
-    interrupted_since: Callable[[float], bool]
 
     aborted: bool = False  # By a client.
     # Of its attempts under way. Clients may reuse an id, so the backend is given our own.
@@ -106,7 +105,7 @@ class Generation:
             sample.fruitless_aborts = 0
         if piece.finish_reason != "abort":
             return piece
-        by_operator = self.interrupted_since(started)
+        by_operator = self.control.has_interrupted_since(started)
         sample.fruitless_aborts = 0 if by_operator or piece.token_ids else sample.fruitless_aborts + 1
         may_retry = not self.aborted and sample.fruitless_aborts <= _FRUITLESS_RESUMPTIONS
         is_unseen = self.whole and not partial.resumed

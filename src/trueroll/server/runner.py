@@ -112,12 +112,9 @@ class Runner(uvicorn.Server):
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
         try:
-            await self.run_until_stopped()
+            await self.serve([self._listener])
         finally:
             stop_rendering()  # A template that loops must not outlive the server.
-
-    async def run_until_stopped(self) -> None:
-        await self.serve([self._listener])
 
     def stop(self) -> None:
         """A second call ends the drain early."""

@@ -24,10 +24,10 @@ class Service:
     def __init__(
         self,
         backend: Backend,
-        tokenizer: Tokenizer | None = None,
-        episodes: Episodes | None = None,
-        settings: Settings | None = None,
-        control: Control | None = None,
+        tokenizer: Tokenizer | None,
+        episodes: Episodes | None,
+        settings: Settings,
+        control: Control,
     ) -> None:
         self.backend = backend
         self.control = control
@@ -38,7 +38,7 @@ class Service:
             self.episodes = Episodes(self.tokenizer)
         # One id's text, as logprob entries show it.
         self.token_text = None if tokenizer is None else tokenizer.token_text
-        self.settings = settings or Settings()
+        self.settings = settings
         self.model_names = self.settings.served_model_names or (backend.info.model,)
         self.model_name = self.model_names[0]
         self.operator_limits = limits = self.settings.limits
@@ -72,7 +72,7 @@ class Service:
                 return adapter  # SGLang's form.
         if info.takes_lora_names:
             return model
-        if any_name and not (self.control and self.control.expects_adapters):
+        if any_name and not self.control.expects_adapters:
             return None
         raise self._unknown_model(model)
 
@@ -102,11 +102,6 @@ class Service:
                 field,
             )
         return self.tokenizer
-
-    def require_control(self) -> Control:
-        if self.control is None:
-            raise StatusError(404, "This server's backend cannot be paused or updated.")
-        return self.control
 
     def require_episodes(self) -> Episodes:
         self.require_tokenizer("episode")
@@ -158,6 +153,7 @@ class Service:
             may_restart = hold and not can_resume(request, self.backend.info)
             generation = Generation(
                 self.backend,
+                self.control,
                 request,
                 position,
                 joiner,
@@ -165,7 +161,6 @@ class Service:
                 tokenizer=self.tokenizer if text or request.params.stop else None,
                 whole=not streaming and (may_restart or not ends_early),
                 hold=hold,
-                interrupted_since=self._interrupted_since,
             )
             generations.append(generation)
             joiner.start(generation.run())
@@ -193,9 +188,6 @@ class Service:
         if victims:
             await self.backend.abort([key for victim in victims for key in victim.backend_ids])
         return len(victims)
-
-    def _interrupted_since(self, moment: float) -> bool:
-        return self.control is not None and self.control.has_interrupted_since(moment)
 
     async def close(self) -> None:
         """Abort what is running, and refuse what comes. The backend stays its owner's to close."""

@@ -7,9 +7,9 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from tests.support.scripted import ScriptedBackend
+from tests.support.scripted import NoControl, ScriptedBackend
 from trueroll.core import Request, Routing, SamplingParams
-from trueroll.server import Service
+from trueroll.server import Service, Settings
 
 PROMPT = (5, 6)
 
@@ -29,13 +29,13 @@ class AbortsOnce(ScriptedBackend):
 
 
 def held(backend, **settings):
-    service = Service(backend)
+    service = Service(backend, None, None, Settings(), NoControl())
     stream = service.generate([Request(PROMPT, SamplingParams(**settings))], streaming=False, hold=True)
 
     async def read():
         return [progress.whole async for progress in stream]
 
-    with patch.object(service, "_interrupted_since", return_value=True):
+    with patch.object(service.control, "has_interrupted_since", return_value=True):
         [sample] = asyncio.run(read())
     assert sample.prompt_token_ids == PROMPT
     return sample

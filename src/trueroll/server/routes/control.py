@@ -31,12 +31,12 @@ def _failure_body(error_body: ErrorBody, fault: Fault) -> Json:
 
 
 async def _serve(error_body: ErrorBody, http: HttpRequest, service: Service, body: bodies.Body) -> Response:
-    path, control = http.scope["route"].path, service.require_control()
+    path = http.scope["route"].path
     async with AsyncExitStack() as files:
         call = op.Call(path, method=http.method, query=http.url.query)
         if path != routes.SAFETENSORS:
             call = replace(call, fields=await http.json())
-        elif isinstance(control, GatewayControl):  # The body is as large as the model, so it goes to disk.
+        elif service.gateway:  # The body is as large as the model, so it goes to disk.
             file = files.enter_context(tempfile.NamedTemporaryFile())  # noqa: SIM115
             async for chunk in http.stream():
                 await asyncio.to_thread(file.write, chunk)
@@ -44,10 +44,10 @@ async def _serve(error_body: ErrorBody, http: HttpRequest, service: Service, bod
             call = replace(call, content=Path(file.name))
         else:  # The tensors are copied out of the body, so it may take half of the memory.
             call = replace(call, content=await read_bytes(http, available_memory().free_bytes // 2))
-        if isinstance(control, GatewayControl) and not service.settings.allow_upstream_code:
-            _refuse_code(call, control)
+        if service.gateway and not service.settings.allow_upstream_code:
+            _refuse_code(call, service.gateway)
         operation = routes.read(call, body)
-        report = await control.apply(operation)
+        report = await service.control.apply(operation)
     return _answer(http, service, operation, report, error_body)
 
 

@@ -52,7 +52,7 @@ _OWN_MODEL_CONFIG = (
 async def check_health(service: Served) -> Response:
     """503 while a fault keeps it from sampling or recording. The body says if requests have to wait."""
     service.check_available()
-    activity, cause = service.control.activity() if service.control else ("serving", "")
+    activity, cause = service.control.activity()
     if activity == "stalled":
         raise OverloadedError(cause)
     recorded = service.episodes if service.settings.recording else None
@@ -181,7 +181,6 @@ def _own_server_info(service: Service, http: HttpRequest) -> Json:
         "port": http.url.port,
         "base_gpu_id": settings.base_gpu_id,
         "enable_memory_saver": settings.enable_memory_saver,
-        "enable_return_routed_experts": info.returns_routed_experts,
         "internal_states": [],
     }
     ours = {"version": __version__, "limits": asdict(settings.limits), "stats": asdict(stats)}
