@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
@@ -151,20 +152,19 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
         return ChatWriter(self, context)
 
 
+@dataclass
 class ChatWriter(ChoicesWriter):
     reply_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: ChatRequest, context: Context) -> None:
-        super().__init__(body, context)
-        self._body = body
-        self._begun = False
-        self._calls: Counter[int] = Counter()
+    body: ChatRequest
+    _begun: bool = False
+    _calls: Counter[int] = field(default_factory=Counter)
 
     def events(self, parsed: ParsedPiece) -> Iterator[Json]:
         if not self._begun:  # Every choice opens at once: OpenAI's client expects to meet them in order.
             self._begun = True
             opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-            for index in range(self._body.n):
+            for index in range(self.body.n):
                 chunk = self.envelope(self.chunk_object, [{"index": index} | opening])
                 yield chunk if index else chunk | self._prompt_fields(parsed)
         yield from super().events(parsed)
@@ -173,7 +173,7 @@ class ChatWriter(ChoicesWriter):
         return super().top_level(parsed, streaming) | ({} if streaming else self._prompt_fields(parsed))
 
     def choice(self, parsed: ParsedPiece, streaming: bool) -> Json:
-        body, piece = self._body, parsed.piece
+        body, piece = self.body, parsed.piece
         scored = self.context.requests[0].params.logprobs is not None
         fields: Json = {
             "logprobs": {"content": body.logprob_entries(piece, self.context)} if scored else None
@@ -212,7 +212,7 @@ class ChatWriter(ChoicesWriter):
 
     def _prompt_fields(self, parsed: ParsedPiece) -> Json:
         return {
-            "prompt_token_ids": parsed.piece.prompt_token_ids if self._body.return_token_ids else None,
+            "prompt_token_ids": parsed.piece.prompt_token_ids if self.body.return_token_ids else None,
             "prompt_logprobs": vllm.prompt_logprobs(parsed.piece, self.context.token_text),
         }
 

@@ -1,11 +1,12 @@
 """OpenAI's /v1/completions, with vLLM's token extensions."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from trueroll.core import Alternatives, BackendError, RequestError, Sample, SamplingParams
 from trueroll.protocols import vllm
-from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, Context, ParsedPiece
+from trueroll.protocols.openai import ChoicesRequest, ChoicesWriter, ParsedPiece
 from trueroll.protocols.wire import Json, wire_logprob
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
@@ -42,19 +43,19 @@ class CompletionRequest(ChoicesRequest):
         return self.to_params(grammar=self.response_format.to_grammar(), **overrides)
 
 
+@dataclass
 class CompletionWriter(ChoicesWriter):
     reply_object = chunk_object = "text_completion"
 
-    def __init__(self, body: CompletionRequest, context: Context, echoes: Sequence[str]) -> None:
-        """`echoes` has the text of each prompt if the body asks for that."""
-        super().__init__(body, context)
-        self._body, self._echoes = body, echoes
-        self._offsets: dict[tuple[int, int], int] = {}  # Where each choice's next token begins in its text.
+    body: CompletionRequest
+    echoes: Sequence[str] = ()  # The text of each prompt, if the body asks for that.
+    # Where each choice's next token begins in its text.
+    _offsets: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def choice(self, parsed: ParsedPiece, streaming: bool) -> Json:
-        body, piece, key = self._body, parsed.piece, (parsed.position, parsed.piece.index)
+        body, piece, key = self.body, parsed.piece, (parsed.position, parsed.piece.index)
         first = key not in self._offsets
-        echo = self._echoes[parsed.position] if body.echo and first else ""
+        echo = self.echoes[parsed.position] if body.echo and first else ""
         self._offsets.setdefault(key, len(echo))
         logprobs = None
         if self.context.requests[0].params.logprobs is not None:
@@ -94,7 +95,7 @@ class CompletionWriter(ChoicesWriter):
         }
 
     def _name(self, token: int) -> str:
-        if self._body.return_tokens_as_token_ids or self.context.token_bytes is None:
+        if self.body.return_tokens_as_token_ids or self.context.token_bytes is None:
             return f"token_id:{token}"
         data = self.context.token_bytes(token)
         try:

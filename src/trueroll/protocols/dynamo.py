@@ -6,7 +6,7 @@ from pydantic import ConfigDict
 
 from trueroll.core import RequestError, Sample
 from trueroll.protocols.routing import dynamo_experts
-from trueroll.protocols.sampling import USE_A_PROCESSOR
+from trueroll.protocols.sampling import RefusedBudget
 from trueroll.protocols.wire import Json, Name, Wire, wire_logprob
 
 _ID_FIELDS = ("completion_token_ids", "prompt_token_ids", "engine_data")
@@ -19,6 +19,7 @@ class Nvext(Wire):
     extra_fields: list[str] = []  # An unknown name is ignored, as in Dynamo.
     cache_salt: Name | None = None
     greed_sampling: bool = False
+    max_thinking_tokens: RefusedBudget = None
 
     # These choose among Dynamo's workers or annotate its logs. None changes the output.
     backend_instance_id: Any = None
@@ -34,7 +35,6 @@ class Nvext(Wire):
 
     # Refused below, but declared, so that the refusal gives its reason.
     use_raw_prompt: bool = False
-    max_thinking_tokens: int | None = None
     metadata_upload: Any = None
     refused: ClassVar = {
         "use_raw_prompt": "send the text to /v1/completions, or its ids in nvext.token_data",
@@ -46,9 +46,6 @@ class Nvext(Wire):
         return any(name in self.extra_fields for name in _ID_FIELDS)
 
     def check(self, choices: int) -> None:
-        if self.max_thinking_tokens is not None:
-            name = "nvext.max_thinking_tokens"
-            raise RequestError(f"{name} is not supported; {USE_A_PROCESSOR}.", name)
         if self.wants_ids and choices > 1:
             raise RequestError(
                 "Token ids in nvext.extra_fields require exactly one generated choice. Set n to 1 and send "

@@ -164,23 +164,24 @@ class Writer(ABC):
         return vllm.error_body(fault)
 
 
+@dataclass
 class ChoicesWriter(Writer):
     """The envelope and the usage of completions and chat."""
 
-    reply_object: str
-    chunk_object: str
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
-    def __init__(self, body: ChoicesRequest, context: Context) -> None:
-        self._fields, self.context = body, context
-        self._unfinished = len(context.requests) * body.n
-        self._generated = 0
-        self._cached: dict[int, int] = {}
+    body: ChoicesRequest
+    context: Context
+    _finished_samples: int = 0
+    _generated: int = 0
+    _cached: dict[int, int] = field(default_factory=dict)
 
     @abstractmethod
     def choice(self, parsed: ParsedPiece, streaming: bool) -> Json: ...
 
     def top_level(self, parsed: ParsedPiece, streaming: bool) -> Json:
-        body, whole = self._fields, parsed.whole
+        body, whole = self.body, parsed.whole
         fields = body.nvext.reply_fields(parsed.piece, whole, body.routed_experts_prompt_start)
         # The field is SGLang's, whose clients read the first sample's experts here.
         if body.return_routed_experts and whole and parsed.position == whole.index == 0:
@@ -197,12 +198,12 @@ class ChoicesWriter(Writer):
         )
 
     def events(self, parsed: ParsedPiece) -> Iterator[Json]:
-        options = self._fields.stream_options
+        options = self.body.stream_options
         chunk = self.envelope(self.chunk_object, [self._counted_choice(parsed, streaming=True)])
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         yield chunk | self.top_level(parsed, streaming=True)
-        if options.include_usage and not self._unfinished:
+        if options.include_usage and self._finished_samples == len(self.context.requests) * self.body.n:
             yield self.envelope(self.chunk_object, []) | {"usage": self._usage()}
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -211,9 +212,9 @@ class ChoicesWriter(Writer):
         return head | {"choices": choices}
 
     def _counted_choice(self, parsed: ParsedPiece, streaming: bool) -> Json:
-        body, piece = self._fields, parsed.piece
+        body, piece = self.body, parsed.piece
         self._generated += len(piece.token_ids)
-        self._unfinished -= parsed.whole is not None
+        self._finished_samples += parsed.whole is not None
         if piece.index == 0:  # A prompt counts once, however many samples it has.
             self._cached[parsed.position] = max(self._cached.get(parsed.position, 0), piece.cached_tokens)
         return {

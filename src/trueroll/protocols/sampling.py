@@ -1,14 +1,24 @@
-"""vLLM's sampling fields: `sampling_params` on its token route, the top level on its OpenAI routes."""
+"""Sampling fields. vLLM has them in `sampling_params` on its token route, and elsewhere at the top level."""
 
 import json
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, NoReturn
+
+from pydantic import AfterValidator, ValidationInfo
 
 from trueroll.core import Grammar, RequestError, SamplingParams
 from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.protocols.wire import Json, Wire
 
 USE_A_PROCESSOR = "start the server with a logits processor that does this (--logits-processors)"
+
+
+def _refuse_budget(tokens: int, info: ValidationInfo) -> NoReturn:
+    raise RequestError(f"{info.field_name} is not supported; {USE_A_PROCESSOR}.", info.field_name)
+
+
+# A budget of 0 is a value too, and `Wire.refused` would let it pass.
+RefusedBudget = Annotated[int, AfterValidator(_refuse_budget)] | None
 
 
 def json_grammar(schema: Json | str | bool) -> Grammar:
@@ -26,13 +36,6 @@ def one_grammar(grammars: Mapping[str, Grammar | None]) -> Grammar | None:
 def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
     """SGLang keeps requests apart in its cache by two fields."""
     return json.dumps([cache_salt, extra_key]) if cache_salt and extra_key else cache_salt or extra_key
-
-
-def bias_by_id(bias: Mapping[str, float]) -> dict[int, float]:
-    for key in bias:
-        if not (key.isascii() and key.isdecimal() and len(key) < 20):
-            raise RequestError(f"logit_bias has the key {key!r:.80}; use token ids.", "logit_bias")
-    return {int(key): value for key, value in bias.items()}
 
 
 class StructuredOutputs(Wire, alias_generator=lambda name: name.removesuffix("_")):
@@ -64,33 +67,47 @@ class StreamOptions(Wire):
     continuous_usage_stats: bool = False
 
 
-class SamplingFields(Wire):
-    """The fields that mean the same on every vLLM route. `logprobs` does not, so each route adds its own."""
+class CommonSampling(Wire):
+    """The settings that vLLM and SGLang spell alike."""
 
     n: int = 1
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    seed: int | None = None
     temperature: float = 1.0
-    top_k: int = 0
+    top_k: int = -1
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: dict[str, float] = {}
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    def settings(self) -> Json:
+        """Those of the fields that SamplingParams has under the same name."""
+        for key in self.logit_bias:
+            if not (key.isascii() and key.isdecimal() and len(key) < 20):
+                raise RequestError(f"logit_bias has the key {key!r:.80}; use token ids.", "logit_bias")
+        same = {name: value for name, value in vars(self).items() if name in _SETTINGS}
+        return same | {"logit_bias": {int(key): value for key, value in self.logit_bias.items()}}
+
+
+class SamplingFields(CommonSampling):
+    """The fields that mean the same on every vLLM route. `logprobs` does not, so each route adds its own."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    seed: int | None = None
     allowed_token_ids: list[int] | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     extra_args: Json | None = None
     vllm_xargs: Json | None = None
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
     prompt_logprobs: int | None = None
     logprob_token_ids: list[int] = []
     best_of: int | None = None
+    thinking_token_budget: RefusedBudget = None
     routed_experts_prompt_start: int = 0
 
     refused: ClassVar = {
@@ -108,19 +125,14 @@ class SamplingFields(Wire):
         "kv_transfer_params": "send the whole request to one server",
         "ec_transfer_params": "send the whole request to one server",
     }
-    thinking_token_budget: int | None = None  # Declared because 0 is a value, and must be refused too.
 
     def to_params(self, *, grammar: Grammar | None = None, **overrides: Any) -> SamplingParams:
         """`overrides` are SamplingParams fields; `grammar` is what a field of the route asks for."""
         if self.best_of not in (None, self.n):
             raise RequestError("best_of is not supported; sample with n and choose yourself.", "best_of")
-        if self.thinking_token_budget is not None:
-            name = "thinking_token_budget"
-            raise RequestError(f"{name} is not supported; {USE_A_PROCESSOR}.", name)
         structured = self.structured_outputs.to_grammar()
-        settings: Json = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
+        settings = self.settings() | {
             "seed": None if self.seed == -1 else self.seed,
-            "logit_bias": bias_by_id(self.logit_bias),
             "grammar": one_grammar({"structured_outputs": structured, "the response format": grammar}),
             "extra_args": (self.extra_args or {}) | (self.vllm_xargs or {}) or None,
             "return_sampling_mask": False,
@@ -128,4 +140,4 @@ class SamplingFields(Wire):
         return SamplingParams(**settings | overrides)
 
 
-_AS_THEY_ARE = SamplingFields.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()
+_SETTINGS = SamplingFields.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()

@@ -1,14 +1,21 @@
 """SGLang's /generate request. Its settings keep SGLang's meaning, which differs from vLLM's."""
 
 import uuid
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trueroll.core import BackendInfo, ContextLengthError, Grammar, Request, RequestError, SamplingParams
 from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.core.params import refusal
-from trueroll.protocols.sampling import USE_A_PROCESSOR, bias_by_id, joined_salt, json_grammar, one_grammar
+from trueroll.protocols.sampling import (
+    USE_A_PROCESSOR,
+    CommonSampling,
+    RefusedBudget,
+    joined_salt,
+    json_grammar,
+    one_grammar,
+)
 from trueroll.protocols.wire import Fault, Json, Name, Wire
 
 VERSION = "1.0.1"  # The release whose protocol this matches.
@@ -16,6 +23,7 @@ VERSION = "1.0.1"  # The release whose protocol this matches.
 # SamplingParams' names for the fields that SGLang spells otherwise.
 NATIVE_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 _SLIME_MASKS = "return_top_p_token_ids"
+_PROMPTS = ("input_ids", "text")
 
 
 def error_body(fault: Fault) -> Json:
@@ -35,29 +43,16 @@ def error_body(fault: Fault) -> Json:
     return {"object": "error", **flat, "error": flat | {"retryable": fault.status == 503}}
 
 
-class NativeSampling(Wire, extra="forbid"):
-    n: int = 1
+class NativeSampling(CommonSampling, extra="forbid"):
     max_new_tokens: int | None = 128
     use_remaining_context: bool = False
     min_new_tokens: int = 0
     sampling_seed: int | None = None
-    temperature: float = 1.0
-    top_k: int = -1
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: dict[str, float] = {}
     json_schema: str | Json | None = None
     regex: str | None = None
     ebnf: str | None = None
     custom_params: Json = {}
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
     no_stop_trim: bool = False
-    skip_special_tokens: bool = True
     # Accepted, with nothing to do: text is the tokenizer's own, and chunks go out as they come.
     spaces_between_special_tokens: bool = True
     stream_interval: int | None = None
@@ -79,30 +74,19 @@ class NativeSampling(Wire, extra="forbid"):
             "regex": Grammar("regex", self.regex) if self.regex else None,
             "ebnf": Grammar("lark", self.ebnf) if self.ebnf else None,
         }
-        return SamplingParams(
-            convention="sglang",
-            n=self.n,
-            max_tokens=None if unbounded else self.max_new_tokens,
-            min_tokens=self.min_new_tokens,
-            seed=self.sampling_seed,
-            temperature=0 if 0 <= self.temperature < 1e-6 else self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            logit_bias=bias_by_id(self.logit_bias),
-            grammar=one_grammar(grammars),
-            extra_args={key: value for key, value in self.custom_params.items() if key != _SLIME_MASKS}
-            or None,
-            stop=self.stop or (),
-            stop_token_ids=() if self.ignore_eos else self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            include_stop_str_in_output=self.no_stop_trim,
-            skip_special_tokens=self.skip_special_tokens,
-            **reporting,
-        )
+        extra_args = {key: value for key, value in self.custom_params.items() if key != _SLIME_MASKS}
+        settings = self.settings() | {
+            "max_tokens": None if unbounded else self.max_new_tokens,
+            "min_tokens": self.min_new_tokens,
+            "seed": self.sampling_seed,
+            "temperature": 0 if 0 <= self.temperature < 1e-6 else self.temperature,
+            "grammar": one_grammar(grammars),
+            "extra_args": extra_args or None,
+            "stop": self.stop or (),
+            "stop_token_ids": () if self.ignore_eos else self.stop_token_ids,
+            "include_stop_str_in_output": self.no_stop_trim,
+        }
+        return SamplingParams(convention="sglang", **settings, **reporting)
 
 
 MaskLogprobs = Literal["selected", "support"]
@@ -145,7 +129,7 @@ class NativeRequest(Wire):
     priority: int = 0
     routing_key: Name | None = None
     session_id: Name | None = None
-    max_thinking_tokens: int | None = None
+    max_thinking_tokens: RefusedBudget = None
     # Ours: they resume an aborted sample as if it had never stopped.
     sample_index: int = 0
     output_start: int | None = None
@@ -185,10 +169,12 @@ class NativeRequest(Wire):
 
     @property
     def n(self) -> int:
-        """Samples for each prompt; `prompts` checks that all agree."""
-        if isinstance(self.sampling_params, list):
-            return max((sampling.n for sampling in self.sampling_params), default=1)
-        return self.sampling_params.n
+        """Samples for each prompt."""
+        if not isinstance(self.sampling_params, list):
+            return self.sampling_params.n
+        if len(counts := {sampling.n for sampling in self.sampling_params}) > 1:
+            raise RequestError("n differs within the batch; give every prompt the same.", "n")
+        return max(counts, default=1)
 
     def inputs(self) -> list[Any]:
         """Each prompt, as text or ids."""
@@ -203,45 +189,33 @@ class NativeRequest(Wire):
         self, token_ids: Sequence[Sequence[int]], info: BackendInfo, key: str | None
     ) -> list[NativePrompt]:
         """`token_ids` are the `inputs`, tokenized; `key` is the affinity key from the headers."""
-        if self.max_thinking_tokens is not None:
-            raise RequestError(
-                f"max_thinking_tokens is not supported; {USE_A_PROCESSOR}.", "max_thinking_tokens"
-            )
         if self.return_flat_raw_sampling_mask_b64 and not self.return_flat_raw_sampling_mask:
             raise refusal("return_flat_raw_sampling_mask", False, "true, to have its base64 form")
         if self.return_flat_raw_sampling_mask and self.stream:
             raise refusal("return_flat_raw_sampling_mask", True, "false when streaming")
         made: dict[Hashable, SamplingParams] = {}  # Large settings are not copied for each prompt.
         try:
-            prompts = [
-                self._prompt(ids, self._own_fields(position, len(token_ids)), info, key, made)
-                for position, ids in enumerate(token_ids)
-            ]
+            alone = zip(token_ids, self._split(len(token_ids)), strict=True)
+            return [self._prompt(ids, own, info, key, made) for ids, own in alone]
         except RequestError as error:
             if (name := NATIVE_NAMES.get(error.param or "")) is None:
                 raise
             raise RequestError(str(error).replace(error.param or "", name, 1), name) from None
-        if len({prompt.request.params.n for prompt in prompts}) > 1:
-            raise RequestError("n differs within the batch; give every prompt the same.", "n")
-        return prompts
 
-    def _own_fields(self, position: int, count: int) -> "NativeRequest":
-        """This request as the prompt at `position` would have sent it alone."""
-        own = {}
-        for name in _PER_PROMPT:
-            value = getattr(self, name)
-            plain_ids = name == "token_ids_logprob" and (not value or isinstance(value[0], int))
-            if isinstance(value, list) and not plain_ids:
-                if len(value) != count:
-                    raise RequestError(
-                        f"{name} has {len(value)} entries for {count} prompts; match them.", name
-                    )
-                own[name] = value[position]
+    def _split(self, count: int) -> Iterator["NativeRequest"]:
+        """This request as each of its `count` prompts would have sent it alone."""
+        columns = {name: value for name, value in self if isinstance(value, list) and name not in _PROMPTS}
+        if not self.token_ids_logprob or isinstance(self.token_ids_logprob[0], int):
+            del columns["token_ids_logprob"]  # It is one list of ids for all prompts.
         if self.rid is None:
-            own["rid"] = uuid.uuid4().hex
+            columns["rid"] = [uuid.uuid4().hex for _ in range(count)]
         elif self.batched and isinstance(self.rid, str):
-            own["rid"] = f"{self.rid}_{position}"
-        return self.model_copy(update=own)
+            columns["rid"] = [f"{self.rid}_{position}" for position in range(count)]
+        for name, column in columns.items():
+            if len(column) != count:
+                raise RequestError(f"{name} has {len(column)} entries for {count} prompts; match them.", name)
+        for position in range(count):
+            yield self.model_copy(update={name: column[position] for name, column in columns.items()})
 
     def _prompt(
         self,
@@ -294,18 +268,3 @@ class NativeRequest(Wire):
             return_routed_experts=self.return_routed_experts,
         )
         return NativePrompt(request, sampling, own.return_logprob, mask, slime_masks)
-
-
-_PER_PROMPT = (
-    "sampling_params",
-    "rid",
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "token_ids_logprob",
-    "return_sampling_mask",
-    "sampling_logprobs_mode",
-    "cache_salt",
-    "extra_key",
-    "lora_path",
-)

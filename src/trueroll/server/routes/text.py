@@ -95,7 +95,7 @@ async def _completion(body: CompletionRequest, service: Service, http: HttpReque
         if body.echo:
             decode = service.require_tokenizer("echo").decode
             echoes.append(prompt if isinstance(prompt, str) else await asyncio.to_thread(decode, ids))
-    yield _Answer(requests, CompletionWriter(body, _context(requests, body, service), echoes))
+    yield _Answer(requests, CompletionWriter(body, _context(requests, body, service), echoes=echoes))
 
 
 @asynccontextmanager
