@@ -131,7 +131,7 @@ class SamplingFields(CommonSampling):
         if self.best_of not in (None, self.n):
             raise RequestError("best_of is not supported; sample with n and choose yourself.", "best_of")
         structured = self.structured_outputs.to_grammar()
-        settings = self.settings() | {
+        settings: Json = self.settings() | {
             "seed": None if self.seed == -1 else self.seed,
             "grammar": one_grammar({"structured_outputs": structured, "the response format": grammar}),
             "extra_args": (self.extra_args or {}) | (self.vllm_xargs or {}) or None,
@@ -140,4 +140,5 @@ class SamplingFields(CommonSampling):
         return SamplingParams(**settings | overrides)
 
 
+# A route's own fields are left out: chat's `logprobs`, for one, means something else.
 _SETTINGS = SamplingFields.model_fields.keys() & SamplingParams.__dataclass_fields__.keys()

@@ -75,7 +75,7 @@ class NativeSampling(CommonSampling, extra="forbid"):
             "ebnf": Grammar("lark", self.ebnf) if self.ebnf else None,
         }
         extra_args = {key: value for key, value in self.custom_params.items() if key != _SLIME_MASKS}
-        settings = self.settings() | {
+        settings: Json = self.settings() | {
             "max_tokens": None if unbounded else self.max_new_tokens,
             "min_tokens": self.min_new_tokens,
             "seed": self.sampling_seed,

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query
 from starlette.requests import Request as HttpRequest
@@ -19,6 +19,7 @@ from trueroll.control.base import GatewayControl
 from trueroll.host.resources import available_memory
 from trueroll.protocols import sglang, vllm
 from trueroll.protocols.wire import Fault, Json, StatusError, not_overflow
+from trueroll.server.access import Access
 from trueroll.server.body import read_bytes
 from trueroll.server.frame import ErrorBody, Served, log_call, protocol_router, reply
 from trueroll.server.service import Service
@@ -93,27 +94,21 @@ def _answer(
     return reply(fields)
 
 
-def _handler(error_body: ErrorBody, model: type[bodies.Body]) -> Any:
-    async def handle(http: HttpRequest, service: Served, body: Any) -> Response:
+def _router(path: str, route: routes.Route, protocol_error_body: ErrorBody) -> APIRouter:
+    error_body = partial(_failure_body, protocol_error_body)
+    body_type = Annotated[route.body, Query()] if issubclass(route.body, bodies.Query) else route.body
+
+    async def handle(http: HttpRequest, service: Served, body: body_type) -> Response:  # type: ignore[valid-type]
         return await _serve(error_body, http, service, body)
 
-    # FastAPI parses what this annotation names, and puts it in the schema.
-    handle.__annotations__["body"] = Annotated[model, Query()] if issubclass(model, bodies.Query) else model
-    return handle
+    access: Access = "client" if route.body is bodies.IsSleeping else "operator"
+    router = protocol_router(error_body, access, raw=path == routes.SAFETENSORS)
+    for method in route.methods:
+        router.add_api_route(path, handle, methods=[method], operation_id=f"{method}_{path[1:]}")
+    return router
 
 
-def _routers() -> list[APIRouter]:
-    routers = []
-    for table, dialect in ((routes.VLLM_ROUTES, vllm), (routes.SGLANG_ROUTES, sglang)):
-        error_body = partial(_failure_body, dialect.error_body)
-        for path, route in table.items():
-            access = "client" if route.body is bodies.IsSleeping else "operator"
-            router = protocol_router(error_body, access, raw=path == routes.SAFETENSORS)  # type: ignore[arg-type]
-            for method in route.methods:
-                handler = _handler(error_body, route.body)
-                router.add_api_route(path, handler, methods=[method], operation_id=f"{method}_{path[1:]}")
-            routers.append(router)
-    return routers
-
-
-ROUTERS = _routers()
+ROUTERS = [
+    *(_router(path, route, vllm.error_body) for path, route in routes.VLLM_ROUTES.items()),
+    *(_router(path, route, sglang.error_body) for path, route in routes.SGLANG_ROUTES.items()),
+]

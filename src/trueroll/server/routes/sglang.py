@@ -7,11 +7,10 @@ from contextlib import aclosing
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from trueroll.protocols.sglang import NativePrompt, NativeRequest, error_body
+from trueroll.protocols.sglang import NativeRequest, error_body
 from trueroll.protocols.sglang_reply import Replies
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
-from trueroll.server.service import Service
 
 router = protocol_router(error_body)
 
@@ -27,28 +26,25 @@ async def generate(body: NativeRequest, service: Served, http: HttpRequest) -> R
     inputs = [await service.encode_prompt(prompt, "text") for prompt in inputs]
     prompts = body.prompts(inputs, service.backend.info, http.headers.get("x-smg-routing-key"))
     replies = Replies(body, service.backend.info, service.token_text)
-    several = body.batched or prompts[0].request.params.n > 1
+    several = body.batched or body.n > 1
+    deltas = service.settings.incremental_streaming_output or body.incremental_streaming_output
+    stream = service.generate([prompt.request for prompt in prompts], streaming=body.stream, sends_masks=True)
+
+    async def chunks() -> AsyncGenerator[Json, None]:
+        async with aclosing(stream):
+            async for progress in stream:
+                prompt, piece = prompts[progress.position], progress.piece
+                index = progress.position * prompt.request.params.n + piece.index - body.sample_index
+                seconds = time.monotonic() - started
+                chunk = replies.write(prompt, progress.so_far(), seconds, piece if deltas else None)
+                yield chunk | {"index": index} if several else chunk
+
     if body.stream:
-        return await event_stream(_chunks(prompts, replies, service, several, started), error_body)
-    stream = service.generate([prompt.request for prompt in prompts], streaming=False, sends_masks=True)
+        return await event_stream(chunks(), error_body)
     samples = [progress async for progress in stream]
     seconds = time.monotonic() - started
     flat = [replies.write(prompts[done.position], done.piece, seconds) for done in samples]
     return reply(flat if several else flat[0])
-
-
-async def _chunks(
-    prompts: list[NativePrompt], replies: Replies, service: Service, several: bool, started: float
-) -> AsyncGenerator[Json, None]:
-    deltas = service.settings.incremental_streaming_output or replies.body.incremental_streaming_output
-    requests = [prompt.request for prompt in prompts]
-    async with aclosing(service.generate(requests, streaming=True, sends_masks=True)) as stream:
-        async for progress in stream:
-            prompt, piece = prompts[progress.position], progress.piece
-            index = progress.position * prompt.request.params.n + piece.index - prompt.request.sample_index
-            seconds = time.monotonic() - started
-            chunk = replies.write(prompt, progress.so_far(), seconds, piece if deltas else None)
-            yield chunk | {"index": index} if several else chunk
 
 
 class AbortRequest(Wire):

@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from fastapi import APIRouter
@@ -42,7 +42,21 @@ class _Answer(NamedTuple):
 
 @openai_router.post("/v1/completions")
 async def completions(body: CompletionRequest, service: Served, http: HttpRequest) -> Response:
-    return await _respond(body, service, _completion(body, service, http))
+    options = _options(body, "cmpl-", service, http)
+    options["affinity_key"] = episode_id(http, body.session_id)
+    if "episode" in http.path_params:  # Elsewhere this is a trainer's route, where a wrong name must fail.
+        options["lora_name"] = await service.agent_lora_name(options["lora_name"])
+    prompts, params = body.prompts(), body.params()
+    service.check_sample_count(len(prompts) * params.n)
+    requests, echoes = [], []
+    for prompt in prompts:
+        ids = await service.encode_prompt(prompt, "prompt", add_special_tokens=body.add_special_tokens)
+        requests.append(Request(ids, params, **options))
+        if body.echo:
+            decode = service.require_tokenizer("echo").decode
+            echoes.append(prompt if isinstance(prompt, str) else await asyncio.to_thread(decode, ids))
+    writer = CompletionWriter(body, _context(requests, body, service), echoes=echoes)
+    return await _respond(body, service, nullcontext(_Answer(requests, writer)))
 
 
 def _with_episodes(router: APIRouter, *paths: str) -> Any:
@@ -81,24 +95,6 @@ async def count_tokens(body: anthropic.MessagesRequest, service: Served, http: H
 
 
 @asynccontextmanager
-async def _completion(body: CompletionRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
-    options = _options(body, "cmpl-", service, http)
-    options["affinity_key"] = episode_id(http, body.session_id)
-    if "episode" in http.path_params:  # Elsewhere this is a trainer's route, where a wrong name must fail.
-        options["lora_name"] = await service.agent_lora_name(options["lora_name"])
-    prompts, params = body.prompts(), body.params()
-    service.check_sample_count(len(prompts) * params.n)
-    requests, echoes = [], []
-    for prompt in prompts:
-        ids = await service.encode_prompt(prompt, "prompt", add_special_tokens=body.add_special_tokens)
-        requests.append(Request(ids, params, **options))
-        if body.echo:
-            decode = service.require_tokenizer("echo").decode
-            echoes.append(prompt if isinstance(prompt, str) else await asyncio.to_thread(decode, ids))
-    yield _Answer(requests, CompletionWriter(body, _context(requests, body, service), echoes=echoes))
-
-
-@asynccontextmanager
 async def _turn(body: ConversationRequest, service: Service, http: HttpRequest) -> AsyncIterator[_Answer]:
     options = _options(body, body.id_prefix, service, http)
     named = options["lora_name"]
@@ -112,7 +108,7 @@ async def _turn(body: ConversationRequest, service: Service, http: HttpRequest) 
 async def _respond(
     body: TextRequest, service: Service, started: AbstractAsyncContextManager[_Answer]
 ) -> Response:
-    """Entering `started` makes the prompts. A stream enters it itself, since it outlives this call."""
+    """Entering `started` makes a chat's prompt. A stream enters it itself, since it outlives this call."""
 
     def generate(answer: _Answer) -> AbstractAsyncContextManager[AsyncIterator[Progress]]:
         chat = answer.turn is not None  # It parses its own text, and has no way to say "abort".
