@@ -28,7 +28,7 @@ if(TRUEROLL_EMULATED)
 endif()
 
 nanobind_add_module(_native NOMINSIZE ${NATIVE}/attention.cpp ${NATIVE}/bindings.cpp ${NATIVE}/delta.cpp
-  ${NATIVE}/experts.cpp ${NATIVE}/isa.cpp ${NATIVE}/linear.cpp ${NATIVE}/pool.cpp ${NATIVE}/program.cpp ${NATIVE}/sampler.cpp)
+  ${NATIVE}/experts.cpp ${NATIVE}/isa.cpp ${NATIVE}/linear.cpp ${NATIVE}/pool.cpp ${NATIVE}/sampler.cpp)
 target_compile_options(_native PRIVATE ${FLAGS})
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -196,7 +196,7 @@ async def _serve(
         runner = Runner(
             Service(backend, tokenizer, episodes, settings, control), listener, server.drain_timeout
         )
-        gc.freeze()  # Or every full collection walks all that was imported, with the GIL held.
+        gc.freeze()  # Without this, every full collection walks all imported objects, with the GIL held.
         serving = asyncio.create_task(runner.run_until_signal())
         while not (await asyncio.wait([serving], timeout=1))[0]:
             # Upstreams may come back, but a dead engine does not.

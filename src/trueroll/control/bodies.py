@@ -78,22 +78,12 @@ class SglangPause(Body):
         return op.Pause(mode=modes[self.mode])
 
 
-class Resume(Body):
-    def operation(self) -> op.Resume:
-        return op.Resume()
-
-
 class VllmCacheReset(Query):
     reset_running_requests: bool = False
     reset_external: bool = False
 
     def operation(self) -> op.ResetCache:
         return op.ResetCache(running=self.reset_running_requests, external=self.reset_external, may_fail=True)
-
-
-class SglangFlush(Body):
-    def operation(self) -> op.ResetCache:
-        return op.ResetCache()
 
 
 class NewVersion(Body):
@@ -202,11 +192,6 @@ class VllmGroup(Body):
         return self.init_info.engine_refusal()
 
 
-class VllmGroupEnd(Body):
-    def operation(self) -> op.LeaveGroup:
-        return op.LeaveGroup(group=op.VLLM_GROUP)
-
-
 class PrimeRlGroup(Body):
     """Once it is made, /update_weights takes its weights from this group."""
 
@@ -248,11 +233,6 @@ class _Selecting(Body):
 class SglangBegin(_Selecting):
     def operation(self) -> op.Begin:
         return op.Begin(end_call=op.Call("/end_weight_update"))
-
-
-class VllmBegin(Body):
-    def operation(self) -> op.Begin:
-        return op.Begin(end_call=op.Call("/finish_weight_update"))
 
 
 class Finish(_Versioned):
@@ -447,11 +427,6 @@ class VllmWake(Query):
 
     def operation(self) -> op.Wake:
         return op.Wake(tags=frozenset(self.tags) or None)
-
-
-class IsSleeping(Query):
-    def operation(self) -> op.IsSleeping:
-        return op.IsSleeping()
 
 
 class SglangRelease(Body):

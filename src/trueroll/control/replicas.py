@@ -98,7 +98,7 @@ class Replica:
 
     health: Health = Health.UP
     health_problem: str = ""
-    paused_by_us: bool = False  # Or it may be, since its answer was lost. It is owed a resume.
+    paused_by_us: bool = False  # Also if its answer to the pause was lost. It is owed a resume.
     missed_wakes: list[Wake] = field(default_factory=list)
     disturbances: int = 0  # Restarts, and outages that may have been restarts.
 

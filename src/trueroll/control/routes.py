@@ -21,6 +21,7 @@ _NO_LOCAL_COPY = (
     "This server keeps no local copy of a checkpoint, and applies no deltas. Send whole weights, without "
     "--update-weight-local-checkpoint-dir."
 )
+_VLLM_BEGIN = op.Begin(end_call=op.Call("/finish_weight_update"))
 _ADDED = "Success: LoRA adapter '{0.name}' added successfully."
 _REMOVED = "Success: LoRA adapter '{0.name}' removed successfully."
 
@@ -28,6 +29,7 @@ _REMOVED = "Success: LoRA adapter '{0.name}' removed successfully."
 class Route(NamedTuple):
     body: type[bodies.Body] = bodies.Body
     methods: tuple[str, ...] = ("POST",)
+    operation: op.Operation | None = None  # For a route whose body has no say in it.
     status: str = "ok"  # The reply's field of that name.
     text: str | None = None  # The reply, where that is not JSON. It is formatted with the operation.
     engine_lacks: str | None = None  # Why the engine answers 404.
@@ -38,21 +40,21 @@ class Route(NamedTuple):
 
 VLLM_ROUTES = {
     "/pause": Route(bodies.VllmPause, status="paused"),
-    "/resume": Route(bodies.Resume, status="resumed"),
+    "/resume": Route(operation=op.Resume(), status="resumed"),
     "/reset_prefix_cache": Route(bodies.VllmCacheReset),
     "/reset_encoder_cache": Route(),
     "/reset_mm_cache": Route(),
     "/update_weight_version": Route(bodies.NewVersion),  # SGLang has it too.
     "/init_weight_transfer_engine": Route(bodies.VllmGroup, runs_code="in vLLM"),
-    "/shutdown_weight_transfer_engine": Route(bodies.VllmGroupEnd),
-    "/start_weight_update": Route(bodies.VllmBegin),
-    "/start_draft_weight_update": Route(bodies.VllmBegin, engine_lacks=_ONLY_UPSTREAMS),
+    "/shutdown_weight_transfer_engine": Route(operation=op.LeaveGroup(group=op.VLLM_GROUP)),
+    "/start_weight_update": Route(operation=_VLLM_BEGIN),
+    "/start_draft_weight_update": Route(operation=_VLLM_BEGIN, engine_lacks=_ONLY_UPSTREAMS),
     "/update_weights": Route(bodies.VllmUpdate),
     "/finish_weight_update": Route(bodies.Finish),
     "/weight_checker": Route(bodies.VllmCheck),
     "/sleep": Route(bodies.VllmSleep, status="sleeping"),
     "/wake_up": Route(bodies.VllmWake, status="awake"),
-    "/is_sleeping": Route(bodies.IsSleeping, ("GET",)),
+    "/is_sleeping": Route(bodies.Query, ("GET",), operation=op.IsSleeping()),
     "/collective_rpc": Route(bodies.Rpc, runs_code="always"),
     "/v1/load_lora_adapter": Route(bodies.VllmLoad, text=_ADDED),
     "/v1/unload_lora_adapter": Route(bodies.Unload, text=_REMOVED),
@@ -65,8 +67,8 @@ VLLM_ROUTES = {
 
 SGLANG_ROUTES = {
     "/pause_generation": Route(bodies.SglangPause),
-    "/continue_generation": Route(bodies.Resume),
-    "/flush_cache": Route(bodies.SglangFlush, _EITHER, text="Cache flushed.\n"),
+    "/continue_generation": Route(operation=op.Resume()),
+    "/flush_cache": Route(methods=_EITHER, operation=op.ResetCache(), text="Cache flushed.\n"),
     "/update_weights_from_disk": Route(bodies.FromDisk),
     "/init_weights_update_group": Route(bodies.SglangGroup),
     "/destroy_weights_update_group": Route(bodies.SglangGroupEnd),
@@ -98,9 +100,9 @@ def read(call: op.Call, body: bodies.Body) -> op.Operation:
     """The operation that a call asks for. `body` is its fields, as the route's model has parsed them."""
     if isinstance(body, bodies.VllmCacheReset) and call.fields.get("reset_running_requests") is True:
         body.reset_running_requests = True  # SkyRL sends it in the body.
-    lacks = ROUTES[call.path].engine_lacks
-    engine_refusal = StatusError(404, lacks) if lacks else body.engine_refusal()
-    return replace(body.operation(), call=call, engine_refusal=engine_refusal)
+    route = ROUTES[call.path]
+    engine_refusal = StatusError(404, route.engine_lacks) if route.engine_lacks else body.engine_refusal()
+    return replace(route.operation or body.operation(), call=call, engine_refusal=engine_refusal)
 
 
 def runs_code(call: op.Call, *, upstreams_unpickle: bool) -> bool:

@@ -6,16 +6,3 @@ from trueroll.gateway.clients.probe import KINDS, detect, probe
 from trueroll.gateway.pool.backend import UpstreamPool
 from trueroll.gateway.pool.balancer import PoolLimits
 from trueroll.gateway.served import ServedModel
-
-__all__ = [
-    "KINDS",
-    "Client",
-    "Connection",
-    "PoolLimits",
-    "Profile",
-    "ServedModel",
-    "UnavailableError",
-    "UpstreamPool",
-    "detect",
-    "probe",
-]

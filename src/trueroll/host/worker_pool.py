@@ -7,27 +7,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import Generic, TypeVar
 
 from trueroll.core import OverloadedError
 from trueroll.host.worker_process import WorkerProcess
 
-W = TypeVar("W", bound=WorkerProcess)
-
 _BRIEF_WAIT = 0.05  # Seconds. While workers come free this often, a queue is moving and needs no more.
 
 
-class WorkerPool(Generic[W]):
+class WorkerPool:
     """Thread-safe. A caller who has waited `patience` seconds for a free worker starts another."""
 
-    def __init__(self, start: Callable[[], W], patience: float = 0, max_idle: float = math.inf) -> None:
+    def __init__(
+        self, start: Callable[[], WorkerProcess], patience: float = 0, max_idle: float = math.inf
+    ) -> None:
         self.max_workers = math.inf
         self._start, self._patience, self._max_idle = start, patience, max_idle
         self._closed = False
         self._forget_workers()
 
     @contextmanager
-    def borrow(self, fresh: bool = False) -> Iterator[W]:
+    def borrow(self, fresh: bool = False) -> Iterator[WorkerProcess]:
         """Kill the worker if it must not be lent again. A `fresh` worker is started for this caller."""
         worker = self._add_worker() if fresh else self._take()
         try:
@@ -46,11 +45,11 @@ class WorkerPool(Generic[W]):
 
     def _forget_workers(self) -> None:
         self._owner = os.getpid()
-        self._workers: set[W] = set()
-        self._idle: SimpleQueue[W] = SimpleQueue()
+        self._workers: set[WorkerProcess] = set()
+        self._idle: SimpleQueue[WorkerProcess] = SimpleQueue()
         self._turn = threading.Lock()  # Only the first caller in line may start a worker.
 
-    def _take(self) -> W:
+    def _take(self) -> WorkerProcess:
         if self._owner != os.getpid():  # A fork on its parent's sockets would get the parent's answers.
             self._forget_workers()
         deadline = time.monotonic() + self._patience
@@ -66,7 +65,7 @@ class WorkerPool(Generic[W]):
                     break
             return self._add_worker()
 
-    def _add_worker(self) -> W:
+    def _add_worker(self) -> WorkerProcess:
         if not self._closed:
             worker = self._start()
             self._workers.add(worker)
@@ -75,6 +74,6 @@ class WorkerPool(Generic[W]):
             self._remove(worker)
         raise OverloadedError("No worker process can be started, because this process is stopping.")
 
-    def _remove(self, worker: W) -> None:
+    def _remove(self, worker: WorkerProcess) -> None:
         self._workers.discard(worker)
         worker.kill()

@@ -3,15 +3,3 @@
 from trueroll.models.checkpoint import Adapters, Checkpoint, NamedTensors
 from trueroll.models.config import ModelConfig
 from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
-
-__all__ = [
-    "Adapters",
-    "AttentionSpec",
-    "Checkpoint",
-    "DeltaSpec",
-    "ExpertsSpec",
-    "LayerSpec",
-    "MlpSpec",
-    "ModelConfig",
-    "NamedTensors",
-]

@@ -3,5 +3,3 @@
 from trueroll.server.runner import Runner, bind
 from trueroll.server.service import Service
 from trueroll.server.settings import Limits, Settings
-
-__all__ = ["Limits", "Runner", "Service", "Settings", "bind"]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from trueroll.core import MissingExtraError
 
 try:
-    import torch  # noqa: F401
+    import torch
 except ModuleNotFoundError:
     raise MissingExtraError("trueroll.train", "train") from None
 

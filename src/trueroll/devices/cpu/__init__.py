@@ -2,5 +2,3 @@
 
 from trueroll.devices.cpu.device import CpuDevice
 from trueroll.devices.cpu.kernels import Kernels, available_isas
-
-__all__ = ["CpuDevice", "Kernels", "available_isas"]

@@ -3,5 +3,3 @@
 from trueroll.engine.scheduling.pages import PagePool, Pools, SlotPool, WindowPool
 from trueroll.engine.scheduling.plan import Copy, Plan, Sequence
 from trueroll.engine.scheduling.scheduler import Scheduler
-
-__all__ = ["Copy", "PagePool", "Plan", "Pools", "Scheduler", "Sequence", "SlotPool", "WindowPool"]

@@ -24,8 +24,6 @@ def answer(*question: Any) -> None:
                 )
             case "receive", descriptor, shared_bytes, size, source_rank:
                 _group.broadcast(_shared_memory(descriptor, shared_bytes)[:size], source_rank).wait()
-            case ("leave",):
-                _group = None  # Its destructor closes the sockets, which fails a broadcast that waits for us.
     except RuntimeError as error:
         raise RuntimeError(str(error)) from None  # The server would import torch to read torch's own error.
 

@@ -101,7 +101,7 @@ def _router(path: str, route: routes.Route, protocol_error_body: ErrorBody) -> A
     async def handle(http: HttpRequest, service: Served, body: body_type) -> Response:  # type: ignore[valid-type]
         return await _serve(error_body, http, service, body)
 
-    access: Access = "client" if route.body is bodies.IsSleeping else "operator"
+    access: Access = "client" if isinstance(route.operation, op.IsSleeping) else "operator"
     router = protocol_router(error_body, access, raw=path == routes.SAFETENSORS)
     for method in route.methods:
         router.add_api_route(path, handle, methods=[method], operation_id=f"{method}_{path[1:]}")

@@ -3,6 +3,6 @@
 from trueroll.core import MissingExtraError
 
 try:
-    import trl  # noqa: F401
+    import trl
 except ModuleNotFoundError:
     raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None
