@@ -3,6 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -226,8 +227,8 @@ def test_a_broadcast_that_is_longer_than_announced_leaves_the_old_weights(models
         trainer = sender(http)
         reply = trainer.announce(new.tensors, weight_version="1")
         trainer.broadcast(sound)
-        with suppress(RuntimeError):  # A small broadcast has left before the other end closes.
-            trainer.broadcast([last.new_zeros(last.numel() + extra_values)])
+        with suppress(RuntimeError):  # A small broadcast leaves at once, and a large one times out.
+            trainer.broadcast([last.new_zeros(last.numel() + extra_values)], timedelta(seconds=5))
         refused(reply.result(), f"longer than the {last.nbytes:,} bytes that were announced")
         assert sampled(http) == before
         ok(sender(http).send(new.tensors, weight_version="1"))

@@ -52,8 +52,10 @@ class Sender:
         body = {"update_info": specs(tensors, "dtype_names") | fields}
         return self._pool.submit(self._post, "/update_weights", body)
 
-    def broadcast(self, tensors):
-        for work in [self.group.broadcast(tensor, 0) for tensor in tensors]:
+    def broadcast(self, tensors, timeout=TIMEOUT):
+        options = dist.BroadcastOptions()
+        options.timeout = timeout
+        for work in [self.group.broadcast([tensor], options) for tensor in tensors]:
             work.wait()
 
     def send(self, tensors, **fields):
