@@ -16,7 +16,6 @@ from tests.support.vllm_server import PYTHON, URL
 from trueroll.audit.checkpoints import Checkpoints
 from trueroll.audit.server import audit_server
 from trueroll.audit.verifier import Verifier
-from trueroll.cli.audit import show
 
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set TRUEROLL_VLLM_PYTHON"), pytest.mark.timeout(1500)]
 
@@ -24,7 +23,7 @@ SETTINGS = {"temperature": 0.7, "top_p": 0.9}
 
 
 def test_audit_finds_what_vllm_is_known_for(vllm):
-    show(report := asyncio.run(audit_server(URL, timeout=600)))
+    print(report := asyncio.run(audit_server(URL, timeout=600)))
     known = {"no_masks", "adjacent_seeds", "not_contiguous"} | ({vllm.mode} - {"processed_logprobs"})
     found = {finding.defect for finding in report.findings} - {None, "batch_dependent", "cache_dependent"}
     assert (report.kind, found, report.count("skip")) == ("vllm", known, 0)

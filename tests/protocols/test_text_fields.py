@@ -385,4 +385,4 @@ def test_without_a_tokenizer_ids_work_and_text_is_refused_by_name():
         ]:
             response = server.http.post(path, json=BODIES[path] | fields)
             assert response.status_code == 400
-            assert response.json()["error"]["message"].startswith(f"{named} needs text")
+            assert response.json()["error"]["message"].startswith(f"{named} needs a tokenizer")

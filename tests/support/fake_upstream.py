@@ -9,7 +9,9 @@ from aiohttp import web
 
 from tests.support.clock import let_loop_settle
 from trueroll.core import Request, SamplingParams
-from trueroll.gateway import Connection, PoolLimits, Profile, ServedModel, UpstreamPool
+from trueroll.gateway import PoolLimits, ServedModel, UpstreamPool
+from trueroll.gateway.clients.base import Profile
+from trueroll.gateway.clients.connection import Connection
 
 GENERATE = "/inference/v1/generate"
 MODEL = ServedModel(name="m", vocab_size=49152, eos_token_ids=(2,))

@@ -16,6 +16,7 @@ import httpx2
 from tests.support.scripted import NoControl
 from trueroll import Engine
 from trueroll.engine.control import EngineControl
+from trueroll.episodes import Episodes
 from trueroll.server import Runner, Service, Settings, bind
 
 
@@ -69,6 +70,9 @@ def serving(backend, tokenizer=None, episodes=None, **settings):
     control = getattr(backend, "control", None) or NoControl()
     if isinstance(backend, Engine):
         control = EngineControl(backend, settings.get("weight_transfer_backend"))
+    if tokenizer is not None:  # As `trueroll serve` does.
+        tokenizer = tokenizer.limited_to(backend.info.max_model_len)
+        episodes = Episodes(tokenizer) if episodes is None else episodes
     service = Service(backend, tokenizer, episodes, Settings(**settings), control)
     loop = asyncio.new_event_loop()
     with bind("127.0.0.1", 0) as listener:

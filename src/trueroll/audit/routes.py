@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from trueroll.audit.settings import FILTERS_OFF, PENALTIES_OFF
 from trueroll.core import BackendError, RequestError
 from trueroll.gateway.clients.connection import Connection
 from trueroll.gateway.clients.dialects import (
@@ -22,15 +23,7 @@ from trueroll.gateway.clients.dialects import (
 )
 from trueroll.protocols.wire import EXCLUDED_LOGPROB
 
-NEUTRAL = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": -1,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "frequency_penalty": 0.0,
-    "presence_penalty": 0.0,
-}
+NEUTRAL = {"temperature": 1.0, **FILTERS_OFF, **PENALTIES_OFF} | {"top_k": -1}  # SGLang refuses a top_k of 0.
 _NOT_OPENAI = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "stop_token_ids")
 
 

@@ -14,7 +14,6 @@ from trueroll.audit.structure import Problem
 from trueroll.core import (
     BackendError,
     Mask,
-    MissingExtraError,
     ModelError,
     OverloadedError,
     Request,
@@ -24,6 +23,7 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.core.arithmetic import ARITHMETICS
+from trueroll.core.errors import needs_extra
 from trueroll.core.request import check_vocabulary
 from trueroll.devices.cpu import Kernels
 from trueroll.engine import Engine
@@ -216,10 +216,8 @@ class TransformersScorer(Scorer):
     def __init__(
         self, model: str, dtype: str | None, device: str, threads: int | None, adapter: str | None = None
     ) -> None:
-        try:
+        with needs_extra(f"Scoring {model!r} with transformers", "train"):
             import torch
-        except ImportError:
-            raise MissingExtraError(f"Scoring {model!r} with transformers", "train") from None
         from transformers import AutoModelForCausalLM
         from transformers.utils import logging
 

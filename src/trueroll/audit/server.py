@@ -1,12 +1,16 @@
 """`trueroll audit`: find out what a server is, run the checks, and attach each defect's remedy."""
 
+import textwrap
 from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import typer
+
 from trueroll.audit.checks import CHECKS, Finding, Routes, Status
 from trueroll.audit.routes import Route, ServerFaultError, ServerRefusedError, Session
 from trueroll.core import BackendError
+from trueroll.core.errors import printable
 from trueroll.core.params import refusal
 from trueroll.gateway.clients.dialects import CHAT, GENERATE, Dialect, model_cards, sglang_info, stated_kind
 from trueroll.gateway.clients.probe import KINDS
@@ -15,6 +19,7 @@ from trueroll.gateway.clients.probe import KINDS
 _TOKEN_ROUTES = {"trueroll": [GENERATE]} | {
     kind: [client.dialect for client in clients if not client.chat_only] for kind, clients in KINDS.items()
 }
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "skip": None}
 _GATEWAY = "put `trueroll serve MODEL --upstream URL` in front"
 _OTHER_LOGPROBS = ("logits", "raw_logprobs", "unfiltered_logprobs")  # Defects that share their remedy.
 _FIXES = {
@@ -80,6 +85,20 @@ class AuditReport:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"failures": self.count("fail"), "warnings": self.count("warn")}
+
+    def __str__(self) -> str:
+        server = " ".join(str(part) for part in (self.kind, self.version) if part)
+        rows = []
+        for finding in self.findings:
+            parts = [finding.evidence, *([f"Fix: {finding.fix}"] if finding.fix else [])]
+            lines = (line for part in parts for line in textwrap.wrap(part, 82, break_on_hyphens=False))
+            status = typer.style(finding.status.upper(), fg=_COLOURS[finding.status], bold=True)
+            rows.append(f"{status}  {finding.check:<13}" + f"\n{'':19}".join(lines))
+        totals = (
+            f"{self.count('pass')} passed, {self.count('warn')} warned, {self.count('fail')} failed, "
+            f"{self.count('skip')} skipped; {self.requests} requests."
+        )
+        return "\n\n".join([printable(f"{self.url}: {server}, {self.model}"), "\n".join(rows), totals])
 
 
 def _fix(defect: str, kind: str) -> str:

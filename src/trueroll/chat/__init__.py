@@ -3,18 +3,7 @@
 from trueroll.chat.forcing import call_grammar
 from trueroll.chat.parser import ReplyParser, parse_reply
 from trueroll.chat.splice import ReasoningPolicy, Spliced, next_prompt
-from trueroll.chat.text import TextStream, add_text, with_text
+from trueroll.chat.text import TextStream, add_text
 from trueroll.chat.tokenizer import Tokenizer
 
-__all__ = [
-    "ReasoningPolicy",
-    "ReplyParser",
-    "Spliced",
-    "TextStream",
-    "Tokenizer",
-    "add_text",
-    "call_grammar",
-    "next_prompt",
-    "parse_reply",
-    "with_text",
-]
+__all__ = ["Tokenizer", "next_prompt"]  # What the manual shows. The rest is for trueroll's other packages.

@@ -14,7 +14,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from trueroll.core import ModelError
-from trueroll.core.versions import needs_transformers, transformers_is_older
+from trueroll.core.versions import require_transformers, transformers_is_older
 from trueroll.host.model_files import ModelFiles, read_text
 
 # Pairs of tokenizer_class and model_type: transformers picks its rules by both.
@@ -126,15 +126,12 @@ def _from_transformers(files: ModelFiles, config: Mapping[str, Any], trust_remot
     if "AutoTokenizer" in config.get("auto_map", ()) and is_generic and not files.find("tokenizer.json"):
         if not trust_remote_code:
             raise _needs_trust(files)
-        if transformers_is_older(_OWN_CODE_KEPT_SINCE):
-            raise needs_transformers(
-                _OWN_CODE_KEPT_SINCE,
-                f"The tokenizer code of {files.name!r}",
-                "add the model's tokenizer.json",
-            )
+        require_transformers(
+            _OWN_CODE_KEPT_SINCE, f"The tokenizer code of {files.name!r}", "add the model's tokenizer.json"
+        )
     has_stock_rules = not is_generic and type(pretrained).__module__.startswith("transformers.")
     if has_stock_rules and transformers_is_older(_RULES_KEPT_SINCE) and _departs_from_file(pretrained, files):
-        raise needs_transformers(
+        require_transformers(
             _RULES_KEPT_SINCE,
             f"Splitting text as the tokenizer.json of {files.name!r} says",
             'set "tokenizer_class" to "TokenizersBackend" in a copy of its tokenizer_config.json',

@@ -13,7 +13,7 @@ from trueroll.chat.calls import Call, checked_call, json_at
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.core import ModelError, Request
 from trueroll.core.messages import REASONING_KEYS, Tools
-from trueroll.core.versions import needs_transformers, transformers_is_older
+from trueroll.core.versions import require_transformers
 
 _PROMPT_TAIL = 2048  # Tokens in which to find the start of the assistant's turn.
 _TRIED_BRACES = 64
@@ -22,12 +22,11 @@ _PARSER_SINCE = "5.15"  # The first release of transformers whose ResponseParser
 
 class TemplateScanner:
     def __init__(self, builder: MessageBuilder, tokenizer: Tokenizer, request: Request, tools: Tools) -> None:
-        if transformers_is_older(_PARSER_SINCE):
-            raise needs_transformers(
-                _PARSER_SINCE,
-                f"The response_template of {tokenizer.name!r}",
-                "remove it from tokenizer_config.json if trueroll knows the model's notation without it",
-            )
+        require_transformers(
+            _PARSER_SINCE,
+            f"The response_template of {tokenizer.name!r}",
+            "remove it from tokenizer_config.json if trueroll knows the model's notation without it",
+        )
         from transformers.utils.chat_parsing import ResponseParser  # A second to import; few models need it.
         from transformers.utils.chat_parsing.response_templates import load_response_template
 

@@ -14,8 +14,7 @@ def depends_on_output(params: SamplingParams) -> bool:
 
     min_tokens is not among them: it can be lowered by what has been sampled.
     """
-    penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    return bool(penalised or params.grammar or params.extra_args)
+    return bool(params.has_penalty or params.grammar or params.extra_args)
 
 
 def can_resume(request: Request, info: BackendInfo, *, has_routing: bool = False) -> bool:

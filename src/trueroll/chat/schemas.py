@@ -7,20 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from trueroll.core.items import JSON_TYPES
 from trueroll.core.messages import Tools
 
 Schema = Mapping[str, Any]
 
 _MAX_STEPS = 1000  # References may form a cycle, or double at each level.
-_TYPE_NAMES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
 
 
 def functions(tools: Tools) -> dict[str, Mapping[str, Any]]:
@@ -36,10 +28,6 @@ def child(holder: Any, key: str) -> Schema:
 def listed(schema: Schema, key: str) -> list[Any]:
     value = schema.get(key)
     return value if isinstance(value, list) else []
-
-
-def type_name(value: Any) -> str | None:
-    return _TYPE_NAMES.get(type(value))
 
 
 def alternatives(schema: Schema, root: Schema) -> list[Schema]:
@@ -70,7 +58,7 @@ def argument_alternatives(parameters: Schema, key: str) -> list[Schema]:
 
 
 def _constant(value: Any) -> Schema:
-    return {"type": type_name(value), "const": value}
+    return {"type": JSON_TYPES.get(type(value)), "const": value}
 
 
 def _options(schema: Schema, root: Schema) -> list[Schema]:

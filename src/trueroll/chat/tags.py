@@ -12,7 +12,8 @@ from contextlib import suppress
 from typing import Any
 
 from trueroll.chat.calls import Call, checked_call, json_at
-from trueroll.chat.schemas import Schema, alternatives, argument_alternatives, child, functions, type_name
+from trueroll.chat.schemas import Schema, alternatives, argument_alternatives, child, functions
+from trueroll.core.items import JSON_TYPES
 from trueroll.core.messages import Tools
 
 
@@ -115,7 +116,7 @@ def _typed(text: str, options: Sequence[Schema], says_string: str | None) -> str
     if says_string == "false":
         return literal
     if is_string:
-        name = type_name(value)
+        name = JSON_TYPES.get(type(value))
         return literal if name in ("null", "array", "object") and name in types else quoted
     return literal if options else quoted
 

@@ -1,8 +1,7 @@
 """Text for sampled ids as they arrive, and stop strings."""
 
 import codecs
-from collections.abc import AsyncGenerator, Collection, Iterable
-from contextlib import aclosing
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from trueroll.chat.vocabulary import Vocabulary
@@ -111,27 +110,3 @@ class TextStream:
 def add_text(sample: Sample, tokenizer: Vocabulary | None, request: Request) -> Sample:
     """A whole sample with its text, cut at a stop string. Without a tokenizer, the sample as it is."""
     return sample if tokenizer is None else TextStream(tokenizer, request).apply(sample)
-
-
-async def with_text(
-    pieces: AsyncGenerator[Sample, None], tokenizer: Vocabulary | None, request: Request
-) -> AsyncGenerator[Sample, None]:
-    """`backend.stream(request)` with text, cut at stop strings. Closes `pieces` when all samples are done."""
-    streams: dict[int, TextStream] = {}
-    finished: set[int] = set()
-    cut_short = False
-    async with aclosing(pieces):
-        async for piece in pieces:
-            if piece.index in finished:
-                continue
-            running = piece.finish_reason is None
-            if tokenizer is not None:
-                if piece.index not in streams:
-                    streams[piece.index] = TextStream(tokenizer, request)
-                piece = streams[piece.index].apply(piece)
-            yield piece
-            if piece.finish_reason:
-                finished.add(piece.index)
-                cut_short |= running
-                if cut_short and len(finished) == request.params.n:
-                    return

@@ -1,18 +1,10 @@
 """`trueroll audit URL`."""
 
 import json
-import textwrap
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
-
-from trueroll.core.errors import printable
-
-if TYPE_CHECKING:
-    from trueroll.audit.server import AuditReport
-
-_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "skip": None}
 
 
 def audit(
@@ -30,23 +22,6 @@ def audit(
     from trueroll.audit.server import audit_server
 
     report = asyncio.run(audit_server(url, model=model, kind=kind, api_key=api_key, timeout=timeout))
-    if as_json:
-        print(json.dumps(report.to_json(), indent=2))
-    else:
-        show(report)
+    typer.echo(json.dumps(report.to_json(), indent=2) if as_json else report)
     if report.count("fail") or (strict and report.count("pass") < len(report.findings)):
         raise typer.Exit(1)
-
-
-def show(report: "AuditReport") -> None:
-    server = " ".join(str(part) for part in (report.kind, report.version) if part)
-    print(printable(f"{report.url}: {server}, {report.model}"), end="\n\n")
-    for finding in report.findings:
-        parts = [finding.evidence, *([f"Fix: {finding.fix}"] if finding.fix else [])]
-        lines = (line for part in parts for line in textwrap.wrap(part, 82, break_on_hyphens=False))
-        status = typer.style(finding.status.upper(), fg=_COLOURS[finding.status], bold=True)
-        typer.echo(f"{status}  {finding.check:<13}" + f"\n{'':19}".join(lines))
-    print(
-        f"\n{report.count('pass')} passed, {report.count('warn')} warned, {report.count('fail')} failed, "
-        f"{report.count('skip')} skipped; {report.requests} requests."
-    )

@@ -151,17 +151,12 @@ async def open_backend(
     model: str, flags: EngineFlags, upstreams: UpstreamFlags, *, serving: bool = False
 ) -> tuple["Backend", "Tokenizer | None"]:
     """Call it on the event loop that will use the backend, and `aclose` the backend there."""
-    if upstreams.upstream:
-        return await _open_gateway(model, flags, upstreams, serving)
-    if upstreams.upstream_kind or upstreams.upstream_model:
-        raise RequestError("--upstream-kind and --upstream-model describe an upstream; add --upstream URL.")
-    engine = flags.open_engine(model)
-    return engine, engine.tokenizer
+    if not upstreams.upstream:
+        if upstreams.upstream_kind or upstreams.upstream_model:
+            raise RequestError("--upstream-kind and --upstream-model need an upstream; add --upstream URL.")
+        engine = flags.open_engine(model)
+        return engine, engine.tokenizer
 
-
-async def _open_gateway(
-    model: str, flags: EngineFlags, upstreams: UpstreamFlags, serving: bool
-) -> tuple["Backend", "Tokenizer | None"]:
     from trueroll.chat import Tokenizer
     from trueroll.gateway import PoolLimits, ServedModel, UpstreamPool
     from trueroll.host.resources import mask_budget
@@ -179,7 +174,7 @@ async def _open_gateway(
             model, flags.chat_template, flags.parse_control_tokens, flags.trust_remote_code
         )
     pool = await UpstreamPool.open(
-        upstreams.upstream or (),
+        upstreams.upstream,
         ServedModel.load(model, tokenizer, flags.trust_remote_code),
         kind=upstreams.upstream_kind,
         served_name=upstreams.upstream_model,

@@ -147,16 +147,9 @@ async def _serve(
     from trueroll.server import Runner, Service, Settings, bind
 
     settings = Settings(
-        host=server.host,
+        **{name: value for name, value in vars(server).items() if name in Settings.__dataclass_fields__},
         served_model_names=tuple(server.served_model_name or (model,)),
-        api_key=server.api_key,
-        trust_network=server.trust_network,
-        return_sampling_mask=server.return_sampling_mask,
-        incremental_streaming_output=server.incremental_streaming_output,
         weight_transfer_backend=_transfer_backend(server.weight_transfer_config),
-        enable_memory_saver=server.enable_memory_saver,
-        base_gpu_id=server.base_gpu_id,
-        allow_upstream_code=server.allow_upstream_code,
         recording=flags.record is not None,
     )
     async with AsyncExitStack() as stack:

@@ -21,7 +21,8 @@ from trueroll.collect.processes import RewardProcesses
 from trueroll.collect.ranking import RankingCheck
 from trueroll.collect.tasks import REQUEST
 from trueroll.core import DataError, MissingExtraError, RequestError
-from trueroll.core.items import Json, text_of, to_messages
+from trueroll.core.items import Json, to_messages
+from trueroll.rollouts.reading import last_text
 
 # What stands for a number in some locale or spreadsheet. As text, it would match no reply.
 _ALMOST_NUMBER = re.compile(
@@ -72,12 +73,6 @@ def _spellings(value: object) -> list[str]:
         f"the answer is {value!r:.60}, but a built-in reward needs text, a number or a list of those "
         "(--reward module:function takes anything)"
     )
-
-
-def _prompt(task: Json) -> str:
-    """The task's last user message. Those before it may be worked examples, with numbers of their own."""
-    asked = [message for message in to_messages(task[REQUEST]["input"]) if message["role"] == "user"]
-    return text_of(asked[-1].get("content")) if asked else ""
 
 
 class Rule:
@@ -140,7 +135,9 @@ class Rule:
             return any(_RULES[self.name](reply, answer) for answer in answers)
         golds = list(map(gold_answer, answers))
         for_math_verify = [gold for gold in golds if self.name != "auto" or kind_of(gold) == "expression"]
-        if any(matches(reply, gold, _prompt(task)) for gold in golds if gold not in for_math_verify):
+        # The last user message. Those before it may be worked examples, with numbers of their own.
+        prompt = last_text(to_messages(task[REQUEST]["input"]), "user")
+        if any(matches(reply, gold, prompt) for gold in golds if gold not in for_math_verify):
             return True
         if not for_math_verify:
             return False

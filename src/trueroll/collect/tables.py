@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from trueroll.collect.columns import Columns
 from trueroll.collect.csvfile import CsvFile
-from trueroll.core import DataError, MissingExtraError
+from trueroll.core import DataError
+from trueroll.core.errors import needs_extra
 from trueroll.rollouts.jsonfile import Broken, json_rows, open_text
 
 
@@ -52,11 +53,9 @@ def _is_json(path: Path, head: str) -> bool:
 
 
 def _parquet_rows(path: Path) -> Iterator[TableRow]:
-    try:
+    with needs_extra("Reading Parquet", "parquet"):
         import pyarrow
         from pyarrow.parquet import ParquetFile
-    except ImportError:
-        raise MissingExtraError("Reading Parquet", "parquet") from None
     try:
         with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(256))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from trueroll.control.labels import adapter_label, base_label
 from trueroll.control.replicas import Replica
 from trueroll.core import WeightSpan
+from trueroll.core.result import add_span
 
 
 class Ticket:
@@ -25,7 +26,9 @@ class Ticket:
         start = self.tracked[-1].end if self.tracked else 0
         if num_tokens > start:
             self._arrivals += 1
-            self._extend(self.tracked, self._label(self._replica.tenures[-1].label), start, num_tokens)
+            add_span(
+                self.tracked, WeightSpan(self._label(self._replica.tenures[-1].label), start, num_tokens)
+            )
 
     def spans(self, named: Sequence[WeightSpan] | None) -> list[WeightSpan] | None:
         """The labels of a reply that has named these versions. None if its weights cannot be told."""
@@ -40,7 +43,7 @@ class Ticket:
             for span, own_version in zip(named, own_versions, strict=True):
                 reload_suffix = "" if self._adapter_loads else span.version.removeprefix(own_version)
                 label = self._label(labels[own_version]) + reload_suffix
-                self._extend(spans, label, span.start, span.end, span.fingerprint)
+                add_span(spans, span._replace(version=label))
             return spans
         # The time of arrival says nothing about a reply that arrives whole, after an update.
         crossed_update = tenures[0].label != tenures[-1].label
@@ -52,11 +55,3 @@ class Ticket:
 
     def _label(self, base: str) -> str:
         return adapter_label(base, self._adapter_loads or 0)
-
-    @staticmethod
-    def _extend(
-        spans: list[WeightSpan], label: str, start: int, end: int, fingerprint: str | None = None
-    ) -> None:
-        if spans and (spans[-1].version, spans[-1].fingerprint) == (label, fingerprint):
-            start = spans.pop().start
-        spans.append(WeightSpan(label, start, end, fingerprint))

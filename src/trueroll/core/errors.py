@@ -1,6 +1,7 @@
 """Errors that a user can act on. Each message names the value, the limit and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class TruerollError(Exception):
@@ -61,6 +62,20 @@ class MissingExtraError(TruerollError, ImportError):
         super().__init__(
             f"{feature} needs the '{extra}' extra. In a clone of trueroll, run: pip install '.[{extra}]'"
         )
+
+
+@contextmanager
+def needs_extra(feature: str, extra: str) -> Iterator[None]:
+    """Goes around the imports of what that extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise MissingExtraError(feature, extra) from None
+
+
+def needs_tokenizer(what: str, param: str) -> RequestError:
+    remedy = "Send ids, or leave that flag out"
+    return RequestError(f"{what} needs a tokenizer, and --skip-tokenizer-init loads none. {remedy}.", param)
 
 
 def printable(text: str) -> str:

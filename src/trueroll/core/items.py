@@ -9,28 +9,26 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trueroll.core.errors import RequestError
-from trueroll.core.messages import Message, ToolCall, read_message
+from trueroll.core.messages import MEDIA_KEYS, Message, ToolCall, read_message
 from trueroll.core.params import refusal
 
 Json = dict[str, Any]
+# JSON Schema's names for the types that `json.loads` gives.
+JSON_TYPES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 ALL_TOKEN_FIELDS = (*TOKEN_FIELDS, "sampling_mask", "routed_experts")
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _MEDIA_WORDS = ("image", "audio", "video", "file", "screenshot")
-# Keys under which clients attach media to a message, or to a part that has no type.
-_MEDIA_KEYS = (
-    "image",
-    "images",
-    "image_url",
-    "audio",
-    "audios",
-    "input_audio",
-    "video",
-    "videos",
-    "video_url",
-)
 
 
 def to_messages(items: object, instructions: object = None) -> list[Json]:
@@ -214,7 +212,7 @@ def _is_text_type(kind: str, is_item: bool) -> bool:
 
 
 def _media_key(holder: Mapping[str, Any]) -> str | None:
-    return next((key for key in _MEDIA_KEYS if holder.get(key)), None)
+    return next((key for key in MEDIA_KEYS if holder.get(key)), None)
 
 
 def _content(name: str, content: object) -> str | list[Json]:

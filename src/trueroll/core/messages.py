@@ -19,9 +19,15 @@ MEDIA_FIELDS = {
     **dict.fromkeys(("multi_modal_data", "mm_payload", "image_data", "video_data", "audio_data"), TEXT_ONLY),
     **dict.fromkeys(("prompt_embeds", "input_embeds"), "send text or token ids"),
 }
+# Keys under which clients attach media to a message, or to a part that has no type.
+MEDIA_KEYS = (
+    *("image", "images", "image_url"),
+    *("audio", "audios", "input_audio"),
+    *("video", "videos", "video_url"),
+)
 REFUSED_ON_A_MESSAGE = {
     **MEDIA_FIELDS,
-    **dict.fromkeys(("image", "image_url", "video"), TEXT_ONLY),
+    **dict.fromkeys(MEDIA_KEYS, TEXT_ONLY),
     "function_call": "use tool_calls",
     "tools": "list them in the request's tools",
     "task": "write the task's token into the prompt of /v1/completions",

@@ -1,6 +1,8 @@
 """Sampling settings. Every default is neutral; a model's generation_config.json never changes one."""
 
+import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import repeat
@@ -84,6 +86,22 @@ class Grammar:
 
     kind: Literal["json_schema", "regex", "choice", "lark"]
     spec: str
+
+    @property
+    def notation(self) -> str:
+        """Its kind, or "gbnf": vLLM and SGLang take that in the field that also takes Lark."""
+        is_gbnf = self.kind == "lark" and re.search(r"(?m)^[ \t]*root\s*::=", self.spec)
+        return "gbnf" if is_gbnf else self.kind
+
+    def choice_regex(self) -> str:
+        """What matches any one of a `choice`'s strings."""
+        try:
+            choices = json.loads(self.spec)
+        except (ValueError, RecursionError):
+            choices = None
+        if not (choices and isinstance(choices, list) and all(isinstance(text, str) for text in choices)):
+            raise refusal("grammar", self.spec, "a JSON list of one or more strings, since it is a choice")
+        return "|".join(re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text) for text in choices)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,6 +196,21 @@ class SamplingParams:
         truncated = self.greedy or 0 < self.top_k < vocab_size or self.top_p < 1 or self.min_p > 0
         return truncated or self.allowed_token_ids is not None or self.grammar is not None
 
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.frequency_penalty != 0 or self.presence_penalty != 0
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a setting changes the logits ahead of the temperature."""
+        limits = (self.allowed_token_ids, self.logit_bias, self.min_tokens, self.grammar)
+        return self.has_penalty or any(limits)
+
+    def id_lists(self) -> dict[str, Any]:
+        """The settings that name token ids."""
+        names = ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids")
+        return {name: getattr(self, name) or () for name in names}
+
     def to_json(self) -> dict[str, Any]:
         """The settings that differ from their defaults, as JSON values."""
         data = {
@@ -195,11 +228,11 @@ class SamplingParams:
     def from_json(cls, data: Mapping[str, Any]) -> Self:
         """The inverse of `to_json`. A null is an absent key; an unknown key is refused."""
         given = {name: value for name, value in data.items() if value is not None}
-        if unknown := sorted(given.keys() - {spec.name for spec in fields(cls)}):
+        if unknown := sorted(given.keys() - cls.__dataclass_fields__.keys()):
             raise RequestError(f"Unknown sampling setting {unknown[0]!r}; remove it.", unknown[0])
         if isinstance(bias := given.get("logit_bias"), Mapping):
             given["logit_bias"] = {
-                int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key: value
+                int(key) if isinstance(key, str) and re.fullmatch("[0-9]{1,19}", key) else key: value
                 for key, value in bias.items()
             }
         if isinstance(grammar := given.get("grammar"), Mapping) and grammar.keys() == {"kind", "spec"}:

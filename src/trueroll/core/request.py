@@ -80,12 +80,7 @@ class Request:
             raise ContextLengthError(len(self.prompt_ids), max_model_len, flag)
         assert self.checked
         check_vocabulary("prompt", self.checked.highest, vocab_size)
-        for name, ids in (
-            ("logit_bias", params.logit_bias),
-            ("allowed_token_ids", params.allowed_token_ids or ()),
-            ("stop_token_ids", params.stop_token_ids),
-            ("logprob_token_ids", params.logprob_token_ids),
-        ):
+        for name, ids in params.id_lists().items():
             check_vocabulary(name, max(ids, default=0), vocab_size)
 
     def output_limit(self, max_model_len: int) -> int:

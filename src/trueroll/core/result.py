@@ -210,14 +210,18 @@ def _join_experts(pieces: Sequence[Sample]) -> Any:
     return pieces[places[-1]].routed_experts
 
 
+def add_span(spans: list[WeightSpan], span: WeightSpan) -> None:
+    """If the last of `spans` has the same weights and ends where this one starts, the two become one."""
+    if spans and spans[-1] == (span.version, spans[-1].start, span.start, span.fingerprint):
+        span = spans.pop()._replace(end=span.end)
+    spans.append(span)
+
+
 def _join_spans(pieces: Sequence[Sample]) -> list[WeightSpan]:
     spans: list[WeightSpan] = []
     offset = 0
     for piece in pieces:
         for version, start, end, fingerprint in piece.weight_versions:
-            if spans and spans[-1] == (version, spans[-1].start, offset + start, fingerprint):
-                spans[-1] = spans[-1]._replace(end=offset + end)
-            else:
-                spans.append(WeightSpan(version, offset + start, offset + end, fingerprint))
+            add_span(spans, WeightSpan(version, offset + start, offset + end, fingerprint))
         offset += len(piece.token_ids)
     return spans

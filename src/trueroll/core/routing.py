@@ -90,7 +90,7 @@ class Routing:
         ids = np.ascontiguousarray(self.ids, self.ids.dtype.newbyteorder("<"))
         if encoding == "object":
             return {
-                "data": _base64(ids),
+                "data": to_base64(ids),
                 "shape": list(ids.shape),
                 "start": self.start,
                 "dtype": ids.dtype.name,
@@ -100,17 +100,17 @@ class Routing:
         if encoding == "lists":
             return ids.tolist()
         if encoding == "int32":
-            return _base64(ids.astype("<i4"))
+            return to_base64(ids.astype("<i4"))
         if encoding == "nrlre1":
             signed = ids if ids.dtype.name in ("int8", "int16", "int32") else ids.astype("<i2")
-            return f"nrlre1:{signed.dtype.name}:{'x'.join(map(str, ids.shape))}:{_base64(signed)}"
+            return f"nrlre1:{signed.dtype.name}:{'x'.join(map(str, ids.shape))}:{to_base64(signed)}"
         file = io.BytesIO()
         np.save(file, ids)
         return base64.b64encode(file.getvalue()).decode()
 
 
-def _base64(ids: NDArray[np.integer]) -> str:
-    return base64.b64encode(ids.tobytes()).decode()
+def to_base64(array: NDArray[Any]) -> str:
+    return base64.b64encode(array.tobytes()).decode()
 
 
 def _array(data: str, dtype: str, shape: list[int]) -> NDArray[Any]:

@@ -14,10 +14,11 @@ def transformers_is_older(release: str) -> bool:
     return Version(Version(version("transformers")).base_version) < Version(release)
 
 
-def needs_transformers(release: str, feature: str, way_out: str | None = None) -> ModelError:
+def require_transformers(release: str | None, feature: str, way_out: str | None = None) -> None:
     """`way_out` is for those who cannot upgrade, as beside verl, which pins an older release."""
-    alternative = f", or {way_out}" if way_out else ""
-    return ModelError(
-        f"{feature} needs transformers {release} or newer, and {version('transformers')} is installed. "
-        f"Run pip install 'transformers>={release}'{alternative}."
-    )
+    if release and transformers_is_older(release):
+        alternative = f", or {way_out}" if way_out else ""
+        raise ModelError(
+            f"{feature} needs transformers {release} or newer, and {version('transformers')} is installed. "
+            f"Run pip install 'transformers>={release}'{alternative}."
+        )

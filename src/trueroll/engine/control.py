@@ -1,15 +1,11 @@
 """The engine's side of the control plane. Buckets are staged on the host, and only a whole model swaps in."""
 
 import asyncio
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
-
-import anyio
 
 from trueroll.control import operations as op
 from trueroll.control.base import Activity, Control
@@ -21,12 +17,15 @@ from trueroll.engine.loop import NO_WEIGHTS
 from trueroll.engine.transfer.receiver import Receiver, read_safetensors
 from trueroll.engine.transfer.staging import Arrays
 from trueroll.host.resources import out_of_memory_message
+from trueroll.host.threads import DaemonThreads
 from trueroll.protocols.wire import StatusError
 
 T = TypeVar("T")
 
 _PATIENCE = 600.0  # Seconds. It is longer than a gateway's, so that a gateway in front gives up first.
 _UPDATED = "The weights are updated."
+# A thread that waits for a trainer must neither use up a pool of threads, nor hold up our exit.
+_THREADS = DaemonThreads(2**16, "trueroll-control")
 
 
 @dataclass
@@ -226,9 +225,7 @@ class EngineControl(Control):
 
 
 async def _in_thread(work: Callable[..., T], *arguments: object, **keywords: object) -> T:
-    """A thread that waits for a trainer must neither use up a pool of threads, nor hold up our exit."""
     try:
-        job, unlimited = partial(work, *arguments, **keywords), anyio.CapacityLimiter(math.inf)
-        return await anyio.to_thread.run_sync(job, abandon_on_cancel=True, limiter=unlimited)
+        return await asyncio.wrap_future(_THREADS.submit(work, *arguments, **keywords))
     except MemoryError as error:
         raise ModelError(f"The old weights stay. {out_of_memory_message(error)}") from None

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, aclosing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trueroll.chat import Tokenizer, add_text, with_text
+from trueroll.chat import TextStream, Tokenizer, add_text
 from trueroll.control.labels import Labels
 from trueroll.control.operations import MEMORY_TAGS
 from trueroll.core import (
@@ -28,6 +29,7 @@ from trueroll.core import (
     Sample,
     SamplingParams,
 )
+from trueroll.core.errors import needs_tokenizer
 from trueroll.core.params import check_choice, is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
 from trueroll.devices import Batch, Model
@@ -39,7 +41,7 @@ from trueroll.engine.adapters import ServedWeights
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
 from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
-from trueroll.engine.prompts import Params, Prompts, PromptType, needs_tokenizer, to_requests
+from trueroll.engine.prompts import Params, Prompts, PromptType, to_requests
 from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.scheduling import Scheduler
 from trueroll.engine.step import ModelRunner
@@ -85,7 +87,6 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         enable_return_routed_experts: bool = False,
     ) -> None:
         check_sizes(
-            threads=threads,
             max_model_len=max_model_len,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
@@ -195,7 +196,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         request, *more = to_requests(prompt, params, self.tokenizer, lora_name)
         if more:
             raise RequestError(f"astream takes one prompt, not {len(more) + 1}; open a stream for each.")
-        return with_text(self.stream(request), self.tokenizer, request)
+        return self._stream_with_text(request, self.tokenizer) if self.tokenizer else self.stream(request)
 
     def score(
         self,
@@ -457,6 +458,12 @@ class Engine(Backend, AbstractContextManager["Engine"]):
 
     async def _command(self, command: Callable[[], Any], *, after_drain: bool = False) -> Any:
         return await asyncio.wrap_future(self.loop.post(command, after_drain=after_drain))
+
+    async def _stream_with_text(self, request: Request, tokenizer: Tokenizer) -> AsyncGenerator[Sample, None]:
+        texts: dict[int, TextStream] = defaultdict(partial(TextStream, tokenizer, request))
+        async with aclosing(self.stream(request)) as pieces:
+            async for piece in pieces:
+                yield texts[piece.index].apply(piece)
 
     def _with_text(self, groups: list[SequenceGroup], samples: list[Sample]) -> list[Sample]:
         requests = [group.request for group in groups for _ in range(group.size)]

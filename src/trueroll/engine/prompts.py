@@ -6,18 +6,12 @@ from typing import Any
 
 from trueroll.chat import Tokenizer
 from trueroll.core import Request, RequestError, SamplingParams
+from trueroll.core.errors import needs_tokenizer
 from trueroll.core.params import refusal
 
 PromptType = str | Sequence[int] | Sequence[Mapping[str, Any]] | Request
 Prompts = PromptType | Iterable[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-def needs_tokenizer(what: str, param: str) -> RequestError:
-    message = (
-        f"{what} needs a tokenizer, and --skip-tokenizer-init loads none. Send ids, or leave that flag out."
-    )
-    return RequestError(message, param)
 
 
 def to_requests(

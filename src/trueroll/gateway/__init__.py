@@ -1,8 +1,5 @@
 """Other inference servers as a Backend: their clients, what they are probed for, and the pool."""
 
-from trueroll.gateway.clients.base import Client, Profile
-from trueroll.gateway.clients.connection import Connection, UnavailableError
-from trueroll.gateway.clients.probe import KINDS, detect, probe
 from trueroll.gateway.pool.backend import UpstreamPool
 from trueroll.gateway.pool.balancer import PoolLimits
 from trueroll.gateway.served import ServedModel

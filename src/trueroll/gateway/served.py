@@ -31,15 +31,12 @@ class ServedModel:
             config |= _from_transformers(files, trust_remote_code)
         if not is_integer(config["vocab_size"]) or config["vocab_size"] < 1:
             raise ModelError(f"The config.json of {model!r} gives no vocab_size. Add the model's own.")
-        eos = files.stated_eos_ids()
-        if tokenizer and tokenizer.eos_token_id is not None:
-            eos.add(tokenizer.eos_token_id)
         integers = {key: value for key, value in config.items() if is_integer(value)}
         num_layers, num_experts = integers.get("num_hidden_layers", 0), integers.get("num_experts_per_tok")
         return cls(
             name=model,
             vocab_size=config["vocab_size"],
-            eos_token_ids=tuple(sorted(eos)),
+            eos_token_ids=tuple(sorted(tokenizer.stop_ids if tokenizer else files.stated_eos_ids())),
             max_model_len=integers.get("max_position_embeddings"),
             tokenizer=tokenizer,
             routing_shape=(num_layers, num_experts) if num_layers and num_experts else None,

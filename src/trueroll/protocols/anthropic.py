@@ -218,7 +218,7 @@ class _ContextManagement(Wire):
 
 
 class MessagesRequest(ConversationRequest):
-    messages: MessageList[_Message]
+    messages: MessageList[_Message] = Field(min_length=1)
     system: str | list[_Text] = []
     stop_sequences: list[str] = []
     tools: list[_Tool] = []
@@ -242,8 +242,6 @@ class MessagesRequest(ConversationRequest):
 
     def to_call(self) -> ModelCall:
         self.require_one_sample()
-        if not self.messages:
-            raise RequestError("messages is empty; send at least one message.", "messages")
         for message in self.messages:
             message.check()
         for edit in self.context_management.edits:

@@ -83,7 +83,7 @@ class _ReasoningOptions(Wire):
 
 
 class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
-    messages: MessageList[Json]
+    messages: MessageList[Json] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
@@ -117,8 +117,6 @@ class ChatRequest(ConversationRequest, ChoicesRequest, ToolFields):
     def to_call(self) -> ModelCall:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs; set logprobs to true.", "top_logprobs")
-        if not self.messages:
-            raise RequestError("messages is empty; send at least one message.", "messages")
         if self.return_meta_info and self.stream:
             raise refusal("return_meta_info", True, "false in a stream")
         if self.input_ids is not None and self.nvext.token_data is not None:

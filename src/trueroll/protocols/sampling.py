@@ -85,12 +85,8 @@ class CommonSampling(Wire):
     skip_special_tokens: bool = True
 
     def settings(self) -> Json:
-        """Those of the fields that SamplingParams has under the same name."""
-        for key in self.logit_bias:
-            if not (key.isascii() and key.isdecimal() and len(key) < 20):
-                raise RequestError(f"logit_bias has the key {key!r:.80}; use token ids.", "logit_bias")
-        same = {name: value for name, value in vars(self).items() if name in _SETTINGS}
-        return same | {"logit_bias": {int(key): value for key, value in self.logit_bias.items()}}
+        """Those of the fields that SamplingParams has under the same name, for its `from_json`."""
+        return {name: value for name, value in vars(self).items() if name in _SETTINGS}
 
 
 class SamplingFields(CommonSampling):
@@ -137,7 +133,7 @@ class SamplingFields(CommonSampling):
             "extra_args": (self.extra_args or {}) | (self.vllm_xargs or {}) or None,
             "return_sampling_mask": False,
         }
-        return SamplingParams(**settings | overrides)
+        return SamplingParams.from_json(settings | overrides)
 
 
 # A route's own fields are left out: chat's `logprobs`, for one, means something else.

@@ -86,7 +86,7 @@ class NativeSampling(CommonSampling, extra="forbid"):
             "stop_token_ids": () if self.ignore_eos else self.stop_token_ids,
             "include_stop_str_in_output": self.no_stop_trim,
         }
-        return SamplingParams(convention="sglang", **settings, **reporting)
+        return SamplingParams.from_json(settings | reporting | {"convention": "sglang"})
 
 
 MaskLogprobs = Literal["selected", "support"]

@@ -1,15 +1,14 @@
 """SGLang's /generate reply."""
 
-import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from trueroll.core import Alternatives, BackendError, BackendInfo, Candidate, Mask, RequestError, Sample
+from trueroll.core.routing import to_base64
 from trueroll.protocols.routing import sglang_experts
 from trueroll.protocols.sglang import NativePrompt, NativeRequest
 from trueroll.protocols.vllm import weight_spans
@@ -57,8 +56,8 @@ class Replies:
             meta |= self._mask(prompt, shown) | {"output_token_sampling_mask_length": length}
         if prompt.slime_masks:
             mask = _mask_of(shown)
-            meta["top_p_token_ids"] = _base64(mask.ids)
-            meta["top_p_token_offsets"] = _base64(mask.offsets.astype(np.int32))
+            meta["top_p_token_ids"] = to_base64(mask.ids)
+            meta["top_p_token_offsets"] = to_base64(mask.offsets.astype(np.int32))
         reply: Json = {} if self.token_text is None else {"text": shown.text or ""}
         if self.body.return_prompt_token_ids:
             reply["prompt_token_ids"] = request.prompt_ids
@@ -126,7 +125,7 @@ class Replies:
             ):
                 key = f"output_token_sampling_{name}"
                 if self.body.return_flat_raw_sampling_mask_b64:
-                    fields |= {f"{key}_b64": _base64(array), f"{key}_b64_dtype": array.dtype.name}
+                    fields |= {f"{key}_b64": to_base64(array), f"{key}_b64_dtype": array.dtype.name}
                 else:
                     fields[key] = array.tolist() if array is logprobs else array
             return fields
@@ -150,7 +149,3 @@ def _mask_of(sample: Sample) -> Mask:
             "return_sampling_mask",
         )
     return sample.mask
-
-
-def _base64(array: NDArray[Any]) -> str:
-    return base64.b64encode(array.tobytes()).decode()

@@ -8,15 +8,5 @@ from trueroll.rollouts.rows import FORMAT, episode_rows
 from trueroll.rollouts.turn import Turn
 from trueroll.rollouts.writer import RolloutWriter
 
-__all__ = [
-    "FORMAT",
-    "FlatRow",
-    "Recorder",
-    "Rollout",
-    "RolloutWriter",
-    "Turn",
-    "episode_rows",
-    "flatten",
-    "read_exported",
-    "read_rollouts",
-]
+# What the manual shows. The rest is for trueroll's other packages.
+__all__ = ["FlatRow", "Rollout", "Turn", "flatten", "read_exported", "read_rollouts"]

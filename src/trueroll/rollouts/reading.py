@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,7 +16,7 @@ from trueroll.rollouts.late import LateScores
 from trueroll.rollouts.recorder import Journal, journal_folder, journal_paths, written_span
 from trueroll.rollouts.rows import NewerFormatError, check_format
 from trueroll.rollouts.score import FORMAT_KEYS
-from trueroll.rollouts.turn import Turn, parse_turn, to_float, typed
+from trueroll.rollouts.turn import Turn, parse_turn, typed
 
 _log = logging.getLogger("trueroll")
 
@@ -72,7 +73,7 @@ class Rollout:
             turns=turns,
             input=given,
             output=output,
-            reward=float(reward) if reward is not None and math.isfinite(to_float(reward)) else None,
+            reward=float(reward) if reward is not None and abs(reward) <= sys.float_info.max else None,
             task_index=task_index,
             rollout_index=_index(row.get("_ng_rollout_index")),
             group=typed(header, "group", str) or task_name,
@@ -103,7 +104,7 @@ class Rollout:
     def has_reply(self) -> bool:
         """Whether the model wrote anything, with token ids or without."""
         acted = any(item.get("type") in ("reasoning", "function_call") for item in self.output)
-        return acted or any(_last_text([item], "assistant") for item in self.output)
+        return acted or any(last_text([item], "assistant") for item in self.output)
 
     @property
     def non_text(self) -> str | None:
@@ -121,15 +122,15 @@ class Rollout:
     @property
     def text(self) -> str:
         """The text of the assistant's last message."""
-        return _last_text(self.output, "assistant")
+        return last_text(self.output, "assistant")
 
     @property
     def question(self) -> str:
         """The text of the input's last user message."""
-        return _last_text(self.input, "user")
+        return last_text(self.input, "user")
 
 
-def _last_text(items: list[Json], role: str) -> str:
+def last_text(items: list[Json], role: str) -> str:
     said = (item for item in reversed(items) if item.get("role") == role)
     try:
         return text_of(next(said, {}).get("content"))

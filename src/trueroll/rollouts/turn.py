@@ -1,6 +1,5 @@
 """One model call, and its two JSON halves: token fields for the output item, and the entry for a replay."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from trueroll.core import (
     SamplingParams,
     WeightSpan,
 )
-from trueroll.core.items import TOKEN_FIELDS, Json, to_flat_tools, to_items
+from trueroll.core.items import JSON_TYPES, TOKEN_FIELDS, Json, to_flat_tools, to_items
 from trueroll.rollouts.masks import mask_from_json, mask_to_json
 
 # These fields of SamplingParams are recorded under keys of their own, or have no effect on what was drawn.
@@ -294,22 +293,5 @@ def _parse_params(entry: Json) -> SamplingParams | None:
 def typed(data: Json, key: str, *kinds: type) -> Any:
     """`data[key]`, which must be absent, null or of one of these types."""
     if (value := data.get(key)) is not None and type(value) not in kinds:
-        raise DataError(f"{key} is {value!r:.60}, where the format has {_KIND_NAMES[kinds[0]]}")
+        raise DataError(f"{key} is {value!r:.60}, where the format has the type {JSON_TYPES[kinds[0]]}")
     return value
-
-
-def to_float(number: float) -> float:
-    try:
-        return float(number)
-    except OverflowError:
-        return math.inf if number > 0 else -math.inf
-
-
-_KIND_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "a string",
-    list: "a list",
-    dict: "an object",
-}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from trueroll.core import Request, RequestError, SamplingParams
+from trueroll.core import Request, RequestError
 from trueroll.devices.draws import Bitmasks, SparseEdits
 from trueroll.devices.edits import NO_BIAS, LogitEdits
 from trueroll.sampling.grammar import Matcher
@@ -19,16 +19,6 @@ _ENTRY = np.dtype(
 )
 
 
-def has_penalty(params: SamplingParams) -> bool:
-    return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
-
-
-def is_constrained(params: SamplingParams) -> bool:
-    return has_penalty(params) or any(
-        (params.allowed_token_ids, params.logit_bias, params.min_tokens, params.grammar)
-    )
-
-
 class Constraints:
     """A request's constraints, as they stand before its first output token."""
 
@@ -37,7 +27,7 @@ class Constraints:
         self.scoring = scoring
         self.prompt_length = len(request.prompt_ids)
         self.output_start = request.output_start or self.prompt_length
-        self.has_penalty = has_penalty(params)
+        self.has_penalty = params.has_penalty
         self.has_state = self.has_penalty or params.grammar is not None  # Neither can take a token back.
         self.matcher: Matcher | None = None  # The engine sets it once the grammar has compiled.
 

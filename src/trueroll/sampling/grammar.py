@@ -4,8 +4,6 @@ No grammar may hold up the engine thread. Compiling is done on other threads, an
 grammar that has shown itself slow. Where a mask is computed does not change it.
 """
 
-import json
-import re
 import resource
 import threading
 import time
@@ -15,7 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trueroll.core import BackendError, Grammar, MissingExtraError, RequestError, TruerollError
+from trueroll.core import BackendError, Grammar, RequestError, TruerollError
+from trueroll.core.errors import needs_extra
 from trueroll.host.threads import DaemonThreads, describe, is_abandoned
 from trueroll.host.worker_pool import WorkerPool
 from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
@@ -27,8 +26,6 @@ MAX_COMPILE_MB = 1024
 MAX_TOKEN_SECONDS = 1.0  # Of CPU time, to take one token and compute the next mask.
 _SLOW_SECONDS = 0.002  # A JSON schema's mask takes about a twentieth of this.
 _LARGE_SPEC = 2**17  # Characters. Larger grammars queue apart, so that usual ones never wait for them.
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
-_GBNF = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
 class Matcher:
@@ -119,10 +116,8 @@ class GrammarCompiler:
         return threads.submit(_guarded, self.compile, grammar, output_so_far)
 
     def compile(self, grammar: Grammar, output_so_far: Sequence[int]) -> Matcher:
-        try:
+        with needs_extra("Structured output", "grammar"):
             import llguidance
-        except ImportError:
-            raise MissingExtraError("Structured output", "grammar") from None
         try:
             with self._lock:
                 self._tokenizer = self._tokenizer or llguidance.LLTokenizer(
@@ -185,19 +180,13 @@ def _too_large(ended: WorkerEndedError) -> RequestError:
 
 
 def _format_and_text(grammar: Grammar) -> tuple[Any, str]:
-    """For llguidance. vLLM and SGLang take GBNF in the field that also takes Lark."""
+    """For llguidance."""
     if grammar.kind not in ("json_schema", "regex", "choice", "lark") or not isinstance(grammar.spec, str):
         raise ValueError("its kind must be json_schema, regex, choice or lark, and its spec a string")
     if grammar.kind == "choice":
-        choices = json.loads(grammar.spec)
-        are_strings = isinstance(choices, list) and all(isinstance(choice, str) for choice in choices)
-        if not (choices and are_strings):
-            raise ValueError("a choice is a JSON list of one or more strings")
         # As Lark alternatives, they would compile in quadratic time, and only 2,000 could be open at once.
-        return "regex", "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in choices)
-    if grammar.kind == "lark" and _GBNF.search(grammar.spec):
-        return "gbnf", grammar.spec
-    return grammar.kind, grammar.spec
+        return "regex", grammar.choice_regex()
+    return grammar.notation, grammar.spec
 
 
 def _refusal(problem: str, detail: str) -> RequestError:

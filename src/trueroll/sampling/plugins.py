@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from trueroll.core import BackendError, MissingExtraError, RequestError, SamplingParams, TruerollError
+from trueroll.core.errors import needs_extra
 from trueroll.devices.draws import HostProcessor
 from trueroll.host.threads import describe
 from trueroll.sampling import vllm_compat
@@ -105,7 +106,9 @@ class Plugin:
         if self._native:
             self._processor = self._class(self._config)
             return
-        self._torch = torch = vllm_compat.import_torch()
+        with needs_extra("A logits processor written for vLLM", "train"):
+            import torch
+        self._torch = torch
         vllm_config, device = vllm_compat.vllm_config(self._config), torch.device(self._torch_device)
         if self._uses_slots:
             self._processor = SlotRunner(self._class, self._config, vllm_config, torch, device)

@@ -10,7 +10,7 @@ import numpy as np
 from trueroll.core import Alternatives, LogprobsMode, Request, Sample, TruerollError
 from trueroll.core.mask_budget import MaskAccount, MaskBudget
 from trueroll.devices.draws import DRAW, Report
-from trueroll.sampling.constraints import Constraints, ConstraintState, is_constrained
+from trueroll.sampling.constraints import Constraints, ConstraintState
 from trueroll.sampling.mask_log import MaskLog
 from trueroll.sampling.processors import OutputIds
 
@@ -38,7 +38,7 @@ class SamplingSpec:
             self.seed = secrets.randbits(63)
 
         self.constraints: Constraints | None = None
-        if is_constrained(params):
+        if params.is_constrained:
             stop_ids = {*eos_token_ids, *params.stop_token_ids}
             self.constraints = Constraints(request, stop_ids, vocab_size, self.is_scoring)
 

@@ -160,11 +160,3 @@ def vllm_config(config: processors.ProcessorConfig) -> SimpleNamespace:
         scheduler_config=SimpleNamespace(max_num_seqs=config.max_num_seqs),
         speculative_config=None,
     )
-
-
-def import_torch() -> Any:
-    try:
-        import torch
-    except ImportError:
-        raise core.MissingExtraError("A logits processor written for vLLM", "train") from None
-    return torch

@@ -12,6 +12,7 @@ from trueroll.chat.resume import can_resume
 from trueroll.chat.stream import Joiner, Progress
 from trueroll.control.base import Control, GatewayControl
 from trueroll.core import Backend, ContextLengthError, OverloadedError, Request, RequestError
+from trueroll.core.errors import needs_tokenizer
 from trueroll.episodes import Episodes
 from trueroll.protocols.wire import StatusError
 from trueroll.server.budget import ReplyBudget
@@ -32,10 +33,8 @@ class Service:
         self.backend = backend
         self.control = control
         self.gateway = control if isinstance(control, GatewayControl) else None
-        self.tokenizer = None if tokenizer is None else tokenizer.limited_to(backend.info.max_model_len)
+        self.tokenizer = tokenizer
         self.episodes = episodes
-        if episodes is None and self.tokenizer is not None:
-            self.episodes = Episodes(self.tokenizer)
         # One id's text, as logprob entries show it.
         self.token_text = None if tokenizer is None else tokenizer.token_text
         self.settings = settings
@@ -96,11 +95,7 @@ class Service:
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise RequestError(
-                f"{field} needs text, and this server has no tokenizer (--skip-tokenizer-init). "
-                "Use token ids, or restart it without that flag.",
-                field,
-            )
+            raise needs_tokenizer(field, field)
         return self.tokenizer
 
     def require_episodes(self) -> Episodes:
@@ -198,7 +193,8 @@ class Service:
         """How many samples the requests hold. All are checked before any starts."""
         self.check_available()
         info, limits = self.backend.info, self.settings.limits
-        if sum(map(_listed_ids, requests)) > limits.listed_ids:
+        id_lists = (ids for request in requests for ids in request.params.id_lists().values())
+        if sum(map(len, id_lists)) > limits.listed_ids:
             raise RequestError(
                 f"The biases and lists of ids, counted for each prompt, hold over {limits.listed_ids} ids; "
                 "split the call."
@@ -237,14 +233,3 @@ class Service:
             raise RequestError(
                 f"The call asks for {samples} samples, and the limit is {limit}; split it.", "n"
             )
-
-
-def _listed_ids(request: Request) -> int:
-    params = request.params
-    lists = (
-        params.logit_bias,
-        params.allowed_token_ids or (),
-        params.stop_token_ids,
-        params.logprob_token_ids,
-    )
-    return sum(map(len, lists))

@@ -2,12 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from trueroll.core import MissingExtraError
+from trueroll.core.errors import needs_extra
 
-try:
+with needs_extra("trueroll.train", "train"):
     import torch
-except ModuleNotFoundError:
-    raise MissingExtraError("trueroll.train", "train") from None
 
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.head import Scores, replay_hidden, replay_logits

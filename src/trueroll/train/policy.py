@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from trueroll.core import DataError, ModelError, PauseMode
 from trueroll.core.arithmetic import INT16
 from trueroll.core.params import refusal
-from trueroll.core.versions import needs_transformers, transformers_is_older
+from trueroll.core.versions import require_transformers
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu.kernels import Kernels, check_heads
 from trueroll.devices.cpu.tensor_kernels import CpuKernels
@@ -139,8 +139,7 @@ class ExactPolicy(nn.Module):
         """On every use, since adapters are switched and embeddings resized in place."""
         base = base_of(model)
         release = _TRANSFORMERS_SINCE.get(base.config.model_type)
-        if release and transformers_is_older(release):
-            raise needs_transformers(release, f"The exact policy of a {base.config.model_type} model")
+        require_transformers(release, f"The exact policy of a {base.config.model_type} model")
         settings = base.config.to_dict() | {"architectures": [class_name(base)], "auto_map": None}
         config = ModelConfig.from_dict(settings, name=base.config.name_or_path or "the model")
         return config, sources_of(base, config)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from trueroll.core import DataError, ModelError, RequestError
 from trueroll.core.params import check_choice
 from trueroll.core.routing import UNROUTED
-from trueroll.core.versions import needs_transformers, transformers_is_older
+from trueroll.core.versions import require_transformers
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.experts import sigmoid_weights, softmax_weights
 
@@ -66,8 +66,7 @@ class RoutingReplay:
     def __init__(self, model: Any, batch: RolloutBatch) -> None:
         config = model.config.get_text_config()
         release = _TRANSFORMERS_SINCE.get(config.model_type)
-        if release and transformers_is_older(release):
-            raise needs_transformers(release, f"Routing replay in a {config.model_type} model")
+        require_transformers(release, f"Routing replay in a {config.model_type} model")
         self._batch, self._routers = batch, _routers(model)
         batch._check_packing(model)
         self._ids = _recorded_ids(batch, self._routers, config.num_hidden_layers)

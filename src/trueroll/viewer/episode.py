@@ -89,8 +89,7 @@ def _settings(turn: Turn) -> str:
     if (params := turn.params) is None:
         return "settings not recorded"
     names = ("top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
-    off = {"top_p": 1, "repetition_penalty": 1}
-    used = [f"{name} {value:g}" for name in names if (value := getattr(params, name)) != off.get(name, 0)]
+    used = [f"{name} {value:g}" for name, value in params.to_json().items() if name in names]
     used += [] if turn.lora_name is None else [f"adapter {turn.lora_name}"]
     return " · ".join([f"temperature {params.temperature:g}", *used, params.logprobs_mode or "unlabelled"])
 

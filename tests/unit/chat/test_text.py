@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.chat_models import sample_of
 from tests.support.scripted import ScriptedBackend
-from trueroll.chat import TextStream, add_text, with_text
+from trueroll.chat import TextStream, add_text
 from trueroll.core import Request, Sample, SamplingParams
 
 ANSWER = [369, 9617, 487, 19369, 198]  # ab, </, ans, >. and a newline
@@ -17,7 +17,11 @@ def streamed(tokenizer, replies, chunk=1, **settings):
     backend = ScriptedBackend(replies, chunk=chunk)
 
     async def run():
-        return [piece async for piece in with_text(backend.stream(request), tokenizer, request)]
+        texts, pieces = [TextStream(tokenizer, request) for _ in replies], []
+        async for piece in backend.stream(request):
+            if texts[piece.index].stop_reason is None:  # This backend runs past a stop string.
+                pieces.append(texts[piece.index].apply(piece))
+        return pieces
 
     return asyncio.run(run())
 
@@ -85,21 +89,3 @@ def test_a_stop_string_may_begin_before_a_resume(smol):
 def test_a_stop_string_is_found_when_the_backend_does_not_say_why_it_stopped(smol):
     sample = add_text(sample_of(ANSWER[:4], "stop"), smol, Request([1], SamplingParams(stop="</ans>")))
     assert (sample.text, sample.stop_reason) == ("ab", "</ans>")
-
-
-def test_the_backend_is_closed_once_every_sample_has_met_a_stop_string(smol):
-    produced = []
-
-    async def endless():
-        try:
-            for token in ANSWER * 100:
-                produced.append(token)
-                yield sample_of([token], None)
-        finally:
-            produced.append("closed")
-
-    async def run():
-        return [piece async for piece in with_text(endless(), smol, Request([1], SamplingParams(stop="ans")))]
-
-    assert len(asyncio.run(run())) == 3
-    assert produced == [*ANSWER[:3], "closed"]

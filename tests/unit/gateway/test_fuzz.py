@@ -11,8 +11,9 @@ import pytest
 from tests.support.fake_upstream import PROMPT, request, run
 from tests.support.turns import places
 from trueroll.core import TruerollError
-from trueroll.gateway import Connection, Profile, UnavailableError
+from trueroll.gateway.clients.base import Profile
 from trueroll.gateway.clients.chat import ChatClient
+from trueroll.gateway.clients.connection import Connection, UnavailableError
 from trueroll.gateway.clients.dynamo import DynamoClient
 from trueroll.gateway.clients.sglang import SglangClient
 from trueroll.gateway.clients.vllm import CompletionsClient, VllmClient

@@ -15,7 +15,9 @@ from trueroll.chat import Tokenizer
 from trueroll.chat.markers import escaper
 from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend
 from trueroll.core import BackendError, ModelError, Request, RequestError
-from trueroll.gateway import Connection, ServedModel, detect
+from trueroll.gateway import ServedModel
+from trueroll.gateway.clients.connection import Connection
+from trueroll.gateway.clients.probe import detect
 
 
 def completion(body):

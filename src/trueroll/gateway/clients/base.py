@@ -203,10 +203,10 @@ class Client(ABC):
         for event in events:
             self.read(event, reply)
 
-    async def sample(self, request: Request) -> Sample:
-        """One sample from one attempt, with the settings and the seed exactly as given."""
+    async def sample(self, request: Request, heard: Callable[[], None] | None = None) -> Sample:
+        """One sample from one attempt, with the settings and the seed exactly as given. See `fill`."""
         reply = self.expect(request)
-        await self.fill(reply)
+        await self.fill(reply, heard)
         return replace(reply.take(), weight_versions=reply.spans or [])
 
     @contextmanager
@@ -282,9 +282,7 @@ class Client(ABC):
 
 def edits_logits(params: SamplingParams) -> bool:
     """Whether anything changes the logits ahead of the temperature."""
-    return bool(
-        depends_on_output(params) or params.logit_bias or params.allowed_token_ids or params.min_tokens
-    )
+    return params.is_constrained or depends_on_output(params)
 
 
 def given(**fields: Any) -> dict[str, Any]:

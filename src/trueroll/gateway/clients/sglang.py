@@ -1,6 +1,5 @@
 """SGLang's /generate, and its control routes."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,20 +9,17 @@ from trueroll.core import (
     LogprobsMode,
     PauseMode,
     Request,
-    RequestError,
     SamplingParams,
 )
 from trueroll.gateway.clients.base import Client, edits_logits, given
 from trueroll.gateway.clients.dialects import SGLANG
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, ranked
 from trueroll.gateway.clients.structural_tag import structural_tag
-from trueroll.gateway.clients.vllm import structured_output
 
 _PER_TOKEN = (
     *("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs"),
     *("output_token_sampling_mask", "output_token_sampling_logprobs"),
 )
-_GBNF_ROOT = re.compile(r"^[ \t]*root[ \t]*::=", re.MULTILINE)
 
 
 class SglangClient(Client):
@@ -80,7 +76,7 @@ class SglangClient(Client):
         if grammar is None:
             return {}
         if grammar.kind == "choice":
-            return {"regex": _choice_regex(grammar)}
+            return {"regex": grammar.choice_regex()}
         if not is_lark(grammar) or self.profile.grammar_backend == "llguidance":
             return {"ebnf" if grammar.kind == "lark" else grammar.kind: grammar.spec}
         is_xgrammar = self.profile.grammar_backend == "xgrammar"
@@ -203,14 +199,7 @@ def _note_version(reply: UpstreamReply, version: Any, start: int, end: int) -> N
 
 def is_lark(grammar: Grammar | None) -> bool:
     """A grammar of the kind "lark" may also be written in GBNF, which every grammar backend reads."""
-    return grammar is not None and grammar.kind == "lark" and not _GBNF_ROOT.search(grammar.spec)
-
-
-def _choice_regex(grammar: Grammar) -> str:
-    choices = structured_output(grammar)["choice"]
-    if not isinstance(choices, list) or not choices or not all(isinstance(text, str) for text in choices):
-        raise RequestError("A choice grammar must be a list of strings.", "grammar")
-    return "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text) for text in choices)
+    return grammar is not None and grammar.notation == "lark"
 
 
 def _position(chosen: Any, top: Any, named: Any, count: int) -> Alternatives:

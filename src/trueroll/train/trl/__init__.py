@@ -1,8 +1,6 @@
 """TRL's trainers on the engine and the exact policy."""
 
-from trueroll.core import MissingExtraError
+from trueroll.core.errors import needs_extra
 
-try:
+with needs_extra("trueroll.train.GRPOTrainer", "trl"):
     import trl
-except ModuleNotFoundError:
-    raise MissingExtraError("trueroll.train.GRPOTrainer", "trl") from None

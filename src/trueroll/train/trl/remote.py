@@ -89,11 +89,10 @@ class RemoteEngine:
         )
 
     async def _sample(self, client: Client, request: Request) -> Sample:
-        reply = client.expect(request)
-        await client.fill(reply, heard=lambda: None)  # With `heard`, the client sets no time-out.
-        if reply.ids and not reply.spans:
+        sample = await client.sample(request, heard=lambda: None)  # With `heard`, it sets no time-out.
+        if sample.token_ids and not sample.weight_versions:
             raise BackendError("The server did not say which weights it sampled from. Upgrade it.")
-        sample = replace(reply.take(), weight_versions=reply.spans or [], seed=request.params.seed)
+        sample = replace(sample, seed=request.params.seed)
         return add_text(sample, self.tokenizer if self._needs_text else None, request)
 
     def _run(self, work: Callable[[Connection], Awaitable[T]]) -> T:
