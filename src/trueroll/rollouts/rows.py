@@ -6,17 +6,18 @@ appears as plain items, without token fields, so a trainer that knows only Gym's
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import Json, text_of, with_ids
-from trueroll.rollouts.jsonfile import loads
+from trueroll.rollouts.jsonfile import dumps, loads
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.turn import Turn, origin, replay_entry, token_fields
 
-FORMAT = 1
+FORMAT = 1  # Of a row. A store has a format of its own.
 
 
 def check_format(header: Json) -> None:
@@ -43,6 +44,46 @@ def is_torn_row(line: bytes) -> bool:
     return False
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowTurn:
+    """What rows are made from. A long episode's token fields do not fit in memory, so they come on demand."""
+
+    entry: Json  # As in `trueroll.turns`.
+    origin: Json
+    context: Sequence[Json]
+    items: Sequence[Json]
+    tools: Sequence[Json]
+    prompt_length: int
+    output_length: int
+    extends_parent: bool  # Its prompt begins with the parent's prompt and output.
+    prompt_key: Callable[[], Hashable]  # Equal for equal prompts.
+    token_fields: Callable[[], Json]
+
+    @classmethod
+    def of(cls, turn: Turn, parent: Turn | None = None) -> Self:
+        return cls(
+            entry=replay_entry(turn),
+            origin=origin(turn),
+            context=turn.context,
+            items=turn.items,
+            tools=turn.tools,
+            prompt_length=len(turn.prompt_token_ids),
+            output_length=len(turn.token_ids),
+            extends_parent=parent is not None and turn.extends(parent),
+            prompt_key=partial(tuple, turn.prompt_token_ids),
+            token_fields=partial(token_fields, turn),
+        )
+
+    @property
+    def id(self) -> int:
+        return int(self.entry["id"])
+
+    @property
+    def parent(self) -> int | None:
+        parent: int | None = self.entry["parent"]
+        return parent
+
+
 def episode_rows(
     turns: Sequence[Turn],
     *,
@@ -62,63 +103,112 @@ def episode_rows(
     `responses_create_params`, in place of the first turn's context. `tail` are items after the last turn,
     and `out_of_context` says that they left no room for another.
     """
+    by_id: dict[int | None, Turn] = {turn.id: turn for turn in turns}
+    rows = lazy_rows(
+        [RowTurn.of(turn, by_id.get(turn.parent)) for turn in turns],
+        episode,
+        Score(reward, extra or {}, group, turn_rewards or {}),
+        request=request,
+        tail=tail,
+        out_of_context=out_of_context,
+        notes=notes,
+    )
+    return list(map(_filled, rows))
+
+
+def gym_row(path: Sequence[Turn], name: str, request: Json | None = None, **ending: Any) -> Json:
+    """The request and the response of one conversation. `ending` is as in `episode_rows`."""
+    return _filled(_conversation(list(map(RowTurn.of, path)), name, request, **ending))
+
+
+def _filled(row: Json) -> Json:
+    row["response"]["output"] = list(row["response"]["output"])
+    return row
+
+
+def lazy_rows(
+    turns: Sequence[RowTurn],
+    episode: str,
+    score: Score,
+    *,
+    request: Json | None = None,
+    tail: Sequence[Json] = (),
+    out_of_context: bool = False,
+    notes: Mapping[str, Any] | None = None,
+) -> Iterator[Json]:
+    """As `episode_rows`, but each row's `response.output` is an iterator, for `row_head` to write."""
     by_id = {turn.id: turn for turn in sorted(turns, key=lambda turn: turn.id)}
-    joined = {key for key, turn in by_id.items() if turn.parent in by_id and turn.extends(by_id[turn.parent])}
+    joined = {key for key, turn in by_id.items() if turn.extends_parent}
     for key, turn in by_id.items():
-        if turn.parent in by_id and key not in joined and turn.fork is None:
-            by_id[key] = replace(turn, fork="prefix_mismatch")
+        if turn.parent in by_id and key not in joined and turn.entry["fork"] is None:
+            by_id[key] = replace(turn, entry=turn.entry | {"fork": "prefix_mismatch"})
     unused = _unused(list(by_id.values()))
     inner = {by_id[key].parent for key in joined - unused}  # An unused row must train on no other turn.
     ends = sorted((key for key in by_id if key not in inner), key=lambda key: key in unused)
 
-    score = Score(reward, extra or {}, group, turn_rewards or {})
-    rows = []
     claimed: set[int] = set()
     for branch, end in enumerate(ends):
         path = [by_id[end]]
-        while path[-1].parent in by_id and path[-1].parent < path[-1].id:  # type: ignore[operator]
-            path.append(by_id[path[-1].parent])  # type: ignore[index]
+        while (parent := path[-1].parent) is not None and parent in by_id and parent < path[-1].id:
+            path.append(by_id[parent])
         trained = 1
         while trained < len(path) and path[trained - 1].id in joined and path[trained].id not in claimed:
             trained += 1
         claimed.update(turn.id for turn in path[:trained])
         path.reverse()
         ending: Json = {"tail": tail, "out_of_context": out_of_context} if end == max(by_id) else {}
-        row = gym_row(path, f"{episode}/{branch}", request, shared=len(path) - trained, **ending)
+        row = _conversation(path, f"{episode}/{branch}", request, shared=len(path) - trained, **ending)
         row["trueroll"] = {
             "format": FORMAT,
-            **origin(path[-1]),
+            **path[-1].origin,
             "episode": episode,
             "branch": branch,
             "branches": len(ends),
             "unused": end in unused,
             "scored": False,
             **(notes or {}),
-            "turns": [replay_entry(turn) for turn in path[-trained:]],
+            "turns": [dict(turn.entry) for turn in path[-trained:]],
         }
         score.apply(row)
-        rows.append(row)
-    return rows
+        yield row
 
 
-def _unused(turns: Sequence[Turn]) -> set[int]:
-    """Replies that the agent threw away: it went on from another reply to that prompt, or from none."""
+def row_head(row: Json) -> Iterator[bytes]:
+    """A row's JSON up to the end of its `response`, an item at a time. tails.py writes the rest."""
+    response = dict(row["response"])
+    output, usage = response.pop("output"), response.pop("usage")
+    opening = dumps({"responses_create_params": row["responses_create_params"], "response": response})
+    yield opening.removesuffix(b"}}\n") + b',"output":['
+    for place, item in enumerate(output):
+        yield (b"," if place else b"") + dumps(item)[:-1]
+    yield b'],"usage":' + dumps(usage)[:-1] + b"}"
+
+
+def _unused(turns: Sequence[RowTurn]) -> set[int]:
+    """Replies that the agent threw away: it asked again, or went on from another reply or from none.
+
+    The n samples of one request differ in their sample index, so none is the retry of another.
+    """
     parents = {turn.parent for turn in turns}
     ends = [turn for turn in turns if turn.id not in parents]
     if len(ends) < 2:
         return set()
-    followed = {tuple(turn.prompt_token_ids) for turn in turns if turn.id in parents}
+    prompts = {turn.id: turn.prompt_key() for turn in turns}
+    followed = {prompts[turn.id] for turn in turns if turn.id in parents}
+    last_tries = set({(prompts[turn.id], turn.entry["sample_index"]): turn.id for turn in turns}.values())
     siblings = defaultdict(list)
     for turn in turns:
         siblings[turn.parent].append((turn.id, _said(turn.context)))
     return {
         turn.id
         for turn in ends
-        if tuple(turn.prompt_token_ids) in followed or _passed_over(turn, siblings[turn.parent])
+        if prompts[turn.id] in followed
+        or turn.id not in last_tries
+        or _passed_over(turn, siblings[turn.parent])
     }
 
 
-def _passed_over(turn: Turn, siblings: Sequence[tuple[int, list[tuple[str, str]]]]) -> bool:
+def _passed_over(turn: RowTurn, siblings: Sequence[tuple[int, list[tuple[str, str]]]]) -> bool:
     """Whether a later turn has this one's context and then more, as an error, in place of its reply."""
     own = _said(turn.context)
     additions = (
@@ -129,7 +219,7 @@ def _passed_over(turn: Turn, siblings: Sequence[tuple[int, list[tuple[str, str]]
     )
 
 
-def _quotes(said: Sequence[tuple[str, str]], turn: Turn) -> bool:
+def _quotes(said: Sequence[tuple[str, str]], turn: RowTurn) -> bool:
     """Some agents go on from a reply by pasting it into one growing prompt, after a label at most."""
     messages = (item for item in turn.items if item.get("role") == "assistant")
     try:
@@ -150,8 +240,8 @@ def _said(items: Sequence[Json]) -> list[tuple[str, str]]:
     return said
 
 
-def gym_row(
-    path: Sequence[Turn],
+def _conversation(
+    path: Sequence[RowTurn],
     name: str,
     request: Json | None = None,
     *,
@@ -163,26 +253,30 @@ def gym_row(
     stem = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
     last, trained = path[-1], path[shared:]
     output: list[Json] = []
+    token_holders: dict[int, RowTurn] = {}  # By the place of the turn's last item.
     for place, turn in enumerate(path):
-        *leading, final = turn.items
-        output += [*(turn.context if place else ()), *leading]
-        output.append(final | token_fields(turn) if place >= shared else final)
+        output += [*(turn.context if place else ()), *turn.items]
+        if place >= shared:
+            token_holders[len(output) - 1] = turn
     if request is None:
         request = {"input": with_ids(path[0].context, f"{stem}_in"), "tools": list(last.tools)}
-    truncated = out_of_context or last.finish_reason == "length"
-    read = sum(len(turn.prompt_token_ids) for turn in trained)
-    written = sum(len(turn.token_ids) for turn in trained)
+    truncated = out_of_context or last.entry["finish_reason"] == "length"
+    read = sum(turn.prompt_length for turn in trained)
+    written = sum(turn.output_length for turn in trained)
     response = {
         "id": f"resp_{stem}",
         "object": "response",
         "created_at": 0,  # No clock: two runs with one seed give the same rows.
-        "model": last.lora_name or last.model or "",
-        "status": "incomplete" if truncated or last.finish_reason == "abort" else "completed",
+        "model": last.entry.get("lora_name") or last.origin["model"] or "",
+        "status": "incomplete" if truncated or last.entry["finish_reason"] == "abort" else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
         "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
         "tool_choice": request.get("tool_choice") or "auto",
         "tools": request.get("tools") or [],
-        "output": with_ids([*output, *tail], stem),
+        "output": (
+            item | token_holders[place].token_fields() if place in token_holders else item
+            for place, item in enumerate(with_ids([*output, *tail], stem))
+        ),
         "usage": {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": 0},

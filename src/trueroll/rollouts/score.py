@@ -35,6 +35,8 @@ class Score:
                 row.pop("mask_sample", None)
             row["reward"] = self.reward
         row |= {key: value for key, value in self.extra.items() if key not in FORMAT_KEYS}
+        if header.get("unused"):
+            row["reward"] = None  # A reply that the agent threw away did not earn the episode's reward.
         if row.setdefault("reward", None) is None:
             row["mask_sample"] = True  # Gym's word for a reward that is no measurement.
         header["scored"] = row.get("mask_sample") is not True
