@@ -120,7 +120,7 @@ def test_a_turn_is_answered_only_once_it_is_on_disk(server, path, protocol, stre
     client.ask("hi")
     assert sampled(path) == [[[419, 2]]]
 
-    def full_disk(*_):
+    def full_disk(*_, **__):
         raise DataError("No space left on device.")
 
     server.recorder.add_turn = full_disk

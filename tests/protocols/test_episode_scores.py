@@ -8,7 +8,6 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.chat_clients import scripted_server
-from trueroll.core import DataError
 from trueroll.episodes import Episodes
 from trueroll.rollouts import Recorder, read_rollouts
 
@@ -51,15 +50,14 @@ def test_a_group_and_a_turns_reward_reach_the_rows_even_after_a_kill(recording, 
     with recording() as server:
         talk(server, "e", turns=2)
         server.post("/episodes/e/reward", {"reward": -0.5, "turn": 1, "group": 7})
-        assert scores(path) == [("e", "7", None, [None, -0.5])]  # From the journal.
+        assert scores(path) == [("e", "7", None, [None, -0.5])]  # From the store.
         closed = server.post("/episodes/e/close", {"reward": 1})
         assert (closed["group"], [turn["reward"] for turn in closed["turns"]]) == ("7", [None, -0.5])
     assert scores(path) == [("e", "7", 1, [None, -0.5])]
 
 
-@pytest.mark.parametrize("memory_mb", [512, 0.001], ids=["closed", "evicted"])
-def test_a_late_reward_is_read_at_once_and_ends_up_in_the_file_itself(recording, path, memory_mb):
-    with recording(memory_mb=memory_mb) as server:
+def test_a_late_reward_is_read_at_once_and_ends_up_in_the_file_itself(recording, path):
+    with recording() as server:
         for episode in "ab":
             talk(server, episode)
             server.http.post(f"/episodes/{episode}/close", json={})
@@ -81,10 +79,8 @@ def test_a_late_reward_outlives_a_kill_and_goes_to_the_latest_use_of_an_id(recor
             talk(server, "e")
             server.post("/episodes/e/close", {"reward": reward})
     with recording() as server:
-        server.post("/episodes/e/reward", {"reward": 3})
+        server.post("/episodes/e/reward", {"reward": 3, "overwrite": True})
         shutil.copytree(tmp_path, killed.parent, ignore=shutil.ignore_patterns("killed"))
-    with killed.with_name(killed.name + ".open").joinpath("late.jsonl").open("a") as log:
-        log.write('{"episode":"e","use":1,"rew')
     with recording(killed) as server:
         talk(server, "e")
         server.post("/episodes/e/close")
@@ -93,16 +89,27 @@ def test_a_late_reward_outlives_a_kill_and_goes_to_the_latest_use_of_an_id(recor
     assert [json.loads(line)["reward"] for line in killed.read_text().splitlines()] == [1, 3, 4]
 
 
-def test_a_late_reward_whose_rows_were_removed_goes_to_no_new_episode(recording, path, tmp_path):
-    killed = tmp_path / "killed" / path.name
+@pytest.mark.parametrize("name", ["r.jsonl", "r.db"])
+def test_an_earlier_runs_reward_is_never_replaced_in_silence(recording, tmp_path, name, caplog):
+    with recording(path := tmp_path / name) as server:
+        for episode, score in (("scored", {"reward": 1}), ("unscored", {})):
+            talk(server, episode)
+            server.post(f"/episodes/{episode}/close", score)
+    with recording(path) as server:
+        refusal = server.http.post("/episodes/scored/reward", json={"reward": 0})
+        assert (refusal.status_code, "overwrite" in refusal.text, scores(path)[0][2]) == (409, True, 1)
+        assert server.post("/episodes/unscored/reward", {"reward": 2})["earlier_run"]
+        assert server.post("/episodes/scored/reward", {"reward": 0, "overwrite": True})["replaced"] == 1
+        assert [reward for _, _, reward, _ in scores(path)] == [0, 2]
+    assert "'unscored', which is from an earlier run" in caplog.text
+
+
+def test_the_rows_can_be_left_out_of_a_reply(recording, path):
     with recording() as server:
-        talk(server, "e")
-        server.post("/episodes/e/close")
-        server.post("/episodes/e/reward", {"reward": 3})
-        shutil.copytree(tmp_path, killed.parent, ignore=shutil.ignore_patterns("killed"))
-    killed.unlink()
-    with pytest.raises(DataError, match="a reward for the episode 'e'"):
-        Recorder(killed)
+        talk(server, "e", turns=2)
+        closed = server.post("/episodes/e/close", {"reward": 1, "rows": False})
+        assert closed == server.get("/episodes/e?rows=false")
+        assert closed | {"rows": [json.loads(path.read_text())]} == server.get("/episodes/e")
 
 
 @pytest.mark.parametrize("name", ["task3/rep1", "é", "a/v1", "a/close", "50%2F", "x?y#z", "../up", "a b"])

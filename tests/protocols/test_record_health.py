@@ -24,8 +24,7 @@ def test_health_and_the_log_report_a_record_without_room(tiny_chat_model, tmp_pa
 
         assert chat().status_code == 200
         for write in (chat, close):
-            [journal] = tmp_path.glob("r.jsonl.open/*")
-            resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (journal.stat().st_size + 50, unlimited[1]))
+            resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (50, unlimited[1]))
             assert [write().status_code for _ in range(2)] == [500, 500]
             health = http.get("/health")
             assert (health.status_code, "Cannot write" in health.text) == (503, True)
@@ -34,5 +33,5 @@ def test_health_and_the_log_report_a_record_without_room(tiny_chat_model, tmp_pa
             assert write().status_code == 200
         server.terminate()
         log = server.stderr.read()
-    assert (log.count("Cannot write"), log.count("can be written again")) == (2, 2)
+    assert (log.count("are refused until"), log.count("can be written again")) == (2, 2)
     assert sorted(turn.id for rollout in read_rollouts(path) for turn in rollout.turns) == [0, 1]

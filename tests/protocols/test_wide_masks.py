@@ -29,12 +29,11 @@ def generate(tokens):
     return {"token_ids": [5, 6], "sampling_params": NEAR_FULL | {"max_tokens": tokens}}
 
 
-def test_an_800_token_json_string_is_recorded_and_evicts_nothing(engine, tmp_path):
+def test_an_800_token_json_string_is_recorded(engine, tmp_path):
     pytest.importorskip("llguidance")
     path = tmp_path / "rollouts.jsonl"
     with Recorder(path) as recorder:
-        # Five of these replies must fit the default of 512 MB.
-        episodes = Episodes(engine.tokenizer, recorder, memory_mb=512 / 5)
+        episodes = Episodes(engine.tokenizer, recorder)
         with serving(engine, engine.tokenizer, episodes, recording=True) as server:
             server.post("/episodes/open/v1/chat/completions", HELLO | {"max_tokens": 2})
             reply = server.post("/episodes/e/v1/chat/completions", json_string(800))
@@ -90,4 +89,4 @@ def test_an_episode_too_large_for_memory_evicts_only_itself(engine):
         server.post("/episodes/small/v1/chat/completions", HELLO | {"max_tokens": 2})
         wide = HELLO | {"top_k": 1000, "max_tokens": 40, "ignore_eos": True}
         server.post("/episodes/large/v1/chat/completions", wide)
-        assert [server.http.get(f"/episodes/{name}").status_code for name in ("small", "large")] == [200, 404]
+        assert [server.http.get(f"/episodes/{name}").status_code for name in ("small", "large")] == [200, 410]

@@ -160,7 +160,8 @@ class Agent:
         finish = "stop" if ids and ids[-1] in self.tokenizer.stop_ids else "length"
         sample = add_text(sample_of(ids, finish, request.prompt_ids, index=index), self.tokenizer, request)
         message = parse_reply(self.tokenizer, request, sample, tools)
-        self.ref = self.episodes.commit(prompt, sample, request.params, INFO, message)
+        self.committed = sample, request.params, INFO, message
+        self.ref = self.episodes.commit(prompt, *self.committed)
         self.episodes.release(prompt)
         self.ids = (*prompt.token_ids, *sample.token_ids)
         self.bundle = {"prompt_token_ids": list(prompt.token_ids), "generation_token_ids": sample.token_ids}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from trueroll.audit.settings import replay_settings
 from trueroll.audit.structure import NULL_MASK, STRAY_MASK, Problem, structure_problems
 from trueroll.core import RequestError, Routing, Sample, WeightSpan
 from trueroll.rollouts import Rollout, Turn, read_rollouts
+from trueroll.rollouts.records import Paths
 
 _BATCH_TOKENS = 16384
 _MASK_BYTES_PER_TOKEN = 256  # What masks count for in a batch, so that memory stays flat under a grammar.
@@ -31,7 +31,7 @@ class Verifier:
         self._assumed = assumed or {}
         self._diagnosis = Diagnosis(checkpoints)
 
-    def verify(self, path: Path, on_progress: Callable[[int], None] = lambda rows: None) -> VerifyReport:
+    def verify(self, path: Paths, on_progress: Callable[[int], None] = lambda rows: None) -> VerifyReport:
         report = self.report
 
         def on_error(line: int, reason: str) -> None:

@@ -8,12 +8,13 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from trueroll.cli.options import RUN_HELP
 from trueroll.core.errors import printable
 from trueroll.core.items import Json
 
 
 def compare(
-    a: Annotated[Path, Argument(help="Rollouts of trueroll or NeMo Gym: the run before.")],
+    a: Annotated[Path, Argument(help=f"The run before. {RUN_HELP}")],
     b: Annotated[Path, Argument(help="The run after.")],
     by: Annotated[
         Literal["group", "prompt"] | None,

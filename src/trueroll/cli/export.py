@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from trueroll.cli.options import FILES_HELP
 from trueroll.core import DataError
 
 if TYPE_CHECKING:
@@ -13,27 +14,55 @@ if TYPE_CHECKING:
 
 
 def export(
-    file: Annotated[Path, Argument(help="Rollouts of trueroll or NeMo Gym.")],
-    out: Annotated[Path, Option(help="The Parquet file to write.")],
+    paths: Annotated[list[Path], Argument(help=FILES_HELP, metavar="FILES...")],
+    out: Annotated[Path, Option(help="The file to write: Parquet, or NeMo Gym's rows if it ends in .jsonl.")],
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
     skip_without_ids: Annotated[
         bool, Option("--skip-without-ids", help="Leave out rollouts whose replies have no token ids.")
     ] = False,
 ) -> None:
-    """Write rollouts as flat training rows in Parquet."""
+    """Write rollouts as flat training rows in Parquet, or as NeMo Gym's rows in JSONL."""
+    from trueroll.rollouts.records import record_files
+
+    if out.suffix.lower() in (".json", ".csv", ".db"):
+        raise DataError(
+            f"--out is {out}, but export writes Parquet or JSONL. Name a .parquet or .jsonl file."
+        )
+    files = record_files(paths)
+    if out.exists():
+        if not out.is_file() or any(file.exists() and out.samefile(file) for file in files):
+            raise DataError(f"{out} is the rollout file itself, or no regular file. Give another --out.")
+        if not overwrite:
+            raise DataError(f"{out} already exists. Add --overwrite to replace it, or give another --out.")
+    if out.suffix.lower() == ".jsonl":
+        _export_jsonl(files, out, skip_without_ids)
+    else:
+        _export_parquet(files, out, skip_without_ids)
+
+
+def _export_jsonl(files: list[Path], out: Path, skip_without_ids: bool) -> None:
+    from trueroll.rollouts.jsonl_export import write_jsonl
+    from trueroll.rollouts.permissions import umask_like
+
+    with umask_like(files):
+        written = write_jsonl(files, out, skip_without_ids)
+    if not written:
+        raise DataError(f"{_named(files)} holds no rollouts. Check the path.")
+    print(f"Wrote {written:,} rows to {out}.")
+
+
+def _named(files: list[Path]) -> str:
+    return str(files[0]) if len(files) == 1 else f"the run of {len(files)} files"
+
+
+def _export_parquet(files: list[Path], out: Path, skip_without_ids: bool) -> None:
     from trueroll.rollouts import read_rollouts
     from trueroll.rollouts.parquet import write_parquet
     from trueroll.rollouts.permissions import umask_like
 
-    if out.suffix.lower() in (".jsonl", ".json", ".csv"):
-        raise DataError(f"--out is {out}, but export writes Parquet. Name a .parquet file.")
-    if out.exists():
-        if not out.is_file() or (file.exists() and out.samefile(file)):
-            raise DataError(f"{out} is the rollout file itself, or no regular file. Give another --out.")
-        if not overwrite:
-            raise DataError(f"{out} already exists. Add --overwrite to replace it, or give another --out.")
-    rollouts = read_rollouts(file)
-    with umask_like([file]):
+    file = _named(files)
+    rollouts = read_rollouts(files)
+    with umask_like(files):
         written, skipped = write_parquet(rollouts if skip_without_ids else _with_ids(rollouts, file), out)
     if not written and not skipped:
         raise DataError(f"{file} holds no rollouts. Check the path.")
@@ -46,7 +75,7 @@ def export(
     print(f"Wrote {written:,} training rows to {out}{left_out}.")
 
 
-def _with_ids(rollouts: Iterable["Rollout"], file: Path) -> Iterator["Rollout"]:
+def _with_ids(rollouts: Iterable["Rollout"], file: str) -> Iterator["Rollout"]:
     """A rollout in which the model never replied, as at a full context, has nothing that could be lost."""
     for rollout in rollouts:
         if rollout.has_reply and not rollout.turns:

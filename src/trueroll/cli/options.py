@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from trueroll.core import Backend, LogprobsMode
     from trueroll.engine import Engine
 
+FILES_HELP = "Rollouts of trueroll or NeMo Gym: JSONL files, stores, or folders of them."
+RUN_HELP = (
+    "A JSONL file or a store of rollouts; for several, a folder or a quoted pattern such as 'run-*.db'."
+)
+
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Show each dataclass parameter of `command` to typer as one flag per field."""

@@ -75,14 +75,19 @@ class ServerFlags:
 
 @dataclass(frozen=True)
 class EpisodeFlags:
-    record: Annotated[Path | None, Option(help="Append each chat episode to this rollout file.")] = None
+    record: Annotated[
+        Path | None,
+        Option(help="Record chat episodes: FILE.db is a store, and FILE.jsonl gets NeMo Gym's rows."),
+    ] = None
     reasoning_history: Annotated[
         Literal["keep", "fork"], Option(help="Where the template drops old reasoning: keep it, or fork.")
     ] = "keep"
     recognise_turns: Annotated[
         bool, Option(help="Know earlier turns by their content when a request names no episode.")
     ] = True
-    episode_memory_mb: Annotated[int, Option(min=1, help="Memory for open episodes.")] = 512
+    episode_memory_mb: Annotated[
+        int, Option(min=1, help="Memory for episodes: a cache under --record, and otherwise all there is.")
+    ] = 512
 
 
 @with_flag_groups

@@ -1,4 +1,4 @@
-"""`trueroll verify FILE`."""
+"""`trueroll verify FILE...`."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from trueroll.cli.options import named_adapters, with_flag_groups
+from trueroll.cli.options import FILES_HELP, named_adapters, with_flag_groups
 
 if TYPE_CHECKING:
     from trueroll.audit.verifier import Verifier
@@ -59,7 +59,7 @@ class ScoringFlags:
 
 @with_flag_groups
 def verify(
-    file: Annotated[Path, Argument(help="Rollouts of trueroll or NeMo Gym.")],
+    files: Annotated[list[Path], Argument(help=FILES_HELP)],
     scoring: ScoringFlags,
     allow_rounding: Annotated[
         bool,
@@ -75,7 +75,7 @@ def verify(
 
     console = Console(stderr=True, force_terminal=sys.stderr.isatty())
     with scoring.open_verifier() as verifier, console.status("Verifying") as status:
-        report = verifier.verify(file, lambda rows: status.update(f"Verifying: {rows:,} rows"))
+        report = verifier.verify(files, lambda rows: status.update(f"Verifying: {rows:,} rows"))
     print(json.dumps(report.to_json(), indent=2) if as_json else report)
     codes = {"exact": 0, "well_formed": 0, "rounding_only": 0 if allow_rounding else 3}
     raise typer.Exit(codes.get(report.verdict, 1))

@@ -7,14 +7,14 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from trueroll.cli.options import with_flag_groups
+from trueroll.cli.options import RUN_HELP, with_flag_groups
 from trueroll.cli.verify import ScoringFlags
 from trueroll.core import RequestError
 
 
 @with_flag_groups
 def view(
-    file: Annotated[Path, Argument(help="Rollouts of trueroll or NeMo Gym.")],
+    file: Annotated[Path, Argument(help=RUN_HELP)],
     scoring: ScoringFlags,
     other: Annotated[Path | None, Argument(help="A second run, to show beside the first.")] = None,
     by: Annotated[
@@ -31,6 +31,7 @@ def view(
     from trueroll.chat import Tokenizer
     from trueroll.rollouts import read_rollouts
     from trueroll.rollouts.permissions import umask_like
+    from trueroll.rollouts.records import record_files
     from trueroll.viewer.page import Source, write_page
 
     notes: list[str] = []
@@ -41,7 +42,7 @@ def view(
     if not scoring.model and scoring != ScoringFlags():
         raise RequestError("The scoring flags apply to the gap view only. Add --model, or leave them out.")
     paths = [file] if other is None else [file, other]
-    out = out or file.parent / f"{'-vs-'.join(path.stem for path in paths)}.html"
+    out = out or file.parent / f"{'-vs-'.join(path.stem.replace('*', '') or 'run' for path in paths)}.html"
     vocabulary = Tokenizer.load(tokenizer) if tokenizer else None
     with scoring.open_verifier() if scoring.model else nullcontext() as verifier:
         sources = []
@@ -52,7 +53,7 @@ def view(
                 Source(name, verifier.check(rollouts) if verifier else ((r, None) for r in rollouts))
             )
         vocabulary = vocabulary or (verifier.checkpoints.tokenizer if verifier else None)
-        with umask_like(paths):
+        with umask_like(record_files(paths)):
             count = write_page(sources, out, by=by, tokenizer=vocabulary, notes=notes)
     for note in notes:
         print(note, file=sys.stderr)

@@ -14,7 +14,7 @@ from trueroll.chat.prefix_check import gist
 from trueroll.chat.schemas import Schema, alternatives, child, functions
 from trueroll.core.items import Json
 from trueroll.core.messages import Message, ToolCall, Tools
-from trueroll.episodes.tree import Node
+from trueroll.episodes.node import Node
 
 # As Claude Code states it. It is the only agent that was seen to rewrite commands and paths.
 # After a `cd` it states the new one, followed by " (was /the/old/one)".
@@ -34,18 +34,18 @@ def _working_directory(messages: Sequence[Message]) -> str | None:
 
 
 def addition(
-    node: Node, echoed: Message, earlier: Sequence[Message], marks: tuple[str, str] | None
+    node: Node, tools: Tools, echoed: Message, earlier: Sequence[Message], marks: tuple[str, str] | None
 ) -> str | None:
     """The text that the agent has added to this turn's reply, often none. None if it is another reply.
 
-    `earlier` are the messages before `echoed`.
+    `tools` are those that the turn was sampled with, and `earlier` are the messages before `echoed`.
     """
-    sampled, turn = node.reply, node.turn
+    sampled, stop = node.reply, node.stop
     said, shown = (gist(message, marks)[0][1] for message in (sampled, echoed))
     if sampled.tool_calls and not echoed.tool_calls:
         return "" if shown.startswith(said) and _retells(shown[len(said) :], sampled.tool_calls) else None
     if echoed.tool_calls:
-        tools, directory = node.template_inputs.tools, _working_directory(earlier)
+        directory = _working_directory(earlier)
         calls = sampled.tool_calls, echoed.tool_calls
         same = len(calls[0]) == len(calls[1]) and all(
             _same_call(*pair, tools, directory) for pair in zip(*calls, strict=True)
@@ -54,12 +54,10 @@ def addition(
     if not said or not shown.startswith(said):
         return None
     added = shown[len(said) :]
-    stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
     if stop and stop.strip() and added.lstrip().startswith(stop.strip()):
         return added.lstrip().removeprefix(stop.strip())  # The sampled ids hold it already.
-    ended = turn.finish_reason == "stop" and stop is None
     # After an ended reply only a new line or a closing tag is an addition: "4" is not extended by "2".
-    return added if not ended or added.lstrip(" ").startswith(("\n", "</")) else None
+    return added if not node.ended or added.lstrip(" ").startswith(("\n", "</")) else None
 
 
 def _retells(text: str, calls: tuple[ToolCall, ...]) -> bool:

@@ -21,6 +21,8 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trueroll.chat import ReasoningPolicy, Spliced, Tokenizer
 from trueroll.chat.prefix_check import PrefixCheck
 from trueroll.chat.seams import seams_of
@@ -28,9 +30,11 @@ from trueroll.chat.splice import afresh, last_reasoning, splice
 from trueroll.core import RequestError
 from trueroll.core.params import token_id_tuple
 from trueroll.episodes.history import History
-from trueroll.episodes.index import TurnIndex
+from trueroll.episodes.index import Match, TurnIndex
+from trueroll.episodes.node import Lineage, Node, TemplateInputs
 from trueroll.episodes.prompt import Prompt
-from trueroll.episodes.tree import Node
+from trueroll.rollouts.packing import Ids
+from trueroll.rollouts.store import NO_IDS
 
 _REQUIRED = "required_prefix_token_ids"
 
@@ -42,6 +46,8 @@ class _Prefix(NamedTuple):
     fork: str | None = None  # Why the request does not simply go on from its last reply.
     warnings: tuple[str, ...] = ()  # These two are as in Match.
     addition: str = ""
+    lineage: Lineage = Lineage(NO_IDS, {}, None)  # The parent's.
+    other_inputs: TemplateInputs | None = None  # The parent's, if they are not the request's.
 
 
 class Planner:
@@ -56,6 +62,7 @@ class Planner:
         self._tokenizer, self._index, self._lock = tokenizer, index, lock
         self._reasoning = reasoning
         self._recognise = recognise
+        self._numbers = np.arange(tokenizer.vocab_size).astype(object)  # One int object for each id.
 
     def plan(
         self, history: History, episode: str | None, required: Any, stop: Sequence[str], peek: bool
@@ -67,12 +74,11 @@ class Planner:
         prompt_id = uuid.uuid4().hex
 
         def look_up(accept_client_ids: bool) -> _Prefix:
-            with (
-                self._lock
-            ):  # One hold for both, so that requests which arrive together take different twins.
+            # One hold for both, so that requests which arrive together take different twins.
+            with self._lock:
                 found = self._latest_prefix(history, episode, required, accept_client_ids)
                 if found.parent is not None and not peek:
-                    found.parent.claims.add(prompt_id)
+                    self._index.claims[prompt_id] = found.parent.number, found.parent.id
                 return found
 
         prefix = look_up(accept_client_ids=True)
@@ -94,8 +100,7 @@ class Planner:
                 if prefix.parent is None:
                     spliced = spliced._replace(prefix_length=len(required))
         except BaseException:
-            if prefix.parent is not None:
-                prefix.parent.claims.discard(prompt_id)
+            self._index.claims.pop(prompt_id, None)
             raise
         return Prompt(
             token_ids=spliced.token_ids,
@@ -105,6 +110,7 @@ class Planner:
             _history=history,
             _scope=episode,
             _parent=prefix.parent,
+            _parent_ids=prefix.lineage.ids,
             _id=prompt_id,
             _addition=prefix.addition,
         )
@@ -120,11 +126,9 @@ class Planner:
             if client_ids or episode is not None or self._recognise:
                 match = self._index.find(episode, history, reply_index, client_ids)
                 if match.node is not None:
-                    remembered_ids = match.node.ids()
-                    if not client_ids or client_ids == remembered_ids:
-                        return _Prefix(
-                            remembered_ids, reply_index, match.node, fork, match.warnings, match.addition
-                        )
+                    prefix = self._remembered(history, match.node, match, reply_index, fork)
+                    if not client_ids or client_ids == prefix.token_ids:
+                        return prefix
                 miss = miss or match.miss
             fork = miss or "unknown_history"
             # Required ids may end at any reply, so they are taken only once every reply has been looked up.
@@ -132,11 +136,25 @@ class Planner:
                 return _Prefix(client_ids, reply_index, fork=fork)
         return _Prefix(required if accept_client_ids else (), fork=fork)
 
+    def _remembered(
+        self, history: History, parent: Node, match: Match, reply_index: int, fork: str | None
+    ) -> _Prefix:
+        lineage = self._index.lineage(parent)
+        has_same_inputs = parent.template_digest == history.template_inputs.digest
+        other_inputs = None if has_same_inputs else self._index.template_inputs(parent)
+        ids = self._as_tuple(lineage.ids)
+        return _Prefix(ids, reply_index, parent, fork, match.warnings, match.addition, lineage, other_inputs)
+
+    def _as_tuple(self, ids: Ids) -> tuple[int, ...]:
+        """Shared int objects are quicker to make than new ones, and take a fifth of the memory."""
+        is_known = ids.max(initial=0) < len(self._numbers)  # A model may have more ids than its tokenizer.
+        return tuple((self._numbers.take(ids) if is_known else ids).tolist())
+
     def _splice(self, history: History, prefix: _Prefix, may_drop_reasoning: bool) -> Spliced:
         conversation, parent = history.conversation, prefix.parent
         if not prefix.token_ids:
             return afresh(self._tokenizer, conversation)
-        if parent is not None and self._preamble_changed(history, parent):
+        if prefix.other_inputs and self._preamble_changed(history, prefix.other_inputs, prefix.reply_index):
             return afresh(self._tokenizer, conversation, "tools_changed")
 
         # Under "fork", the splice gives way if the template leaves out reasoning that the prefix holds.
@@ -145,7 +163,7 @@ class Planner:
         elif parent is None:
             reasoning_index = last_reasoning(conversation, prefix.reply_index)
         else:
-            reasoning_index = parent.last_reasoning()
+            reasoning_index = prefix.lineage.last_reasoning
         return splice(
             self._tokenizer,
             conversation,
@@ -155,15 +173,12 @@ class Planner:
             prefix.addition,
         )
 
-    def _preamble_changed(self, history: History, parent: Node) -> bool:
+    def _preamble_changed(self, history: History, old: TemplateInputs, reply_index: int) -> bool:
         """Other tools or template arguments matter only if they change how earlier turns are rendered."""
-        old = parent.template_inputs
-        if old.digest == history.template_inputs.digest:
-            return False
         now = history.conversation
         template = self._tokenizer.template(old.tools)
         before = replace(now, template=template, tools=old.tools, variables=old.variables)
-        seams = [seams_of(each.template).find(each, parent.reply_index) for each in (before, now)]
+        seams = [seams_of(each.template).find(each, reply_index) for each in (before, now)]
         head_before, head_now = (None if seam is None else seam.head for seam in seams)
         return head_before != head_now
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trueroll.episodes.history import History
-from trueroll.episodes.tree import Node
+from trueroll.episodes.node import Node
+from trueroll.rollouts.packing import Ids
 
 
 class TurnRef(NamedTuple):
@@ -23,9 +24,9 @@ class Prompt:
     _history: History = field(repr=False)
     _scope: str | None
     _parent: Node | None = field(repr=False)
-    _id: str  # Unique. It is among the parent's claims, unless this is a peek.
+    _parent_ids: Ids = field(repr=False)  # Empty without a parent.
+    _id: str  # Unique. It is among the index's claims, unless this is a peek.
     _addition: str = ""  # What the client added to the parent's reply.
-    _committed: bool = False
 
     @property
     def remembered(self) -> int:
@@ -35,7 +36,7 @@ class Prompt:
     @property
     def episode(self) -> str | None:
         """None where each sample will open an episode of its own."""
-        return self._scope or (self._parent.episode.id if self._parent else None)
+        return self._scope or (self._parent.episode if self._parent else None)
 
     def episode_of(self, sample_index: int) -> str:
         return self.episode or f"{self._id}-{sample_index}"

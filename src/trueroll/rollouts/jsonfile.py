@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
+import numpy as np
 import orjson
 from xopen import xopen
 
@@ -30,7 +31,11 @@ def dumps(value: object) -> bytes:
     try:
         return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
     except TypeError:  # Integers past 64 bits, lone surrogates, keys that are not strings.
-        return json.dumps(value, separators=(",", ":"), default=str).encode() + b"\n"
+        return json.dumps(value, separators=(",", ":"), default=_plain).encode() + b"\n"
+
+
+def _plain(value: object) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
 
 
 def loads(text: str | bytes) -> Any:
@@ -39,12 +44,6 @@ def loads(text: str | bytes) -> Any:
         return orjson.loads(text)
     except ValueError:  # Python's own parser also takes NaN, Infinity and lone surrogates.
         return json.loads(text)
-
-
-def whole_lines(path: Path) -> Iterator[bytes]:
-    """The lines of a file that we append to, without a torn last line, which was never acknowledged."""
-    with path.open("rb") as file:
-        yield from (line for line in file if line.endswith(b"\n"))
 
 
 @contextmanager
@@ -93,11 +92,14 @@ def json_rows(file: TextIO, parse: Callable[[str], Any] = loads) -> Iterator[tup
     """
     is_first = True
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS), ""), 1):
-        text = line.strip(_BLANK)
         if len(line) >= MAX_ROW_CHARS:
             yield number, Broken(f"the line is longer than {MAX_ROW_CHARS} characters")
-            return
-        if not text:
+            rest = line[-1:]
+            while rest and not rest.endswith(("\r", "\n")):
+                rest = file.readline(2**20)
+            is_first = False
+            continue
+        if not (text := line.strip(_BLANK)):
             continue
         if is_first and (text.startswith("[") or text == "{"):
             yield from _document_rows(line + file.read(MAX_ROW_CHARS - len(line)), number)

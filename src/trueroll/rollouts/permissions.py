@@ -18,13 +18,8 @@ def open_like(path: Path, flags: int, source: os.stat_result) -> int:
     return fd
 
 
-def make_folder_like(path: Path, source: os.stat_result) -> None:
-    path.mkdir(_allowed(source), exist_ok=True)
-    narrow(path, source)
-
-
 def narrow(target: Path | int, source: os.stat_result) -> None:
-    """Takes from a file or a folder the permissions that `source` lacks."""
+    """Takes from a file the permissions that `source` lacks."""
     status = os.stat(target)
     allowed = _allowed(source)
     if status.st_gid != source.st_gid:
@@ -54,7 +49,7 @@ def umask_like(sources: Sequence[Path]) -> Iterator[None]:
 
 
 def _allowed(source: os.stat_result) -> int:
-    """The owner may do anything. Whoever may read the file may also enter a folder."""
+    """The owner may do anything. Whoever may read the file may also enter a folder that is made for it."""
     readers = source.st_mode & 0o044
     return stat.S_IRWXU | source.st_mode & 0o077 | readers >> 2
 

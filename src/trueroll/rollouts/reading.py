@@ -6,14 +6,12 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of
-from trueroll.rollouts.jsonfile import Broken, json_rows, open_text
-from trueroll.rollouts.late import LateScores
-from trueroll.rollouts.recorder import Journal, journal_folder, journal_paths, written_span
+from trueroll.rollouts.jsonfile import Broken, loads
+from trueroll.rollouts.records import Paths, stored_rows
 from trueroll.rollouts.rows import NewerFormatError, check_format
 from trueroll.rollouts.score import FORMAT_KEYS
 from trueroll.rollouts.turn import Turn, parse_turn, typed
@@ -24,7 +22,7 @@ _log = logging.getLogger("trueroll")
 @dataclass(frozen=True, kw_only=True)
 class Rollout:
     row: Json  # As stored.
-    line: int = 0  # In its file, from 1. Episodes that are still open are numbered on from the last line.
+    line: int = 0  # In its file, from 1. The rows of a store, and of further files, are numbered on.
     turns: list[Turn]  # The model calls that have token ids. Each of them carries loss in this row.
     input: list[Json]  # Responses items.
     output: list[Json]
@@ -179,76 +177,35 @@ def _is_reply(item: Json) -> bool:
 
 
 def read_rollouts(
-    path: str | Path,
+    path: Paths,
     *,
     on_error: Callable[[int, str], None] | None = None,
     on_note: Callable[[str], None] = _log.warning,
     on_cut_short: Callable[[str], None] | None = None,
+    parse: Callable[[str], Any] = loads,
 ) -> Iterator[Rollout]:
-    """The file's rollouts, one in memory at a time, then the episodes that `serve --record` has left open.
+    """The rollouts of a JSONL file or a store, one in memory at a time, with any episodes that are open.
+
+    `path` may also be a list of paths, a folder or a pattern such as `run-*.db`. Lines are then numbered on
+    from file to file, and `on_note` is told where each file begins.
 
     A bad row raises DataError, or goes to `on_error(line, reason)` and is skipped. What a kill leaves (a torn
-    last line, open episodes) is no error: `on_note` is told. If no journal holds the torn row, so that it is
+    last line, open episodes) is no error: `on_note` is told. If no store holds the torn row, so that it is
     lost, `on_cut_short` is told instead. A newer format is always refused.
     """
-    path = Path(path)
-    late = LateScores(journal_folder(path))  # First: a recorder that closes moves them into the file.
-    for line, row in stored_rows(path, on_note, on_cut_short):
+    for file, line_in_file, line, row, late_score in stored_rows(path, on_note, on_cut_short, parse):
         try:
             if isinstance(row, Broken):
                 raise DataError(row.reason)
-            score = late.of(row)
             rollout = Rollout.from_row(row, line)
-            if score is not None:
-                score.apply(row)
+            if late_score is not None:
+                late_score.apply(row)
                 rollout = Rollout.from_row(row, line)
         except NewerFormatError as error:
-            raise DataError(f"{path}, line {line}: {error}. Upgrade trueroll.") from None
+            raise DataError(f"{file}, line {line_in_file}: {error}. Upgrade trueroll.") from None
         except DataError as error:
             if on_error is None:
-                raise DataError(f"{path}, line {line}: {error}. Repair or remove that row.") from None
+                raise DataError(f"{file}, line {line_in_file}: {error}. Repair or remove that row.") from None
             on_error(line, str(error))
         else:
             yield rollout
-
-
-def stored_rows(
-    path: Path, on_note: Callable[[str], None], on_cut_short: Callable[[str], None] | None = None
-) -> Iterator[tuple[int, Any]]:
-    """Unchecked rows with their line numbers; `Broken` for a line that is not JSON."""
-    line = 0
-    with open_text(path) as file:
-        if file.buffer.peek(4).startswith(b"PAR1"):  # type: ignore[attr-defined]
-            raise DataError(f"{path} is Parquet. Give the JSONL file of rollouts that it was exported from.")
-        # The size first: an episode that ends from here on lies past it, and is never read twice.
-        size = path.stat().st_size
-        recording = journal_folder(path).is_dir()
-        journals = {journal: written_span(journal) for journal in journal_paths(journal_folder(path))}
-        size = min([size, *(span.start for span in journals.values() if span and span.stop > size)])
-        lines = _count_lines(path, size) if recording else math.inf
-        for number, row in json_rows(file):
-            if number > lines:
-                break
-            line = number
-            if isinstance(row, Broken) and row.torn and (recording or number > 1):
-                tell = on_note if recording or on_cut_short is None else on_cut_short
-                tell(f"{path}, line {line}: skipped the last row, which is cut short.")
-            else:
-                yield line, row
-    count = 0
-    for journal_path, span in journals.items():
-        if (span is None or span.stop > size) and (journal := Journal.read(journal_path)) and journal.turns:
-            count += 1
-            for row in journal.rows(interrupted=True):
-                yield (line := line + 1), row
-    if count:
-        on_note(f"{path}: also read {count} episodes that are still open, from {journal_folder(path)}.")
-
-
-def _count_lines(path: Path, size: int) -> int:
-    """How many lines begin in the first `size` bytes."""
-    with path.open("rb") as file:
-        count = 0
-        while file.tell() < size and file.readline():
-            count += 1
-        return count

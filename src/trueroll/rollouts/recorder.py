@@ -1,116 +1,194 @@
-"""Records open episodes turn by turn, so that a kill loses no answered turn and doubles none.
+"""Where a server's episodes are kept: a store, and under `--record FILE.jsonl` the rows in that file too."""
 
-An episode's rows are known only when it ends. Until then its turns go to a journal of its own in the folder
-FILE.open. To finish, the journal notes where in FILE its rows will lie, the rows are appended, and the
-journal is removed. After a kill, that note and the size of FILE tell whether the rows arrived.
-"""
-
-import hashlib
 import logging
-import os
-import re
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from trueroll.core import DataError
-from trueroll.core.items import Json
-from trueroll.rollouts.jsonfile import dumps, loads, whole_lines
-from trueroll.rollouts.late import LateLog
-from trueroll.rollouts.permissions import make_folder_like, narrow, open_like
-from trueroll.rollouts.rows import FORMAT, check_format, episode_rows, is_torn_row
+from trueroll.rollouts.database import Database, DatabaseWriter
+from trueroll.rollouts.format1 import OpenFolder
+from trueroll.rollouts.jsonfile import loads
+from trueroll.rollouts.packing import Ids
+from trueroll.rollouts.rowfile import RowFile, late_scores, store_beside, unfinished_write
+from trueroll.rollouts.rows import RowTurn, is_torn_row
 from trueroll.rollouts.score import Score
-from trueroll.rollouts.turn import Turn, origin, parse_turn, replay_entry, token_fields
-from trueroll.rollouts.writer import RolloutWriter, append_whole, writing
+from trueroll.rollouts.spool import RowTooLongError, Spool
+from trueroll.rollouts.store import Store, StoredEpisode
+from trueroll.rollouts.turn import Turn
+from trueroll.rollouts.writer import RolloutWriter, writing
 
 _log = logging.getLogger("trueroll")
-_PROBE_BYTES = 2**20  # The most that a check for room writes.
+
+STORE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_PROBE_BYTES = 2**20  # What a check for room writes to the store.
 
 
-class _FailedWrite(NamedTuple):
-    message: str
-    offset: int
-    size: int
+class Standing(NamedTuple):
+    """What a reward for an episode is checked against."""
+
+    turn_count: int
+    score: Score
+    closed: bool
+    earlier_run: bool  # A server has stopped since it closed.
+
+
+class Rows(NamedTuple):
+    turns: list[RowTurn]
+    spool: Spool  # The caller's to close.
 
 
 class Recorder:
-    """Appends episodes to a rollout file, after those that a killed run left open. Thread-safe."""
+    """Thread-safe. A path that ends in .db is a store alone, and with no path the store is in memory.
 
-    def __init__(self, path: str | Path) -> None:
-        self._writer = RolloutWriter(path)
-        self._folder = journal_folder(self._writer.path)
-        self._late = LateLog(self._writer, self._folder)
-        self._lock = threading.RLock()  # Briefly, for the fields below.
-        self._appending = threading.Lock()  # For the rollout file; taken after a journal's lock.
-        self._journal_locks: WeakValueDictionary[Path, AbstractContextManager[Any]] = WeakValueDictionary()
-        self._failed: _FailedWrite | None = None
-        try:
-            self._recover()
-        except BaseException:
-            self._writer.close()
-            raise
+    Locks are taken in this order: `changing`, the JSONL file's, the store's.
+    """
 
-    def add_turn(self, episode: str, turn: Turn) -> None:
-        items = {"context": turn.context, "items": turn.items, "tools": turn.tools}
-        parts = {"tokens": token_fields(turn), "entry": replay_entry(turn), "common": origin(turn)}
-        self._note(self._path(episode), {"format": FORMAT, "episode": episode, "turn": parts | items})
+    def __init__(self, path: str | Path | None = None) -> None:
+        self.path = None if path is None else Path(path)
+        self._file: RowFile | None = None
+        self._file_mode, self._is_closed = 0, False
+        self._lock = threading.Lock()  # Briefly, for the fields below.
+        self._episode_locks: WeakValueDictionary[str, AbstractContextManager[Any]] = WeakValueDictionary()
+        self._failure: str | None = None
+        self._too_long: dict[int, str] = {}  # Why the file refused an episode, by its number.
+        if self.path is None:
+            self.store = Store(Database())
+            self.store.create_tables()
+            return
+        with ExitStack() as undo:
+            if self.path.suffix.lower() in STORE_SUFFIXES:
+                self._open_store(DatabaseWriter(self.path), undo)
+            else:
+                writer = undo.enter_context(RolloutWriter(self.path))
+                _check_appendable(self.path)
+                self._open_store(DatabaseWriter(store_beside(self.path), writer.stat()), undo)
+                self._file = RowFile(writer, self.store)
+                undo.callback(self._file.close)
+                self._recover(self._file, writer)
+            undo.pop_all()
 
-    def set_score(self, episode: str, score: Score) -> None:
-        """For an open episode. The last call counts."""
-        self._note(self._path(episode), score.to_json())
+    def changing(self, episode: str) -> AbstractContextManager[Any]:
+        """Held while an episode is scored or closed. Writing a long one holds up no other."""
+        with self._lock:
+            return self._episode_locks.setdefault(episode, threading.RLock())
 
-    def written_turns(self, episode: str) -> int:
-        """How many turns the latest finished episode of this id has. The first call reads the whole file."""
-        with self._appending:
-            size = self._writer.size
-        return self._late.turn_count(episode, size)
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._watched(), self.store.database.transaction():
+            yield
 
-    def score_late(self, episode: str, score: Score) -> None:
-        """Update the score of the latest finished episode of this id."""
-        if not self.written_turns(episode):
-            raise DataError(f"{self._writer.path} holds no episode {episode!r:.80}. Check the id.")
-        with self._watched(self._late.path, len(dumps(score.to_json()))):
-            self._late.add(episode, score)
+    def add_turn(self, episode: str, turn: Turn, *, named: bool = True, parent_ids: Ids | None = None) -> int:
+        """Returns the number of the episode in the store. `parent_ids` are as in `Store.add_turn`.
 
-    def finish(self, episode: str) -> list[Json]:
-        """Append the episode's rows and return them. Later turns under its id begin a new episode."""
-        return self._finish(self._path(episode))
+        A turn of a closed episode becomes a row of its own, with the same score, at the next `finish`.
+        """
+        with self.transaction():
+            self._follow_permissions()
+            stored = self.store.episode(episode)
+            if stored is not None and not stored.closed:
+                number = stored.number
+            else:
+                number = self.store.add_episode(episode, named, outlived=turn.fork == "closed")
+                if stored is not None:
+                    self.store.set_score(episode, stored.score)
+            self.store.add_turn(number, turn, parent_ids)
+            return number
+
+    def standing(self, episode: str) -> Standing | None:
+        """Of the latest episode of this id: in the store, or else in the rows that earlier runs wrote."""
+        if stored := self.store.episode(episode):
+            return Standing(stored.turn_count, stored.score, bool(stored.closed), bool(stored.earlier_run))
+        if self._file is None or (written := self._file.latest(episode)) is None:
+            return None
+        tails = self._file.tails(written)
+        turns = [turn for tail in tails for turn in tail["trueroll"]["turns"]]
+        turn_rewards = {turn["id"]: turn["reward"] for turn in turns if "reward" in turn}
+        score = Score(tails[0].get("reward"), turn_rewards=turn_rewards)
+        return Standing(max(turn["id"] for turn in turns) + 1, score, closed=True, earlier_run=True)
+
+    def update_score(self, episode: str, change: Score) -> None:
+        """For the episode that `standing` finds. On return, the rewards are in any rows that were written."""
+        with self.changing(episode), self._watched():
+            stored = self.store.episode(episode)
+            file = self._file if stored is None or stored.file_end is not None else None
+            if file is not None:
+                file.check_in_place()
+            if stored is not None:
+                with self.transaction():
+                    self.store.set_score(episode, stored.score.updated(change))
+            if file is not None:
+                if (written := file.latest(episode)) is None:
+                    raise DataError(f"{self.path} holds no episode {episode!r:.80}. Check the id.")
+                file.change_score(written, change)
+
+    def finish(self, episode: str, *, keep_rows: bool = False) -> Rows | None:
+        """Closes the episode, and appends to the JSONL file whatever of it is not there yet.
+
+        With `keep_rows`, it returns the episode's rows if this call has made them.
+        """
+        with self.changing(episode), ExitStack() as undo:
+            if (stored := self.store.episode(episode)) and not stored.closed:
+                with self.transaction():
+                    self.store.close_episode(stored.number)
+            kept = None
+            for part in self._unwritten("name = ?", episode):
+                rows = self._write(part)
+                if keep_rows and stored and part.number == stored.number:
+                    kept = rows
+                    undo.callback(rows.spool.close)
+                else:
+                    rows.spool.close()
+            undo.pop_all()
+            return kept
+
+    def rows(self, episode: StoredEpisode, *, for_file: bool = False) -> Rows:
+        turns = self.store.turns(episode)
+        folder = None if self.path is None else self.path.parent
+        return Rows(turns, Spool(self.store.rows(episode, turns), folder, for_file=for_file))
 
     def failure(self) -> str | None:
-        """Why the last write failed, until a write like it succeeds.
+        """Why turns cannot be recorded now.
 
-        That is tried here, on a scratch file: a server that reports a failure is sent no further turns.
+        After a failure it tries to write again: a server that reports one is sent no further turns.
         """
-        if (failed := self._failed) is None:
-            return None
         try:
-            with tempfile.TemporaryFile(dir=self._folder) as scratch:
-                scratch.seek(failed.offset + max(failed.size - _PROBE_BYTES, 0))
-                scratch.write(os.urandom(min(failed.size, _PROBE_BYTES)))  # Zeros could be compressed away.
-        except OSError:
-            return failed.message
+            with self._watched():
+                with self.store.database.lock:
+                    self.store.database.check_in_place()
+                if self._file is not None:
+                    self._file.check_in_place()
+                if self._failure is None:
+                    return None
+                for probe in (bytes(_PROBE_BYTES), None):
+                    with self.transaction():
+                        self.store.set_note("probe", probe)
+                self._write_closed()
+        except DataError as error:
+            return str(error)
         with self._lock:
-            if self._failed is failed:
-                self._recovered()
+            self._failure = None
+        _log.warning("%s can be written again.", self.path)
         return None
 
     def close(self) -> None:
-        """Finish every open episode, enter the late scores and release the file."""
-        try:
-            for path in journal_paths(self._folder):
-                self._finish(path)
-            with self._appending:
-                self._late.enter()
-            with suppress(OSError):
-                self._folder.rmdir()
-        finally:
-            with self._appending:
-                self._writer.close()
+        """A store alone keeps its episodes open. A JSONL file gets them all, and its store is removed."""
+        if self._is_closed:
+            return
+        self._is_closed, database = True, self.store.database
+        with ExitStack() as files:
+            if self._file is not None:
+                files.callback(self._file.close)
+            with ExitStack() as keep_store:
+                keep_store.callback(database.close)
+                self._end_run()
+                if self._file is not None and isinstance(database, DatabaseWriter):
+                    self._file.close()  # The rows are on disk before their store goes.
+                    keep_store.pop_all()
+                    database.remove()
 
     def __enter__(self) -> Self:
         return self
@@ -118,158 +196,108 @@ class Recorder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _path(self, episode: str) -> Path:
-        return self._folder / f"{hashlib.sha256(episode.encode(errors='surrogatepass')).hexdigest()}.journal"
+    def _open_store(self, database: DatabaseWriter, undo: ExitStack) -> None:
+        undo.callback(database.release)
+        self.store = Store(database)
+        is_blank = self.store.is_blank()
+        database.start_writing()
+        if is_blank:
+            self.store.create_tables()
+        with database.transaction():
+            self.store.query("UPDATE episodes SET interrupted = 1 WHERE NOT closed")
 
-    def _journal_lock(self, path: Path) -> AbstractContextManager[Any]:
-        """One for each episode, so that finishing a long one holds up no other's turns."""
-        with self._lock:
-            return self._journal_locks.setdefault(path, threading.RLock())
+    def _end_run(self) -> None:
+        if self._file is not None:
+            self._file.check_in_place()
+        with self.transaction():
+            if self._file is not None:
+                self.store.query("UPDATE episodes SET closed = 1 WHERE NOT closed")
+                self.store.query("DELETE FROM open_turns")
+            self.store.query("UPDATE episodes SET earlier_run = 1 WHERE closed AND NOT earlier_run")
+        if self._file is not None:
+            self._write_closed()
+            self._file.enter_late_scores()
+        if self._too_long:
+            raise RowTooLongError(
+                f"{next(iter(self._too_long.values()))} The store is {self.store.database.path}."
+            )
+
+    def _unwritten(self, condition: str, *values: Any) -> list[StoredEpisode]:
+        if self._file is None:
+            return []
+        return self.store.episodes(f"closed AND file_end IS NULL AND {condition} ORDER BY number", *values)
+
+    def _write(self, episode: StoredEpisode) -> Rows:
+        assert self._file is not None
+        if episode.number in self._too_long:
+            raise RowTooLongError(self._too_long[episode.number])
+        try:
+            with self._watched():
+                self._file.check_in_place()
+                rows = self.rows(episode, for_file=True)
+                try:
+                    self._file.append(episode, rows.spool)
+                except BaseException:
+                    rows.spool.close()
+                    raise
+                return rows
+        except RowTooLongError as error:
+            self._too_long[episode.number] = str(error)
+            _log.error("%s", error)
+            raise
+
+    def _write_closed(self) -> None:
+        for episode in self._unwritten("TRUE"):
+            with suppress(RowTooLongError):
+                self.finish(episode.name)
+
+    def _recover(self, file: RowFile, writer: RolloutWriter) -> None:
+        """Completes what a kill has interrupted."""
+        if unfinished := unfinished_write(self.store):
+            for episode in self._unwritten("number = ?", unfinished[0]):
+                self._write(episode).spool.close()
+        folder = OpenFolder(writer.path)
+        folder.move_journals(self.store, writer)
+        writer.mend()
+        folder.move_late_scores(file)
+        for written, score in late_scores(self.store).items():
+            file.change_score(written, score)
+        self._write_closed()
+
+    def _follow_permissions(self) -> None:
+        """The JSONL file's may have been narrowed since the last turn."""
+        database = self.store.database
+        if self._file is not None and isinstance(database, DatabaseWriter):
+            record = self._file.status_if_in_place()
+            if record is not None and record.st_mode != self._file_mode:
+                with writing(database.path):
+                    database.narrow(record)
+                self._file_mode = record.st_mode
 
     @contextmanager
-    def _watched(self, path: Path, size: int) -> Iterator[None]:
-        """Around an append of `size` bytes. The log hears once of a failure, and once of its end."""
+    def _watched(self) -> Iterator[None]:
+        """Around a write. The log hears once of a failure, and once of its end."""
         try:
             yield
-        except DataError as error:
-            offset = 0
-            with suppress(OSError):
-                offset = path.stat().st_size
-            with self._lock:
-                if self._failed is None:
-                    _log.error("Turns and episodes are refused until they can be recorded. %s", error)
-                self._failed = _FailedWrite(str(error), offset, size)
+        except RowTooLongError:
             raise
-        # A short line can still fit in a file's last block when the disk is full.
-        with self._lock:
-            if self._failed is not None and size >= self._failed.size:
-                self._recovered()
-
-    def _recovered(self) -> None:
-        self._failed = None
-        _log.warning("%s can be written again.", self._writer.path)
-
-    def _note(self, path: Path, entry: Json) -> None:
-        data = dumps(entry)
-        with self._journal_lock(path), self._watched(path, len(data)), writing(path):
-            record = self._writer.stat()  # Its permissions may have changed since the last turn.
-            narrow(self._folder, record)
-            fd = open_like(path, os.O_WRONLY | os.O_APPEND, record)
-            try:
-                append_whole(fd, data)
-            finally:
-                os.close(fd)
-
-    def _finish(self, path: Path, interrupted: bool = False) -> list[Json]:
-        with self._journal_lock(path), writing(path):
-            if (journal := Journal.read(path)) is None:
-                return []
-            rows = journal.rows(interrupted)
-            self._append(b"".join(map(dumps, rows)), path, journal.size)
-            return rows
-
-    def _append(self, data: bytes, path: Path, journal_size: int) -> None:
-        with self._appending:
-            start = self._writer.size
-            os.truncate(path, journal_size)
-            self._note(path, {"span": [start, start + len(data)]})
-            try:
-                with self._watched(self._writer.path, len(data)):
-                    self._writer.append_lines(data)
-            except DataError:
-                os.truncate(path, journal_size)  # Other rows may come to lie there.
-                raise
-            path.unlink()
-
-    def _recover(self) -> None:
-        check_appendable(self._writer.path)
-        with writing(self._folder):
-            make_folder_like(self._folder, self._writer.stat())
-            if self._late.path.exists():
-                narrow(self._late.path, self._writer.stat())
-            for path in journal_paths(self._folder):
-                if (span := written_span(path)) is None:
-                    continue
-                if self._writer.size >= span.stop:
-                    path.unlink()
-                else:
-                    self._writer.truncate(min(span.start, self._writer.size))
-                    os.truncate(path, Journal.read(path).size)  # type: ignore[union-attr]
-        self._writer.mend()
-        self._late.check_rows_exist(self._writer.size)
-        for path in journal_paths(self._folder):
-            self._finish(path, interrupted=True)
+        except DataError as error:
+            with self._lock:
+                if self._failure is None:
+                    _log.error("Turns and episodes are refused until they can be recorded. %s", error)
+                self._failure = str(error)
+            raise
 
 
-def check_appendable(path: Path) -> None:
+def _check_appendable(path: Path) -> None:
     """Refuse to add rows to a file that holds something else."""
     with writing(path), path.open("rb") as file:
-        line = file.readline()
+        line = file.readline(2**20)
+        if len(line) == 2**20 and not is_torn_row(line):  # A long row of ours is known by its beginning.
+            line += b"" if line.endswith(b"\n") else file.readline()
     try:
         fits = "response" in loads(line)
     except (ValueError, TypeError, RecursionError):
         fits = is_torn_row(line)
     if not fits:
         raise DataError(f"{path} exists and holds no rollouts. Name another file.")
-
-
-@dataclass
-class Journal:
-    episode: str = ""
-    turns: list[Turn] = field(default_factory=list)
-    score: Score = field(default_factory=Score)
-    size: int = 0  # In bytes, up to the last whole turn or reward.
-
-    @classmethod
-    def read(cls, path: Path) -> Self | None:
-        journal = cls()
-        try:
-            for line in whole_lines(path):
-                if "span" in (entry := loads(line)):
-                    break
-                if "turn" in entry:
-                    check_format(entry)
-                    journal.episode = str(entry["episode"])
-                    journal.turns.append(_checked(parse_turn(**entry["turn"])))
-                else:
-                    journal.score = Score.from_json(entry)
-                journal.size += len(line)
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise DataError(
-                f"Cannot read the open episode in {path}: {error}. Move that file away."
-            ) from None
-        return journal
-
-    def rows(self, interrupted: bool) -> list[Json]:
-        notes = {"interrupted": True} if interrupted else None
-        return episode_rows(self.turns, episode=self.episode, notes=notes, **vars(self.score))
-
-
-def _checked(turn: Turn) -> Turn:
-    lists = (turn.context, turn.items, turn.tools)
-    if not turn.items or not all(type(one) is list and set(map(type, one)) <= {dict} for one in lists):
-        raise DataError("a turn's items are not lists of objects")
-    if not all(isinstance(item.get("type"), str) for item in (*turn.context, *turn.items)):
-        raise DataError("an item has no type")
-    if turn.parent is not None and turn.parent >= turn.id:
-        raise DataError(f"turn {turn.id} does not come after its parent")
-    return turn
-
-
-def written_span(path: Path) -> range | None:
-    """The bytes of the rollout file that this journal's rows were about to take."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(os.fstat(file.fileno()).st_size - 80, 0))
-        if found := re.search(rb'(?:^|\n)\{"span":\[(\d+),(\d+)\]\}\n$', file.read()):
-            return range(int(found[1]), int(found[2]))
-    return None
-
-
-def journal_folder(path: Path) -> Path:
-    return path.with_name(path.name + ".open")
-
-
-def journal_paths(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.journal"))

@@ -15,7 +15,7 @@ from trueroll.rollouts.permissions import open_like
 
 
 class RolloutWriter:
-    """Appends to a JSONL file, which it creates if need be and locks until `close`. It never overwrites."""
+    """Appends to a JSONL file, which it creates if need be and locks until `close`."""
 
     def __init__(self, path: str | Path, beside: "RolloutWriter | None" = None) -> None:
         """A file that is written `beside` another is no wider in its permissions."""
@@ -38,6 +38,11 @@ class RolloutWriter:
                     raise DataError(
                         f"Another process is writing {self.path}. Wait for it, stop it or name another file."
                     ) from None
+                except OSError as error:
+                    raise DataError(
+                        f"Cannot lock {self.path}: {error.strerror}. Mount its file system with locks, or "
+                        "write to a local disk."
+                    ) from None
         except DataError:
             os.close(self._fd)
             raise
@@ -53,9 +58,42 @@ class RolloutWriter:
         """On return the rows survive a kill of this process. If the write fails, none of them is left."""
         self.append_lines(b"".join(map(dumps, rows)))
 
-    def append_lines(self, data: bytes) -> None:
+    def append_lines(self, data: bytes | memoryview) -> None:
         with writing(self.path):
-            append_whole(self._fd, data)
+            start = self.size
+            try:
+                rest = memoryview(data)
+                while rest:
+                    rest = rest[os.write(self._fd, rest) :]
+            except BaseException:
+                with suppress(OSError):
+                    os.ftruncate(self._fd, start)
+                raise
+
+    def overwrite(self, start: int, data: bytes) -> None:
+        with writing(self.path):
+            flags = fcntl.fcntl(self._fd, fcntl.F_GETFL)
+            fcntl.fcntl(self._fd, fcntl.F_SETFL, flags & ~os.O_APPEND)  # Or Linux would ignore the offset.
+            try:
+                done = 0
+                while done < len(data):
+                    done += os.pwrite(self._fd, data[done:], start + done)
+            finally:
+                fcntl.fcntl(self._fd, fcntl.F_SETFL, flags)
+
+    def read(self, start: int, size: int) -> bytes:
+        with writing(self.path):
+            return os.pread(self._fd, size, start)
+
+    def lines(self) -> Iterator[bytes]:
+        """Of the open file, even if it has been removed."""
+        with writing(self.path), open(self._fd, "rb", closefd=False) as file:
+            file.seek(0)
+            yield from file
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._fd)
 
     def truncate(self, size: int) -> None:
         with writing(self.path):
@@ -95,18 +133,6 @@ class RolloutWriter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def append_whole(fd: int, data: bytes) -> None:
-    start = os.fstat(fd).st_size
-    try:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[os.write(fd, rest) :]
-    except BaseException:
-        with suppress(OSError):
-            os.ftruncate(fd, start)
-        raise
 
 
 @contextmanager

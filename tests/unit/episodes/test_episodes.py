@@ -1,13 +1,10 @@
-import gc
 import json
 import random
 import signal
 import subprocess
 import sys
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import pytest
 
@@ -16,7 +13,7 @@ from tests.support.template_sweep import written_by_model
 from trueroll.core import RequestError
 from trueroll.episodes import ClosedEpisodeError, Episodes, UnknownEpisodeError
 from trueroll.rollouts import Recorder, Rollout, flatten, read_rollouts
-from trueroll.rollouts.recorder import Journal
+from trueroll.rollouts.store import Store
 
 UN_DER, UNDER = [419, 1223, 2], [5941, 2]
 CALL = '<tool_call>\n{"name": "dim", "arguments": {"level":0.50,"fade":false}}\n</tool_call><|im_end|>'
@@ -314,41 +311,29 @@ def test_rewards_and_closing(smol, tmp_path):
     assert written == [(2, 1, "t"), (1, 1, "t")]
 
 
-def test_what_the_event_loop_calls_does_not_wait_for_an_episode_that_is_being_written(smol):
-    writing, written = threading.Event(), threading.Event()
-    recorder = Mock(finish=lambda _: writing.set() or written.wait())
-    agent = agent_for(smol, recorder=recorder)
-    messages = [*Q, agent.ask(Q, UNDER), user("R")]
-    abandoned = agent.episodes.begin(messages, episode="e")
-    with ThreadPoolExecutor(2) as pool:
-        pool.submit(agent.episodes.close, "e")
-        writing.wait()
-        try:
-            pool.submit(agent.episodes.release, abandoned).result(60)
-            assert pool.submit(agent.episodes.stats).result(60)["turns"] == 1
-        finally:
-            written.set()
+def test_what_the_event_loop_calls_does_not_wait_for_the_store(smol):
+    agent = agent_for(smol, recorder=(recorder := Recorder()))
+    abandoned = agent.episodes.begin([*Q, agent.ask(Q, UNDER), user("R")], episode="e")
+    with ThreadPoolExecutor(1) as pool, recorder.transaction():
+        pool.submit(agent.episodes.release, abandoned).result(60)
+        assert pool.submit(agent.episodes.stats).result(60)["turns"] == 1
 
 
-@pytest.mark.parametrize("how", ["closed", "evicted"])
-def test_an_episode_that_is_being_written_holds_up_no_other(smol, tmp_path, monkeypatch, how):
-    writing, go_on, read = threading.Event(), threading.Event(), Journal.read
+def test_an_episode_that_is_being_written_holds_up_no_other(smol, tmp_path, monkeypatch):
+    writing, go_on, rows_of = threading.Event(), threading.Event(), Store.rows
 
-    def read_slowly(path):
+    def make_rows_slowly(*arguments):
         if not writing.is_set():
             writing.set()
             assert go_on.wait(60)
-        return read(path)
+        return rows_of(*arguments)
 
     with Recorder(tmp_path / "out.jsonl") as recorder, ThreadPoolExecutor(3) as pool:
-        episodes = Episodes(smol, recorder, memory_mb=0.05)
+        episodes = Episodes(smol, recorder)
         long, other = (Agent(smol, episodes, episode=name) for name in ("long", "other"))
-        long.ask([user("word " * 2200)], UNDER)
-        monkeypatch.setattr(Journal, "read", read_slowly)
-        if how == "closed":
-            first = pool.submit(episodes.close, "long", 1.0)
-        else:
-            first = pool.submit(Agent(smol, episodes, episode="big").ask, [user("text " * 400)], UNDER)
+        long.ask(Q, UNDER)
+        monkeypatch.setattr(Store, "rows", make_rows_slowly)
+        first = pool.submit(episodes.close, "long", 1.0)
         try:
             assert writing.wait(60)
             late = pool.submit(episodes.reward, "long", 0.0)
@@ -358,34 +343,28 @@ def test_an_episode_that_is_being_written_holds_up_no_other(smol, tmp_path, monk
             go_on.set()
         first.result()
         late.result()
-    rows = [(row.row["trueroll"]["episode"], row.reward) for row in read_rollouts(tmp_path / "out.jsonl")]
-    assert rows[:2] == [("other", 0.5), ("long", 0.0)]
+    rows = [(row.episode, row.reward) for row in read_rollouts(tmp_path / "out.jsonl")]
+    assert rows == [("other", 0.5), ("long", 0.0)]
 
 
 def test_an_evicted_history_forks_and_does_not_attach_to_a_lookalike(smol):
     agent = agent_for(smol, None, memory_mb=0.05)
     messages = [*Q, agent.ask(Q, UN_DER), user("R")]
     for number in range(30):
-        agent.ask([user(f"Q{number}")], UNDER)
+        agent.ask([user(f"Q{number}" + " word" * 300)], UNDER)
         assert agent.episodes.stats()["bytes"] <= 0.05 * 2**20
     assert agent.episodes.begin(messages).fork == "evicted"
     agent.ask(Q, UNDER)
     assert agent.episodes.begin(messages).fork == "ambiguous"
 
 
-def test_the_memory_really_held_stays_within_the_budget(smol):
-    agent = agent_for(smol, None, memory_mb=1)
-    agent.ask([*Q, agent.ask(Q, UNDER), user("R")], UNDER)
-    tracemalloc.start()
-    try:
-        for number in range(150):
-            messages = [user(f"{number}" + " word" * 300)]
-            agent.ask([*messages, agent.ask(messages, " under" * 50), user("R")], UNDER)
-        gc.collect()
-        held, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert agent.episodes.stats()["evicted"] > 75 and 2**18 < held < 1.1 * 2**20
+def test_a_store_in_memory_stays_within_the_budget(smol):
+    agent = agent_for(smol, None, recorder=(recorder := Recorder()), memory_mb=1)
+    for number in range(200):
+        messages = [user(f"{number}" + " word" * 300)]
+        agent.ask([*messages, agent.ask(messages, " under" * 50), user("R")], UNDER)
+    held = recorder.store.value("PRAGMA page_count") * recorder.store.value("PRAGMA page_size")
+    assert agent.episodes.stats()["evicted"] > 50 and 2**19 < held < 2**20
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -393,7 +372,7 @@ def test_random_agents_train_each_sampled_token_once(templated, tmp_path, seed):
     rng, tokenizer = random.Random(seed), templated("qwen3")
     histories, sampled, pending = [], [], []
     with Recorder(tmp_path / "out.jsonl") as recorder:
-        agent = agent_for(tokenizer, recorder=recorder, memory_mb=0.2, reasoning=("keep", "fork")[seed % 2])
+        agent = agent_for(tokenizer, recorder=recorder, memory_mb=0.01, reasoning=("keep", "fork")[seed % 2])
         for _ in range(120):
             episode, messages = rng.choice([*histories[-8:], (rng.choice([None, None, "a", "b"]), Q)])
             if rng.random() < 0.15:
@@ -412,7 +391,7 @@ def test_random_agents_train_each_sampled_token_once(templated, tmp_path, seed):
                 assert prompt.fork or len(messages) == 1 or prompt.prefix_length
                 assert tokenizer.decode(agent.ids).count("edit") == json.dumps(messages).count("edit")
     rollouts = list(read_rollouts(tmp_path / "out.jsonl"))
-    assert not any(rollout.breaks for rollout in rollouts) and agent.episodes.stats()["evicted"]
+    assert not any(rollout.breaks for rollout in rollouts)
     recorded = [(*turn.prompt_token_ids, *turn.token_ids) for rollout in rollouts for turn in rollout.turns]
     assert sorted(recorded) == sorted(sampled)
 

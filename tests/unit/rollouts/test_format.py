@@ -3,6 +3,8 @@
 import base64
 import copy
 import json
+import os
+import shutil
 import zlib
 from dataclasses import replace
 from functools import reduce
@@ -19,12 +21,13 @@ from tests.support.collecting import read_jsonl, write_jsonl
 from tests.support.tiny import write_tiny_model
 from tests.support.turns import places, turn_after
 from trueroll.core import DataError, Grammar, Mask, SamplingParams, WeightSpan
-from trueroll.rollouts import Rollout, episode_rows, flatten, masks, read_rollouts
+from trueroll.rollouts import Recorder, Rollout, episode_rows, flatten, masks, read_rollouts
+from trueroll.rollouts.format1 import Journal
 from trueroll.rollouts.jsonfile import dumps, loads
-from trueroll.rollouts.recorder import Journal
 
 FIXTURE = Path(__file__).with_name("format-1.jsonl")
 SERVED = FIXTURE.with_name("format-1-served.jsonl")
+LATE = FIXTURE.with_name("format-1-late.jsonl")
 
 
 def stored(turns, **options):
@@ -84,7 +87,10 @@ def test_a_dropped_retry_is_marked_and_shared_turns_stay_with_the_main_line():
     main, retry = stored([root, dropped, kept, turn_after(kept, 3)])
     assert ([turn.id for turn in main.turns], main.unused) == ([0, 2, 3], False)
     assert ([turn.id for turn in retry.turns], retry.unused, len(retry.output)) == ([1], True, 3)
-    assert not any(rollout.unused for rollout in stored([root, dropped, kept]))
+    assert [(row.unused, row.reward) for row in stored([root, dropped, kept], reward=1)] == [
+        (False, 1),
+        (True, None),
+    ]
 
 
 def test_the_flat_view_aligns_everything_with_the_ids():
@@ -150,10 +156,64 @@ def test_the_stored_rows_of_arithmetic_2_replay_bit_for_bit(trueroll, tiny_chat_
     assert (code, "24 logprobs, 24 masks, 24 seeded draws" in printed) == (0, True)
 
 
+def copy_of(fixture, folder):
+    shutil.copytree(f"{fixture}.open", folder / f"{fixture.name}.open")
+    return Path(shutil.copy(fixture, folder))
+
+
+def scores(rollouts):
+    return [(r.episode, r.reward, r.group, r.extra, [turn.reward for turn in r.turns]) for r in rollouts]
+
+
+def test_the_late_rewards_of_format_1_are_read_and_then_moved_into_the_file(tmp_path, trueroll, tiny_model):
+    """Left by a recorder that was killed. The id "twice" was used twice."""
+    expected = [
+        ("twice", 1, None, {}, [None]),
+        ("twice", 1 / 3, "g", {"judge": "j"}, [None]),
+        ("unscored", 0.5, None, {}, [-1]),
+        ("open", None, None, {}, [None]),
+    ]
+    assert scores(read_rollouts(LATE)) == expected
+    with Recorder(path := copy_of(LATE, tmp_path)):
+        assert scores(map(Rollout.from_row, read_jsonl(path))) == expected[:3]
+    assert (scores(map(Rollout.from_row, read_jsonl(path))), os.listdir(tmp_path)) == (expected, [path.name])
+    assert trueroll("verify", path, "--model", tiny_model)[0] == 0
+
+
+def test_a_late_reward_of_format_1_whose_rows_were_removed_goes_to_no_new_episode(tmp_path):
+    (path := copy_of(LATE, tmp_path)).unlink()
+    with pytest.raises(DataError, match="a reward for the episode 'twice'"):
+        Recorder(path)
+
+
+@pytest.mark.parametrize("written", [None, 0, 40, 10**6], ids=["open", "begun", "torn", "whole"])
+def test_a_journal_of_format_1_enters_the_file_once_wherever_its_server_was_killed(tmp_path, written):
+    expected = [rollout.turns for rollout in read_rollouts(SERVED)]
+    path = copy_of(SERVED, tmp_path)
+    [journal] = tmp_path.glob("*.open/*")
+    if written is not None:
+        rows, start = b"".join(map(dumps, Journal.read(journal).rows())), path.stat().st_size
+        journal.write_bytes(journal.read_bytes() + dumps({"span": [start, start + len(rows)]}))
+        path.write_bytes(path.read_bytes() + rows[:written])
+    assert [rollout.turns for rollout in read_rollouts(path)] == expected
+    journal_bytes = journal.read_bytes()
+    with Recorder(path):
+        assert [rollout.turns for rollout in read_rollouts(path)] == expected
+        again = shutil.copytree(tmp_path, tmp_path / "again") / path.name
+    # As if the kill had come before the journal was removed.
+    (folder := Path(f"{again}.open")).mkdir()
+    (folder / journal.name).write_bytes(journal_bytes)
+    assert [rollout.turns for rollout in read_rollouts(again)] == expected
+    Recorder(again).close()
+    assert [Rollout.from_row(row).turns for row in read_jsonl(again)] == expected
+    assert again.read_bytes() == path.read_bytes()
+
+
 def test_what_is_written_today_holds_all_that_format_1_did():
-    journal = Journal.read(*SERVED.parent.glob("*.open/*.journal"))
+    journal = Journal.read(*SERVED.parent.glob("*-served.jsonl.open/*.journal"))
     written = episode_rows(journal.turns, episode="served", **vars(journal.score))
     kept = read_jsonl(SERVED)
+    kept[2]["reward"], kept[2]["trueroll"]["scored"] = None, False  # The unused row is now masked.
     for path in places(kept):
         before, now = (reduce(getitem, path, rows) for rows in (kept, written))
         assert isinstance(before, dict | list) or before == now, path
@@ -225,7 +285,7 @@ def test_export_overwrites_nothing_unasked_and_leaves_no_half_file(tmp_path, tru
 
 
 def test_parquet_and_jsonl_are_not_taken_for_each_other(tmp_path, trueroll, collect):
-    assert "export writes Parquet" in trueroll("export", FIXTURE, "--out", tmp_path / "r.jsonl")[2]
+    assert "export writes Parquet" in trueroll("export", FIXTURE, "--out", tmp_path / "r.csv")[2]
     assert "collect writes plain JSONL" in collect([{"prompt": "a"}], None, out="r.parquet").err
     assert trueroll("export", FIXTURE, "--out", tmp_path / "r.parquet")[0] == 0
     assert "is Parquet. Give the JSONL" in trueroll("verify", tmp_path / "r.parquet")[2]

@@ -21,7 +21,7 @@ import pytest
 
 from tests.support.collecting import read_jsonl, speaking, tokenizer
 from tests.support.rows import gym_row, sampled_rows, tokens_of
-from tests.support.turns import places, turn_after
+from tests.support.turns import places
 from trueroll import Engine, SamplingParams
 from trueroll.audit.checkpoints import Checkpoints
 from trueroll.audit.verifier import Verifier
@@ -34,7 +34,6 @@ from trueroll.core import TruerollError
 from trueroll.core.items import TOKEN_FIELDS
 from trueroll.rollouts import Recorder, read_rollouts
 from trueroll.rollouts.parquet import write_parquet
-from trueroll.rollouts.score import Score
 from trueroll.viewer.page import Source, write_page
 
 FILES = int(os.environ.get("TRUEROLL_FUZZ", "40"))
@@ -199,15 +198,13 @@ def test_files_to_resume(tmp_path):
 
 
 def test_journals_of_open_episodes(tmp_path):
-    with Recorder(tmp_path / "whole.jsonl") as recorder:
-        recorder.add_turn("e", first := turn_after(None, 0))
-        recorder.add_turn("e", turn_after(first, 1))
-        recorder.set_score("e", Score(1.0, {"note": "n"}))
-        [entries] = map(read_jsonl, tmp_path.glob("*.open/*"))
+    [journal] = Path(__file__).with_name("format-1-served.jsonl.open").iterdir()
+    entries = read_jsonl(journal)
 
     def journals(chance):
         shutil.rmtree(folder := tmp_path / "r.jsonl.open", ignore_errors=True)
         folder.mkdir()
+        (tmp_path / "r.jsonl.store").unlink(missing_ok=True)
         (folder / "e.journal").write_bytes(damaged(chance, entries))
         (path := tmp_path / "r.jsonl").write_bytes(b"")
         list(read_rollouts(path, on_error=lambda *_: None))

@@ -2,7 +2,6 @@
 
 import os
 import stat
-from pathlib import Path
 
 import pytest
 
@@ -25,16 +24,16 @@ def mode(path):
 
 
 def record_everything(recorder):
-    """Leaves a late reward and a journal in the folder."""
+    """Leaves an open episode in the store, and a late score for which the file must be written anew."""
     for episode in ("closed", "open"):
         recorder.add_turn(episode, turn_after(None, 0))
     recorder.finish("closed")
-    recorder.score_late("closed", Score(1.0))
+    recorder.update_score("closed", Score(1.0, {"log": "x" * 1000}))
 
 
-@pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o600, 0o700), (0o640, 0o750), (0o644, 0o755)])
-def test_the_folder_and_the_rewritten_file_follow_the_record(tmp_path, monkeypatch, file_mode, folder_mode):
-    path, folder = tmp_path / "r.jsonl", tmp_path / "r.jsonl.open"
+@pytest.mark.parametrize("file_mode", [0o600, 0o640, 0o644])
+def test_the_store_and_the_rewritten_file_follow_the_record(tmp_path, monkeypatch, file_mode):
+    path = tmp_path / "r.jsonl"
     path.touch(file_mode)
     modes_while_written, fsync = [], os.fsync
 
@@ -45,18 +44,18 @@ def test_the_folder_and_the_rewritten_file_follow_the_record(tmp_path, monkeypat
     monkeypatch.setattr(os, "fsync", watched)
     with Recorder(path) as recorder:
         record_everything(recorder)
-        assert (mode(folder), [mode(entry) for entry in folder.iterdir()]) == (folder_mode, [file_mode] * 2)
+        assert {mode(file) for file in tmp_path.iterdir()} == {file_mode}
     assert mode(path) == file_mode
     assert {written & ~file_mode for written in modes_while_written} == {0}
 
 
-def test_a_record_that_is_narrowed_later_takes_its_folder_along(tmp_path):
-    path, folder = tmp_path / "r.jsonl", tmp_path / "r.jsonl.open"
+def test_a_record_that_is_narrowed_later_takes_its_store_along(tmp_path):
+    path = tmp_path / "r.jsonl"
     with Recorder(path) as recorder:
-        recorder.add_turn("open", turn_after(None, 0))
+        recorder.add_turn("early", turn_after(None, 0))
         path.chmod(0o600)
         record_everything(recorder)
-        assert (mode(folder), [mode(entry) for entry in folder.iterdir()]) == (0o700, [0o600] * 2)
+        assert {mode(file) for file in tmp_path.iterdir()} == {0o600}
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file to any group.")
@@ -72,7 +71,7 @@ def test_the_records_group_permissions_go_to_no_other_group(tmp_path, monkeypatc
     expected = (0o640, 4242) if may_join else (0o600, os.getegid())
     with Recorder(path) as recorder:
         record_everything(recorder)
-        assert {(mode(entry), entry.stat().st_gid) for entry in Path(f"{path}.open").iterdir()} == {expected}
+        assert {(mode(entry), entry.stat().st_gid) for entry in tmp_path.glob("r.jsonl.store*")} == {expected}
     assert (mode(path), path.stat().st_gid) == expected
 
 

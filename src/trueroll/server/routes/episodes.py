@@ -5,8 +5,9 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import ConfigDict
 from starlette.concurrency import run_in_threadpool
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
+from trueroll.episodes.report import Report
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.episode_ids import EPISODE
@@ -16,7 +17,7 @@ from trueroll.server.frame import Served, protocol_router, reply
 router = protocol_router(vllm.error_body, "operator")
 
 
-class Closing(Wire):
+class Scoring(Wire):
     model_config = ConfigDict(extra="forbid")  # A misspelt reward must not leave an episode unscored.
 
     reward: float | None = None
@@ -24,22 +25,30 @@ class Closing(Wire):
     group: str | int | None = None  # Episodes of one group are attempts at one task.
 
 
-class Reward(Closing):
+class Closing(Scoring):
+    rows: bool = True  # Whether the reply holds the episode's rows.
+
+
+class Reward(Scoring):
     reward: float
     turn: int | None = None  # The reward is that turn's, not the episode's.
+    overwrite: bool = False  # Whether it may replace a reward from an earlier run.
 
 
 @router.post(EPISODE + "/reward")
 async def reward_episode(episode: str, body: Reward, service: Served) -> Response:
     """The last reward counts, also after the close."""
-    await run_in_threadpool(service.require_episodes().reward, episode, **dict(body))
-    return reply({"id": episode, "reward": body.reward} | ({} if body.turn is None else {"turn": body.turn}))
+    rewarded = await run_in_threadpool(service.require_episodes().reward, episode, **dict(body))
+    notes = {"turn": body.turn, "replaced": rewarded.replaced, "earlier_run": rewarded.earlier_run or None}
+    said = {key: value for key, value in notes.items() if value is not None}
+    return reply({"id": episode, "reward": body.reward, **said})
 
 
 @router.post(EPISODE + "/close")
 async def close_episode(episode: str, body: Closing, service: Served) -> Response:
     """Writes the episode's rows under --record, and returns what a fetch would."""
-    return reply(await run_in_threadpool(service.require_episodes().close, episode, **dict(body)))
+    report = await run_in_threadpool(service.require_episodes().close_report, episode, **dict(body))
+    return _streamed(report)
 
 
 @router.get("/episodes")
@@ -50,13 +59,17 @@ async def list_episodes(
     after: str = "",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
 ) -> Response:
-    """The episodes in memory, in the order of their ids. For the next page, pass the last id as `after`."""
-    found = await run_in_threadpool(service.require_episodes().overview, group=group, closed=closed)
-    rest = [episode for episode in found if episode["id"] > after]
-    return reply({"object": "list", "data": rest[:limit], "has_more": len(rest) > limit})
+    """The episodes, in the order of their ids. For the next page, pass the last id as `after`."""
+    overview = service.require_episodes().overview
+    found = await run_in_threadpool(overview, group=group, closed=closed, after=after, limit=limit + 1)
+    return reply({"object": "list", "data": found[:limit], "has_more": len(found) > limit})
 
 
 @router.get(EPISODE)
-async def fetch_episode(episode: str, service: Served) -> Response:
+async def fetch_episode(episode: str, service: Served, rows: bool = True) -> Response:
     """The episode's tree of turns, and its rollout rows."""
-    return reply(await run_in_threadpool(service.require_episodes().fetch, episode))
+    return _streamed(await run_in_threadpool(service.require_episodes().report, episode, rows=rows))
+
+
+def _streamed(report: Report) -> Response:
+    return StreamingResponse(report.chunks(), media_type="application/json")
