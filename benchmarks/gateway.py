@@ -1,215 +1,214 @@
-"""What `trueroll serve --upstream` costs, against a fake vLLM that answers at once. Linux only.
+"""Sampled tokens for each CPU second of a gateway, before a fake upstream. Needs Linux and root.
 
-1. The time that it adds to a turn at 32k tokens of history: the turn through the gateway, less a request
-   with as many ids sent straight to the fake. Medians.
-2. 1,000 episodes at once, and tokens for each second of the gateway's own CPU time. The fake sends an event
-   for each token. Paced, they arrive one by one, as from a GPU; otherwise many arrive together.
+    python benchmarks/gateway.py --rllm rllm/bin/python [CASE ...]
+
+Beside `trueroll serve --upstream` run a proxy that only parses and writes JSON, and rllm-model-gateway if
+--rllm names a Python that has it. All run in a network namespace that has only loopback. A gateway's time
+includes that of its child processes. The gateways take turns, and each figure is the median of the rounds.
+
+RLVR is ids in and out: prompts of 1,000 tokens, and 2,000 new ones with logprobs. Masks have 20 ids.
+AGENT is a recorded chat with tools: 30 turns of 300 tokens, a context that grows to 30,000, and the close.
+When it is streamed, the upstream sends an event only once the client has had a piece for the event before,
+and no event may hold more than 16 tokens.
 """
 
 import argparse
 import asyncio
-import os
+import json
 import random
-import re
 import resource
+import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
-import orjson
 import uvloop
-from aiohttp import web
+from gateways.upstream import EXPERTS_PER_TOKEN, LAYERS, VOCAB_SIZE, FakeUpstream, Script
+from gateways.workloads import Agent, Messages, Responses, Rlvr
 
-GENERATE = "/inference/v1/generate"
-REPLY = [419, 1223]  # "un", "der": the text encodes to another id, so a history that drifted shows.
-WORDS = ["the", "river", "stone", "light", "over", "green", "house", "number", "quick", "table"]
+sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tests.support.chat_models import write_tokenizer
+from tests.support.isolated import loopback_only, running
+from trueroll.chat import Tokenizer
 
-class FakeUpstream:
-    """POST /setup sets the pace, and how many requests must be open before the first is answered."""
-
-    def __init__(self):
-        self.pace, self.crowd, self.full = 0, 0, asyncio.Event()
-        self.open = self.peak = 0
-        self.prompt = b"{}"
-
-    async def setup(self, request):
-        report = {"peak": self.peak, "last": orjson.loads(self.prompt)}
-        self.pace, self.crowd = await request.json()
-        self.peak, self.full = 0, asyncio.Event()
-        return web.json_response(report)
-
-    async def generate(self, request):
-        self.prompt = await request.read()
-        count = int(re.search(rb'"max_tokens":(\d+)', self.prompt)[1])
-        self.open += 1
-        self.peak = max(self.peak, self.open)
-        if self.open >= self.crowd:
-            self.full.set()
-        await self.full.wait()
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
-        await response.prepare(request)
-        for position in range(count):
-            token = REPLY[position % 2]
-            entry = {"token_id": token, "logprob": -0.40244758129119873, "rank": 1}
-            choice = {
-                "index": 0,
-                "token_ids": [token],
-                "logprobs": {"content": [entry | {"top_logprobs": [entry]}]},
-            }
-            choice["finish_reason"] = "length" if position == count - 1 else None
-            await response.write(b"data: " + orjson.dumps({"choices": [choice]}) + b"\n\n")
-            if self.pace:
-                await asyncio.sleep(self.pace)
-        self.open -= 1
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
-
-    async def serve(self):
-        app = web.Application(client_max_size=2**26)
-        app.add_routes([web.post(GENERATE, self.generate), web.post("/setup", self.setup)])
-        await (runner := web.AppRunner(app)).setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
-        print(f"on http://127.0.0.1:{runner.addresses[0][1]}", file=sys.stderr, flush=True)
-        await asyncio.Event().wait()
+TRUEROLL = [sys.executable, "-m", "trueroll"]
 
 
-@contextmanager
-def started(*arguments):
-    """A server's process id and URL."""
-    with tempfile.NamedTemporaryFile("r") as log, open(log.name, "a") as sink:
-        process = subprocess.Popen([sys.executable, *arguments], stderr=sink)
-        try:
-            while not (found := re.search(r"on (http://\S+)\s", text := Path(log.name).read_text())):
-                assert process.poll() is None, text
-                time.sleep(0.05)
-            yield process.pid, found[1]
-        finally:
-            process.kill()
-            process.wait()
+class Case(NamedTuple):
+    workload: Agent | Rlvr
+    peers: tuple[str, ...]
+    upstream: dict = {}  # Arguments of FakeUpstream.
+
+
+CASES = {
+    "agent": Case(Agent(), ("rllm", "proxy")),
+    "agent-streamed": Case(Agent(stream=True, clients=16), ("rllm", "proxy")),
+    "rlvr": Case(Rlvr(), ("proxy",)),
+    "rlvr-masks": Case(Rlvr(), ("proxy",), {"masks": True}),
+    "sglang": Case(Rlvr(), ("proxy",), {"kind": "sglang"}),
+    "sglang-masks": Case(Rlvr(), ("proxy",), {"kind": "sglang", "masks": True}),
+}
+# These run only when they are named.
+MORE_CASES = {
+    "agent-masks": Case(Agent(), (), {"masks": True}),
+    "responses": Case(Agent(protocol=Responses), ()),
+    "messages": Case(Agent(protocol=Messages), ()),
+    "tiny": Case(Rlvr(tokens=8, requests=30), ("proxy",)),
+    "top-logprobs": Case(Rlvr(top_logprobs=5, requests=1), ("proxy",)),
+    "experts": Case(Rlvr(requests=2), ("proxy",), {"experts": True}),
+    "no-interval": Case(Rlvr(clients=8, requests=1), ("proxy",), {"takes_interval": False}),
+}
+COLLECT_CASES = {"collect": False, "collect-masks": True}
+
+
+class Gateway(NamedTuple):
+    name: str
+    url: str
+    pid: int
+
+    def episode_url(self, number):
+        paths = {"trueroll": f"/episodes/{number}", "rllm": f"/sessions/{number}", "proxy": ""}
+        return self.url + paths[self.name]
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """Of a process and its living descendants."""
+    children = [
+        int(child)
+        for path in Path(f"/proc/{pid}/task").glob("*/children")
+        for child in path.read_text().split()
+    ]
+    clock = ~pid << 3 | 2  # What clock_getcpuclockid(3) returns.
+    return time.clock_gettime(clock) + sum(map(cpu_seconds, children))
 
 
-def peak_megabytes(pid):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+def write_model(folder):
+    """Qwen3's chat template over SmolLM2's vocabulary."""
+    write_tokenizer(folder, "qwen3", smol=True, eos_token="<|im_end|>")
+    config = {"vocab_size": VOCAB_SIZE, "num_hidden_layers": LAYERS, "num_experts_per_tok": EXPERTS_PER_TOKEN}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
-async def post(http, url, body):
-    """The reply, and the seconds that it took. The client's own JSON is not timed."""
-    data, start = orjson.dumps(body), time.perf_counter()
-    async with http.post(url, data=data, headers={"Content-Type": "application/json"}) as response:
-        reply = await response.read()
-    assert response.status == 200, reply
-    return reply, time.perf_counter() - start
-
-
-async def turn(http, base, messages, words, tokens, stream=False):
-    messages.append({"role": "user", "content": " ".join(random.choices(WORDS, k=words))})
-    body = {"messages": messages, "max_tokens": tokens, "stream": stream}
-    reply, seconds = await post(http, f"{base}/v1/chat/completions", body)
-    if stream:
-        deltas = [orjson.loads(event)["choices"][0]["delta"] for event in re.findall(rb"data: (\{.*)", reply)]
+@asynccontextmanager
+async def started(name, fake, http, options):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    store, log = options.folder / f"{name}-{port}.db", options.folder / f"{name}-{port}.log"
+    if name == "trueroll":
+        command = [*TRUEROLL, "serve", options.model, "--upstream", fake.url]
+        command += [
+            "--port",
+            port,
+            "--record",
+            store,
+            *["--return-sampling-mask"] * fake.masks,
+        ]
+    elif name == "rllm":
+        command = [options.rllm, "-m", "rllm_model_gateway", "--host", "127.0.0.1", "--port", port]
+        command += ["--worker", f"{fake.url}/v1", "--db-path", store, "--log-level", "warning"]
     else:
-        deltas = [orjson.loads(reply)["choices"][0]["message"]]
-    messages.append({"role": "assistant", "content": "".join(delta.get("content") or "" for delta in deltas)})
-    assert messages[-1]["content"] == "under" * (tokens // 2)
-    return seconds
+        command = [sys.executable, Path(__file__).with_name("gateways") / "proxy.py", port, fake.url]
+    with running(command, log) as process:
+        while True:
+            assert process.poll() is None, log.read_text()
+            with suppress(aiohttp.ClientConnectionError):
+                async with http.get(f"http://127.0.0.1:{port}/health"):
+                    break
+            await asyncio.sleep(0.1)
+        yield Gateway(name, f"http://127.0.0.1:{port}", process.pid)
 
 
-async def setup(http, fake, pace=0, crowd=0):
-    return orjson.loads((await post(http, f"{fake}/setup", [pace, crowd]))[0])
+async def serving_rates(case, script, options):
+    names = [name for name in ("trueroll", *case.peers) if name != "rllm" or options.rllm]
+    workload = replace(
+        case.workload, clients=2 if options.quick else options.clients or case.workload.clients
+    )
+    warm_up = replace(workload, clients=2, **{"turns": 8} if isinstance(workload, Agent) else {"requests": 1})
+    async with AsyncExitStack() as stack:
+        fake = await stack.enter_async_context(FakeUpstream(script, **{"kind": "vllm"} | case.upstream))
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        http = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        gateways = [await stack.enter_async_context(started(name, fake, http, options)) for name in names]
+        for gateway in gateways:
+            await warm_up.run(http, gateway, fake)
+        rates = {name: [] for name in names}
+        for _ in range(options.rounds):
+            for gateway in gateways:
+                before = cpu_seconds(gateway.pid)
+                tokens = await workload.run(http, gateway, fake)
+                rates[gateway.name].append(tokens / (cpu_seconds(gateway.pid) - before))
+    return rates
 
 
-async def long_history(http, fake, base, history, repeats):
-    """The history's length, and the milliseconds added."""
-    messages, times = [], []
-    for _ in range(32):
-        await turn(http, base, messages, history // 32, 16)
-    for _ in range(repeats):
-        times.append(await turn(http, base, messages, 20, 16))
-    sent = (await setup(http, fake))["last"]
-    assert sent["token_ids"].count(REPLY[1]) == 8 * (31 + repeats), "the history drifted"
-    direct = [(await post(http, fake + GENERATE, sent))[1] for _ in range(repeats)]
-    return len(sent["token_ids"]), 1000 * (statistics.median(times) - statistics.median(direct))
+async def collect_rates(masks, script, options):
+    """RLVR's lengths, and 8 samples to a task. The time to start, that of a run of one task, is left out."""
 
+    async def seconds_for(num_tasks, fake):
+        tasks = options.folder / "tasks.jsonl"
+        tasks.write_text(
+            "".join(json.dumps({"prompt": script.text(1000), "answer": "7"}) + "\n" for _ in range(num_tasks))
+        )
+        rows = Path(tempfile.mkdtemp(dir=options.folder)) / "rows.jsonl"
+        command = [*TRUEROLL, "collect", tasks, "--model", options.model, "--upstream", fake.url]
+        command += ["--out", rows, "-n", 8, "--max-tokens", 2000, "--reward", "contains"]
+        command += ["--top-k", 20] * masks
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        with running(command, log := options.folder / "collect.log") as process:
+            assert await asyncio.to_thread(process.wait) == 0, log.read_text()
+        assert rows.read_bytes().count(b"\n") == 8 * num_tasks
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
-async def crowd(http, fake, pid, url, *, episodes, tokens, pace, stream):
-    """The most requests open at once, and tokens for each CPU second."""
-
-    async def episode(name):
-        messages = []
-        for _ in range(4):
-            await turn(http, f"{url}/episodes/{name}", messages, 100, tokens, stream)
-
-    await setup(http, fake, pace, episodes)
-    before = cpu_seconds(pid)
-    await asyncio.gather(*(episode(f"{pace}-{stream}-{number}") for number in range(episodes)))
-    used = max(cpu_seconds(pid) - before, 0.01)
-    return (await setup(http, fake))["peak"], episodes * 4 * tokens / used
+    num_tasks, rates = 4 if options.quick else 32, []
+    async with FakeUpstream(script, "vllm", masks=masks) as fake:
+        for _ in range(options.rounds):
+            seconds = await seconds_for(1 + num_tasks, fake) - await seconds_for(1, fake)
+            rates.append(num_tasks * 8 * 2000 / seconds)
+    return {"trueroll": rates}
 
 
 async def measure(options):
-    history, repeats, many, few, tokens = (
-        (2048, 5, 20, 4, 8) if options.quick else (32768, 41, 1000, 100, 128)
+    script = Script(Tokenizer.load(options.model))
+    print(
+        f"{'tokens per CPU second':<22}{'trueroll':>10}{'rllm':>10}{'proxy':>10}{'of rllm':>9}{'of proxy':>9}"
     )
-    limits = {
-        "connector": aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-        "timeout": aiohttp.ClientTimeout(),
-    }
-    with started(__file__, "--fake") as (_, fake), tempfile.TemporaryDirectory() as folder:
-        serve = [
-            "-m",
-            "trueroll",
-            "serve",
-            options.model,
-            "--port",
-            "0",
-            "--upstream",
-            fake,
-            "--max-model-len",
-            "65536",
-        ]
-        async with aiohttp.ClientSession(**limits) as http:
-            print(f"{'a turn':<36}{'history':>10}{'added ms':>10}")
-            for name, flags, path in (
-                ("with an episode id", [], "/episodes/long"),
-                ("recognised by content", [], ""),
-                ("with an episode id and --record", ["--record", f"{folder}/record.jsonl"], "/episodes/long"),
-            ):
-                with started(*serve, *flags) as (_, url):
-                    length, added = await long_history(http, fake, url + path, history, repeats)
-                print(f"{name:<36}{length:>10,}{added:>10.2f}", flush=True)
-
-            print(f"\n{f'4 turns of {tokens} tokens':<36}{'at once':>10}{'tokens/CPU s':>14}{'peak MB':>9}")
-            with started(*serve) as (pid, url):
-                for episodes, pace in ((few, 0.02), (many, 0)):
-                    for stream in (False, True):
-                        load = {"episodes": episodes, "tokens": tokens, "pace": pace, "stream": stream}
-                        peak, rate = await crowd(http, fake, pid, url, **load)
-                        name = (
-                            f"{'paced' if pace else 'unpaced'}, {'streamed' if stream else 'whole'} replies"
-                        )
-                        print(f"{name:<36}{peak:>10,}{rate:>14,.0f}{peak_megabytes(pid):>9.0f}", flush=True)
+    for name in options.cases or [*CASES, *COLLECT_CASES]:
+        if name in COLLECT_CASES:
+            rates = await collect_rates(COLLECT_CASES[name], script, options)
+        else:
+            rates = await serving_rates((CASES | MORE_CASES)[name], script, options)
+        medians = {gateway: statistics.median(rounds) for gateway, rounds in rates.items()}
+        line = f"{name:<22}"
+        for gateway in ("trueroll", "rllm", "proxy"):
+            line += f"{medians[gateway]:>10,.0f}" if gateway in medians else " " * 10
+        for peer in ("rllm", "proxy"):
+            line += f"{medians['trueroll'] / medians[peer]:>9.2f}" if peer in medians else " " * 9
+        print(line.rstrip(), flush=True)
 
 
 if __name__ == "__main__":
+    known = [*CASES, *COLLECT_CASES, *MORE_CASES]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"Of {', '.join(known)}.")
+    parser.add_argument("--rllm", metavar="PYTHON", help="A Python that has rllm-model-gateway.")
+    parser.add_argument("--clients", type=int, help="At once. Default: 32, or 16 that stream.")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="A smoke run at a small size.")
-    parser.add_argument("--fake", action="store_true", help=argparse.SUPPRESS)
-    parser.set_defaults(model="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(known):
+        parser.error(f"There is no case {min(unknown)}. Choose from {', '.join(known)}.")
     random.seed(0)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    uvloop.run(FakeUpstream().serve() if arguments.fake else measure(arguments))
+    with tempfile.TemporaryDirectory() as folder:
+        arguments.folder = Path(folder)
+        arguments.model = write_model(arguments.folder / "model")
+        with loopback_only():
+            uvloop.run(measure(arguments))

@@ -1,10 +1,12 @@
 """Sampled ids as an assistant message, whole or streamed. Parsing never fails and never changes an id.
 
 The scanners are fed one token's text at a time, however the ids arrive, so every chunking parses alike.
+Only tokens that cannot end a marker are fed together.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import groupby, repeat
+from typing import Any, Literal
 
 from trueroll.chat.builder import MessageBuilder
 from trueroll.chat.forcing import allows_reasoning
@@ -16,6 +18,8 @@ from trueroll.chat.text import TextStream, partial_suffix
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.core import Request, Sample
 from trueroll.core.messages import Delta, Tools
+
+_State = Literal["content", "reasoning", "call"]
 
 
 class ReplyParser:
@@ -52,10 +56,11 @@ class ReplyParser:
     def feed(self, piece: Sample) -> list[Delta]:
         """What the sample's next piece adds. The piece with a finish_reason releases all that was held."""
         self._builder.sample_index = piece.index
-        for text in self._text.read(piece):
+        for text, num_tokens in self._runs(self._text.read(piece)):
             was_thinking = self._scanner.thinking
             self._scanner.feed(text)
-            self.reasoning_tokens += was_thinking or self._scanner.thinking
+            if was_thinking or self._scanner.thinking:
+                self.reasoning_tokens += num_tokens
         if piece.finish_reason:
             self._scanner.feed(self._text.finish(piece.finish_reason == "abort"))
             if isinstance(self._scanner, _MarkerScanner):
@@ -63,6 +68,15 @@ class ReplyParser:
             self._scanner.finish()
             self._builder.finish()
         return self._builder.take()
+
+    def _runs(self, texts: list[str]) -> Iterator[tuple[str, int]]:
+        """Each text to feed, and the number of tokens that it stands for."""
+        if not isinstance(self._scanner, _MarkerScanner):
+            yield from zip(texts, repeat(1))
+            return
+        for is_plain, group in groupby(texts, self._scanner.triggers.isdisjoint):
+            run = list(group)
+            yield from [("".join(run), len(run))] if is_plain else zip(run, repeat(1))
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -100,7 +114,12 @@ class _MarkerScanner:
     ) -> None:
         self._builder, self._marks, self._notation, self._tools = builder, marks, notation, tools
         self._openers = [*marks[:1], *([notation.opener] if notation else [])]
-        self._step = self._in_reasoning if thinking else self._in_content
+        markers = [*marks, *([notation.opener, notation.closer] if notation else [])]
+        # The state changes only at one of these characters: a marker's last, or a bare call's first.
+        self.triggers = frozenset(marker[-1] for marker in markers if marker)
+        if notation and notation.bare:
+            self.triggers |= {"{"}
+        self._state: _State = "reasoning" if thinking else "content"
         self._buffer = ""
         self._opener = ""  # That of the call in the buffer.
         self._searched = 0  # No closer of that call begins before this place.
@@ -111,7 +130,7 @@ class _MarkerScanner:
 
     @property
     def thinking(self) -> bool:
-        return self._step == self._in_reasoning
+        return self._state == "reasoning"
 
     def feed(self, text: str) -> None:
         self._buffer += text
@@ -119,13 +138,18 @@ class _MarkerScanner:
             pass
 
     def finish(self) -> None:
-        while self._step == self._in_call:
+        while self._state == "call":
             self._end_last_call()
             self.feed("")
         self._builder.add("reasoning" if self.thinking else "content", self._buffer)
         self._buffer = ""
 
     # Each step takes what it can from the buffer, and tells whether the state has changed.
+
+    def _step(self) -> bool:
+        if self._state == "call":
+            return self._in_call()
+        return self._in_reasoning() if self.thinking else self._in_content()
 
     def _in_content(self) -> bool:
         if (
@@ -139,7 +163,7 @@ class _MarkerScanner:
         text, opener = self._take_until(self._openers)
         self._builder.add("content", text)
         if opener and opener in self._marks:
-            self._step = self._in_reasoning
+            self._state = "reasoning"
         elif opener:
             self._begin_call(opener)
         return bool(opener)
@@ -149,7 +173,7 @@ class _MarkerScanner:
         self._builder.add("reasoning", text)
         if closer:
             self._builder.end_block()
-            self._step = self._in_content
+            self._state = "content"
         return bool(closer)
 
     def _in_call(self) -> bool:
@@ -164,7 +188,7 @@ class _MarkerScanner:
         return False
 
     def _begin_call(self, opener: str) -> None:
-        self._opener, self._step = opener, self._in_call
+        self._opener, self._state = opener, "call"
         self._searched = self._counted = self._open_values = 0
 
     def _is_in_value(self, end: int) -> bool:
@@ -197,12 +221,12 @@ class _MarkerScanner:
 
     def _give_up_call(self) -> None:
         self._builder.add("content", self._opener + self._buffer)
-        self._buffer, self._step = "", self._in_content
+        self._buffer, self._state = "", "content"
 
     def _end_call(self, end: int, closer: str) -> None:
         assert self._notation is not None
         body, self._buffer = self._buffer[:end], self._buffer[end + len(closer) :]
-        self._step = self._in_content
+        self._state = "content"
         try:
             self._builder.add_calls(self._notation.parse(body, self._tools))
         except ValueError:

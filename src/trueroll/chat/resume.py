@@ -3,10 +3,10 @@
 The pool resumes a sample whose upstream broke off, and the server resumes a chat that a pause aborted.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from trueroll.core import BackendInfo, FinishReason, Request, Sample, SamplingParams
+from trueroll.core.frozen import replace
 
 
 def depends_on_output(params: SamplingParams) -> bool:
@@ -67,7 +67,7 @@ class PartialSample:
         return replace(
             request,
             prompt_ids=prompt_ids,
-            params=replace(params, **changes | settings),
+            params=params.with_settings(**changes | settings),
             sample_index=self.index,
             output_start=output_start,
         )

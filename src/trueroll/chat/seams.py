@@ -40,13 +40,15 @@ class Seams:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._added = any_of(text for text in template.vocabulary.added_tokens.values() if text.strip())
+        self._closings: dict[str, str] = {}  # By `ending`, the latest gap up to and with it.
 
     def find(
         self, conversation: Conversation, index: int, whole: bool = False, ending: str = ""
     ) -> Seam | None:
         """The seam after the assistant message at `index`; None if the template leaves it out.
 
-        If the tail begins with `ending`, the gap stops there, which saves a render.
+        If the tail begins with `ending`, or reaches it as an earlier gap did, the gap stops there. That saves
+        a render.
         """
         messages = conversation.messages
         before, new = self._before(messages, index, whole), messages[index + 1 :]
@@ -54,12 +56,17 @@ class Seams:
         for stand_in in _stand_ins(messages[index]):
             try:
                 head, *tails = conversation.text([*before, stand_in, *new]).split(MARK)
-                if len(tails) == 1 and ending and tails[0].startswith(ending):
-                    return Seam(head, tails[0], ending, bool(stand_in.tool_calls))
-                if len(tails) == 1:
-                    outline = conversation.text([*before, stand_in, *masked]).partition(MARK)[2]
-                    gap = commonprefix([outline.partition(OTHER_MARK)[0], tails[0]])  # noqa: RUF071 (text)
-                    return Seam(head, tails[0], gap, bool(stand_in.tool_calls))
+                if len(tails) != 1:
+                    continue
+                before_ending, found, _ = tails[0].partition(ending) if ending else ("", "", "")
+                closing = before_ending + found
+                if found and closing in (ending, self._closings.get(ending)):
+                    return Seam(head, tails[0], closing, bool(stand_in.tool_calls))
+                outline = conversation.text([*before, stand_in, *masked]).partition(MARK)[2]
+                gap = commonprefix([outline.partition(OTHER_MARK)[0], tails[0]])  # noqa: RUF071 (text)
+                if found and gap.startswith(closing):
+                    self._closings[ending] = closing
+                return Seam(head, tails[0], gap, bool(stand_in.tool_calls))
             except TemplateLimitError:
                 raise
             except RequestError:

@@ -2,10 +2,11 @@
 
 import codecs
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+from typing import Any
 
 from trueroll.chat.vocabulary import Vocabulary
 from trueroll.core import Request, Sample
+from trueroll.core.frozen import replace
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -33,13 +34,15 @@ class TextStream:
     def __init__(self, tokenizer: Vocabulary, request: Request, keep: Collection[int] = ()) -> None:
         params = request.params
         self.stop_reason: str | None = None
-        self._token_bytes = tokenizer.token_bytes
+        self._token_bytes, self._plain_texts = tokenizer.token_bytes, tokenizer.plain_texts
+        self._special_ids = tokenizer.special_ids
         self._hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         self._keep = keep
         self._stops = params.stop
         self._stop_ids = {tokenizer.eos_token_id, *params.stop_token_ids}
         self._include_stop = params.include_stop_str_in_output
         self._decoder = _Decoder("replace")
+        self._is_in_character = False  # Whether the decoder holds the first bytes of one.
         self._recent = ""  # The end of the text, as far back as a stop string may have begun.
         self._given = 0  # How much of it has been returned.
         earlier = () if request.output_start is None else request.prompt_ids[request.output_start :]
@@ -80,16 +83,21 @@ class TextStream:
 
     def read(self, piece: Sample) -> list[str]:
         """The text that each of the piece's ids releases, up to a stop string."""
-        texts = []
         ids = piece.token_ids
         # As in vLLM, a stop id's text is left out unless a stop string would be included.
         last = ids[-1] if ids and piece.finish_reason == "stop" else -1
         on_stop_id = last == piece.stop_reason or last in self._stop_ids
         silent = on_stop_id and not self._include_stop and last not in self._keep
-        for token in ids[:-1] if silent else ids:
-            texts.append(self.push(token))
-            if self.stop_reason is not None:
-                return texts
+        shown = ids[:-1] if silent else ids
+        if self._stops:
+            texts = []
+            for token in shown:
+                texts.append(self.push(token))
+                if self.stop_reason is not None:
+                    return texts
+        else:
+            known: list[Any] = list(map(self._plain_texts.get, shown))
+            texts = known if all(known) and not self._is_in_character else list(map(self._decode, shown))
         return [*texts, ""] if silent else texts
 
     def apply(self, piece: Sample) -> Sample:
@@ -102,9 +110,16 @@ class TextStream:
         return replace(piece, text="".join(texts) + rest)
 
     def _decode(self, token_id: int) -> str:
+        if not self._is_in_character and (text := self._plain_texts.get(token_id)):
+            return text
         if token_id in self._hidden and token_id not in self._keep:
             return ""
-        return self._decoder.decode(self._token_bytes(token_id))
+        was_in_character = self._is_in_character
+        text = self._decoder.decode(self._token_bytes(token_id))
+        self._is_in_character = bool(self._decoder.getstate()[0])
+        if text and not (was_in_character or self._is_in_character or token_id in self._special_ids):
+            self._plain_texts[token_id] = text
+        return text
 
 
 def add_text(sample: Sample, tokenizer: Vocabulary | None, request: Request) -> Sample:

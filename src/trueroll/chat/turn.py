@@ -22,7 +22,7 @@ class ChatTurn:
         self._call, self._tokenizer, self._info = call, tokenizer, info
         self.warnings = list(call.warnings)  # What the call asks for, and will not get.
         # Unless the call says how top_p and top_k combine, they mean what they do to the backend.
-        self._params = replace(params, convention=call.overrides.get("convention", info.convention))
+        self._params = params.with_settings(convention=call.overrides.get("convention", info.convention))
         self._forced = call.forced_tools()
         if (self._forced or call.answer_format) and params.grammar:
             raise RequestError(

@@ -55,6 +55,8 @@ class Vocabulary:
         self.bos_token_id = self.token_id(self.named_tokens.get("bos_token", ""))
         self.context_length: int | None = None  # See `limited_to`.
         self._bytes = {token_id: text.encode() for token_id, text in self.added_tokens.items()}
+        # Texts of ordinary tokens that are whole characters, as far as a TextStream has met them.
+        self.plain_texts: dict[int, str] = {}
 
     def limited_to(self, context_length: int) -> Self:
         """A copy that refuses text which cannot fit, before it spends time on tokenising it."""

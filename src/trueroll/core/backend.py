@@ -38,7 +38,7 @@ class BackendInfo:
     chat_only: bool = False  # It makes the prompt itself, from Request.conversation.
     reads_output_start: bool = False  # Penalties, grammars and processors go on from a resumed output.
     takes_lora_names: bool = False  # A model name that is not served here may be one of its adapters.
-    returns_mask_logprobs: bool = False
+    returns_mask_logprobs: bool = False  # At little cost. Only they tell the order of a mask's ids.
     returns_routed_experts: bool = False  # With every sample, asked or not.
 
     # What a bit-exact replay needs. None for upstreams.

@@ -55,6 +55,15 @@ def pack_row(ids: NDArray[np.int32]) -> PackedRow:
     return Bitmap.of(ids) if ascending and in_range else ids.tobytes()
 
 
+def pack_rows(ids: NDArray[np.int32], offsets: Sequence[int]) -> list[PackedRow]:
+    """Row t is ids[offsets[t]:offsets[t + 1]]."""
+    data = ids.tobytes()
+    return [
+        data[4 * start : 4 * end] if end - start <= WIDE else pack_row(ids[start:end])
+        for start, end in pairwise(offsets)
+    ]
+
+
 def unpack_row(row: PackedRow) -> NDArray[np.int32]:
     return row.ids() if isinstance(row, Bitmap) else np.frombuffer(bytearray(row), np.int32)
 
@@ -75,18 +84,24 @@ class Mask:
 
     packed_rows: tuple[PackedRow, ...]
     logprobs: NDArray[np.float32] | None  # Of the distribution drawn from, aligned with `ids`.
+    # `ids` with each row in order of probability, from an upstream that tells that order but no logprobs.
+    likeliest_first: NDArray[np.int32] | None = None
 
     def __init__(
         self, offsets: NDArray[np.int64], ids: NDArray[np.int32], logprobs: NDArray[np.float32] | None = None
     ) -> None:
-        ids, edges = np.asarray(ids, np.int32), np.asarray(offsets).tolist()
-        self.packed_rows = tuple(pack_row(ids[start:end]) for start, end in pairwise(edges))
+        self.packed_rows = tuple(pack_rows(np.asarray(ids, np.int32), np.asarray(offsets).tolist()))
         self.logprobs = logprobs
 
     @classmethod
-    def from_packed(cls, rows: Iterable[PackedRow], logprobs: NDArray[np.float32] | None = None) -> Self:
+    def from_packed(
+        cls,
+        rows: Iterable[PackedRow],
+        logprobs: NDArray[np.float32] | None = None,
+        likeliest_first: NDArray[np.int32] | None = None,
+    ) -> Self:
         mask = cls.__new__(cls)
-        mask.packed_rows, mask.logprobs = tuple(rows), logprobs
+        mask.packed_rows, mask.logprobs, mask.likeliest_first = tuple(rows), logprobs, likeliest_first
         return mask
 
     @classmethod
@@ -99,14 +114,28 @@ class Mask:
     def join(cls, masks: Sequence[Self]) -> Self:
         scored = [mask.logprobs for mask in masks if mask.logprobs is not None]
         logprobs = _concatenate(scored) if len(scored) == len(masks) else None
-        return cls.from_packed(chain.from_iterable(mask.packed_rows for mask in masks), logprobs)
+        likeliest_first = None
+        if any(mask.likeliest_first is not None for mask in masks):  # One without rows tells no order.
+            ordered = [mask.ids if mask.likeliest_first is None else mask.likeliest_first for mask in masks]
+            likeliest_first = np.concatenate(ordered)
+        rows = chain.from_iterable(mask.packed_rows for mask in masks)
+        return cls.from_packed(rows, logprobs, likeliest_first)
+
+    @cached_property
+    def _has_bitmaps(self) -> bool:
+        """Without any, the rows can be measured and joined with no Python code for each."""
+        return Bitmap in set(map(type, self.packed_rows))
 
     @cached_property
     def offsets(self) -> NDArray[np.int64]:
-        return np.cumsum([0, *map(row_width, self.packed_rows)], dtype=np.int64)
+        if self._has_bitmaps:
+            return np.cumsum([0, *map(row_width, self.packed_rows)], dtype=np.int64)
+        return np.cumsum([0, *map(len, self.packed_rows)], dtype=np.int64) // 4
 
     @cached_property
     def ids(self) -> NDArray[np.int32]:
+        if not self._has_bitmaps:
+            return np.frombuffer(bytearray().join(self.packed_rows), np.int32)  # type: ignore[arg-type]
         flat = bytearray()
         for row in self.packed_rows:
             flat += row.ids().data if isinstance(row, Bitmap) else row
@@ -115,12 +144,16 @@ class Mask:
     @property
     def id_count(self) -> int:
         """`len(ids)`, without building them."""
-        return sum(map(row_width, self.packed_rows))
+        rows = self.packed_rows
+        return sum(map(row_width, rows)) if self._has_bitmaps else sum(map(len, rows)) // 4
 
     @property
     def nbytes(self) -> int:
         """The memory that its packed rows and logprobs take."""
-        return sum(map(row_nbytes, self.packed_rows)) + (0 if self.logprobs is None else self.logprobs.nbytes)
+        arrays = sum(array.nbytes for array in (self.logprobs, self.likeliest_first) if array is not None)
+        if self._has_bitmaps:
+            return arrays + sum(map(row_nbytes, self.packed_rows))
+        return arrays + _ROW_OVERHEAD_BYTES * len(self) + 4 * self.id_count
 
     def __len__(self) -> int:
         return len(self.packed_rows)
@@ -143,10 +176,14 @@ class Mask:
     def head(self, count: int) -> Self:
         rows = self.packed_rows[:count]
         logprobs = None if self.logprobs is None else self.logprobs[: self.offsets[len(rows)]]
-        return self.from_packed(rows, logprobs)
+        ordered = None if self.likeliest_first is None else self.likeliest_first[: self.offsets[len(rows)]]
+        return self.from_packed(rows, logprobs, ordered)
 
     def tolist(self) -> list[list[int]]:
-        return [unpack_row(row).tolist() for row in self.packed_rows]
+        return [
+            row.ids().tolist() if isinstance(row, Bitmap) else memoryview(row).cast("i").tolist()
+            for row in self.packed_rows
+        ]
 
     def occurrences(self, token_ids: Sequence[int]) -> NDArray[np.int64]:
         """How often each row names its own token: once, in a sound mask."""

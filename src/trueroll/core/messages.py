@@ -34,6 +34,10 @@ REFUSED_ON_A_MESSAGE = {
     **dict.fromkeys(("prefix", "partial"), "use continue_final_message"),
     "clear_at": "use /v1/messages, or leave the message out once it is to be cleared",
 }
+_REFUSED_KEYS = frozenset(REFUSED_ON_A_MESSAGE)
+# An agent sends its whole history at each turn. A dict, named first, is told far quicker than any Mapping.
+_OBJECT = (dict, Mapping)
+_LIST = (list, tuple)
 
 Tools = Sequence[Mapping[str, Any]] | None
 
@@ -123,7 +127,7 @@ def read_message(message: Any, where: str = "message") -> Message:
     """Null is absent. Unknown keys, such as NeMo Gym's token fields, never reach a template."""
     if isinstance(message, Message):
         return message
-    if not isinstance(message, dict | Mapping):
+    if not isinstance(message, _OBJECT):
         raise _refusal(where, "must be an object with a role and content")
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
@@ -134,11 +138,11 @@ def read_message(message: Any, where: str = "message") -> Message:
     parts, reasoning = _read_content(content, f"{where}.content")
     if role != "assistant":
         call_id, name = _call_id(message, "tool_call_id", where), _text(message, "name", where)
-        return Message(role, parts, tool_call_id=call_id, name=name, listed=isinstance(content, list | tuple))
+        return Message(role, parts, tool_call_id=call_id, name=name, listed=isinstance(content, _LIST))
     for key in REASONING_KEYS:
         reasoning = reasoning or _text(message, key, where)
     calls = message.get("tool_calls") or ()
-    if not isinstance(calls, list | tuple):
+    if not isinstance(calls, _LIST):
         raise _refusal(f"{where}.tool_calls", "must be a list")
     if not any(parts) and (declined := _text(message, "refusal", where)):
         parts = (declined,)
@@ -147,7 +151,9 @@ def read_message(message: Any, where: str = "message") -> Message:
 
 
 def check_message_fields(message: Mapping[str, Any], where: str) -> None:
-    for key in sorted(REFUSED_ON_A_MESSAGE.keys() & message.keys()):
+    if _REFUSED_KEYS.isdisjoint(message):
+        return
+    for key in sorted(_REFUSED_KEYS.intersection(message)):
         if message[key]:
             raise _refusal(f"{where}.{key}", f"is not supported; {REFUSED_ON_A_MESSAGE[key]}")
 
@@ -163,14 +169,14 @@ def check_tools(tools: Any) -> list[Mapping[str, Any]] | None:
 def _read_content(content: Any, where: str) -> tuple[tuple[str, ...], str]:
     if content is None or isinstance(content, str):
         return (() if content is None else (content,)), ""
-    if not isinstance(content, list | tuple):
+    if not isinstance(content, _LIST):
         raise _refusal(where, "must be a string, a list of text parts or null")
     texts, reasoning = [], ""
     for index, part in enumerate(content):
         place = f"{where}[{index}]"
         if isinstance(part, str):
             texts.append(part)
-        elif not isinstance(part, Mapping):
+        elif not isinstance(part, _OBJECT):
             raise _refusal(place, "must be an object with a type and text")
         elif (kind := _text(part, "type", place) or ("text" if "text" in part else "")) in _TEXT_PARTS:
             texts.append(_text(part, _TEXT_PARTS[kind], place))
@@ -184,8 +190,8 @@ def _read_content(content: Any, where: str) -> tuple[tuple[str, ...], str]:
 
 
 def _read_call(call: Any, where: str) -> ToolCall:
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    function = call.get("function") if isinstance(call, _OBJECT) else None
+    if not isinstance(function, _OBJECT) or not isinstance(function.get("name"), str):
         raise _refusal(where, "must hold a function with a name")
     arguments = function.get("arguments")
     if not isinstance(arguments, str):

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import repeat
 from numbers import Integral, Real
 from typing import Any, Literal, Self, get_args
@@ -59,7 +59,9 @@ def is_integer(value: object) -> bool:
 
 def token_id_tuple(name: str, values: Any) -> tuple[int, ...]:
     """`values` as plain non-negative ints. Floats, booleans and strings are refused, never coerced."""
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if type(values) not in (tuple, list) and (
+        isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable)
+    ):
         raise refusal(name, values, "a list of token ids")
     ids = tuple(values)
     if set(map(type, ids)) <= {int} and min(ids, default=0) >= 0:
@@ -72,6 +74,8 @@ def token_id_tuple(name: str, values: Any) -> tuple[int, ...]:
 
 def _number(value: object) -> float:
     """NaN, which passes no range test, for anything but a real number."""
+    if type(value) is float:
+        return value
     if isinstance(value, Real) and not isinstance(value, bool):
         try:
             return float(value)
@@ -141,7 +145,7 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, value in (self._checked_numbers() | self._checked_collections()).items():
             object.__setattr__(self, name, value)
-        for name in (spec.name for spec in fields(self) if spec.type is bool):
+        for name in _FLAGS:
             if not isinstance(getattr(self, name), bool):
                 raise refusal(name, getattr(self, name), "true or false")
         check_choice("convention", self.convention, Convention)
@@ -186,6 +190,11 @@ class SamplingParams:
         biased = token_id_tuple("logit_bias", list(bias))
         checked["logit_bias"] = dict(zip(biased, map(float, bias.values()), strict=True))
         return checked | {"stop": tuple(stop)}
+
+    def with_settings(self, **settings: Any) -> Self:
+        """As `dataclasses.replace`, which checks every setting again even if none has changed."""
+        is_same = all(getattr(self, name) == value for name, value in settings.items())
+        return self if is_same else replace(self, **settings)
 
     @property
     def greedy(self) -> bool:
@@ -240,4 +249,5 @@ class SamplingParams:
         return cls(**given)
 
 
+_FLAGS = tuple(spec.name for spec in fields(SamplingParams) if spec.type is bool)
 _NEUTRAL = SamplingParams()

@@ -44,6 +44,7 @@ class Request:
     # For upstreams.
     affinity_key: str | None = None  # Requests with one key stick to one upstream.
     return_routed_experts: bool = False
+    keep_mask_order: bool = False  # Fill Mask.likeliest_first, if the upstream sends rows in that order.
     # What a chat-only upstream is sent: messages, tools, chat_template_kwargs, required_prefix_token_ids.
     conversation: Mapping[str, Any] | None = None
 

@@ -1,11 +1,12 @@
 """The one result type. A stream is made of the same type: each piece holds only its own tokens."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, overload
 
 from trueroll.core.errors import BackendError
+from trueroll.core.frozen import replace
 from trueroll.core.mask import Mask
 from trueroll.core.params import LogprobsMode
 from trueroll.core.routing import Routing, RoutingEncoding
@@ -27,6 +28,36 @@ class Alternatives(NamedTuple):
     named: tuple[Candidate, ...] = ()  # For `logprob_token_ids`, in that order.
 
 
+@dataclass(frozen=True, eq=False)
+class ChosenOnly(Sequence[Alternatives]):
+    """The alternatives of a request for none but the chosen ids, as columns. It reads as a list does.
+
+    Most trainers ask a gateway for just that, and two objects for each token would take a third of its time.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    ranks: list[int | None]
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __iter__(self) -> Iterator[Alternatives]:
+        return map(Alternatives, map(Candidate, self.token_ids, self.logprobs, self.ranks))
+
+    @overload
+    def __getitem__(self, index: int) -> Alternatives: ...
+    @overload
+    def __getitem__(self, index: slice) -> "ChosenOnly": ...
+    def __getitem__(self, index: int | slice) -> "Alternatives | ChosenOnly":
+        if isinstance(index, slice):
+            return ChosenOnly(self.token_ids[index], self.logprobs[index], self.ranks[index])
+        return Alternatives(Candidate(self.token_ids[index], self.logprobs[index], self.ranks[index]))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | ChosenOnly) and list(self) == list(other)
+
+
 class WeightSpan(NamedTuple):
     """Output positions [start, end) were sampled from these weights."""
 
@@ -45,7 +76,7 @@ class Sample:
     logprobs_mode: LogprobsMode
     drawn_logprobs: list[float] | None = None  # Of the distribution drawn from, where it is known.
     mask: Mask | None = None
-    alternatives: list[Alternatives] | None = None  # When params.logprobs is not None.
+    alternatives: Sequence[Alternatives] | None = None  # When params.logprobs is not None.
     # Over this piece's own tokens. An upstream names versions only at the end: its last piece's spans reach
     # back over earlier pieces, from a negative start.
     weight_versions: list[WeightSpan] = field(default_factory=list)
@@ -88,12 +119,16 @@ class Sample:
     @property
     def routing(self) -> Routing | None:
         """None if there are no routed experts, or none that can be decoded and reach the sample's end."""
+        if self.routed_experts is None:
+            return None
         routing = Routing.decode(self.routed_experts, self.routing_shape)
         fed = len(self.prompt_token_ids) + len(self.token_ids) - 1
         return routing if routing is not None and routing.end >= fed else None
 
     def routed_experts_as(self, wanted: RoutingEncoding, *also_read: RoutingEncoding) -> Any:
         """For a client that reads these encodings. What cannot be converted is passed on as it came."""
+        if Routing.evident_encoding(self.routed_experts) in (wanted, *also_read):
+            return self.routed_experts  # To decode megabytes of them would change nothing.
         routing = self.routing
         if routing is None or routing.encoding in (wanted, *also_read) or routing.start:
             return self.routed_experts
@@ -149,7 +184,7 @@ class Sample:
             logprobs=flat("logprobs"),
             drawn_logprobs=flat("drawn_logprobs"),
             mask=Mask.join(masks) if masks else None,
-            alternatives=flat("alternatives"),
+            alternatives=_join_alternatives(present("alternatives")),
             redrawn_ids=flat("redrawn_ids"),
             weight_versions=_join_spans(pieces),
             stale_kv_start=_join_stale(pieces),
@@ -176,6 +211,17 @@ def _unaligned_experts(change: str) -> BackendError:
         f"A sample was {change}, and its routed experts cannot be aligned with its tokens: they are in no "
         "known encoding, lack their shape or leave positions out. Give the gateway a model whose config has "
         "num_hidden_layers and num_experts_per_tok, or sample without routed experts."
+    )
+
+
+def _join_alternatives(parts: Sequence[Sequence[Alternatives]]) -> Sequence[Alternatives] | None:
+    columns = [part for part in parts if isinstance(part, ChosenOnly)]
+    if not columns or len(columns) < len(parts):
+        return list(chain.from_iterable(parts)) if parts else None
+    return ChosenOnly(
+        list(chain.from_iterable(part.token_ids for part in columns)),
+        list(chain.from_iterable(part.logprobs for part in columns)),
+        list(chain.from_iterable(part.ranks for part in columns)),
     )
 
 

@@ -61,9 +61,19 @@ class Routing:
             return None
         return replace(self, ids=np.concatenate([self.ids, later.ids[self.end - later.start :]]))
 
+    @staticmethod
+    def evident_encoding(value: Any) -> RoutingEncoding | None:
+        """The only encoding that a text can be in, by its first characters."""
+        if not isinstance(value, str):
+            return None
+        if value.startswith("nrlre1:"):
+            return "nrlre1"
+        return "npy" if value.startswith(_NPY_PREFIX) else "int32"
+
     @classmethod
     def decode(cls, value: Any, shape: tuple[int, int] | None = None) -> Self | None:
         """None if `value` is in no known encoding. SGLang's can be read only with `shape`, (layers, k)."""
+        encoding = cls.evident_encoding(value)
         try:
             match value:
                 case {"data": str(data), "shape": list(stated)}:
@@ -72,10 +82,10 @@ class Routing:
                     return cls(ids, value.get("start", 0), "object")
                 case list():
                     return cls(np.array(value), encoding="lists")
-                case str() if value.startswith("nrlre1:"):
+                case str() if encoding == "nrlre1":
                     _, dtype, sizes, data = value.split(":")
                     return cls(_array(data, dtype, list(map(int, sizes.split("x")))), encoding="nrlre1")
-                case str() if value.startswith(_NPY_PREFIX):
+                case str() if encoding == "npy":
                     return cls(_read_npy(base64.b64decode(value, validate=True)))
                 case str() if shape is not None:
                     ids = np.frombuffer(base64.b64decode(value, validate=True), "<i4")

@@ -9,7 +9,7 @@ from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.openai import Context, TextRequest, Writer
 from trueroll.protocols.routing import gym_experts
-from trueroll.protocols.wire import Json, wire_logprob
+from trueroll.protocols.wire import Json, wire_logprob, wire_logprobs
 
 
 class ConversationRequest(TextRequest):
@@ -62,7 +62,7 @@ class ConversationRequest(TextRequest):
         return {
             "prompt_token_ids": whole.prompt_token_ids,
             "generation_token_ids": whole.token_ids,
-            "generation_log_probs": list(map(wire_logprob, whole.logprobs)),
+            "generation_log_probs": wire_logprobs(whole.logprobs),
         } | _given({"routed_experts": gym_experts(whole, self.routed_experts_prompt_start)})
 
     def logprob_entries(self, piece: Sample, context: Context) -> list[Json]:

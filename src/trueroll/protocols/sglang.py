@@ -232,7 +232,7 @@ class NativeRequest(Wire):
         slime_masks = bool(sampling.custom_params.get(_SLIME_MASKS))
         reporting: dict[str, Any] = {
             "return_sampling_mask": bool(mask or slime_masks),
-            # Rows are sorted by these. A vLLM behind us has none, and its rows stay in order of id.
+            # Rows are sorted by these. SGLang behind us sorts its own, and vLLM's stay in order of id.
             "return_mask_logprobs": mask == "support" or bool(mask and info.returns_mask_logprobs),
         }
         named = (own.token_ids_logprob or ()) if own.return_logprob else ()
@@ -266,5 +266,6 @@ class NativeRequest(Wire):
             affinity_key=key or self.routing_key or self.session_id,
             lora_name=own.lora_path,
             return_routed_experts=self.return_routed_experts,
+            keep_mask_order=mask == "selected",
         )
         return NativePrompt(request, sampling, own.return_logprob, mask, slime_masks)

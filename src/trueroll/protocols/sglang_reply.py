@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from trueroll.core.routing import to_base64
 from trueroll.protocols.routing import sglang_experts
 from trueroll.protocols.sglang import NativePrompt, NativeRequest
 from trueroll.protocols.vllm import weight_spans
-from trueroll.protocols.wire import Json, wire_logprob
+from trueroll.protocols.wire import Json, id_rows, split_rows, wire_logprob, wire_logprobs
 
 _NO_ROWS = Mask.from_rows([], [])
 
@@ -83,6 +83,11 @@ class Replies:
     def _triples(self, candidates: Sequence[Candidate]) -> list[Any]:
         return [self._triple(candidate.token_id, candidate.logprob) for candidate in candidates]
 
+    def _output_triples(self, sample: Sample) -> list[Any]:
+        ids, text_of = sample.token_ids, self.token_text if self.body.return_text_in_logprobs else None
+        texts = map(text_of, ids) if text_of else repeat(None)
+        return list(zip(wire_logprobs(sample.logprobs), ids, texts, strict=False))
+
     def _logprobs(self, prompt: NativePrompt, sample: Sample) -> Json:
         params = prompt.request.params
         start = params.prompt_logprobs_start
@@ -92,7 +97,7 @@ class Replies:
                 self._triple(token, scores and scores.chosen.logprob)
                 for token, scores in zip(prompt.request.prompt_ids[start:], scored, strict=False)
             ],
-            "output_token_logprobs": list(map(self._triple, sample.token_ids, sample.logprobs)),
+            "output_token_logprobs": self._output_triples(sample),
         }
         sides: dict[str, Sequence[Alternatives | None]] = {
             "input": scored,
@@ -112,6 +117,8 @@ class Replies:
         if scores is not None:  # Most likely first; the sort is stable, so ties stay in order of id.
             order = np.lexsort((-scores, np.repeat(np.arange(len(mask)), widths)))
             ids, scores = ids[order], scores[order]
+        elif mask.likeliest_first is not None:
+            ids = mask.likeliest_first
         values = scores if support else sample.drawn_logprobs if sample.token_ids else []
         if values is None:
             raise BackendError("The backend returned a mask without the logprobs of its distribution.")
@@ -129,13 +136,11 @@ class Replies:
                 else:
                     fields[key] = array.tolist() if array is logprobs else array
             return fields
-
-        def rows(flat: Any) -> list[Any]:
-            return [flat[start:end] for start, end in pairwise(mask.offsets.tolist())]
-
         return {
-            "output_token_sampling_mask": rows(ids),
-            "output_token_sampling_logprobs": rows(logprobs.tolist()) if support else logprobs.tolist(),
+            "output_token_sampling_mask": id_rows(ids, mask.offsets),
+            "output_token_sampling_logprobs": split_rows(logprobs.tolist(), mask.offsets)
+            if support
+            else logprobs.tolist(),
         }
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-import numpy as np
+import msgspec
+import orjson
 
 from trueroll.core import (
     Alternatives,
@@ -18,9 +19,10 @@ from trueroll.core import (
 )
 from trueroll.core.messages import MEDIA_FIELDS, TEXT_ONLY
 from trueroll.core.params import refusal
+from trueroll.core.result import ChosenOnly
 from trueroll.protocols.routing import vllm_experts
 from trueroll.protocols.sampling import SamplingFields, StreamOptions
-from trueroll.protocols.wire import Fault, Json, Name, Wire, wire_logprob
+from trueroll.protocols.wire import Fault, Json, Name, Wire, id_rows, split_rows, wire_logprob, wire_logprobs
 
 # The release whose protocol this matches. TRL turns masks off below 0.28.0.
 VERSION = "0.36.0"
@@ -155,19 +157,38 @@ def usage(prompt_tokens: int, completion_tokens: int, cached_tokens: int) -> Jso
     }
 
 
-def _entry(candidate: Candidate) -> Json:
-    # Clients read one of two shapes, the integer or the string, so every entry has both.
-    token, logprob, rank = candidate
-    return {"token_id": token, "token": f"token_id:{token}", "logprob": wire_logprob(logprob), "rank": rank}
+class _Entry(msgspec.Struct, gc=False):
+    """Clients read one of two shapes, the integer or the string, so every entry has both."""
+
+    token_id: int
+    token: str
+    logprob: float
+    rank: int | None
 
 
-def _logprobs(sample: Sample) -> Json:
-    return {
-        "content": [
-            _entry(scores.chosen) | {"top_logprobs": list(map(_entry, chosen_first(scores)))}
-            for scores in sample.alternatives or ()
-        ]
-    }
+class _ChosenEntry(_Entry, gc=False):
+    top_logprobs: Sequence[_Entry]
+
+
+def _chosen_entry(scores: Alternatives) -> _ChosenEntry:
+    shown = [
+        _Entry(token, f"token_id:{token}", wire_logprob(logprob), rank)
+        for token, logprob, rank in chosen_first(scores)
+    ]
+    return _ChosenEntry(*msgspec.structs.astuple(shown[0]), shown)
+
+
+def _logprobs(sample: Sample) -> orjson.Fragment:
+    """As JSON text. Most of a reply is these entries, and dicts would take twice the time."""
+    positions = sample.alternatives or ()
+    if isinstance(positions, ChosenOnly):
+        ids = positions.token_ids
+        names = [f"token_id:{token}" for token in ids]
+        columns = (ids, names, wire_logprobs(positions.logprobs), positions.ranks)
+        entries = list(map(_ChosenEntry, *columns, zip(map(_Entry, *columns))))
+    else:
+        entries = list(map(_chosen_entry, positions))
+    return orjson.Fragment(msgspec.json.encode({"content": entries}))
 
 
 def choice(
@@ -181,13 +202,12 @@ def choice(
         "finish_reason": sample.finish_reason,
         "stop_reason": sample.stop_reason,
         "logprobs": None if request.params.logprobs is None else _logprobs(sample),
-        "sampling_mask": list(map(mask.row, range(len(mask)))) if mask else None,
+        "sampling_mask": id_rows(mask.ids, mask.offsets) if mask else None,
         "weight_versions": None if spans is None else weight_spans(spans),
         "routed_experts": vllm_experts(sample, body.sampling_params.routed_experts_prompt_start),
     }
     if mask and mask.logprobs is not None:
-        scores = np.split(mask.logprobs, mask.offsets[1:-1])
-        fields["sampling_mask_logprobs"] = [row.tolist() for row in scores]
+        fields["sampling_mask_logprobs"] = split_rows(mask.logprobs.tolist(), mask.offsets)
     if body.return_drawn_logprobs:
         fields["drawn_logprobs"] = sample.drawn_logprobs
     if sample.finish_reason:

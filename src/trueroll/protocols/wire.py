@@ -4,8 +4,12 @@ import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from itertools import pairwise
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import numpy as np
+import orjson
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 
 from trueroll.core import (
@@ -24,6 +28,7 @@ _Entry = TypeVar("_Entry")
 MessageList = Annotated[list[_Entry], Field(max_length=2**14)]  # A conversation's messages or items.
 LONGEST_LIST = 2**22
 _TYPE_NAME = re.compile(r"\[|^[A-Z]|^(constrained-)?(str|int|float|bool)$")
+_WIDE_ROW = 256  # Ids.
 
 # JSON has no -inf. vLLM and OpenAI write this for an id that the distribution excludes.
 EXCLUDED_LOGPROB = -9999.0
@@ -32,6 +37,25 @@ EXCLUDED_LOGPROB = -9999.0
 def wire_logprob(value: float) -> float:
     """A finite value as it is, even below -9999; anything else as EXCLUDED_LOGPROB."""
     return value if value - value == 0 else EXCLUDED_LOGPROB
+
+
+def wire_logprobs(values: Sequence[float]) -> Sequence[float]:
+    total = sum(values)  # It is finite only if all of them are.
+    return values if total - total == 0 else list(map(wire_logprob, values))
+
+
+def split_rows(flat: Any, offsets: NDArray[np.int64]) -> list[Any]:
+    return [flat[start:end] for start, end in pairwise(offsets.tolist())]
+
+
+def id_rows(ids: NDArray[np.int32], offsets: NDArray[np.int64]) -> list[Any] | orjson.Fragment:
+    """A mask's rows for a reply. An array for each short row would cost more than to write its ids."""
+    widths = np.diff(offsets)
+    if not len(widths) or widths.min() == 0 or widths.mean() > _WIDE_ROW:
+        return split_rows(ids, offsets)
+    # The rows [4, 9] and [7] are written as [4,9,-1,7], and that becomes [[4,9],[7]].
+    text = orjson.dumps(np.insert(ids, offsets[1:-1], -1), option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.Fragment(b"[%s]" % text.replace(b",-1,", b"],["))
 
 
 def _failing_fast(schema: Any) -> Any:
@@ -48,7 +72,7 @@ def _failing_fast(schema: Any) -> Any:
 class Wire(BaseModel):
     """A JSON object of a request. Types are never coerced, a null is an absent key, unknown keys pass."""
 
-    model_config = ConfigDict(strict=True, protected_namespaces=())
+    model_config = ConfigDict(strict=True, frozen=True, protected_namespaces=())
 
     # Upstream's fields that would change the output and that we lack, each with the way out. They are
     # refused unless empty or false. Subclasses add to those of their bases; an empty remedy lifts one.
@@ -59,6 +83,9 @@ class Wire(BaseModel):
     def __init_subclass__(cls, **config: Any) -> None:
         super().__init_subclass__(**config)
         cls.refused = dict(ChainMap(*(vars(base).get("refused", {}) for base in cls.__mro__)))
+
+    def __deepcopy__(self, memo: Any = None) -> Self:
+        return self  # It is frozen, and pydantic would copy each default for each request.
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:

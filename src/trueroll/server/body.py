@@ -17,6 +17,7 @@ from trueroll.server.settings import Limits
 _BLOCK = 2**18  # Bytes that stay in the CPU's cache while each mark is counted.
 _NO_BRACKET_OR_QUOTE = bytes(set(range(256)) - set(b'[]{}"'))
 _PROMPT_IDS = re.compile(rb'"(input_ids|token_ids)"\s*:\s*\[')
+_ESCAPED = re.compile(rb'\\[\\"]')
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As int8.
 
 
@@ -75,7 +76,10 @@ def _check_prompt_ids(body: bytes) -> None:
 
 def _depth(body: bytes, openings: int) -> int:
     """How deep valid JSON nests. `openings` is at least the number of its opening brackets."""
-    if b"\\" in body:  # In this order, these leave only the quotes that begin or end a string.
+    # Either way, only the quotes that begin or end a string are left. The first is quicker for ordinary text.
+    if _count(body, "\\")["\\"] * 32 < len(body):
+        body = _ESCAPED.sub(b"", body)
+    else:
         body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = body.translate(_DEPTH_CHANGES, delete=_NO_BRACKET_OR_QUOTE)
     marks = marks.replace(b'""', b"")  # Most strings hold no bracket, and need not be split off.

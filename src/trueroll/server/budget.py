@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from trueroll.core import Backend, BackendInfo, Mask, Request, RequestError, Sample
 from trueroll.core.mask_budget import MaskAccount
+from trueroll.core.result import ChosenOnly
 from trueroll.server.settings import Limits
 
 # What a mask takes while its reply is written: arrays and JSON text, and for logprobs Python floats too.
@@ -45,7 +46,8 @@ class ReplyBudget:
     def count(self, piece: Sample) -> None:
         if piece.mask is not None:
             self._count_mask(piece.mask)
-        self._alternatives += sum(len(row.top) + len(row.named) for row in piece.alternatives or ())
+        if piece.alternatives and not isinstance(piece.alternatives, ChosenOnly):
+            self._alternatives += sum(len(row.top) + len(row.named) for row in piece.alternatives)
         self._check()
 
     def close(self) -> None:

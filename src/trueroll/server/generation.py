@@ -3,7 +3,7 @@
 import time
 import uuid
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from trueroll.chat import TextStream, Tokenizer
@@ -11,6 +11,7 @@ from trueroll.chat.resume import PartialSample
 from trueroll.chat.stream import Joiner
 from trueroll.control.base import Control
 from trueroll.core import Backend, Request, Sample
+from trueroll.core.frozen import replace
 from trueroll.server.budget import ReplyBudget
 
 # Aborts in a row with no token, and no pause or update to explain them, before a held sample is given up.

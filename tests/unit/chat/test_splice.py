@@ -114,6 +114,18 @@ def test_long_histories_are_rendered_in_excerpt_unless_turns_are_numbered(
     assert max(sizes) <= most_rendered
 
 
+def test_a_turn_that_ends_in_a_call_is_rendered_once(templated, monkeypatch):
+    tokenizer, reply = templated("qwen3"), assistant(tool_calls=[call("{}")])
+    previous = tokenizer.encode("a</tool_call><|im_end|>")
+    first = next_prompt(tokenizer, [user("Q"), reply, result(reply)], [DIM], previous)
+    renders, render = [], tokenizer.template().render
+    monkeypatch.setattr(
+        tokenizer.template(), "render", lambda *given: renders.append(given) or render(*given)
+    )
+    assert next_prompt(tokenizer, [user("Q"), reply, result(reply)], [DIM], previous) == first
+    assert (len(renders), first.prefix_length) == (1, len(previous))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_every_template_is_contiguous_or_forks_with_a_reason(templated, name):

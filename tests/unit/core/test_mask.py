@@ -6,12 +6,14 @@ import zlib
 from base64 import b64encode
 
 import numpy as np
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from trueroll.core import Mask
 from trueroll.core.mask import WIDE
+from trueroll.protocols.wire import id_rows
 from trueroll.rollouts.masks import mask_from_json, mask_to_json
 
 VOCABULARY = 3001
@@ -29,6 +31,9 @@ def test_every_view_agrees_with_plain_lists(widths, cut, seed):
     assert mask.tolist() == [mask.row(at).tolist() for at in range(len(mask))] == rows
     assert (mask.ids.tolist(), mask.ids.dtype, mask.id_count) == (flat, np.int32, len(flat))
     assert (mask.offsets.tolist(), mask.offsets.dtype) == (np.cumsum([0, *widths]).tolist(), np.int64)
+    assert (
+        orjson.loads(orjson.dumps(id_rows(mask.ids, mask.offsets), option=orjson.OPT_SERIALIZE_NUMPY)) == rows
+    )
     assert Mask(mask.offsets, mask.ids) == pickle.loads(pickle.dumps(mask)) == mask
     assert mask_from_json(json.loads(json.dumps(mask_to_json(mask)))) == mask_from_json(rows) == mask
 

@@ -2,15 +2,19 @@
 
 import copy
 import json
+from itertools import accumulate
 
 import numpy as np
 import pytest
 from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.fake_upstream import body_of, client_of, request, run, sglang_event
-from trueroll.core import BackendError, ContextLengthError, Grammar, RequestError, WeightSpan
+from trueroll.core import BackendError, ContextLengthError, Grammar, Mask, RequestError, WeightSpan
 from trueroll.gateway.clients.chat import ChatClient
 from trueroll.gateway.clients.dynamo import DynamoClient
+from trueroll.gateway.clients.events import SglangDecoder
 from trueroll.gateway.clients.sglang import SglangClient
 from trueroll.gateway.clients.vllm import CompletionsClient, VllmClient
 
@@ -230,6 +234,47 @@ async def test_sglang_streams(events, finish):
     )
     assert (got.logprobs, got.drawn_logprobs) == ([-9 / 8, -9 / 8, -2 / 8], [-9 / 16, -9 / 16, -2 / 16])
     assert got.sampling_mask == [[3, 9], [3, 9], [2, 3]]
+
+
+@run
+async def test_sglangs_masks_keep_their_order_without_a_logprob_for_each_id():
+    stream = [sglang_event([9], 1), sglang_event([9, 2], 2, {"type": "length"})]
+    async with client_of(SglangClient, stream, returns_masks=True) as (client, fake):
+        mask = (await client.sample(request(top_k=2, keep_mask_order=True))).mask
+        assert "sampling_logprobs_mode" not in fake.calls[0][1]
+    assert (mask.tolist(), mask.likeliest_first.tolist()) == ([[3, 9], [2, 3]], [9, 3, 2, 3])
+    assert Mask.join([mask.head(1), Mask.from_rows([]), mask]).likeliest_first.tolist() == [9, 3, 9, 3, 2, 3]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from([1, 12, [1], [1, 2], "1,", None]), max_size=3), max_size=6),
+    st.booleans(),
+)
+def test_sglangs_lists_are_parsed_rightly_whether_or_not_they_grow(lists, is_cumulative):
+    decode = SglangDecoder()
+    for values in accumulate(lists) if is_cumulative else lists:
+        event = {"output_ids": values, "meta_info": {"output_token_logprobs": values, "id": "1,"}}
+        assert decode(bytearray(json.dumps(event).encode())) == event
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([[9, 4], [4, 8, 4]], "an id twice"),
+        ([[8, 4], [9, 8]], "lacks the sampled id, 9"),
+        ([[9], []], "lacks the sampled id, 8"),
+        ([[9, True], [8]], "True among its mask ids"),
+        ([[9, -1], [8]], "-1 among its mask ids"),
+        ([[9], [8, 49152]], "49152 among its mask ids"),
+        ([[9], [8, 2**32 + 5]], "4294967301 among its mask ids"),
+        ([[9], 8], "no list of mask ids"),
+    ],
+)
+@run
+async def test_each_mask_of_an_event_is_checked(rows, words):
+    choice = {"token_ids": [9, 8], "logprobs": {"content": [{"logprob": -1}] * 2}, "sampling_mask": rows}
+    with pytest.raises(BackendError, match=words):
+        await sample(VllmClient, [{"choices": [choice]}], request(top_k=3), returns_masks=True)
 
 
 @pytest.mark.parametrize("second", [([9], 3), ([8, 9], 2), ([7], 1)])

@@ -6,6 +6,8 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import orjson
+
 from trueroll.chat.resume import depends_on_output
 from trueroll.control.operations import Call
 from trueroll.core import (
@@ -18,7 +20,7 @@ from trueroll.core import (
     Sample,
     SamplingParams,
 )
-from trueroll.gateway.clients.connection import Connection, NoRouteError, UnavailableError
+from trueroll.gateway.clients.connection import Connection, Decode, NoRouteError, UnavailableError
 from trueroll.gateway.clients.dialects import Dialect
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply
 
@@ -42,6 +44,7 @@ class Profile:
     returns_masks: bool = False
     masks_need_top_k: bool = False
     returns_routed_experts: bool = False  # Unasked, as a vLLM with that flag does.
+    takes_stream_interval: bool = False  # It sends several tokens in an event, if a request asks it to.
     has_tokenizer: bool = False  # It has one, and it was compared with ours.
     seed_by_position: bool = False  # A draw depends on seed and position alone, so a sample can move.
     needs_seed: bool = False  # Its unseeded samples may all be alike, or a seed costs it nothing.
@@ -63,6 +66,8 @@ class Client(ABC):
         self.connection = connection
         self.profile = profile
         self.in_broadcast_group = False  # prime-rl's. Its "folders" then hold no weights.
+        # Set once a sample has crossed an update that this server gave no new version.
+        self.needs_arrival_times = False
 
     @property
     def url(self) -> str:
@@ -79,6 +84,10 @@ class Client(ABC):
     @abstractmethod
     def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
         """(setting, whether this request uses it in a way that this kind of server would not honour)."""
+
+    def decoder(self, reply: UpstreamReply) -> Decode:
+        """What parses the events of `reply` for `read`. A kind may know a cheaper way than whole JSON."""
+        return orjson.loads
 
     def check(self, request: Request) -> None:
         """Refuse what the upstream would drop, or read with another meaning."""
@@ -148,6 +157,7 @@ class Client(ABC):
         }
         return settings | given(
             seed=params.seed,
+            stream_interval=reply.stream_interval if reply.stream_interval > 1 else None,
             # An upstream that looks for stop strings only saves work: the gateway cuts at all of them.
             stop=list(params.stop[: self.max_stop_strings]) if self.profile.has_tokenizer else None,
             stop_token_ids=params.stop_token_ids,
@@ -182,7 +192,8 @@ class Client(ABC):
         `confirm` is awaited once the answer has begun, and before any of it is read.
         """
         timeout = None if heard else self.connection.timeout
-        events = self.connection.events(self.dialect.path, self.body(reply), timeout=timeout)
+        body, decode = self.body(reply), self.decoder(reply)
+        events = self.connection.events(self.dialect.path, body, timeout=timeout, decode=decode)
         try:
             async with aclosing(events):
                 async for batch in events:

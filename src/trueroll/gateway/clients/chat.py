@@ -8,7 +8,14 @@ from trueroll.gateway.clients.base import given
 from trueroll.gateway.clients.dialects import CHAT, output_id_lists, prompt_id_lists
 from trueroll.gateway.clients.dynamo import engine_data, routed_experts, settle
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, token_ids
-from trueroll.gateway.clients.vllm import CompletionsClient, add_entries, entry_id, read_ending, vllm_extras
+from trueroll.gateway.clients.vllm import (
+    CompletionsClient,
+    add_entries,
+    as_entries,
+    entry_id,
+    read_ending,
+    vllm_extras,
+)
 
 
 class ChatClient(CompletionsClient):
@@ -59,7 +66,7 @@ class ChatClient(CompletionsClient):
         found = output_id_lists(event, choice)
         if whole:
             found.append(whole.completion_token_ids)
-        ids = _agreed("output ids", found or [[entry_id(entry) for entry in entries]], reply)
+        ids = _agreed("output ids", found or [[entry_id(entry) for entry in as_entries(entries)]], reply)
         if not entries and not whole:
             entries = [{"logprob": logprob} for logprob in message.get("generation_log_probs") or ()]
         if entries or not whole:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ MAX_REPLY_BYTES = 1 << 30  # Of a JSON reply or of one event.
 _BUSY_STATUSES = {429, 503, 529}  # The last is Dynamo's.
 _RETRY_STATUSES = {408, 500, 502, 504, *_BUSY_STATUSES}
 _CONTEXT_LIMIT = re.compile(r'(?:maximum (?:context|model) length (?:is|of|\()|"limit":)\s*(\d+)')
+
+Decode = Callable[[bytearray], Any]  # Parses one event. Raises ValueError if it is no JSON.
 
 
 class UnavailableError(BackendError):
@@ -54,6 +56,7 @@ class Connection:
             headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
             trace_configs=[trace],
+            read_bufsize=2**20,  # Or aiohttp would stop and restart reading within one large event.
         )
 
     async def _opened(self, *_: object) -> None:
@@ -81,7 +84,7 @@ class Connection:
         return reply if isinstance(reply, dict) else {}
 
     async def events(
-        self, path: str, body: Any, *, timeout: float | None = None
+        self, path: str, body: Any, *, timeout: float | None = None, decode: Decode = orjson.loads
     ) -> AsyncGenerator[list[Any], None]:
         """The reply's events, in the batches in which they arrive. A plain JSON reply is one event.
 
@@ -89,7 +92,7 @@ class Connection:
         """
         async with self._open(path, body, timeout) as response:
             if response.content_type != "text/event-stream":
-                yield [self._event(await self._read(response))]
+                yield [self._event(await self._read(response), decode)]
                 return
             pending = bytearray()
             async for data in response.content.iter_any():
@@ -103,7 +106,7 @@ class Connection:
                 for line in lines:
                     if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"[DONE]", b""):
                         try:
-                            events.append(self._event(payload))
+                            events.append(self._event(payload, decode))
                         except BackendError:
                             yield events
                             raise
@@ -185,10 +188,10 @@ class Connection:
         if len(data) > MAX_REPLY_BYTES:
             raise BackendError(f"The upstream {self.url} sent a reply of more than {MAX_REPLY_BYTES} bytes.")
 
-    def _event(self, payload: bytearray) -> dict[str, Any]:
+    def _event(self, payload: bytearray, decode: Decode) -> dict[str, Any]:
         try:
-            event = orjson.loads(payload)
-        except orjson.JSONDecodeError:
+            event = decode(payload)
+        except ValueError:
             event = None
         if not isinstance(event, dict):
             shown = self.quote(payload.decode(errors="replace"))

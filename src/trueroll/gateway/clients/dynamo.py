@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trueroll.core import Alternatives, Request
+from trueroll.core import Request
 from trueroll.gateway.clients.base import given
 from trueroll.gateway.clients.connection import UnavailableError
 from trueroll.gateway.clients.dialects import COMPLETIONS
-from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, token_ids
+from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, token_ids
 from trueroll.gateway.clients.sglang import is_lark
 from trueroll.gateway.clients.vllm import VllmClient, add_completion, streamed, structured_output
 
@@ -135,10 +135,8 @@ def settle(reply: UpstreamReply, whole: EngineData) -> None:
     reply.logprobs[:] = map(float, logprobs[:known])  # The front end's have passed through float32.
     reply.add(ids[known:], logprobs[known:])
     reply.unscored.clear()
-    if (count := reply.request.params.logprobs) is not None and ids[known:]:
-        if count:
-            raise MalformedError("lacks the alternatives that were asked for")
-        reply.alternatives += map(Alternatives, map(candidate, ids[known:], logprobs[known:]))
+    if reply.wants_other_ids and ids[known:]:
+        raise MalformedError("lacks the alternatives that were asked for")
 
 
 def routed_experts(nvext: dict[str, Any]) -> Any:

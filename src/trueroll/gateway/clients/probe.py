@@ -1,6 +1,6 @@
 """Find out what an upstream is and what it really returns. A 200 proves nothing: servers drop fields.
 
-Each upstream gets at most fifteen requests of one to three tokens (a chat-only one: up to 32). Its ids for
+Each upstream gets at most sixteen requests of one to three tokens (a chat-only one: up to 32). Its ids for
 a text with digits, spaces, other scripts and the EOS token must equal ours. It is only a warning if it has
 no tokenizer, or if Dynamo or SGLang, which follow tokenizer.json over transformers, split the text elsewhere.
 """
@@ -17,7 +17,15 @@ from pathlib import PurePosixPath
 from typing import Any, TypeVar, cast
 
 from trueroll.chat import Tokenizer
-from trueroll.core import BackendError, LogprobsMode, Request, RequestError, Sample, SamplingParams
+from trueroll.core import (
+    BackendError,
+    LogprobsMode,
+    Request,
+    RequestError,
+    Sample,
+    SamplingParams,
+    TruerollError,
+)
 from trueroll.gateway.clients.base import Client, Profile
 from trueroll.gateway.clients.chat import ChatClient
 from trueroll.gateway.clients.connection import Connection, NoRouteError, UnavailableError
@@ -149,6 +157,7 @@ async def probe(client: Client, tokenizer: Tokenizer | None = None) -> Profile:
         has_tokenizer=tokenizer is not None and await _same_tokenizer(client, tokenizer),
         **found,
     )
+    client.profile = replace(client.profile, takes_stream_interval=await _takes_stream_interval(client))
     return client.profile
 
 
@@ -243,6 +252,20 @@ async def _masks(client: Client) -> dict[str, Any]:
     # A vLLM that returns masks insists on top_k on every route; SGLang only when asked for a mask.
     insists = not await works(_request(top_k=0, top_p=1e-6), masks, RequestError)
     return {"returns_masks": masks, "masks_need_top_k": insists}
+
+
+async def _takes_stream_interval(client: Client) -> bool:
+    """Whether three tokens can be had in two events, with the versions of the weights that made them."""
+    profile = client.profile
+    if client.kind not in ("vllm", "sglang") or profile.is_trueroll or profile.weight_version is None:
+        return False
+    reply = client.expect(_request(max_tokens=3))
+    reply.stream_interval = 2
+    try:
+        await client.fill(reply)
+    except TruerollError:  # SGLang refuses a setting that it does not know.
+        return False
+    return len(reply.ids) == 3 and reply.num_arrivals == 2 and reply.spans is not None
 
 
 def _from_difference(ids: list[int], others: list[int]) -> str:

@@ -1,8 +1,12 @@
 """One upstream's answer for one sample, checked as it arrives. Nothing in it is repaired or filled in."""
 
+import struct
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate, chain
 from math import inf
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,10 +22,12 @@ from trueroll.core import (
     Sample,
     WeightSpan,
 )
-from trueroll.core.mask import PackedRow, pack_row
+from trueroll.core.mask import PackedRow, pack_rows, row_width
+from trueroll.core.result import ChosenOnly
 from trueroll.protocols.wire import EXCLUDED_LOGPROB  # Dynamo's stand-in for -inf, -1e30, lies below it.
 
-_FLOAT32_MAX = 3.4e38
+FLOAT32_MAX = 3.4e38
+_LOGPROB = attrgetter("logprob")
 _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "tool_calls", "function_call", "repetition"), "stop"),
     **dict.fromkeys(("abort", "cancelled"), "abort"),
@@ -36,10 +42,20 @@ class MalformedError(Exception):
 def token_ids(name: str, values: Any, vocab_size: int) -> list[int]:
     if type(values) is not list:
         raise MalformedError(f"has no list of {name}")
-    for value in values:
-        if type(value) is not int or not 0 <= value < vocab_size:
-            raise MalformedError(f"holds {value!r:.40} among its {name}, which is no id of this model")
+    if values and (set(map(type, values)) != {int} or min(values) < 0 or max(values) >= vocab_size):
+        wrong = next(value for value in values if type(value) is not int or not 0 <= value < vocab_size)
+        raise MalformedError(f"holds {wrong!r:.40} among its {name}, which is no id of this model")
     return values
+
+
+def _id_array(name: str, values: list[Any], vocab_size: int) -> NDArray[np.int32]:
+    """As `token_ids`, for many. struct reads a list of ints thrice as fast as NumPy does."""
+    if set(map(type, values)) == {int}:
+        with suppress(struct.error):  # An id is negative, or too large for 32 bits.
+            ids = np.frombuffer(struct.pack(f"{len(values)}I", *values), np.uint32)
+            if ids.max() < vocab_size:
+                return ids.view(np.int32)
+    return np.array(token_ids(name, values, vocab_size), np.int32)
 
 
 def named_id(token: str) -> int:
@@ -52,12 +68,17 @@ def named_id(token: str) -> int:
 def candidate(token_id: Any, logprob: Any, rank: Any = None) -> Candidate:
     if not (
         _is_count(token_id)
-        and (logprob is None or (type(logprob) in (float, int) and logprob <= _FLOAT32_MAX))
+        and (logprob is None or (type(logprob) in (float, int) and logprob <= FLOAT32_MAX))
         and (rank is None or _is_count(rank))
     ):
         raise MalformedError("has an alternative whose id, logprob or rank is not a number of that kind")
-    excluded = logprob is None or logprob <= EXCLUDED_LOGPROB
-    return Candidate(token_id, -inf if excluded else float(logprob), rank)
+    return checked_candidate(token_id, logprob, rank)
+
+
+def checked_candidate(token_id: int, logprob: float | None, rank: int | None) -> Candidate:
+    """For values that are known to be numbers of their kind."""
+    value = -inf if logprob is None or logprob <= EXCLUDED_LOGPROB else float(logprob)
+    return tuple.__new__(Candidate, (token_id, value, rank))  # A NamedTuple's own constructor is slow.
 
 
 def _is_count(value: Any) -> bool:
@@ -78,9 +99,10 @@ def ranked(
 ) -> Alternatives:
     """Servers list the chosen token and the named ones among the best, whether they belong there or not."""
     by_id = {other.token_id: other for other in others}
-    possible = (other for other in by_id.values() if other.logprob > -inf or other.token_id not in named_ids)
-    best = sorted(possible, key=lambda other: (-other.logprob, other.token_id))
-    named = tuple(by_id[token] for token in named_ids)
+    named = tuple([by_id[token] for token in named_ids])
+    best = [other for other in by_id.values() if other.logprob > -inf or other.token_id not in named_ids]
+    best.sort()  # By id, which the stable sort below keeps among ties.
+    best.sort(key=_LOGPROB, reverse=True)
     return Alternatives(chosen, tuple(best if count < 0 else best[:count]), named)
 
 
@@ -94,13 +116,17 @@ class UpstreamReply:
     logprobs_mode: LogprobsMode
     is_drawn: bool  # Whether `logprobs` are those of the distribution drawn from.
     masked: bool  # Whether each token must come with its mask.
+    stream_interval: int = 1  # The upstream is asked to send this many tokens in each event.
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     rows: list[PackedRow] = field(default_factory=list)
     drawn: list[float] = field(default_factory=list)
     row_logprobs: list[NDArray[np.float32]] = field(default_factory=list)
-    alternatives: list[Alternatives] = field(default_factory=list)
+    # For each event since the last `take`, its masks' ids in order of probability.
+    likeliest_first: list[NDArray[np.int32]] = field(default_factory=list)
+    alternatives: list[Alternatives] = field(default_factory=list)  # Only if it `wants_other_ids`.
+    ranks: list[int | None] = field(default_factory=list)  # Of the sampled ids, if the upstream tells them.
     unscored: list[int] = field(default_factory=list)  # Ids whose logprobs are still to come.
     has_text: bool = False  # Then there were tokens, whether or not their ids have come.
     prompt_ids: Sequence[int] | None = None  # Where the upstream makes the prompt.
@@ -111,10 +137,17 @@ class UpstreamReply:
     stop_reason: int | str | None = None
     routed_experts: Any = None
     cached_tokens: int = 0
+    num_arrivals: int = 0  # Events that held tokens.
     taken: int = 0
 
-    def add(self, ids: Any, logprobs: Any, rows: Any = None) -> None:
-        """Append tokens: all of them, or none if anything is wrong."""
+    @property
+    def wants_other_ids(self) -> bool:
+        """Whether the logprobs of other ids than the sampled ones were asked for."""
+        params = self.request.params
+        return params.logprobs is not None and bool(params.logprobs or params.logprob_token_ids)
+
+    def add(self, ids: Any, logprobs: Any, rows: Any = None, *, by_probability: bool = False) -> None:
+        """Append tokens: all of them, or none if anything is wrong. `by_probability` is each row's order."""
         if not token_ids("output ids", ids, self.vocab_size) and not logprobs:
             return
         if type(logprobs) is not list or not logprobs:
@@ -125,16 +158,30 @@ class UpstreamReply:
             raise MalformedError("goes on past its end, or past the number of tokens that was asked for")
         self.check_logprobs(logprobs)
         if self.masked:
-            if type(rows) is not list or len(rows) != len(ids):
-                raise MalformedError("does not have one sampling mask for each token")
-            for token, row in zip(ids, rows, strict=True):
-                if token not in token_ids("mask ids", row, self.vocab_size):
-                    raise MalformedError(f"has a sampling mask that lacks the sampled id, {token}")
-                if len(set(row)) < len(row):
-                    raise MalformedError("has a sampling mask that holds an id twice")
-            self.rows += (pack_row(np.array(sorted(row), np.int32)) for row in rows)
+            self._add_masks(ids, rows, by_probability)
         self.ids += ids
         self.logprobs += map(float, logprobs)
+        self.num_arrivals += 1
+
+    def _add_masks(self, ids: list[int], rows: Any, by_probability: bool) -> None:
+        if type(rows) is not list or len(rows) != len(ids):
+            raise MalformedError("does not have one sampling mask for each token")
+        if set(map(type, rows)) != {list}:
+            raise MalformedError("has no list of mask ids")
+        widths = list(map(len, rows))
+        flat = _id_array("mask ids", list(chain.from_iterable(rows)), self.vocab_size)
+        # With its row's number above each id, one sort puts every row in order.
+        row_keys = np.arange(len(ids), dtype=np.int64) << 32
+        keys = np.repeat(row_keys, widths) | flat
+        keys.sort()
+        if (keys[1:] == keys[:-1]).any():
+            raise MalformedError("has a sampling mask that holds an id twice")
+        sampled = row_keys | ids
+        if not (is_in_mask := keys.searchsorted(sampled, "right") > keys.searchsorted(sampled)).all():
+            raise MalformedError(f"has a sampling mask that lacks the sampled id, {ids[is_in_mask.argmin()]}")
+        self.rows += pack_rows(keys.astype(np.int32), [0, *accumulate(widths)])
+        if by_probability and self.request.keep_mask_order:
+            self.likeliest_first.append(flat)
 
     def add_mask_logprobs(self, rows: Any, logprobs: Any) -> None:
         """The logprob of every id of these masks. They are kept in order of id, as the masks are."""
@@ -143,7 +190,7 @@ class UpstreamReply:
             self.row_logprobs.append(np.array([scored.logprob for scored in candidates], np.float32))
 
     def check_logprobs(self, values: Iterable[Any]) -> None:
-        highest = _FLOAT32_MAX if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
+        highest = FLOAT32_MAX if self.logprobs_mode.endswith("logits") else 1e-3  # Rounding can pass 0.
         for value in values:
             if type(value) not in (float, int) or not EXCLUDED_LOGPROB < value <= highest:
                 raise MalformedError(f"gives a sampled token the logprob {value!r:.40}, which it cannot have")
@@ -182,6 +229,23 @@ class UpstreamReply:
         self.finish_reason = _FINISH_REASONS[reason]
         self.stop_reason = stop_reason if type(stop_reason) in (int, str) else None
 
+    def truncate(self, count: int) -> None:
+        """Forget all but the first `count` tokens, and with them how the reply ended, unless by an abort."""
+        assert self.taken <= count
+        for values in (
+            self.ids,
+            self.logprobs,
+            self.drawn,
+            self.ranks,
+            self.alternatives,
+            self.rows,
+            self.row_logprobs,
+        ):
+            del values[count:]
+        self.spans = self.stop_reason = self.routed_experts = None
+        if self.finish_reason != "abort":
+            self.finish_reason = None
+
     def take(self) -> Sample:
         """The tokens since the last call. The caller adds the weight versions."""
         start, self.taken = self.taken, len(self.ids)
@@ -189,9 +253,6 @@ class UpstreamReply:
         drawn = logprobs if self.is_drawn else None
         if drawn is None and (self.masked or self.drawn) and len(self.drawn) == len(self.ids):
             drawn = self.drawn[start:]
-        scored = None
-        if self.request.params.return_mask_logprobs:
-            scored = np.concatenate([np.empty(0, np.float32), *self.row_logprobs[start:]])
         return Sample(
             index=self.request.sample_index,
             prompt_token_ids=self.prompt_ids or self.request.prompt_ids,
@@ -199,11 +260,29 @@ class UpstreamReply:
             logprobs=logprobs,
             logprobs_mode=self.logprobs_mode,
             drawn_logprobs=drawn,
-            mask=Mask.from_packed(self.rows[start:], scored) if self.masked else None,
-            alternatives=None if self.request.params.logprobs is None else self.alternatives[start:],
+            mask=self._mask_from(start) if self.masked else None,
+            alternatives=self._alternatives_from(start),
             prompt_logprobs=None if start else self.prompt_logprobs,
             cached_tokens=self.cached_tokens,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             routed_experts=self.routed_experts,
         )
+
+    def _alternatives_from(self, start: int) -> Sequence[Alternatives] | None:
+        if self.request.params.logprobs is None:
+            return None
+        if self.wants_other_ids:
+            return self.alternatives[start:]
+        ids = self.ids[start:]
+        ranks = self.ranks[start:] if len(self.ranks) == len(self.ids) else [None] * len(ids)
+        return ChosenOnly(ids, self.logprobs[start:], ranks)  # type: ignore[arg-type]
+
+    def _mask_from(self, start: int) -> Mask:
+        scored = ordered = None
+        if self.request.params.return_mask_logprobs:
+            scored = np.concatenate([np.empty(0, np.float32), *self.row_logprobs[start:]])
+        if self.likeliest_first:  # It may go on past a `truncate`.
+            ordered = np.concatenate(self.likeliest_first)[: sum(map(row_width, self.rows[start:]))]
+            self.likeliest_first.clear()
+        return Mask.from_packed(self.rows[start:], scored, ordered)

@@ -12,7 +12,9 @@ from trueroll.core import (
     SamplingParams,
 )
 from trueroll.gateway.clients.base import Client, edits_logits, given
+from trueroll.gateway.clients.connection import Decode
 from trueroll.gateway.clients.dialects import SGLANG
+from trueroll.gateway.clients.events import SglangDecoder
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, ranked
 from trueroll.gateway.clients.structural_tag import structural_tag
 
@@ -26,7 +28,6 @@ class SglangClient(Client):
     kind = "sglang"
     dialect = SGLANG
     max_stop_strings = 32
-    returns_mask_logprobs = True
     # What turns our priority, where lower goes first, into this server's. None if it does not schedule by
     # priority: it may then refuse a request that has one.
     priority_sign: int | None = None
@@ -102,6 +103,9 @@ class SglangClient(Client):
             lora_path=request.lora_name,
         )
 
+    def decoder(self, reply: UpstreamReply) -> Decode:
+        return SglangDecoder()
+
     def read(self, event: dict[str, Any], reply: UpstreamReply) -> None:
         meta = event["meta_info"]
         ending = meta.get("finish_reason")
@@ -119,7 +123,8 @@ class SglangClient(Client):
             if len(ids) not in (fresh, count) or (len(ids) > fresh and ids[:-fresh] != reply.ids):
                 raise MalformedError(f"counts {count} tokens, which its output ids do not add up to")
             self._add(reply, ids, meta, len(ids) - fresh)
-            _note_version(reply, meta.get("weight_version"), count - fresh, count)
+            if reply.stream_interval == 1:  # Tokens that were held back may be older than their event.
+                _note_version(reply, meta.get("weight_version"), count - fresh, count)
         elif not (ending and ending["type"] == "abort") and ids not in ([], reply.ids):
             raise MalformedError("has output ids that its completion_tokens does not count")
         scores_prompt = reply.request.params.prompt_logprobs is not None
@@ -154,12 +159,12 @@ class SglangClient(Client):
             reply.check_logprobs(drawn)
             reply.drawn += drawn
             logprobs = drawn if self._by_mask(params) else logprobs
-        reply.add(ids[start:], logprobs, rows)
-        if params.logprobs is not None:
+        reply.add(ids[start:], logprobs, rows, by_probability=True)
+        if reply.wants_other_ids:
             tops = new("output_top_logprobs") if params.logprobs else [()] * len(triples)
             named = new("output_token_ids_logprobs") if params.logprob_token_ids else [()] * len(triples)
             for entries in zip(zip(logprobs, ids[start:], strict=True), tops, named, strict=True):
-                reply.alternatives.append(_position(*entries, params.logprobs))
+                reply.alternatives.append(_position(*entries, params.logprobs or 0))
 
     async def pause(self, mode: PauseMode) -> None:
         # Never in_place: requests that hold their KV keep SGLang from flushing its cache at an update.

@@ -3,12 +3,28 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import msgspec
 import orjson
 
 from trueroll.core import Alternatives, Candidate, Grammar, Request, RequestError, SamplingParams
 from trueroll.gateway.clients.base import Client, given
+from trueroll.gateway.clients.connection import Decode
 from trueroll.gateway.clients.dialects import COMPLETIONS, GENERATE, RETURN_IDS
-from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, named_id, ranked
+from trueroll.gateway.clients.events import (
+    Entry,
+    EntryWithTop,
+    TopEntry,
+    decode_generate,
+    decode_generate_with_top,
+)
+from trueroll.gateway.clients.reply import (
+    MalformedError,
+    UpstreamReply,
+    candidate,
+    checked_candidate,
+    named_id,
+    ranked,
+)
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
 _LARGEST_BIAS = 100  # Its OpenAI routes clamp a larger one.
@@ -53,6 +69,11 @@ class VllmClient(Client):
         settings = self.settings(reply) | vllm_extras(params, "extra_args")
         body = self.dialect.body(request.prompt_ids, settings, params.logprobs or 0)
         return body | self.envelope(request) | streamed(params)
+
+    def decoder(self, reply: UpstreamReply) -> Decode:
+        if self.dialect is not GENERATE:
+            return super().decoder(reply)
+        return decode_generate_with_top if reply.wants_other_ids else decode_generate
 
     def read(self, event: dict[str, Any], reply: UpstreamReply) -> None:
         reply.check_prompt(event.get("prompt_token_ids"))
@@ -116,29 +137,38 @@ def structured_output(grammar: Grammar) -> dict[str, Any]:
         raise RequestError(f"The {grammar.kind} grammar is not JSON: {error}.", "grammar") from None
 
 
-def add_entries(reply: UpstreamReply, ids: Any, entries: list[dict[str, Any]], rows: Any = None) -> None:
+def as_entries(entries: Any) -> list[Any]:
+    """The generate route's decoder has made them already. Other events hold plain JSON."""
+    return (
+        entries if entries and isinstance(entries[0], Entry) else msgspec.convert(entries, list[EntryWithTop])
+    )
+
+
+def add_entries(reply: UpstreamReply, ids: Any, entries: Any, rows: Any = None) -> None:
     """Tokens with logprobs in the shape of the chat and generate routes."""
-    for token, entry in zip(ids, entries, strict=False):
-        if entry.get("token_id") != token and _has_id(entry) and entry_id(entry) != token:
-            raise MalformedError("has logprobs for other tokens than its output ids")
-    reply.add(ids, [entry["logprob"] for entry in entries], rows)
+    entries = as_entries(entries)
+    if [entry.token_id for entry in entries] != ids:
+        for token, entry in zip(ids, entries, strict=False):
+            if _has_id(entry) and entry_id(entry) != token:
+                raise MalformedError("has logprobs for other tokens than its output ids")
+    reply.add(ids, [entry.logprob for entry in entries], rows)
+    reply.ranks += [entry.rank for entry in entries]
+    if not reply.wants_other_ids:
+        return
     params = reply.request.params
-    if (count := params.logprobs) is not None:
-        for token, entry in zip(ids, entries, strict=True):
-            top = entry.get("top_logprobs") if count or params.logprob_token_ids else None
-            others = [_candidate(entry_id(other), other) for other in top or ()]
-            reply.alternatives.append(
-                ranked(_candidate(token, entry), others, count, params.logprob_token_ids)
-            )
+    for token, entry in zip(ids, entries, strict=True):
+        others = [_top_candidate(other) for other in entry.top_logprobs or ()]
+        chosen = checked_candidate(token, entry.logprob, entry.rank)
+        reply.alternatives.append(ranked(chosen, others, params.logprobs or 0, params.logprob_token_ids))
 
 
 def add_completion(reply: UpstreamReply, ids: Any, scores: Mapping[str, Any]) -> None:
     """Tokens with logprobs in the shape of /v1/completions."""
     logprobs = scores.get("token_logprobs") or []
     reply.add(ids, logprobs)
-    if (count := reply.request.params.logprobs) is not None:
+    if count := reply.request.params.logprobs:
         for position, (token, logprob) in enumerate(zip(ids, logprobs, strict=True)):
-            top = scores["top_logprobs"][position] if count else {}
+            top = scores["top_logprobs"][position]
             others = [candidate(named_id(name), value) for name, value in top.items()]
             reply.alternatives.append(ranked(candidate(token, logprob), others, count))
 
@@ -153,13 +183,18 @@ def read_ending(reply: UpstreamReply, choice: Mapping[str, Any], prompt_scores: 
     reply.finish(reason, choice.get("stop_reason"))
 
 
-def entry_id(entry: Mapping[str, Any]) -> int:
-    """Newer servers send an integer, older ones "token_id:N"."""
-    return entry["token_id"] if "token_id" in entry else named_id(entry["token"])
+def entry_id(entry: Entry) -> int:
+    return named_id(entry.token or "") if entry.token_id is None else entry.token_id
 
 
-def _has_id(entry: Mapping[str, Any]) -> bool:
-    return "token_id" in entry or entry.get("token", "").startswith("token_id:")
+def _top_candidate(entry: TopEntry) -> Candidate:
+    if entry.token_id is None:
+        return candidate(entry_id(entry), entry.logprob, entry.rank)
+    return checked_candidate(entry.token_id, entry.logprob, entry.rank)
+
+
+def _has_id(entry: Entry) -> bool:
+    return entry.token_id is not None or (entry.token or "").startswith("token_id:")
 
 
 def _candidate(token: int, scores: Mapping[str, Any]) -> Candidate:

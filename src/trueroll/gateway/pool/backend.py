@@ -233,6 +233,8 @@ class UpstreamPool(Backend):
         victims = [relay for relay in self._relays if wanted is None or relay.request.request_id in wanted]
         for relay in victims:
             relay.interrupt("abort")
+        while any(relay.awaits_held_tokens for relay in victims):
+            await asyncio.sleep(0.01)
         return len({relay.request.request_id for relay in victims})
 
     def stats(self) -> BackendStats:

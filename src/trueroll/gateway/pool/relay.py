@@ -1,4 +1,13 @@
-"""One sample's way through the pool: attempts, failover, and which weights each token came from."""
+"""One sample's way through the pool: attempts, failover, and which weights each token came from.
+
+An event costs far more than a token, so an upstream is asked to send many tokens in each. The tokens that
+it holds back meanwhile need care in two places:
+
+- Closing the stream loses them, and they are never the end of a sample, which is sent at once. To sample
+  them again would give the sample a second chance to end there. So an abort or a pause waits for them.
+- They may be older than their event, so after an update their time of arrival labels nothing. They, and all
+  that follow, wait for the versions that the upstream names at the end, and are dropped if it names none.
+"""
 
 import asyncio
 import hashlib
@@ -7,7 +16,6 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from trueroll.chat.resume import PartialSample, can_resume
@@ -27,6 +35,7 @@ from trueroll.core import (
     TruerollError,
     WeightSpan,
 )
+from trueroll.core.frozen import replace
 from trueroll.gateway.clients.base import Client
 from trueroll.gateway.clients.connection import NoRouteError, UnavailableError
 from trueroll.gateway.clients.reply import UpstreamReply
@@ -36,6 +45,9 @@ from trueroll.gateway.pool.driver import Driver, Interruption
 log = logging.getLogger("trueroll.gateway")
 
 _LONGEST_BACKOFF = 10.0
+# Tokens in an event, for a reader of pieces and for a reader of whole samples.
+_LIVE_INTERVAL, _WHOLE_INTERVAL = 16, 128
+_HELD_TOKENS_SECONDS = 5.0  # For which an interruption waits for the next event.
 _NO_ADAPTER = re.compile(r"\b(lora|adapter)", re.IGNORECASE)  # SGLang refuses an unknown adapter with a 400.
 
 
@@ -65,6 +77,8 @@ class Relay:
         self._reply: UpstreamReply | None = None
         self._ticket: Ticket | None = None
         self._labelled = 0  # Tokens of the reply whose spans have been handed out.
+        self._last_tenure = 0  # The member's, when the reply's last labelled token arrived.
+        self._is_in_doubt = False  # Whether the reply has tokens that their time of arrival cannot label.
         self._scope: asyncio.Timeout | None = None
         self._interruption: Interruption | None = None
 
@@ -73,9 +87,24 @@ class Relay:
         """Whether another attempt can go on from here, or start again unnoticed."""
         return can_resume(self.request, self._info) or not self._sent
 
+    @property
+    def awaits_held_tokens(self) -> bool:
+        """Whether it has been interrupted, and will end with the upstream's next event."""
+        member, reply = self.member, self._reply
+        if self._interruption not in ("abort", "pause") or not (member and reply):
+            return False
+        is_sampling = bool(reply.ids) and member.health is Health.UP and not member.is_frozen
+        return reply.stream_interval > 1 and is_sampling
+
     def interrupt(self, why: Interruption) -> None:
         if self._interruption != "abort":
             self._interruption = why
+        if not self.awaits_held_tokens:
+            self._end_attempt()
+        elif self._scope is not None and self._scope.when() is None:
+            self._scope.reschedule(asyncio.get_running_loop().time() + _HELD_TOKENS_SECONDS)
+
+    def _end_attempt(self) -> None:
         if self._scope is not None and not self._scope.expired():
             self._scope.reschedule(0)
 
@@ -83,7 +112,7 @@ class Relay:
         reply, params = self._reply, self.request.params
         # Routed experts come with the last piece, which a reader that leaves at a stop string never sees.
         needs_whole = self.request.return_routed_experts and params.stop
-        streams = not needs_whole and params.max_tokens != 0
+        streams = not needs_whole and params.max_tokens != 0 and not self._is_in_doubt
         # A last piece waits for the end of its stream, where the upstream's own counts are checked.
         if streams and reply and not reply.finish_reason and len(reply.ids) > reply.taken:
             self._held.append(self._take(reply, None))
@@ -92,6 +121,12 @@ class Relay:
         return pieces
 
     async def run(self) -> None:
+        try:
+            await self._run_attempts()
+        finally:
+            self._on_tokens = None  # It may refer to this relay, and a cycle would keep the prompt alive.
+
+    async def _run_attempts(self) -> None:
         sample, tried = self._sample, set[Member]()
         failures, delay = 0, 0.0
         while why := await self._attempt(tried, delay):
@@ -131,8 +166,10 @@ class Relay:
                 self._adapters.check(lora_name)  # It may have been unloaded while this sample waited.
                 self._ticket = Ticket(self.member, self._adapters.loads(lora_name) if lora_name else None)
                 self.last_heard, self._labelled = time.monotonic(), 0
+                self._is_in_doubt = False
                 client = self.member.client
                 self._reply = client.expect(self._rest(client), self._info.max_model_len)
+                self._reply.stream_interval = self._stream_interval(client)
                 confirm = partial(self._driver.confirm, self.member, lora_name)
                 await client.fill(self._reply, self._heard, confirm=confirm)
                 _check_experts(self._reply)
@@ -154,10 +191,23 @@ class Relay:
         if member and reply and (reply.finish_reason or reply.ids):
             if (spans := await self._labels(member, reply)) is None:
                 return self._refuse_unlabelled(member, reply)
+            if spans and spans[-1].end < len(reply.ids):
+                reply.truncate(spans[-1].end)
+                why = why or "pause"
             self._held.append(self._take(reply, spans))
         elif member and isinstance(why, UnavailableError) and why.busy and await self._is_paused(member):
             return "pause"  # vLLM answers 503 under a pause. That is no failure, so the sample waits.
         return None if reply and reply.finish_reason else why
+
+    def _stream_interval(self, client: Client) -> int:
+        if not client.profile.takes_stream_interval or client.needs_arrival_times:
+            return 1
+        is_live = self._on_tokens is not None
+        if is_live and not can_resume(self.request, self._info):
+            return 1  # If tokens were dropped, it could neither go on nor start again.
+        # At a token a second, the wait for an event must not look like an upstream that hangs.
+        longest = max(int(self._balancer.limits.timeout), 1)
+        return min(_LIVE_INTERVAL if is_live else _WHOLE_INTERVAL, longest)
 
     def _reason_to_retry(self, error: RequestError, tried: set[Member]) -> UnavailableError:
         """Raises the error again, unless another attempt may go better."""
@@ -180,7 +230,7 @@ class Relay:
 
     async def _labels(self, member: Member, reply: UpstreamReply) -> list[WeightSpan] | None:
         assert self._ticket
-        self._ticket.track(len(reply.ids))
+        self._track(member, reply)
         if self.request.lora_name:
             self._adapters.note_sampled(self.request.lora_name)
         spans = self._ticket.spans(reply.spans)
@@ -219,10 +269,30 @@ class Relay:
 
     def _heard(self) -> None:
         self.last_heard = time.monotonic()
-        if self._ticket and self._reply:
-            self._ticket.track(len(self._reply.ids))
+        member, reply = self.member, self._reply
+        assert member and reply
+        self._track(member, reply)
+        if self._interruption and not reply.finish_reason:
+            self._end_attempt()
         if self._on_tokens:
             self._on_tokens(self)
+
+    def _track(self, member: Member, reply: UpstreamReply) -> None:
+        """Labels the reply's new tokens by the time of their arrival, as long as that can be trusted."""
+        assert self._ticket
+        tracked = self._ticket.tracked
+        if tracked and tracked[-1].end == len(reply.ids):
+            return
+        tenures = member.tenures[self._last_tenure :] if tracked and reply.stream_interval > 1 else []
+        num_labels = len({tenure.label for tenure in tenures})
+        self._is_in_doubt = num_labels > 1
+        if not self._is_in_doubt:
+            self._ticket.track(len(reply.ids))
+            self._last_tenure = len(member.tenures) - 1
+        elif len({tenure.own_version for tenure in tenures}) < num_labels:
+            # The upstream's own versions will not tell these weights apart either.
+            _need_arrival_times(member.client)
+            self._interruption = self._interruption or "pause"
 
     def _take(self, reply: UpstreamReply, final_spans: list[WeightSpan] | None) -> Sample:
         """`final_spans` label the whole reply, and come with its last piece."""
@@ -254,6 +324,16 @@ class Relay:
         return _certain(piece) if request.params.greedy and piece.drawn_logprobs is None else piece
 
 
+def _need_arrival_times(client: Client) -> None:
+    if not client.needs_arrival_times:
+        log.warning(
+            "The upstream %s kept its version through an update under running samples. To label their "
+            "tokens, it is now streamed token by token, which is slow. Give each update its own version.",
+            client.url,
+        )
+    client.needs_arrival_times = True
+
+
 def _upstream_seed(seed: int, index: int, position: int) -> int:
     """Hashed, because vLLM's own rule, seed + index, makes requests with adjacent seeds share samples."""
     if index == position == 0 and 0 <= seed < 2**63:
@@ -276,8 +356,9 @@ def _check_experts(reply: UpstreamReply) -> None:
 
 def _confirmed_shape(reply: UpstreamReply, shape: tuple[int, int] | None) -> tuple[int, int] | None:
     """The config's shape, if the routed experts state none and have just the size that it implies."""
-    routing = Routing.decode(reply.routed_experts, shape)
-    if routing is None or routing.encoding != "int32":
+    if Routing.evident_encoding(reply.routed_experts) != "int32":
+        return None
+    if (routing := Routing.decode(reply.routed_experts, shape)) is None:
         return None
     fed = len(reply.prompt_ids or reply.request.prompt_ids) + len(reply.ids) - 1
     return shape if routing.end == fed else None

@@ -3,12 +3,13 @@
 from trueroll.server.routes import control, episodes, sglang, status, text, tokens, vllm, workers
 
 ROUTERS = [
-    status.health,
-    status.router,
+    # A request is matched against each in turn, so those that sample come first.
+    text.openai_router,
     vllm.router,
     sglang.router,
-    text.openai_router,
     text.anthropic_router,
+    status.health,
+    status.router,
     episodes.router,
     tokens.router,
     workers.router,
