@@ -115,7 +115,7 @@ def test_long_histories_are_rendered_in_excerpt_unless_turns_are_numbered(
 
 
 def test_a_turn_that_ends_in_a_call_is_rendered_once(templated, monkeypatch):
-    tokenizer, reply = templated("qwen3"), assistant(tool_calls=[call("{}")])
+    tokenizer, reply = templated("qwen3"), assistant("", tool_calls=[call("{}")])
     previous = tokenizer.encode("a</tool_call><|im_end|>")
     first = next_prompt(tokenizer, [user("Q"), reply, result(reply)], [DIM], previous)
     renders, render = [], tokenizer.template().render
