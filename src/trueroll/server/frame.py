@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Annotated, Any
 
-import orjson
 from fastapi import APIRouter, Depends
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
@@ -16,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from trueroll.core import TruerollError
 from trueroll.core.errors import printable
+from trueroll.core.token_ids import json_with_ids
 from trueroll.protocols.wire import Fault, Json, schema_refusal
 from trueroll.server.access import Access, authorize
 from trueroll.server.body import read_json
@@ -33,14 +33,9 @@ async def _service(http: Request) -> Service:
 Served = Annotated[Service, Depends(_service)]
 
 
-def _json(content: Any) -> bytes:
-    """Masks come as arrays of ids: as Python ints they would take ten times the memory."""
-    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
-
-
 def reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     """JSON from plain Python values. A float32 held in a Python float comes back bit for bit."""
-    return Response(_json(content), status, headers, media_type="application/json")
+    return Response(json_with_ids(content), status, headers, media_type="application/json")
 
 
 def error_reply(http: Request, error: Exception, error_body: ErrorBody) -> Response:
@@ -102,7 +97,7 @@ class _EventStream(Response):
 
     def _encode(self, event: Json) -> bytes:
         name = f"event: {event['type']}\n".encode() if self._named else b""
-        return b"%sdata: %s\n\n" % (name, _json(event))
+        return b"%sdata: %s\n\n" % (name, json_with_ids(event))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(data: bytes, more: bool = True) -> None:

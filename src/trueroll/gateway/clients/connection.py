@@ -12,6 +12,7 @@ import orjson
 from yarl import URL
 
 from trueroll.core import BackendError, ContextLengthError, RequestError
+from trueroll.core.token_ids import json_with_ids
 
 MAX_REPLY_BYTES = 1 << 30  # Of a JSON reply or of one event.
 _BUSY_STATUSES = {429, 503, 529}  # The last is Dynamo's.
@@ -147,7 +148,7 @@ class Connection:
             raise UnavailableError(f"The upstream {self.url} has been taken out of the pool.")
         files = ExitStack()
         try:
-            data = body if body is None or isinstance(body, bytes | Path) else orjson.dumps(body)
+            data = body if body is None or isinstance(body, bytes | Path) else json_with_ids(body)
         except orjson.JSONEncodeError as error:
             raise RequestError(f"The request cannot be sent upstream as JSON: {error}.") from None
         try:
