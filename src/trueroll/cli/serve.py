@@ -194,7 +194,8 @@ async def _serve(
         runner = Runner(
             Service(backend, tokenizer, episodes, settings, control), listener, server.drain_timeout
         )
-        gc.set_threshold(20_000)  # By default, nearly every request's prompt would be walked, id by id.
+        if upstreams.upstream:  # By default, collections would walk nearly every request's lists of ids.
+            gc.set_threshold(20_000)
         gc.freeze()  # Without this, every full collection walks all imported objects, with the GIL held.
         serving = asyncio.create_task(runner.run_until_signal())
         while not (await asyncio.wait([serving], timeout=1))[0]:

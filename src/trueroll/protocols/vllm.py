@@ -175,7 +175,8 @@ def _chosen_entry(scores: Alternatives) -> _ChosenEntry:
         _Entry(token, f"token_id:{token}", wire_logprob(logprob), rank)
         for token, logprob, rank in chosen_first(scores)
     ]
-    return _ChosenEntry(*msgspec.structs.astuple(shown[0]), shown)
+    chosen = shown[0]
+    return _ChosenEntry(chosen.token_id, chosen.token, chosen.logprob, chosen.rank, shown)
 
 
 def _logprobs(sample: Sample) -> orjson.Fragment:

@@ -36,6 +36,9 @@ class RunningSample(Protocol):
     @property
     def movable(self) -> bool: ...
 
+    @property
+    def awaits_held_tokens(self) -> bool: ...
+
     def interrupt(self, why: Interruption) -> None: ...
 
 
