@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import numpy as np
 import orjson
@@ -72,7 +72,7 @@ def _failing_fast(schema: Any) -> Any:
 class Wire(BaseModel):
     """A JSON object of a request. Types are never coerced, a null is an absent key, unknown keys pass."""
 
-    model_config = ConfigDict(strict=True, frozen=True, protected_namespaces=())
+    model_config = ConfigDict(strict=True, protected_namespaces=())
 
     # Upstream's fields that would change the output and that we lack, each with the way out. They are
     # refused unless empty or false. Subclasses add to those of their bases; an empty remedy lifts one.
@@ -83,9 +83,6 @@ class Wire(BaseModel):
     def __init_subclass__(cls, **config: Any) -> None:
         super().__init_subclass__(**config)
         cls.refused = dict(ChainMap(*(vars(base).get("refused", {}) for base in cls.__mro__)))
-
-    def __deepcopy__(self, memo: Any = None) -> Self:
-        return self  # It is frozen, and pydantic would copy each default for each request.
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
