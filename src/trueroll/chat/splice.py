@@ -19,13 +19,14 @@ from trueroll.chat.tokenizer import Tokenizer
 from trueroll.chat.vocabulary import any_of
 from trueroll.core.messages import Message, Tools
 from trueroll.core.params import check_choice
+from trueroll.core.token_ids import PromptIds
 
 # Where the template drops earlier reasoning: leave it in the context, or follow the template and fork.
 ReasoningPolicy = Literal["keep", "fork"]
 
 
 class Spliced(NamedTuple):
-    token_ids: tuple[int, ...]
+    token_ids: PromptIds
     prefix_length: int = 0  # How many leading ids were kept from earlier turns.
     fork: str | None = None  # Why the earlier ids could not be kept.
     warnings: tuple[str, ...] = ()
@@ -76,7 +77,7 @@ def splice(
     tokenizer: Tokenizer,
     conversation: Conversation,
     index: int,
-    previous: tuple[int, ...],
+    previous: PromptIds,
     reasoning_index: int | None = None,
     addition: str = "",
 ) -> Spliced:
@@ -129,7 +130,7 @@ def encode_after(tokenizer: Tokenizer, last: int | None, text: str) -> list[int]
 
 
 def _join(
-    tokenizer: Tokenizer, template: ChatTemplate, seam: Seam, previous: tuple[int, ...], addition: str
+    tokenizer: Tokenizer, template: ChatTemplate, seam: Seam, previous: PromptIds, addition: str
 ) -> tuple[str, tuple[str, ...]] | None:
     """The part of the tail that the sampled ids do not already stand for, and warnings.
 

@@ -11,6 +11,7 @@ from trueroll.core import BackendInfo, Grammar, Request, RequestError, SamplingP
 from trueroll.core.call import ModelCall
 from trueroll.core.items import Json
 from trueroll.core.messages import read_messages
+from trueroll.core.token_ids import PromptIds
 
 
 class ChatTurn:
@@ -32,7 +33,7 @@ class ChatTurn:
         if call.strict_tools and call.tool_mode == "auto" and not (call.answer_format or params.grammar):
             self.warnings.append("strict_not_enforced")
 
-    def request(self, prompt_ids: tuple[int, ...], prefix_length: int, **options: Any) -> Request:
+    def request(self, prompt_ids: PromptIds, prefix_length: int, **options: Any) -> Request:
         """The first `prefix_length` ids were kept from earlier turns. `options` are fields of Request."""
         self._check_calls_can_be_read()
         if self._info.chat_only and self._call.prompt_ids is None:
@@ -60,7 +61,7 @@ class ChatTurn:
                 "tools",
             )
 
-    def _grammar(self, prompt_ids: tuple[int, ...]) -> Grammar | None:
+    def _grammar(self, prompt_ids: PromptIds) -> Grammar | None:
         call, parallel = self._call, self._call.parallel_tool_calls
         if self._forced:
             return call_grammar(self._tokenizer, self._forced, parallel, prompt_ids=prompt_ids)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self
 
 from trueroll.core.errors import ContextLengthError, RequestError
 from trueroll.core.params import SamplingParams, is_integer, refusal, token_id_tuple
+from trueroll.core.token_ids import PromptIds
 
 
 class CheckedIds(NamedTuple):
     """The first `length` of `ids` are known to be ints from 0 to `highest`."""
 
-    ids: tuple[int, ...]
+    ids: PromptIds
     length: int
     highest: int
 

@@ -41,6 +41,9 @@ class TokenIds(Sequence[int]):
         return repr(self[:])
 
 
+PromptIds = tuple[int, ...] | TokenIds
+
+
 def json_with_ids(value: Any) -> bytes:
     """JSON for a value that may hold TokenIds and NumPy arrays."""
     return orjson.dumps(value, default=_array_of, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -21,26 +21,24 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from trueroll.chat import ReasoningPolicy, Spliced, Tokenizer
 from trueroll.chat.prefix_check import PrefixCheck
 from trueroll.chat.seams import seams_of
 from trueroll.chat.splice import afresh, last_reasoning, splice
 from trueroll.core import RequestError
 from trueroll.core.params import token_id_tuple
+from trueroll.core.token_ids import PromptIds, TokenIds
 from trueroll.episodes.history import History
 from trueroll.episodes.index import Match, TurnIndex
 from trueroll.episodes.node import Lineage, Node, TemplateInputs
 from trueroll.episodes.prompt import Prompt
-from trueroll.rollouts.packing import Ids
 from trueroll.rollouts.store import NO_IDS
 
 _REQUIRED = "required_prefix_token_ids"
 
 
 class _Prefix(NamedTuple):
-    token_ids: tuple[int, ...] = ()
+    token_ids: PromptIds = ()
     reply_index: int = -1  # Of the assistant message with which the ids end.
     parent: Node | None = None  # The turn that they are remembered from. Without one, they are the client's.
     fork: str | None = None  # Why the request does not simply go on from its last reply.
@@ -62,7 +60,6 @@ class Planner:
         self._tokenizer, self._index, self._lock = tokenizer, index, lock
         self._reasoning = reasoning
         self._recognise = recognise
-        self._numbers = np.arange(tokenizer.vocab_size).astype(object)  # One int object for each id.
 
     def plan(
         self, history: History, episode: str | None, required: Any, stop: Sequence[str], peek: bool
@@ -142,13 +139,8 @@ class Planner:
         lineage = self._index.lineage(parent)
         has_same_inputs = parent.template_digest == history.template_inputs.digest
         other_inputs = None if has_same_inputs else self._index.template_inputs(parent)
-        ids = self._as_tuple(lineage.ids)
+        ids = TokenIds(lineage.ids)
         return _Prefix(ids, reply_index, parent, fork, match.warnings, match.addition, lineage, other_inputs)
-
-    def _as_tuple(self, ids: Ids) -> tuple[int, ...]:
-        """Shared int objects are quicker to make than new ones, and take a fifth of the memory."""
-        is_known = ids.max(initial=0) < len(self._numbers)  # A model may have more ids than its tokenizer.
-        return tuple((self._numbers.take(ids) if is_known else ids).tolist())
 
     def _splice(self, history: History, prefix: _Prefix, may_drop_reasoning: bool) -> Spliced:
         conversation, parent = history.conversation, prefix.parent

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trueroll.core.token_ids import PromptIds
 from trueroll.episodes.history import History
 from trueroll.episodes.node import Node
 from trueroll.rollouts.packing import Ids
@@ -16,7 +17,7 @@ class TurnRef(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Prompt:
-    token_ids: tuple[int, ...]
+    token_ids: PromptIds
     prefix_length: int  # How many leading ids were kept from earlier turns.
     fork: str | None  # As far as it is known before sampling.
     warnings: tuple[str, ...]

@@ -19,6 +19,7 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.core.items import JSON_TYPES, TOKEN_FIELDS, Json, to_flat_tools, to_items
+from trueroll.core.token_ids import TokenIds
 from trueroll.rollouts.masks import mask_from_json, mask_to_json
 
 # These fields of SamplingParams are recorded under keys of their own, or have no effect on what was drawn.
@@ -97,13 +98,13 @@ class Turn:
         `reply` and `context` are chat messages; without a `reply`, the sample's text is the reply.
         `place` takes id, parent, fork, warnings and output_start.
         """
-        drawn = sample.drawn_logprobs
+        prompt, drawn = sample.prompt_token_ids, sample.drawn_logprobs
         kept: Json = {name: getattr(_NEUTRAL, name) for name in _NOT_SETTINGS} | {
             "seed": params.seed if sample.seed is None else sample.seed,
             "logprobs_mode": sample.logprobs_mode if drawn is None else "processed_logprobs",
         }
         return cls(
-            prompt_token_ids=tuple(sample.prompt_token_ids),
+            prompt_token_ids=prompt if isinstance(prompt, TokenIds) else tuple(prompt),
             token_ids=sample.token_ids,
             logprobs=sample.logprobs if drawn is None else drawn,
             mask=sample.mask if params.has_filter(info.vocab_size) else None,
