@@ -111,11 +111,12 @@ class SglangDecoder:
 
     def _parse(self, name: str, raw: msgspec.Raw) -> Any:
         text = bytes(raw)
-        opening, known = self._lists.get(name, (b"", ()))
-        if known and text.startswith(opening):
-            value = [*known, *orjson.loads(b"[" + text[len(opening) :])]
+        earlier, known = self._lists.get(name, (b"", ()))
+        end = len(earlier) - 1  # Where its closing bracket stood.
+        if known and text[end : end + 1] == b"," and text.startswith(memoryview(earlier)[:end]):
+            value = [*known, *orjson.loads(b"[" + text[end + 1 :])]
         else:
             value = orjson.loads(text)
         if type(value) is list:
-            self._lists[name] = text[:-1] + b",", value
+            self._lists[name] = text, value
         return value
