@@ -74,7 +74,7 @@ class Span:
 
     @property
     def token_ids(self) -> list[int]:
-        return self.turn.token_ids[self.weights.start : self.weights.end]
+        return list(self.turn.token_ids[self.weights.start : self.weights.end])
 
     @property
     def recorded(self) -> NDArray[np.float64]:

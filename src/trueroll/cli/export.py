@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from trueroll.cli.options import FILES_HELP
 from trueroll.core import DataError
+from trueroll.host.resources import keep_freed_memory
 
 if TYPE_CHECKING:
     from trueroll.rollouts import Rollout
@@ -61,7 +62,8 @@ def _export_parquet(files: list[Path], out: Path, skip_without_ids: bool) -> Non
     from trueroll.rollouts.permissions import umask_like
 
     file = _named(files)
-    rollouts = read_rollouts(files)
+    keep_freed_memory()
+    rollouts = read_rollouts(files, arrays=True)
     with umask_like(files):
         written, skipped = write_parquet(rollouts if skip_without_ids else _with_ids(rollouts, file), out)
     if not written and not skipped:

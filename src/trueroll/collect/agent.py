@@ -168,7 +168,7 @@ class Agent:
         replies = [message for message in completion if message["role"] == "assistant"]
         for message, turn in zip(replies, self._turns, strict=True):
             if not message.get("tool_calls"):
-                message["content"] = self._decode(turn.token_ids)
+                message["content"] = self._decode(list(turn.token_ids))
         return Attempt(
             task=self._own_task(),
             prompt=text_of(prompt[-1]["content"]) if self._task.text_prompt else prompt,

@@ -26,6 +26,7 @@ class DeviceMemoryError(MemoryError):
 _CGROUP_MEMORY = (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss"))
 # A resource limit, and the entry of /proc/self/status that counts against it.
 _RLIMITS = ((resource.RLIMIT_AS, "VmSize:", "ulimit -v"), (resource.RLIMIT_DATA, "VmData:", "ulimit -d"))
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _M_ARENA_MAX = -8  # From glibc's malloc.h.
 _EXHAUSTED_BYTES = 2**25  # With less than this free, a thread's stack or a shared library may not fit.
 
@@ -64,6 +65,13 @@ def conserve_address_space() -> None:
     is_capped = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
     if is_capped and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_ARENA_MAX, 1)
+
+
+def keep_freed_memory() -> None:
+    """glibc gives large freed blocks back at once, so a loop over large arrays faults each page in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**24)
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
 
 
 def require_memory(needed_bytes: int, what: str) -> None:

@@ -1,7 +1,6 @@
 """The rows that `export` wrote, as rollouts again: the tokens and all that a trainer needs, without text."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +12,30 @@ from trueroll.core.items import TOKEN_FIELDS, Json
 from trueroll.core.mask import pack_row
 from trueroll.core.routing import UNROUTED
 from trueroll.rollouts.jsonfile import loads
-from trueroll.rollouts.masks import row_from_bitmap
+from trueroll.rollouts.masks import ArrayMask, row_from_bitmap
 from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.rows import check_format
 from trueroll.rollouts.turn import Turn, parse_turn
 
 
-def read_exported(path: str | Path) -> Iterator[Rollout]:
-    """Each `line` is the row's number, from 1. `row` holds the task's and the episode's own keys."""
+def read_exported(path: str | Path, *, arrays: bool = False) -> Iterator[Rollout]:
+    """Each `line` is the row's number, from 1. `row` holds the task's and the episode's own keys.
+
+    With `arrays`, each turn's ids and logprobs are memoryviews of the file's columns, which is faster.
+    """
     try:
         import pyarrow as pa
         from pyarrow.parquet import ParquetFile
     except ImportError:
         raise MissingExtraError("Reading Parquet", "parquet") from None
+    from trueroll.rollouts.columns import records_of
 
     try:
-        with ParquetFile(path) as file:
+        with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             stated = (file.schema_arrow.metadata or {}).get(b"trueroll.format", b"1")
             check_format({"format": int(stated) if stated.isdigit() else stated})
-            records = (record for batch in file.iter_batches(16) for record in batch.to_pylist())
+            batches = file.iter_batches(16, use_threads=False)
+            records = (record for batch in batches for record in records_of(batch, arrays))
             for number, record in enumerate(records, 1):
                 yield from_exported(record, number)
     except (OSError, pa.ArrowException, DataError) as error:
@@ -85,15 +89,21 @@ def _turn(record: Mapping[str, Any], place: int) -> Turn:
         ],
         "bit_exact": record["bit_exact"],
     }
-    turn = parse_turn(dict(zip(TOKEN_FIELDS, values, strict=True)), replay, {})
     routed_from = record["turns"][place - 1]["end"] - 1 if place else 0
     undecoded = entry["undecoded_experts"]
     experts = loads(undecoded) if undecoded else _routing(record["routed_experts"], routed_from, end - 1)
-    return replace(turn, mask=_mask(record, start, end), routed_experts=experts)
+    tokens = dict(zip(TOKEN_FIELDS, values, strict=True))
+    tokens |= {"sampling_mask": _mask(record, start, end), "routed_experts": experts}
+    return parse_turn(tokens, replay, {})
 
 
 def _mask(record: Mapping[str, Any], start: int, end: int) -> Mask | None:
     rows = record["sampling_mask"]
+    if isinstance(rows, ArrayMask):
+        first, last = rows.offsets[start], rows.offsets[end]
+        return (
+            ArrayMask(rows.offsets[start : end + 1] - first, rows.ids[first:last]) if first < last else None
+        )
     if all(row == [] for row in rows[start:end]):
         return None
     return Mask.from_packed(
@@ -102,7 +112,7 @@ def _mask(record: Mapping[str, Any], start: int, end: int) -> Mask | None:
     )
 
 
-def _routing(experts: list[Any] | None, start: int, end: int) -> Json | None:
+def _routing(experts: list[Any] | NDArray[np.int16] | None, start: int, end: int) -> Json | None:
     if experts is None:
         return None
     ids: NDArray[np.int16] = np.array(experts[start:end], np.int16)

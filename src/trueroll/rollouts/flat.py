@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from trueroll.core import DataError, Mask, WeightSpan
 from trueroll.core.mask import PackedRow
 from trueroll.core.routing import UNROUTED
+from trueroll.rollouts.arrays import finite_in_float32, float_array
+from trueroll.rollouts.masks import ArrayMask
 from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.turn import Turn
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -40,7 +40,7 @@ def flatten(rollout: Rollout) -> list[FlatRow]:
     """One sequence per run of contiguous turns: one for a row of ours, none for a row without token ids."""
     rollout.require_text()
     for turn in rollout.turns:
-        if not all(abs(logprob) <= _FLOAT32_MAX for logprob in turn.logprobs):
+        if not finite_in_float32(float_array(turn.logprobs)):
             raise DataError(
                 f"The rollout on line {rollout.line} has a logprob that is not finite. Remove it."
             )
@@ -49,17 +49,15 @@ def flatten(rollout: Rollout) -> list[FlatRow]:
 
 
 def _flat(turns: Sequence[Turn], reward: float | None) -> FlatRow:
-    token_ids = np.array([*turns[-1].prompt_token_ids, *turns[-1].token_ids], np.int64)
+    last = turns[-1]
+    token_ids = np.concatenate([np.asarray(ids, np.int64) for ids in (last.prompt_token_ids, last.token_ids)])
     loss_mask = np.zeros(len(token_ids), np.bool_)
     logprobs = np.zeros(len(token_ids), np.float32)
-    mask_rows: list[PackedRow] = [b""] * len(token_ids)
     spans = []
     for turn in turns:
-        start = len(turn.prompt_token_ids)
-        sampled = slice(start, start + len(turn.token_ids))
+        sampled = _sampled(turn)
+        start = sampled.start
         loss_mask[sampled], logprobs[sampled] = True, turn.logprobs
-        if turn.mask is not None:
-            mask_rows[sampled] = turn.mask.packed_rows
         spans += [
             span._replace(start=start + span.start, end=start + span.end) for span in turn.weight_versions
         ]
@@ -67,12 +65,32 @@ def _flat(turns: Sequence[Turn], reward: float | None) -> FlatRow:
         token_ids=token_ids,
         loss_mask=loss_mask,
         logprobs=logprobs,
-        mask=Mask.from_packed(mask_rows),
+        mask=_mask(turns, len(token_ids)),
         weight_versions=spans,
         reward=reward,
         turns=turns,
         routed_experts=_routed_experts(turns, len(token_ids)),
     )
+
+
+def _sampled(turn: Turn) -> slice:
+    return slice(len(turn.prompt_token_ids), len(turn.prompt_token_ids) + len(turn.token_ids))
+
+
+def _mask(turns: Sequence[Turn], length: int) -> Mask:
+    masks = [(_sampled(turn), turn.mask) for turn in turns if turn.mask is not None]
+    if not masks:
+        return ArrayMask(np.zeros(length + 1, np.int64), np.empty(0, np.int32))
+    if all(isinstance(mask, ArrayMask) for _, mask in masks):
+        offsets = np.zeros(length + 1, np.int64)
+        for sampled, mask in masks:
+            offsets[1:][sampled] = np.diff(mask.offsets)
+        ids = np.concatenate([mask.ids for _, mask in masks])
+        return ArrayMask(offsets.cumsum(), ids)
+    rows: list[PackedRow] = [b""] * length  # Wide rows stay compressed.
+    for sampled, mask in masks:
+        rows[sampled] = mask.packed_rows
+    return Mask.from_packed(rows)
 
 
 def _routed_experts(turns: Sequence[Turn], length: int) -> NDArray[np.int16] | None:

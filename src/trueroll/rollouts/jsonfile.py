@@ -47,8 +47,11 @@ def loads(text: str | bytes) -> Any:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """Lines keep their ends. Bytes that cannot be decoded come as surrogates, which `undecoded` finds."""
+def open_text(path: Path, encoding: str | None = None, newline: str | None = "") -> Iterator[TextIO]:
+    """Bytes that cannot be decoded come as surrogates, which `undecoded` finds.
+
+    Lines keep their ends. With `newline=None` each ends in a plain newline, and long lines are read faster.
+    """
     try:
         with (
             path.open("rb") as named,
@@ -56,7 +59,9 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
             xopen(nameless, "rb", threads=0) as unpacked,
         ):
             stream = io.BufferedReader(_Checked(unpacked), 2**16)
-            yield io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape", newline="")
+            file = io.TextIOWrapper(stream, encoding or "utf-8-sig", "surrogateescape", newline)
+            file._CHUNK_SIZE = 2**16  # type: ignore[attr-defined]  # Else it reads 8 kB at a time.
+            yield file
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"Cannot read {path}: {reason}. Check the path and the file.") from None

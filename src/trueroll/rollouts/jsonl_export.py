@@ -9,8 +9,8 @@ from pathlib import Path
 from trueroll.core import DataError
 from trueroll.rollouts.database import is_database
 from trueroll.rollouts.jsonfile import dumps
-from trueroll.rollouts.reading import read_rollouts
-from trueroll.rollouts.records import store_rows
+from trueroll.rollouts.reading import checked_rollouts
+from trueroll.rollouts.records import store_rows, stored_rows
 from trueroll.rollouts.rowfile import store_beside
 from trueroll.rollouts.spool import row_pieces
 from trueroll.rollouts.writer import writing
@@ -42,5 +42,6 @@ def _lines(file: Path, skip_without_ids: bool) -> Iterator[Iterator[bytes]]:
     """Each line in pieces. A store's rows are never whole in memory."""
     if is_database(file):
         return (row_pieces(row, for_file=True) for row in store_rows(file, _log.warning))
-    rollouts = read_rollouts(file, parse=json.loads)  # It keeps integers of any size.
+    rows = stored_rows(file, _log.warning, parse=json.loads)  # This parser keeps integers of any size.
+    rollouts = checked_rollouts(rows)
     return (iter([dumps(rollout.row)]) for rollout in rollouts if rollout.turns or not skip_without_ids)

@@ -3,7 +3,9 @@
 import base64
 import zlib
 from collections import Counter
-from itertools import chain
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,51 @@ from numpy.typing import NDArray
 
 from trueroll.core import DataError, Mask
 from trueroll.core.mask import MAX_BITMAP_BYTES, WIDE, Bitmap, PackedRow, row_width, unpack_row
+from trueroll.rollouts.arrays import id_array
 
 _MAX_IDS = 2**36  # In one turn's masks together: 262,144 full masks of a vocabulary as large.
+
+
+class ArrayMask(Mask):
+    """A mask with no wide row, which stays in its two arrays until something asks for its packed rows."""
+
+    def __init__(self, offsets: NDArray[np.int64], ids: NDArray[np.int32]) -> None:
+        self.offsets, self.ids, self.logprobs = offsets, ids, None
+
+    @cached_property
+    def packed_rows(self) -> tuple[PackedRow, ...]:  # type: ignore[override]
+        ids = self.ids.tobytes()
+        self.packed_rows = tuple(ids[start:end] for start, end in pairwise((4 * self.offsets).tolist()))
+        vars(self).pop("ids", None)  # They would be held twice. Mask builds them again if they are read.
+        return self.packed_rows
+
+    @property
+    def id_count(self) -> int:
+        return int(self.offsets[-1])
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def occurrences(self, token_ids: Sequence[int]) -> NDArray[np.int64]:
+        hits = np.flatnonzero(self.ids == np.repeat(np.asarray(token_ids), np.diff(self.offsets)))
+        return np.diff(np.searchsorted(hits, self.offsets))
+
+
+def mask_from_arrays(offsets: NDArray[np.int64], ids: NDArray[np.int32]) -> Mask:
+    """`offsets` start at 0, and end at `len(ids)`."""
+    is_wide = np.diff(offsets).max(initial=0) > WIDE
+    return Mask(offsets, ids) if is_wide else ArrayMask(offsets, ids)
+
+
+def sorted_mask(offsets: NDArray[np.int64], ids: NDArray[np.int32]) -> Mask:
+    """With each row ascending. Other servers list a set by probability."""
+    descends = np.zeros(len(ids) + 1, np.bool_)
+    descends[1:-1] = ids[1:] < ids[:-1]
+    descends[offsets] = False  # A new row may start with any id.
+    if descends.any():
+        keys = np.repeat(np.arange(len(offsets) - 1) << 32, np.diff(offsets)) + ids
+        ids = np.sort(keys).astype(np.int32)
+    return mask_from_arrays(offsets, ids)
 
 
 def mask_to_json(mask: Mask | None) -> list[list[int]] | dict[str, Any] | None:
@@ -31,8 +76,8 @@ def _set_to_json(row: PackedRow) -> str | list[int]:
 
 
 def mask_from_json(value: object) -> Mask | None:
-    if value is None:
-        return None
+    if value is None or isinstance(value, Mask):
+        return value
     if not isinstance(value, dict):
         return _from_lists(value)
     sets, rows = value.get("sets"), value.get("rows")
@@ -78,12 +123,6 @@ def _inflate(data: bytes) -> NDArray[np.uint8]:
 def _from_lists(rows: Any) -> Mask:
     if not isinstance(rows, list) or not set(map(type, rows)) <= {list}:
         raise DataError("sampling_mask is not one list of token ids per token")
-    flat = list(chain.from_iterable(rows))
-    if not set(map(type, flat)) <= {int} or min(flat, default=0) < 0 or max(flat, default=0) >= 2**31:
+    if (ids := id_array(list(chain.from_iterable(rows)))) is None:
         raise DataError("sampling_mask holds something other than token ids")
-    ids = np.array(flat, np.int32)
-    widths = np.fromiter(map(len, rows), np.int64, len(rows))
-    keys = np.repeat(np.arange(len(rows)) << 32, widths) + ids
-    if (np.diff(keys) < 0).any():  # Other servers list a set by probability.
-        ids = ids[np.argsort(keys)]
-    return Mask(np.concatenate([[0], np.cumsum(widths)]), ids)
+    return sorted_mask(np.cumsum([0, *map(len, rows)], dtype=np.int64), ids)

@@ -2,16 +2,18 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trueroll.core import DataError, MissingExtraError
+from trueroll.core import DataError, Mask, MissingExtraError
 from trueroll.core.items import Json
-from trueroll.core.mask import Bitmap, unpack_row
+from trueroll.core.mask import Bitmap
 from trueroll.rollouts.flat import FlatRow, flatten
 from trueroll.rollouts.jsonfile import dumps
+from trueroll.rollouts.masks import ArrayMask
 from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.rows import FORMAT
 from trueroll.rollouts.turn import Turn, replay_entry
@@ -24,7 +26,8 @@ except ImportError:
     raise MissingExtraError("Writing Parquet", "parquet") from None
 
 _log = logging.getLogger("trueroll")
-_GROUP_VALUES = 2**21  # A row group is written once it holds this many ids, so memory stays flat.
+_GROUP_BYTES = 2**23  # A row group is written once it is this large, so memory stays flat.
+_ROW_BYTES = 1024  # Allowed for the small values of a row, and again for those of each turn.
 _SPAN = {"version": pa.string(), "start": pa.int32(), "end": pa.int32(), "fingerprint": pa.string()}
 _TURN = {
     "start": pa.int32(),
@@ -67,30 +70,36 @@ _SCHEMA = pa.schema(
     },
     metadata={"trueroll.format": str(FORMAT)},
 )
+# A record holds each of these as an Arrow array with an entry for each token, or as None.
+_TOKEN_COLUMNS = ("input_ids", "loss_mask", "logprobs", "sampling_mask", "routed_experts")
+_WRITER_OPTIONS = {
+    "compression": "zstd",
+    # For ids and logprobs, a dictionary and statistics would take most of the time that writing takes.
+    "use_dictionary": ["routed_experts" + ".list.element" * 3],
+    "write_statistics": [column.name for column in _SCHEMA if not pa.types.is_nested(column.type)],
+}
 
 
 def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
     """Counts the rows written and the rollouts without token ids. `path` appears only when it is whole."""
     written = skipped = undecoded = 0
 
-    def records() -> Iterator[tuple[Json, int]]:
+    def records() -> Iterator[Json]:
         nonlocal written, skipped, undecoded
         for rollout in rollouts:
             flats = flatten(rollout)
             written, skipped = written + len(flats), skipped + (not flats)
             for part, flat in enumerate(flats):
                 undecoded += flat.lost_routing
-                experts = 0 if flat.routed_experts is None else flat.routed_experts.size
-                record: Json = {**_record(rollout, flat), "part": part}
-                yield record, len(flat.token_ids) + (flat.mask.nbytes + len(record["extra"])) // 4 + experts
+                yield {**_record(rollout, flat), "part": part}
 
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with ParquetWriter(partial, _SCHEMA, compression="zstd") as writer:
+            with ParquetWriter(partial, _SCHEMA, **_WRITER_OPTIONS) as writer:
                 for group in _groups(records()):
-                    writer.write_table(pa.Table.from_pylist(group, _SCHEMA))
+                    writer.write_table(_table(group))
             if written:
                 partial.replace(path)
         except (pa.ArrowInvalid, OverflowError, UnicodeError) as error:
@@ -106,27 +115,80 @@ def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
     return written, skipped
 
 
-def _groups(records: Iterable[tuple[Json, int]]) -> Iterator[list[Json]]:
+def _groups(records: Iterable[Json]) -> Iterator[list[Json]]:
     group, size = [], 0
-    for record, values in records:
+    for record in records:
         group.append(record)
-        if (size := size + values + 256) >= _GROUP_VALUES:
+        if (size := size + _size(record)) >= _GROUP_BYTES:
             yield group
             group, size = [], 0
     if group:
         yield group
 
 
-def _record(rollout: Rollout, flat: FlatRow) -> Json:
-    rows = flat.mask.packed_rows
-    wide = [row.compressed if isinstance(row, Bitmap) else None for row in rows]
+def _size(record: Json) -> int:
+    arrays = sum(record[name].get_total_buffer_size() for name in _TOKEN_COLUMNS if record[name] is not None)
+    texts = [record["extra"], *(turn["undecoded_experts"] for turn in record["turns"])]
+    bitmaps = record["wide_masks"] or []
+    small = _ROW_BYTES * (1 + len(record["turns"])) + 8 * len(bitmaps)
+    return arrays + small + sum(len(value) for value in (*texts, *bitmaps) if value)
+
+
+def _table(records: Sequence[Json]) -> pa.Table:
+    columns = []
+    for column in _SCHEMA:
+        values = [record[column.name] for record in records]
+        build = _join_arrays if column.name in _TOKEN_COLUMNS else pa.array
+        columns.append(build(values, column.type))
+    return pa.Table.from_arrays(columns, schema=_SCHEMA)
+
+
+def _join_arrays(arrays: Sequence[pa.Array | None], list_type: pa.ListType) -> pa.Array:
+    """A column with one list for each array."""
+    present = [array for array in arrays if array is not None]
+    if not present:
+        return pa.nulls(len(arrays), list_type)
+    offsets = np.cumsum([0, *(0 if array is None else len(array) for array in arrays)])
+    return _lists(offsets, pa.concat_arrays(present), [array is None for array in arrays])
+
+
+def _lists(offsets: NDArray[np.int64], values: pa.Array, nulls: Sequence[bool] = ()) -> pa.Array:
+    null_mask = pa.array(nulls, pa.bool_()) if any(nulls) else None
+    return pa.ListArray.from_arrays(_int32(offsets), values, mask=null_mask)
+
+
+def _int32(values: NDArray[np.int64]) -> pa.Array:
+    narrowed = values.astype(np.int32)  # Arrow's own cast is slower.
+    if not (narrowed == values).all():
+        raise OverflowError("a token id, or a row's count of ids, is 2**31 or more")
+    return pa.array(narrowed)
+
+
+def _mask_columns(mask: Mask) -> Json:
+    if isinstance(mask, ArrayMask):
+        return {"sampling_mask": _lists(mask.offsets, pa.array(mask.ids)), "wide_masks": None}
+    bitmaps = [row.compressed if isinstance(row, Bitmap) else None for row in mask.packed_rows]
+    listed = Mask.from_packed(b"" if isinstance(row, Bitmap) else row for row in mask.packed_rows)
+    # Null for a wide set, so that code which ignores `wide_masks` fails and does not read "no mask".
+    is_wide = [bitmap is not None for bitmap in bitmaps]
     return {
-        "input_ids": flat.token_ids,
-        "loss_mask": flat.loss_mask.astype(np.int8),
-        "logprobs": flat.logprobs,
-        # Null for a wide set, so that code which ignores `wide_masks` fails and does not read "no mask".
-        "sampling_mask": [None if isinstance(row, Bitmap) else unpack_row(row).tolist() for row in rows],
-        "wide_masks": wide if any(wide) else None,
+        "sampling_mask": _lists(listed.offsets, pa.array(listed.ids), is_wide),
+        "wide_masks": bitmaps if any(is_wide) else None,
+    }
+
+
+def _experts(ids: NDArray[np.int16]) -> pa.Array:
+    tokens, layers, k = ids.shape
+    per_layer = _lists(np.arange(tokens * layers + 1) * k, pa.array(ids.ravel()))
+    return _lists(np.arange(tokens + 1) * layers, per_layer)
+
+
+def _record(rollout: Rollout, flat: FlatRow) -> Json:
+    return {
+        "input_ids": _int32(flat.token_ids),
+        "loss_mask": pa.array(flat.loss_mask.view(np.int8)),
+        "logprobs": pa.array(flat.logprobs),
+        **_mask_columns(flat.mask),
         "weight_versions": [span._asdict() for span in flat.weight_versions],
         "reward": flat.reward,
         "turns": [_turn(turn, flat.lost_routing) for turn in flat.turns],
@@ -138,7 +200,7 @@ def _record(rollout: Rollout, flat: FlatRow) -> Json:
         "interrupted": rollout.interrupted,
         "truncated": rollout.truncated,
         "bit_exact": all(turn.bit_exact for turn in flat.turns),
-        "routed_experts": None if flat.routed_experts is None else flat.routed_experts.tolist(),
+        "routed_experts": None if flat.routed_experts is None else _experts(flat.routed_experts),
         "group": rollout.group,
         "extra": _json_text(rollout.extra),
     }

@@ -3,15 +3,16 @@
 import logging
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of
+from trueroll.rollouts.array_rows import loads_with_arrays
 from trueroll.rollouts.jsonfile import Broken, loads
-from trueroll.rollouts.records import Paths, stored_rows
+from trueroll.rollouts.records import Paths, StoredRow, stored_rows
 from trueroll.rollouts.rows import NewerFormatError, check_format
 from trueroll.rollouts.score import FORMAT_KEYS
 from trueroll.rollouts.turn import Turn, parse_turn, typed
@@ -182,7 +183,7 @@ def read_rollouts(
     on_error: Callable[[int, str], None] | None = None,
     on_note: Callable[[str], None] = _log.warning,
     on_cut_short: Callable[[str], None] | None = None,
-    parse: Callable[[str], Any] = loads,
+    arrays: bool = False,
 ) -> Iterator[Rollout]:
     """The rollouts of a JSONL file or a store, one in memory at a time, with any episodes that are open.
 
@@ -192,8 +193,17 @@ def read_rollouts(
     A bad row raises DataError, or goes to `on_error(line, reason)` and is skipped. What a kill leaves (a torn
     last line, open episodes) is no error: `on_note` is told. If no store holds the torn row, so that it is
     lost, `on_cut_short` is told instead. A newer format is always refused.
+
+    With `arrays`, ids and logprobs may be memoryviews, in `row` too, which is then not JSON. That is faster.
     """
-    for file, line_in_file, line, row, late_score in stored_rows(path, on_note, on_cut_short, parse):
+    parse = loads_with_arrays if arrays else loads
+    return checked_rollouts(stored_rows(path, on_note, on_cut_short, parse), on_error)
+
+
+def checked_rollouts(
+    rows: Iterable[StoredRow], on_error: Callable[[int, str], None] | None = None
+) -> Iterator[Rollout]:
+    for file, line_in_file, line, row, late_score in rows:
         try:
             if isinstance(row, Broken):
                 raise DataError(row.reason)

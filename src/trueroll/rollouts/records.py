@@ -111,7 +111,7 @@ def _file_rows(
         store = _store_of(path, files)
         # The late scores are read first, since a server that stops moves them into a new file.
         late = LateScores(OpenFolder(path).late_scores() | (late_scores(store) if store else {}))
-        file = files.enter_context(open_text(path))
+        file = files.enter_context(open_text(path, newline=None))
         if file.buffer.peek(4).startswith(b"PAR1"):  # type: ignore[attr-defined]
             raise DataError(f"{path} is Parquet. Give the JSONL file of rollouts that it was exported from.")
         # The size is read before the episodes. One that ends from here on lies past it, and is read once.

@@ -1,11 +1,11 @@
 """One model call, and its two JSON halves: token fields for the output item, and the entry for a replay."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, WrapValidator
 
 from trueroll.core import (
     BackendInfo,
@@ -20,6 +20,7 @@ from trueroll.core import (
 )
 from trueroll.core.items import JSON_TYPES, TOKEN_FIELDS, Json, to_flat_tools, to_items
 from trueroll.core.token_ids import TokenIds
+from trueroll.rollouts.arrays import id_array
 from trueroll.rollouts.masks import mask_from_json, mask_to_json
 
 # These fields of SamplingParams are recorded under keys of their own, or have no effect on what was drawn.
@@ -39,9 +40,10 @@ _NOT_SETTINGS = (
 class Turn:
     """What a file does not say is None: a row that NeMo Gym wrote has the tokens and the items only."""
 
+    # A tuple and two lists, or memoryviews of arrays, as where a reader was given `arrays=True`.
     prompt_token_ids: Sequence[int]
-    token_ids: list[int]
-    logprobs: list[float]
+    token_ids: Sequence[int]
+    logprobs: Sequence[float]
     mask: Mask | None = None
     routed_experts: Any = None  # In the upstream's own encoding. `routing` decodes it.
     routing_shape: tuple[int, int] | None = None  # As in Sample.
@@ -151,8 +153,16 @@ class Turn:
 
     def extends(self, earlier: "Turn") -> bool:
         """Whether this prompt begins with the earlier turn's prompt and output."""
-        prefix = (*earlier.prompt_token_ids, *earlier.token_ids)
-        return tuple(self.prompt_token_ids[: len(prefix)]) == prefix
+        start = len(earlier.prompt_token_ids)
+        end = start + len(earlier.token_ids)
+        prompt = self.prompt_token_ids
+        return _same(prompt[:start], earlier.prompt_token_ids) and _same(prompt[start:end], earlier.token_ids)
+
+
+def _same(ids: Sequence[int], others: Sequence[int]) -> bool:
+    if isinstance(ids, memoryview) and isinstance(others, memoryview):
+        return ids.tobytes() == others.tobytes() if ids.format == others.format else ids == others
+    return tuple(ids) == tuple(others)
 
 
 _NEUTRAL = SamplingParams()
@@ -217,13 +227,25 @@ class _Stored(BaseModel):
         raise DataError(f"{place} is {first['input']!r:.60} ({first['msg']})")
 
 
-_TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(strict=False, fail_fast=True)]
+def _token_ids(values: Any, check_each: Callable[[Any], list[int]]) -> Sequence[int]:
+    """Ids are checked as an array. Only if that fails are they checked one by one, to name the fault."""
+    if not isinstance(values, list | memoryview) or id_array(values) is None:
+        return check_each(values)
+    return values[:]
+
+
+def _logprobs(values: Any, check_each: Callable[[Any], list[float]]) -> Sequence[float]:
+    return values if isinstance(values, memoryview) and values.format in ("f", "d") else check_each(values)
+
+
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_TokenIds = Annotated[list[_TokenId], Field(strict=False, fail_fast=True), WrapValidator(_token_ids)]
 
 
 class _TokenFields(_Stored):
     prompt_token_ids: _TokenIds
     generation_token_ids: _TokenIds
-    generation_log_probs: list[float] = Field(fail_fast=True)
+    generation_log_probs: Annotated[list[float], Field(fail_fast=True), WrapValidator(_logprobs)]
 
 
 class _Span(_Stored):
@@ -267,8 +289,9 @@ def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
     spans = tuple(WeightSpan(**dict(span)) for span in fields.pop("weight_versions"))
     if any(span.end < span.start for span in spans):
         raise DataError("a span of weights ends before it starts")
+    prompt: Sequence[int] = sampled.prompt_token_ids
     return Turn(
-        prompt_token_ids=tuple(sampled.prompt_token_ids),
+        prompt_token_ids=prompt if isinstance(prompt, memoryview) else tuple(prompt),
         token_ids=sampled.generation_token_ids,
         logprobs=sampled.generation_log_probs,
         mask=mask_from_json(tokens.get("sampling_mask")),

@@ -1,5 +1,6 @@
 """Rollouts as padded or packed tensors."""
 
+import logging
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -21,6 +22,8 @@ from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.train.advantages import group_advantages
 from trueroll.train.edits import EditIndex, PlacedTurn
 from trueroll.train.turns import check_mask_recorded, replayable, turn_of
+
+_log = logging.getLogger("trueroll")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -71,6 +74,7 @@ class RolloutBatch:
         params: SamplingParams | None = None,
         eos_token_ids: Collection[int] | None = None,
         strict: bool = True,
+        skip_without_ids: bool = False,
     ) -> Self:
         """From `read_rollouts`, or from rows as they are stored or exported.
 
@@ -78,6 +82,9 @@ class RolloutBatch:
         where there is no mask. Without `strict`, logits processors and unrecorded masks are left out of the
         replay instead of being refused, and so is routing that cannot be read. Turns of different adapters
         may then share the batch, and an ExactPolicy of any dtype may score it.
+
+        A rollout whose replies have no token ids is refused, unless `skip_without_ids`. One in which the
+        model never replied is left out. A warning counts both.
         """
         if padding_side not in ("left", "right"):
             raise refusal("padding_side", padding_side, "left or right")
@@ -90,15 +97,23 @@ class RolloutBatch:
         episodes, groups = EpisodeNumbers(), dict[str, int]()
         episode_ids: list[int] = []
         group_ids: list[int] = []
+        left_out: list[int] = []
         for place, given in enumerate(rollouts):
             try:
                 rollout = _as_rollout(given)
             except DataError as error:
                 raise DataError(f"Rollout {place} cannot be read: {error}. Leave it out.") from None
+            line = f" (line {rollout.line})" if rollout.line else ""
+            if not rollout.turns:
+                if rollout.has_reply and not skip_without_ids:
+                    raise DataError(
+                        f"The replies of rollout {place}{line} have no token ids. NeMo Gym records them with "
+                        "return_token_id_information: true. Pass skip_without_ids=True to leave it out."
+                    )
+                left_out.append(place)
             try:
                 turns = [replayable(t, params, eos_token_ids is not None, strict) for t in rollout.turns]
             except DataError as error:
-                line = f" (line {rollout.line})" if rollout.line else ""
                 raise DataError(f"A turn of rollout {place}{line} {error}.") from None
             flats = flatten(replace(rollout, turns=turns))
             group = -1 if rollout.group is None else groups.setdefault(rollout.group, len(groups))
@@ -108,6 +123,13 @@ class RolloutBatch:
             group_ids += [group] * len(flats)
         if not rows:
             raise DataError("No rollout has token ids, so there is nothing to train on. Give at least one.")
+        if left_out:
+            _log.warning(
+                "The batch leaves out %d rollouts that have no token ids, first rollout %d. Their rewards "
+                "do not count in advantages().",
+                len(left_out),
+                left_out[0],
+            )
         lora_names = tuple(dict.fromkeys(turn.lora_name for row in rows for turn in row.turns))
         if strict and len(lora_names) > 1:
             first, second = ("the base model" if name is None else repr(name) for name in lora_names[:2])
@@ -124,10 +146,9 @@ class RolloutBatch:
         columns, placed = _lay_out(rows, starts, size, pad_token_id, lora_names)
         experts = _lay_out_experts(rows, starts, size, strict)
         dtypes = frozenset(turn.dtype for row in rows for turn in row.turns if turn.dtype and strict)
-        widths = columns.pop("widths")
         return cls(
             **{name: column.view(-1, width) for name, column in columns.items()},
-            mask_offsets=torch.cat([widths.new_zeros(1), widths.cumsum(0)]),
+            mask_offsets=_mask_offsets(rows, starts, size),
             mask_ids=torch.from_numpy(np.concatenate([row.mask.ids for row in rows])),
             lengths=torch.tensor(lengths),
             routed_experts=None if experts is None else experts.unflatten(0, (-1, width)),
@@ -148,7 +169,7 @@ class RolloutBatch:
     @classmethod
     def from_parquet(cls, path: str | Path, **options: Any) -> Self:
         """All that `trueroll export` wrote. `options` are those of `from_rollouts`."""
-        return cls.from_rollouts(read_exported(path), **options)
+        return cls.from_rollouts(read_exported(path, arrays=True), **options)
 
     @classmethod
     def from_samples(
@@ -259,6 +280,18 @@ def _rewards(rows: Sequence[FlatRow]) -> Tensor:
     return rewards if overflows.any() else rewards.float()
 
 
+def _mask_offsets(rows: Sequence[FlatRow], starts: Sequence[int], size: int) -> Tensor:
+    offsets = np.zeros(size + 1, np.int64)
+    ids_before = 0
+    for row, start, next_start in zip(rows, starts, [*starts[1:], size], strict=True):
+        end = start + len(row.token_ids)
+        if ids_before or row.mask.id_count:
+            offsets[start : end + 1] = ids_before + row.mask.offsets
+            ids_before = int(offsets[end])
+            offsets[end : next_start + 1] = ids_before  # Padding has no masks.
+    return torch.from_numpy(offsets)
+
+
 def _lay_out_experts(
     rows: Sequence[FlatRow], starts: Sequence[int], size: int, strict: bool
 ) -> Tensor | None:
@@ -292,14 +325,14 @@ def _lay_out(
         "input_ids": np.full(size, pad_token_id, np.int64),
         "attention_mask": np.zeros(size, np.bool_),
         "position_ids": np.zeros(size, np.int64),
-        "sequence_ids": np.arange(size) * len(rows) // size,  # Padding belongs to its row.
+        # Padding belongs to its row. In a packed batch, the loop below sets every entry.
+        "sequence_ids": np.arange(len(rows)).repeat(math.ceil(size / len(rows)))[:size],
         "loss_mask": np.zeros(size, np.bool_),
         "logprobs": np.zeros(size, np.float32),
         "temperatures": np.ones(size, np.float32),
         "stale_kv": np.zeros(size, np.bool_),
         "lora_ids": np.full(size, -1, np.int64),
         "turn_rewards": np.full(size, np.nan, np.float64),
-        "widths": np.zeros(size, np.int64),
     }
     placed = []
     for number, (row, start) in enumerate(zip(rows, starts, strict=True)):
@@ -310,7 +343,6 @@ def _lay_out(
             "sequence_ids": number,
             "loss_mask": row.loss_mask,
             "logprobs": row.logprobs,
-            "widths": np.diff(row.mask.offsets),
         }
         for name, value in values.items():
             columns[name][start : start + len(row.token_ids)] = value

@@ -1,16 +1,19 @@
 """Which distribution a turn's logprobs belong to, and whether the record holds enough to rebuild it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trueroll.core import DataError, Mask, Sample, SamplingParams
+from trueroll.core import DataError, Sample, SamplingParams
 from trueroll.core.params import refusal
 from trueroll.rollouts import Turn
+from trueroll.rollouts.arrays import finite_in_float32, float_array, id_array
+from trueroll.rollouts.masks import ArrayMask
 
 _NO_FILTER = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _MOST_MASK_IDS = 2**30  # In one turn. A batch holds them unpacked, at four bytes each.
-_LARGEST_ID = 2**31 - 1
 _LENIENT = "or pass strict=False and correct the gap with importance_weights"
 
 
@@ -34,9 +37,10 @@ def turn_of(sample: Sample, params: SamplingParams) -> Turn:
 
 
 def replayable(turn: Turn, default: SamplingParams | None, knows_eos: bool, strict: bool) -> Turn:
-    """The turn with only those settings and masks that shaped its logprobs. Errors are clauses."""
+    """The turn with only those settings and masks that shaped its logprobs, as arrays. Errors are clauses."""
     if (params := turn.params or default) is None:
         raise DataError("does not say how it was sampled. Pass params=SamplingParams(...) as it was")
+    prompt_ids, token_ids = _ids(turn.prompt_token_ids), _ids(turn.token_ids)
     mode, mask = params.logprobs_mode or "processed_logprobs", turn.mask
     if mode.endswith("_logits"):
         raise DataError(f"holds {mode}, which are not logprobs. Sample with processed_logprobs")
@@ -45,7 +49,7 @@ def replayable(turn: Turn, default: SamplingParams | None, knows_eos: bool, stri
     elif mode == "unfiltered_logprobs":
         params, mask = replace(params, temperature=params.temperature or 1, **_NO_FILTER), None  # type: ignore[arg-type]
     elif params.greedy and mask is None:
-        mask = Mask.from_rows([[token] for token in turn.token_ids])
+        mask = ArrayMask(np.arange(len(token_ids) + 1), token_ids)
     if strict and (params.extra_args or (turn.logits_processors and mode != "raw_logprobs")):
         raise DataError(
             f"was sampled with logits processors, which cannot be replayed. Sample without them, {_LENIENT}"
@@ -57,7 +61,14 @@ def replayable(turn: Turn, default: SamplingParams | None, knows_eos: bool, stri
         )
     if mask is None and not strict:
         params = replace(params, allowed_token_ids=None, grammar=None, **_NO_FILTER)  # type: ignore[arg-type]
-    turn = replace(turn, params=params, mask=mask)
+    turn = replace(
+        turn,
+        prompt_token_ids=prompt_ids.data,
+        token_ids=token_ids.data,
+        logprobs=float_array(turn.logprobs).data,
+        params=params,
+        mask=mask,
+    )
     _check_tokens(turn)
     return turn
 
@@ -71,14 +82,19 @@ def check_mask_recorded(params: SamplingParams, vocab_size: int) -> None:
         )
 
 
+def _ids(token_ids: Sequence[int]) -> NDArray[np.int32]:
+    if (ids := id_array(token_ids)) is None:
+        wrong = next(token for token in token_ids if id_array([token]) is None)
+        raise DataError(f"holds the token id {wrong!r:.40}, which no vocabulary has. Leave it out")
+    return ids
+
+
 def _check_tokens(turn: Turn) -> None:
     if not len(turn.prompt_token_ids):
         raise DataError("has an empty prompt, so nothing predicts its first token. Leave it out")
-    if (largest := max([*turn.prompt_token_ids, *turn.token_ids])) > _LARGEST_ID:
-        raise DataError(f"holds the token id {largest}, which no vocabulary has. Leave it out")
     if turn.output_start is not None and not 1 <= turn.output_start <= len(turn.prompt_token_ids):
         raise DataError(f"has output_start {turn.output_start}, outside its prompt. Leave it out")
-    if not (np.abs(turn.logprobs) <= np.finfo(np.float32).max).all():
+    if not finite_in_float32(float_array(turn.logprobs)):
         raise DataError("has a logprob that is NaN or infinite. Leave it out")
     if turn.mask is not None:
         if turn.mask.id_count > _MOST_MASK_IDS:

@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from tests.support.random_rows import random_rows
 from tests.support.rows import gym_row
 from trueroll.core import DataError, Mask, Routing, SamplingParams
-from trueroll.rollouts import Rollout, Turn, episode_rows, read_exported, read_rollouts
+from trueroll.rollouts import Rollout, RolloutWriter, Turn, episode_rows, read_exported, read_rollouts
 from trueroll.rollouts.parquet import write_parquet
 from trueroll.train import RolloutBatch
 
@@ -125,3 +126,31 @@ def test_an_export_of_the_first_release_reads_and_other_files_are_refused(tmp_pa
     for path, cause in ((other, "'turns' is missing"), (STORED / "format-1.jsonl", "Cannot read")):
         with pytest.raises(DataError, match=cause):
             RolloutBatch.from_parquet(path)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_lists_and_arrays_give_the_same_batch(tmp_path, seed):
+    rows, path, out = random_rows(seed), tmp_path / "r.jsonl", tmp_path / "r.parquet"
+    with RolloutWriter(path) as writer:
+        writer.append(rows)
+    write_parquet(read_rollouts(path, arrays=True), out)
+    options = {"params": SamplingParams(), "packed": bool(seed % 2)}
+    exported = RolloutBatch.from_parquet(out, **options)
+    assert_same(RolloutBatch.from_rollouts(pq.read_table(out).to_pylist(), **options), exported)
+    from_lists = RolloutBatch.from_rollouts(rows, **options)
+    from_arrays = RolloutBatch.from_rollouts(read_rollouts(path, arrays=True), **options)
+    for name in ("input_ids", "loss_mask", "logprobs", "mask_offsets", "mask_ids", "temperatures"):
+        assert getattr(from_lists, name).equal(getattr(from_arrays, name)), name
+        assert getattr(from_lists, name).equal(getattr(exported, name)), name
+
+
+def test_no_rollout_is_left_out_of_a_batch_in_silence(caplog):
+    whole, without_ids = gym_row(([1], [2], [-1.0])), gym_row()
+    never_replied = gym_row() | {"response": {"output": []}}
+    with pytest.raises(DataError, match=r"rollout 1 have no token ids.*skip_without_ids"):
+        RolloutBatch.from_rollouts([whole, without_ids], params=SamplingParams())
+    batch = RolloutBatch.from_rollouts([never_replied, whole], params=SamplingParams())
+    assert (batch.origins.tolist(), "leaves out 1 rollouts" in caplog.text) == ([1], True)
+    rows = [whole, without_ids, never_replied]
+    batch = RolloutBatch.from_rollouts(rows, params=SamplingParams(), skip_without_ids=True)
+    assert (batch.origins.tolist(), "leaves out 2 rollouts" in caplog.text) == ([0], True)
