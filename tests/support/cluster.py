@@ -5,9 +5,11 @@ control plane never sees, and `Cluster` checks the five rules against that.
 """
 
 import random
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from trueroll.control import operations as op
+from trueroll.control import snapshots
 from trueroll.control.commands import Look, Outcome, Score, Send, Stamp, Vacate, Verdict
 from trueroll.control.labels import Labels
 from trueroll.control.pool import PoolMachine
@@ -156,9 +158,40 @@ class Cluster:
         """The outcomes, or None if the operation is refused outright."""
         self.trace.append(operation)
         try:
+            if self.random.random() < self.fault_rate:
+                return self._die_in(operation)
             return self.drive(self.machine.perform(operation))
         except RequestError:
             return None
+
+    def _die_in(self, operation):
+        """The gateway that leads the operation dies, and a peer takes over with what it was last told."""
+        machine = self.machine
+
+        def announce(pending):
+            state = snapshots.take(machine).model_dump_json(), snapshots.SavedOperation.of(pending)
+            told[:] = *state, {replica: (list(replica.tenures), replica.seen) for replica in machine.replicas}
+
+        def leading(procedure):
+            result = None
+            with suppress(StopIteration):
+                while True:
+                    command = procedure.send(result)
+                    if isinstance(command, Send) and isinstance(command.operation, op.Resume):
+                        announce(op.Settle())
+                    result = yield command
+            announce(op.Settle())
+
+        told = []
+        announce(operation)
+        self.drive(leading(machine.perform(operation)), self.random.randrange(8))
+        self.trace.append("the gateway dies")
+        state, pending, own = told
+        for replica in machine.replicas:
+            replica.tenures, replica.seen = own[replica]
+        snapshots.install(machine, snapshots.Snapshot.model_validate_json(state))
+        machine.holds_samples = True
+        self.drive(machine.recover(pending.read()))
 
     def drive(self, procedure, cancel_after=None):
         result = None
@@ -187,7 +220,7 @@ class Cluster:
             case Score():
                 return {}  # Checkpoints score alike here, so nothing may rest on a canary.
             case Stamp(path):
-                return self.folders[path]
+                return str(self.folders[path])
             case Vacate(replicas, how, lora_name):
                 for upstream in map(self.upstreams.get, replicas):
                     for sample in list(upstream.samples):

@@ -162,7 +162,7 @@ class Schedule:
         if bool(serving) == bool(machine.failure()):
             raise RuleBroken(4, f"/health says {machine.failure()!r}, and {len(serving)} upstreams serve")
         source = machine.source
-        can_reload = source is not None and cluster.folders[source.path] == source.stamp
+        can_reload = source is not None and str(cluster.folders[source.path]) == source.stamp
         if can_reload and len(serving) < len(machine.replicas):
             raise RuleBroken(5, "an upstream was not given the weights, whose path is known")
         for replica, upstream in cluster.upstreams.items():

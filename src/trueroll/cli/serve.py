@@ -62,6 +62,9 @@ class ServerFlags:
             "--allow-upstream-code", help="Pass on /collective_rpc, and calls that make upstreams unpickle."
         ),
     ] = False
+    peer: Annotated[
+        list[str] | None, Option(help="URL of another gateway over the same upstreams; repeatable.")
+    ] = None
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
     ] = 30.0
@@ -111,6 +114,8 @@ def serve(
         raise RequestError("--api-key is empty, or starts or ends with a space. Give a key, or leave it out.")
     if server.trust_network and server.api_key is not None:
         raise RequestError("--trust-network is for clients that send no key. Leave out it or --api-key.")
+    if server.peer and not upstreams.upstream:
+        raise RequestError("--peer is for gateways that share their upstreams. Add --upstream, or remove it.")
     if episodes.record and engine.skip_tokenizer_init:
         raise RequestError(
             "--record writes chat episodes, which need a tokenizer. Drop --skip-tokenizer-init."
@@ -132,10 +137,12 @@ def _transfer_backend(config: str | None) -> Collective | None:
     raise refusal("--weight-transfer-config", config, """'{"backend": "nccl"}' or '{"backend": "gloo"}'""")
 
 
-def _control_of(backend: Backend, transfer_backend: Collective | None) -> Control:
+def _control_of(backend: Backend, transfer_backend: Collective | None, server: ServerFlags) -> Control:
     from trueroll.gateway import UpstreamPool
 
     if isinstance(backend, UpstreamPool):
+        if server.peer:
+            backend.control.join_peers(server.peer, server.api_key)
         return backend.control
     from trueroll.engine import Engine
     from trueroll.engine.control import EngineControl
@@ -189,7 +196,7 @@ async def _serve(
                 "are off. Set --api-key.",
                 server.host,
             )
-        control = _control_of(backend, settings.weight_transfer_backend)
+        control = _control_of(backend, settings.weight_transfer_backend, server)
         stack.push_async_callback(control.aclose)
         runner = Runner(
             Service(backend, tokenizer, episodes, settings, control), listener, server.drain_timeout

@@ -16,7 +16,7 @@ from trueroll.chat import Tokenizer
 from trueroll.collect.agent import Agent, stamps
 from trueroll.collect.options import RunOptions
 from trueroll.collect.output import Output
-from trueroll.collect.policy import Policy, Reply
+from trueroll.collect.policy import Policy, Reply, affinity_key
 from trueroll.collect.ranking import RankingRewardError
 from trueroll.collect.resuming import RunRecord
 from trueroll.collect.summary import Summary
@@ -97,6 +97,7 @@ class Collector:
                 adjacent = [repeat for _, repeat in run]
                 for rollout in await self._group(task, range(adjacent[0], adjacent[-1] + 1)):
                     rows += rollout
+            self._backend.close_episode(affinity_key(self.options, task))
             self._output.add(place, rows)
 
     async def _group(self, task: Task, repeats: range) -> list[list[Json]]:

@@ -27,6 +27,11 @@ def turn_seed(run_seed: int, task_index: int, turn: int, own_seed: int | None = 
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8], "big") >> 1
 
 
+def affinity_key(run: RunOptions, task: Task) -> str:
+    """A task's rollouts share their first prompt, so they share an upstream."""
+    return f"{run.seed}/{task.index}"
+
+
 class Policy:
     def __init__(
         self, backend: Backend, tokenizer: Tokenizer, run: RunOptions, task: Task, tools: Sequence[Json]
@@ -69,7 +74,7 @@ class Policy:
             prompt.token_ids,
             prompt.prefix_length,
             sample_index=repeats.start,
-            affinity_key=f"{self._run.seed}/{self._task.index}",
+            affinity_key=affinity_key(self._run, self._task),
             return_routed_experts=self._run.routed_experts,
         )
         samples = await self._complete(request)

@@ -20,32 +20,32 @@ from trueroll.core.errors import UnknownAdapterError
 
 
 @dataclass(frozen=True)
-class _Adapter:
+class Adapter:
     loads: int  # How many different sets of weights have had this name.
     path: str | None  # None once it is unloaded.
     source: Source | None = None
 
 
 class PoolAdapters:
-    def __init__(self, listed: Iterable[str] = ()) -> None:
+    def __init__(self, listed: Iterable[str], sources: Sources) -> None:
         # Names that an upstream has listed or sampled from, or that a call has tried to load or unload.
         self.known = set(listed)
         self._sampled = set(self.known)  # A first load through us is a reload, for these.
-        self._changed: dict[str, _Adapter] = {}  # Through us. An upstream that restarts has none of these.
-        self._sources = Sources()
+        self.changed: dict[str, Adapter] = {}  # Through us. An upstream that restarts has none of these.
+        self._sources = sources
         self.were_changed = False  # Whether a call has tried to load or unload one.
 
     @property
     def paths(self) -> dict[str, str]:
-        return {name: adapter.path for name, adapter in self._changed.items() if adapter.path is not None}
+        return {name: adapter.path for name, adapter in self.changed.items() if adapter.path is not None}
 
     def loads(self, name: str) -> int:
         """For a `Ticket`. It is 0 for an adapter that the upstreams were given without us."""
-        return self._changed[name].loads if name in self._changed else 0
+        return self.changed[name].loads if name in self.changed else 0
 
     def check(self, name: str | None) -> None:
         """An upstream that was launched with an adapter has it again after a restart."""
-        if name in self._changed and self._changed[name].path is None:
+        if name in self.changed and self.changed[name].path is None:
             raise UnknownAdapterError(name, self.paths)
 
     def note_sampled(self, name: str) -> None:
@@ -53,7 +53,7 @@ class PoolAdapters:
         self._sampled.add(name)
 
     def note_restart(self, replica: Replica) -> None:
-        replica.lacking_adapters = set(self._changed)
+        replica.lacking_adapters = set(self.changed)
 
     def note_missing(self, replica: Replica, name: str) -> None:
         """The upstream has answered that it has no such adapter."""
@@ -73,9 +73,7 @@ class PoolAdapters:
         outcomes = yield from send(operation, replicas)
         if any(outcome.verdict in (Verdict.DONE, Verdict.LOST) for outcome in outcomes.values()):
             loads = self.loads(name) or int(name in self._sampled)
-            self._changed[name] = (
-                _Adapter(loads + 1, path or "", source) if is_load else _Adapter(loads, None)
-            )
+            self.changed[name] = Adapter(loads + 1, path or "", source) if is_load else Adapter(loads, None)
             for replica, outcome in outcomes.items():
                 if outcome.done:
                     replica.lacking_adapters.discard(name)
@@ -85,7 +83,7 @@ class PoolAdapters:
 
     def restore(self, replica: Replica, name: str) -> Procedure[Outcome | None]:
         """Give the replica the current load of this adapter, if that can be repeated."""
-        source = self._changed[name].source
+        source = self.changed[name].source
         if source is None or not (yield from is_intact(source)):
             return None
         yield from vacate([replica], "evict", name)

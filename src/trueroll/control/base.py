@@ -5,14 +5,15 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from trueroll.control import operations as op
 from trueroll.control.updates import Updates
 from trueroll.core import TruerollError
 from trueroll.core.items import Json
+
+PEER_ROUTE = "/peer"  # On which gateways talk to each other.
 
 log = logging.getLogger("trueroll.control")
 
@@ -28,9 +29,8 @@ class Control(ABC):
         self._updates = updates
         self._patience = patience
         self._under_way: set[asyncio.Task[op.Report]] = set()
-        self._last_ended = -math.inf
+        self._last_activity = -math.inf
         self._silence: asyncio.TimerHandle | None = None
-        self._last_tensors: dict[int, Sequence[op.TensorSpec]] = {}  # By the rank that sent them.
 
     @abstractmethod
     async def _perform(self, operation: op.Operation) -> op.Report: ...
@@ -50,35 +50,31 @@ class Control(ABC):
 
     async def apply(self, operation: op.Operation) -> op.Report:
         """An operation runs to its end even if its caller leaves, so that nothing stays half done."""
-        return await asyncio.shield(self._start(self._with_tensors(operation)))
+        return await asyncio.shield(self._start(operation))
 
     def has_interrupted_since(self, moment: float) -> bool:
         """Whether a pause or an update may have aborted samples since this `time.monotonic()`."""
-        return bool(self._under_way) or self._last_ended >= moment or self.activity()[0] == "paused"
-
-    def _with_tensors(self, operation: op.Operation) -> op.Operation:
-        """In a bucket of vLLM's, no names stand for those of the same rank's last bucket."""
-        if isinstance(operation, op.JoinGroup):
-            self._last_tensors.clear()
-        if not isinstance(operation, op.Bucket) or operation.source_rank is None:
-            return operation
-        tensors = operation.tensors or self._last_tensors.get(operation.source_rank, ())
-        self._last_tensors[operation.source_rank] = tensors
-        return replace(operation, tensors=tensors)
+        return self._is_operating or self._last_activity >= moment or self.activity()[0] == "paused"
 
     def _start(self, operation: op.Operation) -> asyncio.Task[op.Report]:
-        if self._silence:
-            self._silence.cancel()
         task = asyncio.create_task(self._perform(operation))
         self._under_way.add(task)
-        task.add_done_callback(self._note_end)
+        task.add_done_callback(self._under_way.remove)
+        task.add_done_callback(lambda _: self._note_activity())
+        self._note_activity()
         return task
 
-    def _note_end(self, task: asyncio.Task[op.Report]) -> None:
-        self._under_way.remove(task)
-        self._last_ended = time.monotonic()
-        if self._updates.open and not self._under_way:
-            self._silence = task.get_loop().call_later(self._patience, self._give_up)
+    @property
+    def _is_operating(self) -> bool:
+        return bool(self._under_way)
+
+    def _note_activity(self) -> None:
+        """An operation has begun or ended, so the trainer's silence counts from now."""
+        self._last_activity = time.monotonic()
+        if self._silence:
+            self._silence.cancel()
+        if self._updates.open and not self._is_operating:
+            self._silence = asyncio.get_running_loop().call_later(self._patience, self._give_up)
 
     def _give_up(self) -> None:
         def report(task: asyncio.Task[op.Report]) -> None:
@@ -134,3 +130,10 @@ class GatewayControl(Control):
     @abstractmethod
     async def remove_upstream(self, url: str) -> None:
         """Its samples go on elsewhere, and those that cannot move end with `abort`."""
+
+    @abstractmethod
+    async def answer_peer(self, message: Json) -> Json: ...
+
+    @abstractmethod
+    async def repeat_on_peers(self, call: op.Call) -> list[Any]:
+        """For a call that concerns each gateway's own requests or members. Returns their answers."""

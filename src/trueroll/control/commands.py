@@ -4,7 +4,7 @@ A procedure is a generator. It yields a command, and is sent what came of it. Th
 within a time-out, so every procedure ends too.
 """
 
-from collections.abc import Generator, Hashable, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -102,22 +102,22 @@ class Source(NamedTuple):
 
     operation: Operation
     path: str
-    stamp: Hashable
+    stamp: str | None
 
 
 class Sources:
     """Trainers write each checkpoint to a new folder, or else all of them to one."""
 
     def __init__(self) -> None:
-        self._paths: set[str] = set()
+        self.paths: set[str] = set()
 
     def note(self, operation: Operation, path: str | None) -> Procedure[Source | None]:
         """Call it before the load. None if we could not tell when the folder holds other weights."""
         if path is None:
             return None
         stamp = yield Stamp(path)
-        is_reused = path in self._paths
-        self._paths.add(path)
+        is_reused = path in self.paths
+        self.paths.add(path)
         return None if is_reused and stamp is None else Source(operation, path, stamp)
 
 

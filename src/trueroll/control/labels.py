@@ -6,7 +6,7 @@ also the number of that load: "7#2".
 """
 
 import re
-from collections.abc import Hashable
+import secrets
 
 _COUNT = re.compile(r"(.*)\+([0-9]{1,18})", re.DOTALL)
 _RELOAD = re.compile(r"#[0-9]+\Z")
@@ -15,29 +15,34 @@ _RELOAD = re.compile(r"#[0-9]+\Z")
 class Labels:
     """A set of weights is known by its `identity`: a fingerprint, or whatever else tells it from others."""
 
-    def __init__(self, label: str, identity: Hashable) -> None:
+    def __init__(self, label: str, identity: str) -> None:
         self.current = label
-        self._identities = {label: identity}
+        self.identities = {label: identity}
 
     def __contains__(self, label: object) -> bool:
-        return label in self._identities
+        return label in self.identities
 
     @property
-    def identity(self) -> Hashable:
-        return self._identities[self.current]
+    def identity(self) -> str:
+        return self.identities[self.current]
 
-    def propose(self, version: str | None, identity: Hashable) -> str:
+    def propose(self, version: str | None, identity: str) -> str:
         """The label that `assign` would give."""
         label = _next_label(self.current) if version is None else version
-        while self._identities.get(label, identity) != identity:
+        while self.identities.get(label, identity) != identity:
             label = _next_label(label)
         return label
 
-    def assign(self, version: str | None, identity: Hashable) -> str:
+    def assign(self, version: str | None, identity: str) -> str:
         """These weights are now the current ones. `version` is what their sender called them."""
         self.current = self.propose(version, identity)
-        self._identities[self.current] = identity
+        self.identities[self.current] = identity
         return self.current
+
+
+def new_identity() -> str:
+    """For weights of which we know only that they may differ from all others."""
+    return secrets.token_hex(8)
 
 
 def _next_label(label: str) -> str:

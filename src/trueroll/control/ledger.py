@@ -5,14 +5,22 @@ restart, and a canary, which tells only weights that are far apart.
 """
 
 import logging
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
-from trueroll.control.labels import Labels, version_asked_for
+from trueroll.control.labels import Labels, new_identity, version_asked_for
 from trueroll.control.replicas import CURRENT, TORN, UNSURE, Change, Evidence, Health, Replica, Tenure
 from trueroll.core import BackendError
 from trueroll.core.canary import Canary, canaries_agree
 
 log = logging.getLogger("trueroll.gateway")
+
+
+class Launch(NamedTuple):
+    """What a restart may bring back."""
+
+    versions: frozenset[str]
+    canary: Canary | None
 
 
 class Ledger:
@@ -22,7 +30,7 @@ class Ledger:
         self.replicas = list(replicas)
         self.fingerprint = first.seen.fingerprint
         self.canary = first.canary
-        self.labels = Labels(first.seen.version or "default", self.fingerprint or object())
+        self.labels = Labels(first.seen.version or "default", self.fingerprint or new_identity())
         self.pinned = False  # Then an update that is made without us does not move the pool.
         self.at_launch = True  # The pool has never moved, so a restart brings back its weights.
         # We are changing the weights of these, so their versions and fingerprints prove nothing for now.
@@ -30,11 +38,10 @@ class Ledger:
         self.written: set[Replica] = (
             set()
         )  # They have been sent weights or a version since the last look at them.
-        self._launch_versions = {"default", self.label}  # Those that a restart may bring back.
-        self._launch_canary = first.canary
-        self._judged = {replica: replica.seen for replica in replicas}
+        self.launch = Launch(frozenset({"default", self.label}), first.canary)
+        self.judged = {replica: replica.seen for replica in replicas}
         self._was_down: set[Replica] = set()  # Since the last look.
-        self._undisturbed: set[Replica] = set()  # No sign of a restart since they took the pool's weights.
+        self.undisturbed: set[Replica] = set()  # No sign of a restart since they took the pool's weights.
         for replica in replicas:
             self.accept(replica)
 
@@ -47,7 +54,7 @@ class Ledger:
     def admit(self, replica: Replica) -> None:
         """A newcomer has to prove its weights, as a replica does that has restarted."""
         self.replicas.append(replica)
-        self._judged[replica] = replica.seen
+        self.judged[replica] = replica.seen
         replica.tenures.append(Tenure(None, ""))
         replica.apply(Change.RESTARTED)
 
@@ -63,7 +70,7 @@ class Ledger:
             # A part of the weights that it was sent may have gone to the new process.
             replica.apply(Change.INTERRUPTED if replica in self.written else disturbance)
             replica.disturbances += 1
-            self._undisturbed.discard(replica)
+            self.undisturbed.discard(replica)
         self._was_down.discard(replica)
         if replica not in self.in_flux:
             self.written.discard(replica)
@@ -74,7 +81,7 @@ class Ledger:
             if before.processes and seen.processes and seen.processes.isdisjoint(before.processes):
                 return Change.RESTARTED
             return None if seen.processes <= before.processes else Change.OUTAGE
-        if seen.version != before.version and seen.version in self._launch_versions:
+        if seen.version != before.version and seen.version in self.launch.versions:
             return Change.RESTARTED
         had_outage = replica in self._was_down or seen.refusals != before.refusals
         has_kept_version = seen.version == before.version and self._outlives_no_restart(seen.version)
@@ -82,12 +89,12 @@ class Ledger:
         return Change.OUTAGE if had_outage and not is_same_process else None
 
     def _outlives_no_restart(self, version: str | None) -> bool:
-        return version is not None and version not in self._launch_versions
+        return version is not None and version not in self.launch.versions
 
     def judge(self, replica: Replica, *, paused: bool) -> bool:
         """Draw conclusions from the last look. Returns whether the pool has followed this replica."""
-        seen, before = replica.seen, self._judged[replica]
-        self._judged[replica] = seen
+        seen, before = replica.seen, self.judged[replica]
+        self.judged[replica] = seen
         has_changed = (seen.version, seen.fingerprint) != (before.version, before.fingerprint)
         has_pools_fingerprint = self.fingerprint is not None and seen.fingerprint == self.fingerprint
         has_other_fingerprint = bool(self.fingerprint and seen.fingerprint) and not has_pools_fingerprint
@@ -130,7 +137,7 @@ class Ledger:
         """Whether it holds the pool's weights, unless its scores say otherwise."""
         version, tenure = replica.seen.version, replica.tenures[-1]
         is_unchanged = tenure == Tenure(version, self.label)
-        if is_unchanged and replica in self._undisturbed:
+        if is_unchanged and replica in self.undisturbed:
             return True
         if self._outlives_no_restart(version) and self._is_pools_version(version):
             return tenure.label == self.label or version != tenure.own_version
@@ -156,7 +163,7 @@ class Ledger:
     def _kept_update(self, replica: Replica) -> bool:
         """It scores as the pool does, and a restart would have brought back other scores."""
         is_unchanged = replica.tenures[-1] == Tenure(replica.seen.version, self.label)
-        has_moved = self.canary is not None and _apart(replica.canary, self._launch_canary)
+        has_moved = self.canary is not None and _apart(replica.canary, self.launch.canary)
         return is_unchanged and has_moved and not replica.is_front_end
 
     def compare(self, scores: Mapping[Replica, Canary], vouched: Collection[Replica]) -> None:
@@ -166,7 +173,7 @@ class Ledger:
 
         def credibility(replica: Replica) -> tuple[bool, ...]:
             # One that scores as at the launch has restarted, and one that scores as before missed the update.
-            is_not_launch = _apart(replica.canary, self._launch_canary)
+            is_not_launch = _apart(replica.canary, self.launch.canary)
             return replica not in vouched, is_not_launch, _apart(replica.canary, self.canary)
 
         leader = _most_credible(list(scores), credibility)
@@ -183,7 +190,7 @@ class Ledger:
         self,
         version: str | None,
         takers: Collection[Replica],
-        identity: Hashable = None,
+        identity: str | None = None,
         vouched: Collection[Replica] = (),
     ) -> None:
         """The pool's weights are now those of `takers`. Without a fingerprint, `identity` may tell them."""
@@ -194,7 +201,7 @@ class Ledger:
         printed = [replica for replica in takers if replica.stages]
         leader = _most_credible(printed, credibility)
         self.fingerprint = leader.seen.fingerprint if leader else None
-        self.labels.assign(version, self.fingerprint or identity or object())
+        self.labels.assign(version, self.fingerprint or identity or new_identity())
         self.at_launch = False
         for replica in self.replicas:
             if replica not in takers:
@@ -207,8 +214,8 @@ class Ledger:
     def accept(self, replica: Replica) -> None:
         """It holds the pool's weights, under whatever version it shows now."""
         replica.apply(Change.COMPLETED)
-        self._undisturbed.add(replica)
-        self._judged[replica] = replica.seen
+        self.undisturbed.add(replica)
+        self.judged[replica] = replica.seen
         tenure = Tenure(replica.seen.version, self.label)
         if replica.tenures[-1:] != [tenure]:
             replica.tenures.append(tenure)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from pydantic import ConfigDict
+
 from trueroll.core import PauseMode, RequestError
 from trueroll.core.items import Json
 
@@ -38,7 +40,7 @@ class Rendezvous:
     chunk_bytes: int | None = None  # If the trainer packs every bucket into chunks.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     """The HTTP request that an operation came as. In its JSON `fields`, a pickle is only a string."""
 
@@ -51,6 +53,8 @@ class Call:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Operation:
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
+
     # A gateway forwards this call. Without one, it asks each upstream in that upstream's own dialect.
     call: Call | None = None
     # Why our engine cannot do it, though vLLM or SGLang behind a gateway may.
@@ -87,6 +91,7 @@ class LoadWeights(Operation):
     version: str | None = None
     running: PauseMode = "recompute"
     keep_pause: bool = False
+    from_group: bool = False  # A gateway has seen prime-rl make its group, so the folder holds no weights.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -127,6 +132,10 @@ class Bucket(Operation):
 class End(Operation):
     version: str | None = None
     baseline: dict[str, str] | None = None  # The checksums that the weights should then have.
+
+
+class Settle(Operation):
+    """No route asks for this. It lets samples flow again, if nothing else holds them."""
 
 
 class GiveUp(Operation):

@@ -5,7 +5,8 @@ through the same steps however it comes: look at the upstreams, freeze them, wri
 to those that took it, and release.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from trueroll.control import operations as op
@@ -16,12 +17,14 @@ from trueroll.control.commands import (
     Outcomes,
     Procedure,
     Score,
+    Send,
     Source,
     Sources,
     Verdict,
     send,
     vacate,
 )
+from trueroll.control.labels import new_identity
 from trueroll.control.ledger import Ledger
 from trueroll.control.replicas import CATCHING_UP, CURRENT, UNSURE, WRITING, Change, Evidence, Health, Replica
 from trueroll.control.updates import Contents, Coverage, Step, Update, Updates
@@ -34,6 +37,7 @@ WAY_BACK = (
 _BY_US = Outcome(
     Verdict.DONE, "It has no route for this, or has failed; the gateway does it for its own requests."
 )
+_LEADER_DIED = Outcome(Verdict.LOST, "The gateway that sent this call has died.")
 _END_OF_STAGING = op.Call("/end_weight_update")
 
 
@@ -43,17 +47,23 @@ class PoolMachine:
     ) -> None:
         self.ledger = Ledger(replicas)
         self.replicas = self.ledger.replicas
-        self.adapters = PoolAdapters(adapters)
+        self.sources = Sources()
+        self.adapters = PoolAdapters(adapters, self.sources)
         self.updates = Updates(self._may_end)
         self.paused = False  # By an operator, and not by us for the length of an update.
         self.asleep: frozenset[str] = frozenset()  # The tags that are still to be woken.
         self.holds_samples = False
+        self.is_led = False  # Another gateway is changing the upstreams, so we draw no conclusions.
         self.source: Source | None = None  # Of the pool's weights.
-        self._sources = Sources()
-        self._coverage = coverage or Coverage()
-        self._missed_call: set[Replica] = set()  # They have missed a call of this update, or restarted in it.
-        self._loads_by_broadcast = False  # In prime-rl's group, a "folder" holds no weights.
+        self.coverage = coverage or Coverage()
+        self.missed_call: set[Replica] = set()  # They have missed a call of this update, or restarted in it.
+        self.loads_by_broadcast = False  # In prime-rl's group, a "folder" holds no weights.
         self._unscored_move: Collection[Replica] | None = None  # Those that were vouched for in it.
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether samples wait for a trainer's next call."""
+        return bool(self.paused or self.asleep or self.updates.open)
 
     def failure(self) -> str | None:
         """Why no sample can be served, unless it only has to wait."""
@@ -68,14 +78,16 @@ class PoolMachine:
     # Events.
 
     def observe(self, replica: Replica, seen: Evidence) -> None:
+        if self.is_led:  # The leader's state will replace ours, so an outage that only we saw is noted later.
+            seen = replace(seen, refusals=replica.seen.refusals)
         if disturbance := self.ledger.observe(replica, seen):
             self.adapters.note_restart(replica)
-            self._missed_call.add(replica)
+            self.missed_call.add(replica)
             if disturbance is Change.RESTARTED:
                 replica.missed_wakes.clear()
         if replica.health is Health.UNREACHABLE:
             replica.health = Health.DOWN  # Its next health check decides.
-        if seen.paused and not replica.paused_by_us and not replica.is_down:
+        if seen.paused and not (replica.paused_by_us or self.is_led or replica.is_down):
             replica.health = Health.PAUSED
         elif replica.health is Health.PAUSED:
             replica.health = Health.UP
@@ -91,15 +103,18 @@ class PoolMachine:
 
     def _judge(self, replicas: Iterable[Replica]) -> None:
         for replica in replicas:
-            is_settled = not (self.asleep or replica in self.ledger.in_flux)
+            is_settled = not (self.asleep or self.is_led or replica in self.ledger.in_flux)
             if is_settled and self.ledger.judge(replica, paused=self.paused):
                 self.source = None
 
     # Operations.
 
     def perform(self, operation: op.Operation) -> Procedure[Outcomes]:
+        if isinstance(operation, op.GiveUp) and not self.updates.open:  # Another gateway has seen to it.
+            return {}
         if isinstance(operation, op.SetVersion) and operation.vouched:
             yield from self._drop(self.updates.drop())
+        operation = self.updates.with_tensors(operation)
         step = self.updates.advance(operation, paused=self.paused)
         yield from self._drop(step.dropped)
         outcomes = yield from self._run(operation, step)
@@ -117,6 +132,32 @@ class PoolMachine:
             outcomes = _failures_first(outcomes, self._left_out(holders))
         return outcomes
 
+    def recover(self, interrupted: op.Operation) -> Procedure[None]:
+        """The gateway that ran this operation has died in it, and this is the state from before it.
+
+        The operation runs again, but its own call is not sent: it counts as lost, on every upstream.
+        """
+        is_harmless = isinstance(interrupted, op.Pause | op.Resume | op.ResetCache | op.SetVersion)
+        procedure, result = self.perform(interrupted), None
+        self.holds_samples = True
+        with suppress(StopIteration, RequestError):
+            while True:
+                command = procedure.send(result)
+                if (
+                    isinstance(command, Send)
+                    and type(command.operation) is type(interrupted)
+                    and not is_harmless
+                ):
+                    result = dict.fromkeys(command.replicas, _LEADER_DIED)
+                else:
+                    result = yield command
+        if isinstance(interrupted, op.Begin | op.Bucket):  # Its trainer's call has failed.
+            yield from self.perform(op.GiveUp())
+        for replica in self.replicas:  # The dead gateway may have paused any of them.
+            replica.paused_by_us = True
+        self.holds_samples = True
+        yield from self._release(everyone=False)
+
     def _run(self, operation: op.Operation, step: Step) -> Procedure[Outcomes]:
         match operation:
             case op.Pause():
@@ -126,6 +167,9 @@ class PoolMachine:
                     yield from send(op.ResetCache(), self.replicas)
                 return outcomes
             case op.Resume() | op.GiveUp():
+                return {}
+            case op.Settle():
+                self.holds_samples = True
                 return {}
             case op.SetVersion() if step.update:
                 return dict.fromkeys(self.replicas, Outcome(Verdict.DONE, op.STAGED))
@@ -147,7 +191,7 @@ class PoolMachine:
                 return (yield from self.adapters.change(operation, self.replicas))
             case op.JoinGroup():
                 yield Look(self.replicas)  # One that is back must not be passed by.
-                self._loads_by_broadcast |= operation.rendezvous.name == op.PRIME_RL_GROUP
+                self.loads_by_broadcast |= operation.rendezvous.name == op.PRIME_RL_GROUP
         return (yield from send(operation, self.replicas))
 
     # Holding samples, and letting them go.
@@ -230,7 +274,7 @@ class PoolMachine:
         if not self.ledger.in_flux:
             yield Look(self.replicas)
             self.ledger.in_flux = set(self.replicas)
-            self._missed_call = set()
+            self.missed_call = set()
         self.holds_samples = True
         if running is not None:
             yield from self._freeze(running)
@@ -239,7 +283,7 @@ class PoolMachine:
         self,
         version: str | None,
         takers: Collection[Replica],
-        identity: Hashable = None,
+        identity: str | None = None,
         vouched: Collection[Replica] = (),
     ) -> Procedure[None]:
         """Move the pool to the weights of `takers`, and tell them its label."""
@@ -284,14 +328,16 @@ class PoolMachine:
 
     def _load(self, operation: op.LoadWeights) -> Procedure[Outcomes]:
         yield from self._prepare(operation.running)
-        path = None if self._loads_by_broadcast else operation.path
-        source = yield from self._sources.note(operation, path)
+        path = None if self.loads_by_broadcast else operation.path
+        source = yield from self.sources.note(operation, path)
         # The same files under the same version are the same update, sent again.
-        identity = (source.path, source.stamp) if source and source.stamp else object()
+        identity = f"{source.path} {source.stamp}" if source and source.stamp else new_identity()
         label = self.ledger.labels.propose(operation.version, identity)
-        outcomes = yield from send(replace(operation, version=label), self.replicas)
+        outcomes = yield from send(
+            replace(operation, version=label, from_group=self.loads_by_broadcast), self.replicas
+        )
         for replica, outcome in outcomes.items():
-            if outcome.done and replica not in self._missed_call:
+            if outcome.done and replica not in self.missed_call:
                 replica.apply(Change.COMPLETED)
             elif outcome.verdict in (Verdict.DONE, Verdict.LOST):
                 replica.apply(Change.MISSED)
@@ -321,7 +367,7 @@ class PoolMachine:
         holders = [replica for replica in self.replicas if replica.holding is CURRENT or replica in vouched]
         if takers := [replica for replica in holders if replica.health is not Health.UNREACHABLE]:
             if vouched:
-                self._coverage.sent = Contents()
+                self.coverage.sent = Contents()
             identity = ledger.labels.identity if is_same_label else None
             yield from self._adopt(operation.version, takers, identity, vouched)
             if not (is_same_label or ledger.fingerprint):
@@ -330,7 +376,7 @@ class PoolMachine:
         return dict.fromkeys(self.replicas, Outcome(Verdict.DONE))
 
     def _may_end(self, contents: Contents) -> bool:
-        return all(replica.stages for replica in self.replicas) or self._coverage.is_whole(contents)
+        return all(replica.stages for replica in self.replicas) or self.coverage.is_whole(contents)
 
     def _write(self, operation: op.Begin | op.Bucket | op.End) -> Procedure[Outcomes]:
         """Nothing is sampled from half-written weights, whether or not the trainer has paused."""
@@ -338,7 +384,7 @@ class PoolMachine:
             yield from self._prepare("recompute")
         outcomes = yield from self._send_part(operation, self.replicas)
         if isinstance(operation, op.Bucket) and any(outcome.done for outcome in outcomes.values()):
-            self._coverage.note_written(operation.names)
+            self.coverage.note_written(operation.names)
         # An upstream that has failed a part keeps the update open, so that the rest cannot pass for a whole.
         is_under_way = any(
             _is_in_update(replica) or (replica in self.ledger.written and not replica.stages)
@@ -361,7 +407,7 @@ class PoolMachine:
                 replica.apply(Change.WROTE if outcome.done else Change.FAILED)
                 self.ledger.written.add(replica)
             if not outcome.done:
-                self._missed_call.add(replica)
+                self.missed_call.add(replica)
         return outcomes
 
     def _drop(self, update: Update | None) -> Procedure[None]:
@@ -373,7 +419,7 @@ class PoolMachine:
         if update.end_call and not is_still_begun:  # vLLM refuses a new update while another is open.
             yield from self._send_part(op.End(call=update.end_call), in_place)
         for replica in self.replicas:
-            is_intact = update.contents.is_empty and replica not in self._missed_call
+            is_intact = update.contents.is_empty and replica not in self.missed_call
             replica.apply(Change.PATCHED if is_intact else Change.CUT_SHORT)
         yield Look(self.replicas)
         yield from self._settle()
@@ -395,10 +441,10 @@ class PoolMachine:
             outcomes = _failures_first(outcomes, (yield from self._drop_old_kv()))
 
         has_weights = not update.contents.is_empty
-        is_whole = has_weights and self._coverage.is_whole(update.contents)
+        is_whole = has_weights and self.coverage.is_whole(update.contents)
         written = list(filter(_is_in_update, self.replicas))
         for replica in written:
-            if replica in self._missed_call:
+            if replica in self.missed_call:
                 replica.apply(Change.CUT_SHORT)
             elif is_whole or (has_weights and replica.stages):
                 replica.apply(Change.COMPLETED)
@@ -408,7 +454,7 @@ class PoolMachine:
         takers = yield from self._takers(written)
         outcomes = _failures_first(outcomes, self._left_out(takers))
         if takers and has_weights:
-            self._coverage.note_finished(update.contents)
+            self.coverage.note_finished(update.contents)
             yield from self._adopt(update.version, takers)
             self.source = None
         elif update.version is not None and not has_weights:
@@ -425,7 +471,7 @@ class PoolMachine:
             for replica, outcome in outcomes.items()
             if outcome.verdict not in (Verdict.DONE, Verdict.NO_ROUTE)
         }
-        self._missed_call.update(failures)
+        self.missed_call.update(failures)
         return failures
 
     # Memory.
@@ -442,7 +488,7 @@ class PoolMachine:
         for replica, outcome in outcomes.items():
             if outcome.verdict in (Verdict.DONE, Verdict.LOST) and not replica.stages:
                 replica.apply(Change.DISCARDED)
-                self._missed_call.add(replica)
+                self.missed_call.add(replica)
                 self.ledger.written.add(replica)
 
     def _sleep(self, operation: op.Sleep) -> Procedure[Outcomes]:

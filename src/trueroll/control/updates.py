@@ -5,8 +5,8 @@ ends. Others only send, and have the cache flushed with or after their last buck
 """
 
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -117,7 +117,18 @@ class Updates:
     def __init__(self, is_whole: Callable[[Contents], bool] = lambda contents: True) -> None:
         self.phase = Phase.IDLE
         self.open: Update | None = None
+        self.last_tensors: dict[int, Sequence[op.TensorSpec]] = {}  # By the rank that sent them.
         self._is_whole = is_whole
+
+    def with_tensors(self, operation: op.Operation) -> op.Operation:
+        """In a bucket of vLLM's, no names stand for those of the same rank's last bucket."""
+        if isinstance(operation, op.JoinGroup):
+            self.last_tensors.clear()
+        if not isinstance(operation, op.Bucket) or operation.source_rank is None:
+            return operation
+        tensors = operation.tensors or self.last_tensors.get(operation.source_rank, ())
+        self.last_tensors[operation.source_rank] = tensors
+        return replace(operation, tensors=tensors)
 
     def advance(self, operation: op.Operation, *, paused: bool) -> Step:
         if isinstance(operation, op.End) and self.open is None:

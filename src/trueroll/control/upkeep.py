@@ -35,7 +35,7 @@ class Upkeep:
     @property
     def may_check_health(self) -> bool:
         """SGLang checks its health by sampling a token, which it cannot do while it is paused or asleep."""
-        return not self._machine.holds_samples
+        return not (self._machine.holds_samples or self._machine.is_led)
 
     def note_health(self, result: CheckResult, problem: str = "") -> None:
         """Call it after a look, which tells an upstream that is only held up from one that has gone."""

@@ -105,6 +105,9 @@ class Backend(ABC):
         """Why nothing can be served, or None while healthy. Never blocks."""
         return None
 
+    def close_episode(self, episode: str) -> None:  # noqa: B027 (only a pool counts them)
+        """No more requests will come under this key, so it no longer counts as load."""
+
     def pin_weights(self) -> dict[str, Any] | None:
         """From now on fail rather than sample from other weights, where others can change them.
 

@@ -68,6 +68,7 @@ class EngineControl(Control):
     async def _perform(self, operation: op.Operation) -> op.Report:
         if operation.engine_refusal:
             raise operation.engine_refusal
+        operation = self._updates.with_tensors(operation)
         step = self._updates.advance(operation, paused=self._engine.stats().paused)
         try:
             message = await self._run(operation, step)

@@ -65,7 +65,6 @@ class Client(ABC):
     def __init__(self, connection: Connection, profile: Profile) -> None:
         self.connection = connection
         self.profile = profile
-        self.in_broadcast_group = False  # prime-rl's. Its "folders" then hold no weights.
         # Set once a sample has crossed an update that this server gave no new version.
         self.needs_arrival_times = False
 
@@ -259,9 +258,9 @@ class Client(ABC):
     async def set_weight_version(self, version: str) -> None:
         await self.control("/update_weight_version", new_version=version, abort_all_requests=False)
 
-    async def load_weights(self, path: str, version: str) -> None:
+    async def load_weights(self, path: str, version: str, *, from_group: bool = False) -> None:
         # Never vLLM's reload_weights RPC: it loads in place, so a failure leaves half of each.
-        if not self.in_broadcast_group:
+        if not from_group:
             with suppress(NoRouteError):
                 return await self.control(
                     "/update_weights_from_disk", model_path=path, weight_version=version

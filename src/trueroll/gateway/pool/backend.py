@@ -249,7 +249,10 @@ class UpstreamPool(Backend):
         )
 
     def failure(self) -> str | None:
-        return self._machine.failure()
+        return self.control.failure()
+
+    def close_episode(self, episode: str) -> None:
+        self._driver.balancer.placement.close(episode)
 
     def pin_weights(self) -> dict[str, Any]:
         ledger = self._machine.ledger

@@ -1,11 +1,10 @@
-"""Which upstream gets a sample, and when. No I/O."""
+"""When a sample may start, and on which of the upstreams. No I/O."""
 
 import asyncio
 import heapq
 import itertools
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -15,10 +14,7 @@ from trueroll.core import Request
 from trueroll.gateway.clients.base import Client
 from trueroll.gateway.clients.connection import UnavailableError
 from trueroll.gateway.clients.evidence import Source
-
-_REMEMBERED = 200_000  # Episodes and prefixes, at about 150 bytes each.
-_SHORTEST_PREFIX = 32
-_SLACK = 16  # A shared prefix gives way once its upstream has this many samples more than twice the idlest.
+from trueroll.gateway.pool.placement import Placement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,14 +51,14 @@ class _Waiter:
 
 
 class Balancer:
-    def __init__(self, machine: PoolMachine, limits: PoolLimits) -> None:
+    def __init__(self, machine: PoolMachine, limits: PoolLimits, is_held: Callable[[], bool]) -> None:
+        self._is_held = is_held
         self.members = cast(list[Member], machine.replicas)
         self.limits = limits
         self._machine = machine
-        self._homes: OrderedDict[Hashable, Member] = OrderedDict()
+        self.placement = Placement[Member]()
         self._waiters: list[_Waiter] = []
         self._arrivals = itertools.count()
-        self._turn = 0
 
     async def acquire(self, request: Request, tried: Collection[Member]) -> Member:
         """Waits for room. The caller must `release` the member."""
@@ -84,7 +80,7 @@ class Balancer:
 
     def dispatch(self) -> None:
         """Hand out what room there is. Call it after any change that may have made some."""
-        while self._waiters and not self._machine.holds_samples:
+        while self._waiters and not self._is_held():
             waiter = self._waiters[0]
             lora_name = waiter.request.lora_name
             if not waiter.granted.done() and not self.candidates(lora_name):
@@ -121,37 +117,4 @@ class Balancer:
         ]
         if not free or len(self.members) == 1:
             return free[0] if free else None
-        episode = [] if request.affinity_key is None else [request.affinity_key]
-        if episode and (home := self._homes.get(episode[0])) in free:
-            return self._remember(episode, home)
-
-        self._turn += 1  # Equally idle upstreams take turns.
-        first = self._turn % len(free)
-        chosen = min(free[first:] + free[:first], key=lambda member: member.running)
-        prefixes = list(_prefixes(request))
-        home = next((self._homes[key] for _, key in reversed(prefixes) if key in self._homes), None)
-        if home in free and home.running <= 2 * chosen.running + _SLACK:
-            chosen = home
-        # Only prefixes that are most of this prompt, or a short system prompt would draw everything to one.
-        shortest = max(len(request.prompt_ids) // 2, _SHORTEST_PREFIX)
-        kept = [key for length, key in prefixes[:-1] if length >= shortest]
-        return self._remember([*episode, *kept, prefixes[-1][1]], chosen)
-
-    def _remember(self, keys: Sequence[Hashable], member: Member) -> Member:
-        for key in keys:
-            self._homes[key] = member
-            self._homes.move_to_end(key)
-        while len(self._homes) > _REMEMBERED:
-            self._homes.popitem(last=False)
-        return member
-
-
-def _prefixes(request: Request) -> Iterator[tuple[int, int]]:
-    """(length, hash) of ever longer prefixes, in steps that grow with the length, and of the whole."""
-    ids, start = request.prompt_ids, 0
-    key = hash((request.cache_salt, request.lora_name))
-    while start < len(ids):
-        end = min(start + max(8, start // 8), len(ids))
-        key = hash((key, ids[start:end]))
-        yield end, key
-        start = end
+        return self.placement.choose(request, free)

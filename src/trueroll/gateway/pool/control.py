@@ -3,22 +3,25 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from trueroll.chat import Tokenizer
 from trueroll.control import operations as op
 from trueroll.control.base import Activity, GatewayControl, UpstreamStatus
 from trueroll.control.commands import Outcomes, Verdict, send
 from trueroll.control.replicas import Health
-from trueroll.core import OverloadedError, RequestError
-from trueroll.gateway.clients.connection import UnavailableError, root_url
+from trueroll.core import OverloadedError, RequestError, TruerollError
+from trueroll.gateway.clients.connection import Connection, UnavailableError, root_url
 from trueroll.gateway.clients.dialects import model_cards, other_models
 from trueroll.gateway.pool import forwarding
 from trueroll.gateway.pool.balancer import Member
 from trueroll.gateway.pool.driver import Driver
 from trueroll.gateway.pool.health import Watch
 from trueroll.gateway.pool.launch import ranks_of, settings_of
+from trueroll.gateway.pool.peers import Peers
 from trueroll.protocols.wire import Json
 
 log = logging.getLogger("trueroll.gateway")
@@ -35,13 +38,57 @@ class PoolControl(GatewayControl):
         self._driver, self._machine, self._members = driver, driver.machine, driver.members
         self._connect, self._tokenizer = connect, tokenizer
         self._watches = {member: Watch(driver, member, tokenizer) for member in self._members}
+        self._peers: Peers | None = None
+        self._following: asyncio.Task[None] | None = None
+        self._peer_problem: str | None = None
         self._listing_lock = asyncio.Lock()
         self._listed = 0.0  # When the upstreams' models were last asked for.
         self._lists_adapters = False
         self._unknown_models: set[str] = set()
 
+    def join_peers(self, urls: Sequence[str], api_key: str | None) -> None:
+        """Call it before the server listens. No sample starts until the others have told us their state."""
+        connections = [Connection(url, api_key, timeout=self._driver.limits.timeout) for url in urls]
+        self._peers = self._driver.peers = Peers(self._driver, connections, self._note_activity)
+        self._following = asyncio.create_task(self._follow(self._peers))
+
+    async def _follow(self, peers: Peers) -> None:
+        while True:
+            try:
+                await peers.poll()
+                if peers.pending and peers.leader is None:
+                    async with self._leading():
+                        log.info(
+                            "This gateway and its peers agree on the weights %r.", self._machine.ledger.label
+                        )
+                self._peer_problem = None
+            except TruerollError as error:
+                if self._peer_problem is None:
+                    log.error("%s", error)
+                self._peer_problem = str(error)
+
+    @property
+    def _is_operating(self) -> bool:
+        return super()._is_operating or (self._peers is not None and self._peers.leader is not None)
+
+    def failure(self) -> str | None:
+        is_led = self._peers is not None and self._peers.holds_samples
+        return self._peer_problem or (None if is_led else self._machine.failure())
+
+    async def answer_peer(self, message: Json) -> Json:
+        if self._peers is None:
+            raise RequestError("This gateway was started without --peer.")
+        return await self._peers.answer(message)
+
+    async def repeat_on_peers(self, call: op.Call) -> list[Any]:
+        return await self._peers.repeat(call) if self._peers else []
+
     async def aclose(self) -> None:
         await super().aclose()
+        if self._peers and self._following:
+            self._following.cancel()
+            await asyncio.wait([self._following])
+            await self._peers.aclose()
         await asyncio.gather(*(watch.aclose() for watch in self._watches.values()))
 
     @property
@@ -53,6 +100,8 @@ class PoolControl(GatewayControl):
         if machine.asleep:
             return "asleep", ""
         if machine.updates.open or machine.ledger.in_flux:
+            return "updating", ""
+        if self._peers and self._peers.holds_samples and not machine.paused:
             return "updating", ""
         if machine.paused or (serving and all(member.is_frozen for member in serving)):
             return "paused", ""
@@ -67,18 +116,36 @@ class PoolControl(GatewayControl):
         shares = {}
         if len(members := list(self._members)) > 1 and forwarding.depends_on_ranks(operation):
             parts = forwarding.split_by_rank(operation, await self.ranks())
-            shares[operation] = dict(zip(members, parts, strict=True))
+            shares[operation.call] = dict(zip(members, parts, strict=True))
         if isinstance(operation, op.SetVersion) and operation.abort_running:
             for relay in self._driver.relays:
                 relay.interrupt("abort")
+            await self.repeat_on_peers(op.Call("/abort_requests", {}))
         if isinstance(operation, op.IsSleeping | op.PassOn):  # These need not wait for an update.
             return self._report(operation, await self._driver.run(send(operation, members), shares), False)
-        # One at a time also keeps collective calls in the same order on every upstream.
-        async with self._driver.operating:
-            await asyncio.gather(*(watch.stand_back() for watch in self._watches.values()))
+        async with self._leading():
             was_open = self._updates.open is not None
-            outcomes = await self._driver.run(self._machine.perform(operation), shares)
+            outcomes = await self._lead(operation, shares)
             return self._report(operation, outcomes, was_open and not self._updates.open)
+
+    @asynccontextmanager
+    async def _leading(self) -> AsyncIterator[None]:
+        """One operation at a time, on all gateways. That also keeps collective calls in one order."""
+        async with self._driver.operating, self._peers.leading() if self._peers else nullcontext():
+            await self._driver.stand_back()
+            if self._peers and (interrupted := self._peers.pending):
+                await self._driver.run(self._machine.recover(interrupted), peers=self._peers)
+                await self._peers.announce(None)
+            yield
+
+    async def _lead(self, operation: op.Operation, shares: Mapping[op.Call | None, Any]) -> Outcomes:
+        if self._peers is None:
+            return await self._driver.run(self._machine.perform(operation), shares)
+        await self._peers.announce(operation)
+        try:
+            return await self._driver.run(self._machine.perform(operation), shares, self._peers)
+        finally:
+            await self._peers.announce(None)
 
     async def _as_upstreams_read_it(self, operation: op.Operation) -> op.Operation:
         match operation:

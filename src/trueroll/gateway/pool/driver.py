@@ -1,10 +1,11 @@
 """The I/O behind a gateway's control plane: it carries out the commands of trueroll.control's procedures."""
 
 import asyncio
+import hashlib
 import logging
 import os
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any, Literal, Protocol, TypeVar, cast
 
@@ -42,19 +43,49 @@ class RunningSample(Protocol):
     def interrupt(self, why: Interruption) -> None: ...
 
 
+class OtherGateways(Protocol):
+    """What the driver needs of `Peers`."""
+
+    @property
+    def holds_samples(self) -> bool: ...
+
+    async def announce(self, pending: op.Operation | None) -> None: ...
+
+    async def vacate(self, command: commands.Vacate) -> None: ...
+
+
 class Driver:
     def __init__(self, machine: PoolMachine, limits: PoolLimits) -> None:
         self.machine, self.limits = machine, limits
-        self.balancer = Balancer(machine, limits)
+        self.peers: OtherGateways | None = None
+        self.balancer = Balancer(machine, limits, lambda: self.holds_samples)
+        self.restoring: set[asyncio.Task[None]] = set()  # The loads that bring upstreams back.
         self.members = self.balancer.members
         self.relays: set[RunningSample] = set()
         self.operating = asyncio.Lock()  # Held for the length of an operation.
         self._out: set[Member] = set()  # Of the pool, as the log last said.
 
+    @property
+    def holds_samples(self) -> bool:
+        return self.machine.holds_samples or (self.peers is not None and self.peers.holds_samples)
+
+    async def stand_back(self) -> None:
+        """An operation has come, which must not wait for a load of ours."""
+        for task in self.restoring:
+            task.cancel()
+        if self.restoring:
+            await asyncio.wait(self.restoring)
+
     async def run(
-        self, procedure: commands.Procedure[T], shares: Mapping[op.Operation, Any] | None = None
+        self,
+        procedure: commands.Procedure[T],
+        shares: Mapping[op.Call | None, Any] | None = None,
+        peers: OtherGateways | None = None,
     ) -> T:
-        """`shares` maps the operation to each member's own form of it, where that depends on its ranks."""
+        """`shares` maps a call to each member's own operation, where that depends on its ranks.
+
+        `peers` are those that we lead in this procedure.
+        """
         result = None
         with closing(procedure):
             while True:
@@ -64,6 +95,12 @@ class Driver:
                     return cast(T, end.value)
                 finally:
                     self.settle()
+                match command:
+                    case commands.Vacate() if peers:
+                        result, _ = await asyncio.gather(self._execute(command, {}), peers.vacate(command))
+                        continue
+                    case commands.Send(op.Resume()) if peers:  # Their frozen samples need the new labels.
+                        await peers.announce(op.Settle())
                 result = await self._execute(command, shares or {})
 
     def settle(self) -> None:
@@ -78,13 +115,13 @@ class Driver:
                 log.info("The upstream %s serves %r again.", member.url, self.machine.ledger.label)
         self.balancer.dispatch()
 
-    async def _execute(self, command: commands.Command, shares: Mapping[op.Operation, Any]) -> Any:
+    async def _execute(self, command: commands.Command, shares: Mapping[op.Call | None, Any]) -> Any:
         if isinstance(command, commands.Stamp):
             return await _stamp(command.path)
         members = cast(Sequence[Member], command.replicas)
         match command:
             case commands.Send(operation):
-                own = shares.get(operation, {})
+                own = shares.get(operation.call, {})
                 asked = [
                     forwarding.ask(member.client, own.get(member, operation), self.limits.timeout)
                     for member in members
@@ -173,11 +210,12 @@ class Driver:
             await asyncio.sleep(0.01)
 
 
-async def _stamp(folder: str) -> Hashable:
-    def read() -> Hashable:
+async def _stamp(folder: str) -> str | None:
+    def read() -> str:
         with os.scandir(folder) as entries:
             files = {entry.name: entry.stat() for entry in entries if entry.is_file()}
-        return frozenset((name, status.st_size, status.st_mtime_ns) for name, status in files.items())
+        listing = sorted((name, status.st_size, status.st_mtime_ns) for name, status in files.items())
+        return hashlib.sha256(repr(listing).encode()).hexdigest()
 
     with suppress(OSError):  # A time-out is one too, as on a file system that hangs.
         return await asyncio.wait_for(asyncio.to_thread(read), CHECK_SECONDS)

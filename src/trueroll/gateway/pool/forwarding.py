@@ -45,14 +45,11 @@ async def _call(client: Client, operation: op.Operation) -> Any:
         case op.SetVersion():
             return await client.set_weight_version(operation.version)
         case op.LoadWeights(version=str(version)):
-            return await client.load_weights(operation.path, version)
+            return await client.load_weights(operation.path, version, from_group=operation.from_group)
         case op.UnloadAdapter(call=None):
             return await client.unload_adapter(operation.name)
     assert operation.call, "any other operation comes from a client's call"
-    answer = await client.relay(operation.call)
-    if isinstance(operation, op.JoinGroup) and operation.rendezvous.name == op.PRIME_RL_GROUP:
-        client.in_broadcast_group = True
-    return answer
+    return await client.relay(operation.call)
 
 
 def depends_on_ranks(operation: op.Operation) -> bool:

@@ -44,16 +44,11 @@ class Watch:
         self._restoring: asyncio.Task[None] | None = None
         self._checks = asyncio.create_task(self._run())
 
-    async def stand_back(self) -> None:
-        """An operation has come, which must not wait for a load of ours."""
-        if restoring := self._restoring:
-            restoring.cancel()
-            await asyncio.wait([restoring])
-
     async def aclose(self) -> None:
-        self._checks.cancel()
-        await asyncio.wait([self._checks])
-        await self.stand_back()
+        tasks = [task for task in (self._checks, self._restoring) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
     async def _run(self) -> None:
         driver = self._driver
@@ -62,8 +57,10 @@ class Watch:
             self._upkeep.note_health(*await self._check())
             driver.settle()
             await driver.run(self._upkeep.watch_canary())
-            if not driver.operating.locked() and (self._restoring is None or self._restoring.done()):
+            if not (driver.operating.locked() or driver.holds_samples or self._restoring in driver.restoring):
                 self._restoring = asyncio.create_task(driver.run(self._upkeep.restore()))
+                driver.restoring.add(self._restoring)
+                self._restoring.add_done_callback(driver.restoring.remove)
 
     async def _sleep(self) -> None:
         interval = self._driver.limits.health_interval

@@ -1,6 +1,6 @@
 """One module per protocol or concern."""
 
-from trueroll.server.routes import control, episodes, sglang, status, text, tokens, vllm, workers
+from trueroll.server.routes import control, episodes, peers, sglang, status, text, tokens, vllm, workers
 
 ROUTERS = [
     # A request is matched against each in turn, so those that sample come first.
@@ -14,5 +14,6 @@ ROUTERS = [
     tokens.router,
     workers.router,
     workers.operator_router,
+    peers.router,
     *control.ROUTERS,
 ]

@@ -11,6 +11,7 @@ from trueroll.protocols.sglang import NativeRequest, error_body
 from trueroll.protocols.sglang_reply import Replies
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.routes.peers import repeat_on_peers
 
 router = protocol_router(error_body)
 
@@ -53,10 +54,13 @@ class AbortRequest(Wire):
 
 
 @router.post("/abort_request")
-async def abort_request(body: AbortRequest, service: Served) -> Response:
+async def abort_request(body: AbortRequest, service: Served, http: HttpRequest) -> Response:
     """`rid` is a request's id or, if no request has that id, a prefix of ids."""
     if body.abort_all:
         await service.abort(lambda name: True)
-    elif body.rid and not await service.abort(lambda name: name == body.rid):
+    elif not body.rid or await service.abort(lambda name: name == body.rid):
+        return Response()
+    else:
         await service.abort(lambda name: name.startswith(body.rid))
+    await repeat_on_peers(service, http)
     return Response()

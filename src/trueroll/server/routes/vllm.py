@@ -13,6 +13,7 @@ from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.routes.peers import repeat_on_peers
 from trueroll.server.service import Service
 
 router = protocol_router(vllm.error_body)
@@ -112,17 +113,18 @@ class AbortRequests(Wire):
 
 
 @router.post("/abort_requests")
-async def abort_requests(body: AbortRequests, service: Served) -> Response:
+async def abort_requests(body: AbortRequests, service: Served, http: HttpRequest) -> Response:
     """Aborts every request if none is named."""
-    return reply({"status": "aborted", "aborted": await _abort(body, service, default=True)})
+    return reply({"status": "aborted", "aborted": await _abort(body, service, http, default=True)})
 
 
 @router.post("/inference/v1/abort_requests")
-async def abort_token_requests(body: AbortRequests, service: Served) -> Response:
-    await _abort(body, service, default=False)
+async def abort_token_requests(body: AbortRequests, service: Served, http: HttpRequest) -> Response:
+    await _abort(body, service, http, default=False)
     return Response()
 
 
-async def _abort(body: AbortRequests, service: Service, default: bool) -> int:
+async def _abort(body: AbortRequests, service: Service, http: HttpRequest, default: bool) -> int:
     names = {prefix + name for name in body.request_ids for prefix in ("", vllm.REQUEST_ID_PREFIX)}
-    return await service.abort(lambda name: name in names if names else default)
+    count = await service.abort(lambda name: name in names if names else default)
+    return count + sum(answer["aborted"] for answer in await repeat_on_peers(service, http) if answer)

@@ -12,6 +12,7 @@ from trueroll.core import RequestError
 from trueroll.protocols import sglang
 from trueroll.protocols.wire import Name, Wire
 from trueroll.server.frame import Served, protocol_router, reply
+from trueroll.server.routes.peers import repeat_on_peers
 
 router = protocol_router(sglang.error_body)
 operator_router = protocol_router(sglang.error_body, "operator")
@@ -60,6 +61,7 @@ async def add_worker(url: str, service: Served, http: HttpRequest) -> Response:
             )
         with_key = not service.settings.trust_network  # Else anyone could have it sent to their own server.
         await service.gateway.add_upstream(url, own_instance=service.instance, with_key=with_key)
+        await repeat_on_peers(service, http)
     return reply({"status": "success", "url": url})
 
 
@@ -70,4 +72,5 @@ async def remove_worker(url: str, service: Served, http: HttpRequest) -> Respons
         if service.gateway is None:
             raise RequestError(f"This server's only worker is itself, {_own_url(http)}.", "url")
         await service.gateway.remove_upstream(url)
+        await repeat_on_peers(service, http)
     return reply({"status": "success", "url": url})

@@ -1,0 +1,152 @@
+"""Two `serve --peer` processes behind examples/nginx.conf, one of which is killed."""
+
+import asyncio
+import os
+import shutil
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from urllib.parse import quote
+
+import aiohttp
+import pytest
+
+from tests.support.fake_upstream import run, until
+from tests.support.in_place import BUCKET, HALVES, InPlace, bucket, ok, sample, whole_update
+from tests.support.isolated import loopback_only
+from tests.support.nginx import GATEWAY_PORTS, NGINX, PORT, nginx
+from tests.support.served import serve_process
+from tests.support.tiny import write_tiny_model
+
+pytestmark = pytest.mark.skipif(
+    not (NGINX and shutil.which("ip") and os.geteuid() == 0), reason="needs nginx, iproute2 and root"
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tied"), tokenizer=True, tie_word_embeddings=True)
+
+
+@pytest.fixture(autouse=True)
+def isolated(model):
+    with loopback_only():
+        yield
+
+
+class Service:
+    """`front` sends through nginx, and `direct[i]` to one gateway."""
+
+    def __init__(self, model, folder, upstream, session, stack):
+        self._model, self._folder, self.upstream, self._stack = model, folder, upstream, stack
+        self.processes = {}
+
+        def sender(port):
+            async def send(path, method="POST", **options):
+                async with session.request(method, f"http://127.0.0.1:{port}{path}", **options) as response:
+                    return response.status, await response.json(content_type=None)
+
+            return send
+
+        self.front, self.direct = sender(PORT), list(map(sender, GATEWAY_PORTS))
+
+    async def start(self, index):
+        flags = ["--upstream", self.upstream.url, "--port", str(GATEWAY_PORTS[index])]
+        flags += ["--record", str(self._folder / f"{index}.db"), "--upstream-model", "m"]
+        flags += [f"--peer=http://127.0.0.1:{port}" for port in GATEWAY_PORTS]
+        server = serve_process(str(self._model), *flags)
+        self.processes[index] = (await asyncio.to_thread(self._stack.enter_context, server))[0]
+
+    def kill(self, index):
+        self.processes[index].kill()
+        self.processes[index].wait()
+
+
+@asynccontextmanager
+async def two_gateways(model, folder):
+    async with AsyncExitStack() as stack:
+        upstream = await stack.enter_async_context(InPlace())
+        session = await stack.enter_async_context(aiohttp.ClientSession())
+        service = Service(model, folder, upstream, session, stack.enter_context(ExitStack()))
+        await asyncio.gather(service.start(0), service.start(1))
+        stack.enter_context(nginx())
+        yield service
+
+
+async def turn(send, messages, path="/v1/chat/completions", **options):
+    asked = [*messages, {"role": "user", "content": f"Question {len(messages)}."}]
+    status, reply = await send(path, json={"model": "m", "messages": asked, "max_tokens": 1}, **options)
+    if status == 200:
+        messages[:] = [*asked, {"role": "assistant", "content": reply["choices"][0]["message"]["content"]}]
+    return status, reply
+
+
+def url_of(episode):
+    return f"/episodes/{quote(episode, safe='')}"
+
+
+@run(seconds=200)
+async def test_an_episode_stays_whole_while_its_gateway_is_killed_and_the_weights_change(model, tmp_path):
+    async with two_gateways(model, tmp_path) as service:
+        front = service.front
+        chats = {name: [] for name in [*(f"task/{index}" for index in range(12)), "a/v1", "b/close", "c d"]}
+
+        async def next_turns(names):
+            return {
+                name: (await turn(front, chats[name], f"{url_of(name)}/v1/chat/completions"))[0]
+                for name in names
+            }
+
+        assert set((await next_turns(chats)).values()) == {200}
+        for name, messages in chats.items():
+            assert (await turn(front, messages, headers={"X-Session-ID": name}))[0] == 200
+        homed = {episode["id"] for episode in (await service.direct[0]("/episodes", "GET"))[1]["data"]}
+        assert 0 < len(homed) < len(chats)
+
+        service.kill(0)
+        await whole_update(front, 1)
+        assert await next_turns(chats) == {name: 503 if name in homed else 200 for name in chats}
+        await service.start(0)
+        assert set((await next_turns(homed)).values()) == {200}
+
+        for name in chats:
+            closed = await ok(front, f"{url_of(name)}/close", reward=1.0)
+            assert [turn["contiguous"] for turn in closed["turns"]] == [False, True, True]
+            (row,) = closed["rows"]
+            outputs = [item for item in row["response"]["output"] if "generation_token_ids" in item]
+            assert [item["generation_token_ids"] for item in outputs] == [[1000], [1000], [1001]]
+        assert [await sample(send) for send in service.direct] == [(1001, "1")] * 2
+
+
+@run(seconds=200)
+async def test_chats_that_name_no_episode_are_recognised_and_can_be_closed(model, tmp_path):
+    async with two_gateways(model, tmp_path) as service:
+        for index in range(8):
+            messages = [{"role": "system", "content": f"You are agent {index}."}]
+            for _ in range(2):
+                _, reply = await turn(service.front, messages)
+            closed = await ok(service.front, f"{url_of(reply['episode']['id'])}/close", reward=1.0)
+            assert [turn["contiguous"] for turn in closed["turns"]] == [False, True]
+
+
+@run(seconds=200)
+async def test_a_gateway_that_is_killed_in_a_call_leaves_no_half_update_served(model, tmp_path):
+    async with two_gateways(model, tmp_path) as service:
+        (leader, survivor), upstream = service.direct, service.upstream
+        write = upstream.routes[BUCKET]
+
+        async def write_and_hang(body):
+            write(body)
+            await asyncio.Event().wait()
+
+        upstream.routes[BUCKET] = write_and_hang
+        await ok(leader, "/pause")
+        sending = asyncio.create_task(bucket(leader, 0, 1, weight_version="1"))
+        await until(lambda: upstream.tensors[HALVES[0][0]] == 1)
+        service.kill(0)
+        with pytest.raises(aiohttp.ClientError):
+            await sending
+        upstream.routes[BUCKET] = write
+
+        assert await sample(survivor) == 503
+        assert (await survivor("/health", "GET"))[0] == 503
+        await whole_update(service.front, 2)
+        assert await sample(service.front) == (1002, "2")

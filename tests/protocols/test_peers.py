@@ -1,0 +1,166 @@
+"""Two gateways over one pool are one service: a control call to either takes effect on both."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+
+from tests.support.fake_upstream import GENERATE, Fake, run, until
+from tests.support.in_place import BUCKET, MODEL, InPlace, bucket, load_adapter, ok, sample, samples
+from tests.support.in_place import whole_update as update
+from tests.support.operating import client_for
+from trueroll.gateway import PoolLimits, UpstreamPool
+
+both_kinds = pytest.mark.parametrize("kind", ["vllm", "sglang"])
+
+
+class Cluster(AsyncExitStack):
+    async def start(self, *upstreams):
+        self.upstreams = [await self.enter_async_context(upstream) for upstream in upstreams]
+        self.gateways = [await self.add_gateway(), await self.add_gateway()]
+        for send in self.gateways:
+            send.pool.control.join_peers([peer.url for peer in self.gateways], None)
+
+    async def add_gateway(self):
+        stack = await self.enter_async_context(AsyncExitStack())
+        limits = PoolLimits(backoff=0.001, health_interval=0.02)
+        pool = await UpstreamPool.open([upstream.url for upstream in self.upstreams], MODEL, limits=limits)
+        stack.push_async_callback(pool.aclose)
+        send = await stack.enter_async_context(client_for(pool))
+        send.pool, send.stop = pool, stack.aclose
+        return send
+
+
+@asynccontextmanager
+async def two_gateways(*upstreams):
+    async with Cluster() as cluster:
+        await cluster.start(*upstreams)
+        yield cluster.gateways
+
+
+async def is_waiting(send):
+    await until(lambda: send.pool.stats().waiting)
+
+
+@both_kinds
+@run
+async def test_an_update_through_either_gateway_moves_both(kind):
+    async with two_gateways(InPlace(kind), InPlace(kind)) as gateways:
+        for step in (1, 2, 3):
+            await update(gateways[step % 2], step)
+            for send in gateways:
+                assert await samples(send) == {(1000 + step, str(step))}
+
+
+@both_kinds
+@run
+async def test_each_call_of_an_update_may_reach_another_gateway(kind):
+    async with two_gateways(InPlace(kind), InPlace(kind)) as (first, second):
+        await ok(first, "/pause")
+        await bucket(second, 0, 1, weight_version="1")
+        held = [asyncio.create_task(sample(send)) for send in (first, second)]
+        await is_waiting(first)
+        await is_waiting(second)
+        await bucket(first, 1, 1, weight_version="1")
+        await ok(second, "/resume")
+        assert await asyncio.gather(*held) == [(1001, "1")] * 2
+
+
+@run
+async def test_both_gateways_give_the_same_label_to_a_reused_version():
+    async with two_gateways(InPlace()) as gateways:
+        for step, send in enumerate(gateways, start=1):
+            await ok(send, "/update_weights_from_disk", model_path=f"/{step}", weight_version="7")
+        assert [await sample(send) for send in gateways] == [(1002, "7+1")] * 2
+
+
+@run
+async def test_calls_to_both_gateways_at_once_take_turns():
+    async with two_gateways(InPlace(), InPlace()) as gateways:
+        loads = [
+            ok(
+                gateways[step % 2],
+                "/update_weights_from_disk",
+                model_path=f"/{step}",
+                weight_version=str(step),
+            )
+            for step in range(1, 7)
+        ]
+        results = await asyncio.gather(*loads, *map(samples, gateways))
+        for token, label in results[-1] | results[-2]:
+            assert label == (str(token - 1000) if token > 1000 else "default")
+        assert len(await samples(gateways[0]) | await samples(gateways[1])) == 1
+
+
+@run
+async def test_an_adapters_reload_shows_on_both():
+    async with two_gateways(InPlace(adapters={"policy": 0})) as gateways:
+        await load_adapter(gateways[0], "/1")
+        assert await samples(gateways[1], model="policy") == {(2001, "default#2")}
+
+
+@run
+async def test_an_abort_reaches_the_requests_of_both():
+    async with two_gateways(upstream := Fake()) as gateways:
+        upstream.faults += [(2, "hang")] * 2
+        body = {"token_ids": [5], "sampling_params": {"max_tokens": 8}}
+        running = [asyncio.create_task(send(GENERATE, json=body)) for send in gateways]
+        await until(lambda: upstream.open == 2 and not upstream.faults)
+        assert (await ok(gateways[0], "/abort_requests"))["aborted"] == 2
+        for _, reply in await asyncio.gather(*running):
+            assert reply["choices"][0]["finish_reason"] == "abort"
+
+
+@run
+async def test_a_worker_is_added_to_and_removed_from_both():
+    async with InPlace() as added, two_gateways(InPlace()) as (first, second):
+        await ok(first, "/workers", url=added.url)
+        assert len(second.pool.control.upstreams()) == 2
+        await ok(second, f"/remove_worker?url={added.url}")
+        assert len(first.pool.control.upstreams()) == 1
+
+
+@both_kinds
+@run
+async def test_one_gateway_goes_on_with_an_update_that_the_other_began(kind):
+    async with two_gateways(InPlace(kind)) as (stopped, survivor):
+        await ok(stopped, "/pause")
+        await bucket(stopped, 0, 1, weight_version="1")
+        await stopped.stop()
+        held = asyncio.create_task(sample(survivor))
+        await is_waiting(survivor)
+        await bucket(survivor, 1, 1, weight_version="1")
+        await ok(survivor, "/resume")
+        assert await held == (1001, "1")
+
+
+@run
+async def test_a_gateway_that_joins_in_half_an_update_does_not_sample_from_it():
+    async with Cluster() as cluster:
+        await cluster.start(upstream := InPlace())
+        first = cluster.gateways[0]
+        await ok(first, "/start_weight_update")
+        await bucket(first, 0, 1, weight_version="1")
+        upstream.paused = False  # So that the new gateway's probes are answered.
+        late = await cluster.add_gateway()
+        late.pool.control.join_peers([first.url], None)
+        held = asyncio.create_task(sample(late))
+        await is_waiting(late)
+        await bucket(first, 1, 1, weight_version="1")
+        await ok(first, "/finish_weight_update")
+        assert await held == (1001, "1")
+
+
+@run
+async def test_a_gateway_whose_peer_does_not_know_it_refuses_updates():
+    async with Cluster() as cluster:
+        cluster.upstreams = [upstream := await cluster.enter_async_context(InPlace())]
+        lonely, other = await cluster.add_gateway(), await cluster.add_gateway()
+        lonely.pool.control.join_peers([other.url], None)
+        status, reply = await lonely(
+            BUCKET, json={"names": ["embed"], "dtypes": ["float32"], "shapes": [[1]]}
+        )
+        assert status >= 500 and "--peer" in str(reply)
+        assert set(upstream.tensors.values()) == {0}
+        await until(lonely.pool.failure)
+        assert (await lonely("/health", "GET"))[0] == 503
