@@ -123,7 +123,9 @@ async def test_chats_that_name_no_episode_are_recognised_and_can_be_closed(model
             messages = [{"role": "system", "content": f"You are agent {index}."}]
             for _ in range(2):
                 _, reply = await turn(service.front, messages)
-            closed = await ok(service.front, f"{url_of(reply['episode']['id'])}/close", reward=1.0)
+            closed = await ok(
+                service.front, f"{url_of(reply['choices'][0]['episode']['id'])}/close", reward=1.0
+            )
             assert [turn["contiguous"] for turn in closed["turns"]] == [False, True]
 
 

@@ -134,7 +134,7 @@ class Schedule:
             raise RuleBroken(4, "nothing can be sampled, and /health does not say so")
 
     def settle(self):
-        for replica in self.machine.replicas:
+        for replica in self.machine.replicas * 2:  # A look at a later one may move the pool.
             for checks in range(12):
                 self.cluster.check_health(replica)
                 if checks and replica.is_serving and not replica.lacking_adapters:

@@ -70,12 +70,13 @@ class PoolAdapters:
         yield from vacate(replicas, "move" if is_load else "wait", name)
         path = operation.path if isinstance(operation, op.LoadAdapter) else None
         source = yield from self._sources.note(operation, path)
+        disturbances = {replica: replica.disturbances for replica in replicas}
         outcomes = yield from send(operation, replicas)
         if any(outcome.verdict in (Verdict.DONE, Verdict.LOST) for outcome in outcomes.values()):
             loads = self.loads(name) or int(name in self._sampled)
             self.changed[name] = Adapter(loads + 1, path or "", source) if is_load else Adapter(loads, None)
             for replica, outcome in outcomes.items():
-                if outcome.done:
+                if outcome.done and replica.disturbances == disturbances[replica]:
                     replica.lacking_adapters.discard(name)
                 else:
                     replica.lacking_adapters.add(name)

@@ -35,9 +35,8 @@ class Ledger:
         self.at_launch = True  # The pool has never moved, so a restart brings back its weights.
         # We are changing the weights of these, so their versions and fingerprints prove nothing for now.
         self.in_flux: set[Replica] = set()
-        self.written: set[Replica] = (
-            set()
-        )  # They have been sent weights or a version since the last look at them.
+        # These have been sent weights or a version since the last look at them.
+        self.written: set[Replica] = set()
         self.launch = Launch(frozenset({"default", self.label}), first.canary)
         self.judged = {replica: replica.seen for replica in replicas}
         self._was_down: set[Replica] = set()  # Since the last look.

@@ -8,6 +8,7 @@ to those that took it, and release.
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import cast
 
 from trueroll.control import operations as op
 from trueroll.control.adapters import PoolAdapters
@@ -38,7 +39,9 @@ _BY_US = Outcome(
     Verdict.DONE, "It has no route for this, or has failed; the gateway does it for its own requests."
 )
 _LEADER_DIED = Outcome(Verdict.LOST, "The gateway that sent this call has died.")
+_MISSED_A_PART = Outcome(Verdict.REFUSED, "It has failed an earlier part of this update. Send it all again.")
 _END_OF_STAGING = op.Call("/end_weight_update")
+_BEGIN_STAGING = op.Begin(call=op.Call("/begin_weight_update"), end_call=_END_OF_STAGING)
 
 
 class PoolMachine:
@@ -142,17 +145,15 @@ class PoolMachine:
         self.holds_samples = True
         with suppress(StopIteration, RequestError):
             while True:
+                for replica in self.replicas:  # The dead gateway may have reached those that we cannot.
+                    if replica.health is Health.UNREACHABLE and not is_harmless:
+                        replica.health = Health.DOWN
                 command = procedure.send(result)
-                if (
-                    isinstance(command, Send)
-                    and type(command.operation) is type(interrupted)
-                    and not is_harmless
-                ):
-                    result = dict.fromkeys(command.replicas, _LEADER_DIED)
+                is_own_call = isinstance(command, Send) and type(command.operation) is type(interrupted)
+                if is_own_call and not is_harmless:
+                    result = dict.fromkeys(cast(Send, command).replicas, _LEADER_DIED)
                 else:
                     result = yield command
-        if isinstance(interrupted, op.Begin | op.Bucket):  # Its trainer's call has failed.
-            yield from self.perform(op.GiveUp())
         for replica in self.replicas:  # The dead gateway may have paused any of them.
             replica.paused_by_us = True
         self.holds_samples = True
@@ -243,6 +244,8 @@ class PoolMachine:
             elif not replica.is_down:  # Its health checks try again.
                 replica.health = Health.DOWN
                 replica.health_problem = f"The upstream {replica.url} could not be resumed. {outcome.message}"
+        # It may be running after all, and the next update would take it for paused.
+        yield from vacate([replica for replica in replicas if replica.paused_by_us], "evict")
         return outcomes
 
     # Canaries.
@@ -336,6 +339,7 @@ class PoolMachine:
         outcomes = yield from send(
             replace(operation, version=label, from_group=self.loads_by_broadcast), self.replicas
         )
+        self.ledger.written.update(replica for replica, outcome in outcomes.items() if outcome.done)
         for replica, outcome in outcomes.items():
             if outcome.done and replica not in self.missed_call:
                 replica.apply(Change.COMPLETED)
@@ -380,9 +384,15 @@ class PoolMachine:
 
     def _write(self, operation: op.Begin | op.Bucket | op.End) -> Procedure[Outcomes]:
         """Nothing is sampled from half-written weights, whether or not the trainer has paused."""
+        # Our engine must not join these buckets to those of an earlier update, which it may still have.
+        is_part = isinstance(operation, op.Bucket) and not operation.is_whole_model
+        staging = [replica for replica in self.replicas if replica.stages and is_part]
         if not self.ledger.in_flux:
             yield from self._prepare("recompute")
-        outcomes = yield from self._send_part(operation, self.replicas)
+            yield from self._send_part(_BEGIN_STAGING, staging)
+        outcomes = dict.fromkeys(self.missed_call.intersection(staging), _MISSED_A_PART)
+        targets = [replica for replica in self.replicas if replica not in outcomes]
+        outcomes |= yield from self._send_part(operation, targets)
         if isinstance(operation, op.Bucket) and any(outcome.done for outcome in outcomes.values()):
             self.coverage.note_written(operation.names)
         # An upstream that has failed a part keeps the update open, so that the rest cannot pass for a whole.

@@ -183,4 +183,4 @@ def _saved_source(source: Source | None) -> _SavedSource | None:
 
 
 def _source(saved: _SavedSource | None) -> Source | None:
-    return saved and Source(saved.operation.read(), saved.path, saved.stamp)
+    return Source(saved.operation.read(), saved.path, saved.stamp) if saved else None

@@ -68,7 +68,7 @@ class Upkeep:
             return
         while replica.missed_wakes:
             outcomes = yield from send(replica.missed_wakes[0], [replica])
-            if outcomes[replica].verdict in (Verdict.LOST, Verdict.SKIPPED):
+            if outcomes[replica].verdict not in (Verdict.DONE, Verdict.NO_ROUTE):
                 return
             del replica.missed_wakes[:1]
         if replica.paused_by_us:
@@ -101,9 +101,10 @@ class Upkeep:
         self._note_load(f"the weights {label!r}", outcome)
         if not outcome.done:
             return
+        was_intact = yield from is_intact(source)
         yield Look([replica])
         is_still_right = (ledger.label, replica.disturbances) == (label, disturbances)
-        if is_still_right and not (replica.stages or replica.is_down) and (yield from is_intact(source)):
+        if was_intact and is_still_right and not (replica.stages or replica.is_down):
             ledger.accept(replica)
             if replica.canary is not None:
                 replica.holding, replica.last_change = UNSURE, Change.CLAIMED

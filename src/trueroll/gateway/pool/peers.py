@@ -213,14 +213,14 @@ class Peers:
         self._driver.settle()
 
     def _state(self) -> SharedState:
-        pending = self.pending and SavedOperation.of(self.pending)
+        pending = SavedOperation.of(self.pending) if self.pending else None
         return SharedState(epoch=self._epoch, snapshot=snapshots.take(self._machine), pending=pending)
 
     def _install(self, state: SharedState | None) -> None:
         if state is None or state.epoch <= self._epoch:
             return
         self._epoch = state.epoch
-        self.pending = state.pending and state.pending.read()
+        self.pending = state.pending.read() if state.pending else None
         snapshots.install(self._machine, state.snapshot)
         self._machine.is_led = self.pending is not None
         self._machine.holds_samples = self._machine.is_waiting

@@ -34,10 +34,10 @@ class Placement(Generic[Upstream]):
 
     def choose(self, request: Request, free: Sequence[Upstream]) -> Upstream:
         episode = request.affinity_key
-        home = self._episodes[episode][0] if episode in self._episodes else None
+        home = self._episodes[episode][0] if episode and episode in self._episodes else None
         if home is None or home not in free or _is_far_busier(home, free):
             home = self._place(request, free)
-        if episode is not None:
+        if episode:
             self._note_turn(episode, home)
         return home
 
@@ -62,7 +62,7 @@ class Placement(Generic[Upstream]):
         cached = next(known, None)
         if request.affinity_key is None:
             chosen = min(in_turn, key=lambda upstream: upstream.running)
-            if cached in free and cached.running <= 2 * chosen.running + 16:
+            if cached is not None and cached in free and cached.running <= 2 * chosen.running + 16:
                 chosen = cached
         else:
             calm = [upstream for upstream in in_turn if not _is_far_busier(upstream, free)]
