@@ -148,7 +148,7 @@ async def test_a_gateway_that_is_killed_in_a_call_leaves_no_half_update_served(m
             await sending
         upstream.routes[BUCKET] = write
 
-        assert await sample(survivor) == 503
-        assert (await survivor("/health", "GET"))[0] == 503
+        waiting = asyncio.create_task(sample(survivor))
+        assert not (await asyncio.wait([waiting], timeout=2))[0]
         await whole_update(service.front, 2)
-        assert await sample(service.front) == (1002, "2")
+        assert [await waiting, await sample(service.front)] == [(1002, "2")] * 2

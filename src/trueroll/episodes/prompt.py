@@ -41,8 +41,3 @@ class Prompt:
 
     def episode_of(self, sample_index: int) -> str:
         return self.episode or f"{self._id}-{sample_index}"
-
-    @property
-    def routing_key(self) -> str | None:
-        """Only for named episodes. Others are routed by their prefix, which leads to their earlier turns."""
-        return self._scope

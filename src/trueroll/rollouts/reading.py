@@ -1,12 +1,11 @@
 """Rollout files of trueroll and of NeMo Gym, as typed rollouts."""
 
 import logging
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of

@@ -65,7 +65,7 @@ class ServedTurn:
             self._check_template(prompt)
             # The backend has admitted or sampled the ids of earlier turns.
             checked = CheckedIds(prompt.token_ids, prompt.remembered, self._info.vocab_size - 1)
-            options = options | {"affinity_key": prompt.routing_key, "checked": checked}
+            options = options | {"affinity_key": prompt.episode_of(0), "checked": checked}
             self._request = self._turn.request(prompt.token_ids, prompt.prefix_length, **options)
             yield self._request
         finally:

@@ -48,6 +48,7 @@ async def reward_episode(episode: str, body: Reward, service: Served) -> Respons
 async def close_episode(episode: str, body: Closing, service: Served) -> Response:
     """Writes the episode's rows under --record, and returns what a fetch would."""
     report = await run_in_threadpool(service.require_episodes().close_report, episode, **dict(body))
+    service.backend.close_episode(episode)
     return _streamed(report)
 
 
