@@ -97,6 +97,15 @@ def write_model(folder):
     return folder
 
 
+async def wait_until_up(http, url, process, log):
+    while True:
+        assert process.poll() is None, log.read_text()
+        with suppress(aiohttp.ClientConnectionError):
+            async with http.get(f"{url}/health"):
+                return
+        await asyncio.sleep(0.1)
+
+
 @asynccontextmanager
 async def started(name, fake, http, options):
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -104,26 +113,15 @@ async def started(name, fake, http, options):
     store, log = options.folder / f"{name}-{port}.db", options.folder / f"{name}-{port}.log"
     if name == "trueroll":
         command = [*TRUEROLL, "serve", options.model, "--upstream", fake.url]
-        command += [
-            "--port",
-            port,
-            "--record",
-            store,
-            *["--return-sampling-mask"] * fake.masks,
-        ]
+        command += ["--port", port, "--record", store, *["--return-sampling-mask"] * fake.masks]
     elif name == "rllm":
         command = [options.rllm, "-m", "rllm_model_gateway", "--host", "127.0.0.1", "--port", port]
         command += ["--worker", f"{fake.url}/v1", "--db-path", store, "--log-level", "warning"]
     else:
         command = [sys.executable, Path(__file__).with_name("gateways") / "proxy.py", port, fake.url]
     with running(command, log) as process:
-        while True:
-            assert process.poll() is None, log.read_text()
-            with suppress(aiohttp.ClientConnectionError):
-                async with http.get(f"http://127.0.0.1:{port}/health"):
-                    break
-            await asyncio.sleep(0.1)
-        yield Gateway(name, f"http://127.0.0.1:{port}", process.pid)
+        await wait_until_up(http, url := f"http://127.0.0.1:{port}", process, log)
+        yield Gateway(name, url, process.pid)
 
 
 async def serving_rates(case, script, options):

@@ -85,7 +85,7 @@ class FakeUpstream:
             return web.json_response({})
 
         app = web.Application(client_max_size=2**26)
-        app.add_routes([web.get("/v1/models", models), web.get("/health", health)])
+        app.add_routes([web.get("/v1/models", models), web.get("/health", health), *self.more_routes()])
         app.router.add_post("/inference/v1/generate", self._vllm)
         app.router.add_post("/generate", self._sglang)
         app.router.add_post("/v1/chat/completions", self._chat)
@@ -97,6 +97,9 @@ class FakeUpstream:
 
     async def __aexit__(self, *_):
         await self._runner.cleanup()
+
+    def more_routes(self):
+        return []
 
     def _spans(self, body, settings, count):
         if not body.get("stream"):
