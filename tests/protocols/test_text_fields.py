@@ -59,7 +59,8 @@ def prompt_text(server):
 def test_a_null_field_is_an_absent_field(server, path, model):
     nulls = dict.fromkeys([*model.model_fields, *model.refused, "store", "user"]) | BODIES[path]
     with_nulls, without = sent(server, path, nulls), sent(server, path)
-    assert replace(with_nulls, request_id="") == replace(without, request_id="")
+    random_ids = {"request_id": "", "affinity_key": ""}  # Each request began an episode of its own.
+    assert replace(with_nulls, **random_ids) == replace(without, **random_ids)
 
 
 def test_top_logprobs_absent_null_and_zero_give_the_same_logprobs(server):
