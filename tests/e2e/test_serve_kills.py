@@ -103,3 +103,21 @@ def test_kills_lose_no_answered_turn_and_double_none(tiny_chat_model, tmp_path):
     print(
         f"{KILLS} kills: {len(load.answered)} turns answered, {len(load.rewarded)} rewarded, {turns} recorded"
     )
+
+
+def test_a_restart_that_fails_ends_no_episode(tiny_chat_model, tmp_path):
+    path, messages = tmp_path / "rollouts.jsonl", []
+
+    def ask(http):
+        messages.append({"role": "user", "content": "Go on."})
+        reply = http.post("/episodes/e/v1/chat/completions", json={"messages": messages, "max_tokens": 4})
+        messages.append(reply.json()["choices"][0]["message"])
+
+    with serve_process(tiny_chat_model, "--record", str(path)) as (_, http, _):
+        ask(http)
+    mistyped = [sys.executable, "-m", "trueroll", "serve", tmp_path / "typo", "--port", "0", "--record", path]
+    assert subprocess.run(mistyped, capture_output=True).returncode == 2
+    with serve_process(tiny_chat_model, "--record", str(path)) as (_, http, _):
+        ask(http)
+        http.post("/episodes/e/close", json={"reward": 1}).raise_for_status()
+    assert [(rollout.reward, len(rollout.turns)) for rollout in read_rollouts(path)] == [(1, 2)]

@@ -193,8 +193,16 @@ class Recorder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """After an error, such as a restart that failed, the episodes stay as a kill would leave them."""
+        if error_type is None or self._is_closed or not self.store.value("SELECT 1 FROM episodes LIMIT 1"):
+            self.close()
+            return
+        self._is_closed = True
+        with ExitStack() as files:
+            if self._file is not None:
+                files.callback(self._file.close)
+            self.store.database.close()
 
     def _open_store(self, database: DatabaseWriter, undo: ExitStack) -> None:
         undo.callback(database.release)

@@ -286,3 +286,15 @@ def test_a_torn_row_is_lost_only_where_no_store_could_hold_it(path):
         file.write_bytes(file.read_bytes()[:-20])
         lost = []
         assert (len(list(read_rollouts(file, on_cut_short=lost.append))), len(lost)) == expected
+
+
+def test_an_error_is_no_clean_stop_and_leaves_a_store_only_if_it_holds_episodes(path):
+    with pytest.raises(KeyboardInterrupt), Recorder(path):
+        raise KeyboardInterrupt
+    assert os.listdir(path.parent) == [path.name]
+    with pytest.raises(KeyboardInterrupt), Recorder(path) as recorder:
+        recorder.add_turn("a", ROOT)
+        raise KeyboardInterrupt
+    assert (rewards(path), recorded(path)) == ([], [("a", 0)])
+    with Recorder(path) as recorder:
+        assert not recorder.standing("a").closed
