@@ -21,22 +21,36 @@ COMPANIONS = ("-wal", "-shm", "-journal", "-lock")
 # SQLite's write-ahead log needs memory that all users of the file share, which a network file system lacks.
 _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
 _BUSY_SECONDS = 60
+_HEADER = b"SQLite format 3\0"
 
 
 def is_database(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():  # A pipe must not lose its first bytes.
             with path.open("rb") as file:
-                return file.read(16) == b"SQLite format 3\0"
+                return file.read(len(_HEADER)) == _HEADER
     return False
 
 
 def lacks_its_log(path: Path) -> bool:
     """Whether a database was copied or moved without the log that holds its latest commits."""
-    with path.open("rb") as file:
-        uses_wal = file.read(19)[18:] == b"\2"
-    log, lock = (_companion(path.resolve(), suffix) for suffix in ("-wal", "-lock"))
-    return uses_wal and not lock.exists() and not (log.exists() and log.stat().st_size)
+    uses_wal = False
+    with suppress(OSError):  # Whoever opens the database reports that.
+        if path.is_file():
+            with path.open("rb") as file:
+                header = file.read(19)
+            uses_wal = header.startswith(_HEADER) and header[18:] == b"\2"
+    return uses_wal and not _companion(path.resolve(), "-lock").exists() and not _has_log(path.resolve())
+
+
+def missing_log_note(path: Path) -> str:
+    return f"{path} was being recorded, and has no {path.name}-wal beside it. It may lack its latest turns."
+
+
+def _has_log(path: Path) -> bool:
+    with suppress(OSError):
+        return _companion(path, "-wal").stat().st_size > 0
+    return False
 
 
 def is_on_local_disk(path: Path) -> bool:
@@ -129,9 +143,16 @@ class DatabaseWriter(Database):
     def __init__(self, path: Path, like: os.stat_result | None = None) -> None:
         """A new file is no wider in its permissions than `like`."""
         self.lock, self.path = threading.RLock(), path.resolve()
+        self._had_header = False
+        if _has_log(self.path) and not self.path.exists():  # SQLite would delete the log.
+            raise DataError(
+                f"{self.path} is gone, but its latest turns are still in {self.path.name}-wal. If it was "
+                "moved, move all the files whose names begin with its own. To start anew, remove them."
+            )
         self._open(like)
 
     def check_in_place(self) -> None:
+        self._check_not_emptied()
         has_log = not self._uses_wal or _companion(self.path, "-wal").exists()
         is_in_place = _is_at(self.path, self._fd)
         if is_in_place and has_log:
@@ -149,6 +170,7 @@ class DatabaseWriter(Database):
         """Leaves one file, which can be read from a folder that is read-only."""
         with self.lock, ExitStack() as stack:
             stack.callback(self.release)
+            self._check_not_emptied()
             try:
                 self.check_in_place()
             except DataError:
@@ -160,8 +182,10 @@ class DatabaseWriter(Database):
                 raise DataError(
                     f"{self.path} was moved or replaced during the run. All of it is in {rescued}."
                 ) from None
-            with suppress(sqlite3.Error):  # While a reader is open, the log stays.
+            # While a reader is open, the log stays. The checkpoint makes the file whole without it.
+            with suppress(sqlite3.Error):
                 self._connection.execute("PRAGMA busy_timeout = 0")
+                self._connection.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
                 self._connection.execute("PRAGMA journal_mode = DELETE")
 
     def release(self) -> None:
@@ -230,6 +254,17 @@ class DatabaseWriter(Database):
                     path.unlink()
         finally:
             os.close(fd)
+
+    def _check_not_emptied(self) -> None:
+        """SQLite would go on from its cache, and write pages to a file that nobody can read."""
+        with writing(self.path):
+            has_header = os.pread(self._fd, len(_HEADER), 0) == _HEADER
+        if self._had_header and not has_header:
+            raise DataError(
+                f"{self.path} was emptied or overwritten while it was being recorded, and its episodes are "
+                "lost. Restart the server with another record."
+            )
+        self._had_header = has_header
 
     def _put_back(self) -> None:
         """The open connection still reads the files that were removed."""

@@ -9,11 +9,17 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from trueroll.core import DataError
-from trueroll.rollouts.database import Database, DatabaseWriter
+from trueroll.rollouts.database import Database, DatabaseWriter, lacks_its_log, missing_log_note
 from trueroll.rollouts.format1 import OpenFolder
 from trueroll.rollouts.jsonfile import loads
 from trueroll.rollouts.packing import Ids
-from trueroll.rollouts.rowfile import RowFile, late_scores, store_beside, unfinished_write
+from trueroll.rollouts.rowfile import (
+    RowFile,
+    check_store_is_whole,
+    late_scores,
+    store_beside,
+    unfinished_write,
+)
 from trueroll.rollouts.rows import RowTurn, is_torn_row
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.spool import RowTooLongError, Spool
@@ -61,10 +67,13 @@ class Recorder:
             return
         with ExitStack() as undo:
             if self.path.suffix.lower() in STORE_SUFFIXES:
+                if lacks_its_log(self.path):
+                    _log.warning("%s", missing_log_note(self.path))
                 self._open_store(DatabaseWriter(self.path), undo)
             else:
                 writer = undo.enter_context(RolloutWriter(self.path))
                 _check_appendable(self.path)
+                check_store_is_whole(self.path)
                 self._open_store(DatabaseWriter(store_beside(self.path), writer.stat()), undo)
                 self._file = RowFile(writer, self.store)
                 undo.callback(self._file.close)
@@ -205,10 +214,13 @@ class Recorder:
             self.store.database.close()
 
     def _open_store(self, database: DatabaseWriter, undo: ExitStack) -> None:
-        undo.callback(database.release)
-        self.store = Store(database)
-        is_blank = self.store.is_blank()
-        database.start_writing()
+        with ExitStack() as leave_alone:
+            leave_alone.callback(database.release)
+            self.store = Store(database)
+            is_blank = self.store.is_blank()
+            database.start_writing()
+            leave_alone.pop_all()
+        undo.callback(database.close)
         if is_blank:
             self.store.create_tables()
         with database.transaction():

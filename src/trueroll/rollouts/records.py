@@ -10,11 +10,17 @@ from typing import Any, NamedTuple
 
 from trueroll.core import DataError
 from trueroll.core.items import Json
-from trueroll.rollouts.database import COMPANIONS, is_database, lacks_its_log
+from trueroll.rollouts.database import COMPANIONS, is_database, lacks_its_log, missing_log_note
 from trueroll.rollouts.format1 import OpenFolder
 from trueroll.rollouts.jsonfile import Broken, json_rows, loads, open_text
 from trueroll.rollouts.recorder import STORE_SUFFIXES
-from trueroll.rollouts.rowfile import STORE_SUFFIX, late_scores, store_beside, unfinished_write
+from trueroll.rollouts.rowfile import (
+    STORE_SUFFIX,
+    check_store_is_whole,
+    late_scores,
+    store_beside,
+    unfinished_write,
+)
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.spool import row_pieces
 from trueroll.rollouts.store import Store, StoredEpisode
@@ -79,9 +85,7 @@ def stored_rows(
 def store_rows(path: Path, on_note: _Tell) -> Iterator[Json]:
     """A store's rows, as `lazy_rows` gives them."""
     if lacks_its_log(path):
-        on_note(
-            f"{path} was being recorded, and has no {path.name}-wal beside it. It may lack its latest turns."
-        )
+        on_note(missing_log_note(path))
     with Store.reading(path) as store:
         episodes = store.episodes("TRUE ORDER BY number")
         yield from _rows_of(store, episodes)
@@ -149,6 +153,7 @@ def _file_rows(
 
 def _store_of(path: Path, files: ExitStack) -> Store | None:
     try:
+        check_store_is_whole(path)
         return files.enter_context(Store.reading(store_beside(path)))
     except DataError:
         if store_beside(path).exists():

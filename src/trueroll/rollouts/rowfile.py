@@ -20,6 +20,7 @@ from pathlib import Path
 
 from trueroll.core import DataError
 from trueroll.core.items import Json
+from trueroll.rollouts.database import lacks_its_log
 from trueroll.rollouts.jsonfile import dumps
 from trueroll.rollouts.permissions import narrow
 from trueroll.rollouts.score import Score
@@ -44,6 +45,15 @@ STORE_SUFFIX = ".store"
 
 def store_beside(path: Path) -> Path:
     return Path(f"{path.resolve()}{STORE_SUFFIX}")
+
+
+def check_store_is_whole(path: Path) -> None:
+    """A store without its log may not know that an episode is in the file, and would give it again."""
+    if lacks_its_log(store := store_beside(path)):
+        raise DataError(
+            f"{store} was copied or moved without {store.name}-wal, so it may be out of date. Bring all the "
+            f"files whose names begin with {path.name}, or move the store away and lose its open episodes."
+        )
 
 
 def late_scores(store: Store) -> dict[Written, Score]:

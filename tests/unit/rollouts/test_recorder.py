@@ -298,3 +298,71 @@ def test_an_error_is_no_clean_stop_and_leaves_a_store_only_if_it_holds_episodes(
     assert (rewards(path), recorded(path)) == ([], [("a", 0)])
     with Recorder(path) as recorder:
         assert not recorder.standing("a").closed
+
+
+@pytest.fixture
+def with_log(monkeypatch):
+    monkeypatch.setattr(database, "is_on_local_disk", lambda _: True)
+
+
+def test_a_store_that_is_emptied_is_a_failure_and_so_is_the_stop(tmp_path):
+    recorder = Recorder(path := tmp_path / "r.db")
+    write_episode(recorder, "a")
+    os.truncate(path, 0)
+    assert "was emptied" in recorder.failure()
+    for call in (lambda: recorder.add_turn("b", ROOT), recorder.close):
+        with pytest.raises(DataError, match="was emptied"):
+            call()
+
+
+def test_a_new_server_does_not_delete_the_log_of_a_store_that_was_moved_after_a_kill(tmp_path, with_log):
+    with Recorder(path := tmp_path / "live" / "r.db") as recorder:
+        write_episode(recorder, "a")
+        killed = as_a_kill_leaves_it(path)
+    moved = killed.rename(killed.with_name("old.db"))
+    with pytest.raises(DataError, match=r"still in r\.db-wal"):
+        Recorder(killed)
+    killed.with_name("r.db-wal").rename(killed.with_name("old.db-wal"))
+    Recorder(killed).close()
+    assert (recorded(moved), recorded(killed)) == ([("a", 0)], [])
+
+
+def test_a_store_that_is_older_than_its_file_doubles_no_episode(path, tmp_path, with_log):
+    with Recorder(path) as recorder:
+        recorder.add_turn("a", ROOT)
+        recorder.store.query("PRAGMA wal_checkpoint")
+        recorder.finish("a")
+        for name in ("r.jsonl", "r.jsonl.store"):
+            shutil.copy(path.with_name(name), tmp_path)
+    for use in (recorded, Recorder):
+        with pytest.raises(DataError, match=r"without r\.jsonl\.store-wal"):
+            use(tmp_path / "r.jsonl")
+
+
+def test_a_server_says_that_its_store_came_without_its_log(tmp_path, caplog, with_log):
+    with Recorder(path := tmp_path / "r.db") as recorder:
+        write_episode(recorder, "a")
+        copy = shutil.copy(path, tmp_path / "copy.db")
+    Recorder(copy).close()
+    assert "may lack its latest turns" in caplog.text
+
+
+def test_a_refused_start_leaves_a_store_that_opens_once_the_cause_is_gone(path, with_log):
+    with Recorder(path) as recorder:
+        write_episode(recorder, "a")
+        killed = as_a_kill_leaves_it(path)
+    killed.write_bytes(b"")
+    with pytest.raises(DataError, match="has lost rows"):
+        Recorder(killed)
+    shutil.copy(path, killed)
+    Recorder(killed).close()
+    assert recorded(killed) == [("a", 0)]
+
+
+def test_a_store_is_whole_by_itself_after_a_stop_beside_a_reader(tmp_path, with_log):
+    with Recorder(path := tmp_path / "r.db") as recorder:
+        write_episode(recorder, "a")
+        with closing(read_rollouts(path)) as reader:
+            next(reader)
+            recorder.close()
+    assert recorded(shutil.copy(path, tmp_path / "copy.db")) == [("a", 0)]
