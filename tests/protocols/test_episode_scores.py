@@ -104,6 +104,14 @@ def test_an_earlier_runs_reward_is_never_replaced_in_silence(recording, tmp_path
     assert "'unscored', which is from an earlier run" in caplog.text
 
 
+def test_a_reward_that_a_store_kept_open_from_an_earlier_run_is_not_replaced_in_silence(recording, tmp_path):
+    with recording(path := tmp_path / "r.db") as server:
+        talk(server, "e")
+        assert "replaced" not in server.post("/episodes/e/reward", {"reward": 1})
+    with recording(path) as server:
+        assert server.post("/episodes/e/reward", {"reward": 0})["replaced"] == 1
+
+
 def test_the_rows_can_be_left_out_of_a_reply(recording, path):
     with recording() as server:
         talk(server, "e", turns=2)

@@ -51,7 +51,7 @@ class LostEpisodeError(RequestError):
 class Rewarded(NamedTuple):
     """What a caller should know about the episode that a reward went to."""
 
-    replaced: float | None  # The reward that a closed episode, or its turn, had before.
+    replaced: float | None  # The reward that the episode, or its turn, had before.
     earlier_run: bool  # A server has stopped since the episode closed.
 
 
@@ -190,7 +190,7 @@ class Episodes:
                 raise self._unknown(episode_id)
             _check_turn(turn, standing.turn_count)
             before = standing.score.reward if turn is None else standing.score.turn_rewards.get(turn)
-            replaced = before if standing.closed and before != reward else None
+            replaced = before if before != reward else None
             if replaced is not None and standing.earlier_run and not overwrite:
                 raise ClosedEpisodeError(
                     f"The episode {episode_id!r} is from an earlier run, which gave it the reward "

@@ -129,6 +129,8 @@ class Recorder:
             if stored is not None:
                 with self.transaction():
                     self.store.set_score(episode, stored.score.updated(change))
+                if "mask_sample" in stored.score.extra:  # In a row, the client's own looks like ours.
+                    change = Score(extra={"mask_sample": stored.score.extra["mask_sample"]}).updated(change)
             if file is not None:
                 if (written := file.latest(episode)) is None:
                     raise DataError(f"{self.path} holds no episode {episode!r:.80}. Check the id.")

@@ -163,6 +163,7 @@ class RowFile:
             self.check_in_place()
             with self._transaction():  # The rows are about to move.
                 self._store.set_note("indexed", False)
+                self._store.set_note("writing", None)  # An append that failed has left nothing there.
                 self._store.query("UPDATE episodes SET file_start = 0, file_end = 0 WHERE file_end")
             self._end = 0
             self._replace_with(_with_scores(self._writer.lines(), LateScores(scores)))

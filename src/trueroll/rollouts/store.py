@@ -181,7 +181,9 @@ class Store:
         return int(self.value("SELECT last_insert_rowid()"))
 
     def set_score(self, name: str, score: Score) -> None:
-        statement = "UPDATE episodes SET score = ?, group_name = ? WHERE name = ?"
+        """A score shows that the client of an open episode has come back."""
+        changes = "score = ?, group_name = ?, interrupted = interrupted AND closed"
+        statement = f"UPDATE episodes SET {changes} WHERE name = ?"
         self.query(statement, dumps(score.to_json()), score.group, name)
 
     def close_episode(self, number: int) -> None:

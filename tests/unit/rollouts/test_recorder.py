@@ -366,3 +366,42 @@ def test_a_store_is_whole_by_itself_after_a_stop_beside_a_reader(tmp_path, with_
             next(reader)
             recorder.close()
     assert recorded(shutil.copy(path, tmp_path / "copy.db")) == [("a", 0)]
+
+
+def test_an_episode_that_is_rewarded_after_a_kill_is_not_interrupted(path):
+    with Recorder(path) as recorder:
+        recorder.add_turn("a", ROOT)
+        killed = as_a_kill_leaves_it(path)
+    with Recorder(killed) as recorder:
+        recorder.update_score("a", Score(1.0))
+    assert [(rollout.reward, rollout.interrupted) for rollout in read_rollouts(killed)] == [(1, False)]
+
+
+def test_a_late_reward_keeps_the_mask_sample_that_the_client_sent(record):
+    with Recorder(record) as recorder:
+        recorder.add_turn("a", ROOT)
+        recorder.update_score("a", Score(extra={"mask_sample": True}))
+        recorder.finish("a")
+        recorder.update_score("a", Score(1.0))
+    [rollout] = read_rollouts(record)
+    assert (rollout.row["reward"], rollout.row["mask_sample"], rollout.reward) == (1, True, None)
+
+
+def test_an_episode_that_found_the_disk_full_is_written_after_the_rows_before_it_have_moved(
+    path, monkeypatch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with Recorder(path) as recorder:
+        for name in "ab":
+            write_episode(recorder, name, 0.0)
+    path.write_text("".join(json.dumps(row) + "\n" for row in read_jsonl(path)))  # No room for late rewards.
+    with Recorder(path) as recorder:
+        recorder.add_turn("c", ROOT)
+        with monkeypatch.context() as patch, pytest.raises(DataError, match="No space left"):
+            patch.setattr(os, "write", full)
+            recorder.finish("c")
+        recorder.update_score("a", Score(1 / 3))
+        recorder.finish("c")
+    assert rewards(path) == [("a", 1 / 3), ("b", 0), ("c", None)]
