@@ -23,9 +23,10 @@ def export(
     ] = False,
 ) -> None:
     """Write rollouts as flat training rows in Parquet, or as NeMo Gym's rows in JSONL."""
-    from trueroll.rollouts.records import record_files
+    from trueroll.rollouts.records import RECORD_SUFFIXES, record_files
 
-    if out.suffix.lower() in (".json", ".csv", ".db"):
+    is_jsonl = out.suffix.lower() == ".jsonl"
+    if not is_jsonl and out.name.lower().endswith((".json", ".ndjson", ".csv", *RECORD_SUFFIXES)):
         raise DataError(
             f"--out is {out}, but export writes Parquet or JSONL. Name a .parquet or .jsonl file."
         )
@@ -35,7 +36,7 @@ def export(
             raise DataError(f"{out} is the rollout file itself, or no regular file. Give another --out.")
         if not overwrite:
             raise DataError(f"{out} already exists. Add --overwrite to replace it, or give another --out.")
-    if out.suffix.lower() == ".jsonl":
+    if is_jsonl:
         _export_jsonl(files, out, skip_without_ids)
     else:
         _export_parquet(files, out, skip_without_ids)

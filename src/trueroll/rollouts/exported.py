@@ -1,6 +1,7 @@
 """The rows that `export` wrote, as rollouts again: the tokens and all that a trainer needs, without text."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +15,26 @@ from trueroll.core.routing import UNROUTED
 from trueroll.rollouts.jsonfile import loads
 from trueroll.rollouts.masks import ArrayMask, row_from_bitmap
 from trueroll.rollouts.reading import Rollout
+from trueroll.rollouts.records import Paths, record_files
 from trueroll.rollouts.rows import check_format
 from trueroll.rollouts.turn import Turn, parse_turn
 
 
-def read_exported(path: str | Path, *, arrays: bool = False) -> Iterator[Rollout]:
+def read_exported(path: Paths, *, arrays: bool = False) -> Iterator[Rollout]:
     """Each `line` is the row's number, from 1. `row` holds the task's and the episode's own keys.
 
+    `path` may also be a list of paths, a folder or a pattern. Rows are then numbered on from file to file.
     With `arrays`, each turn's ids and logprobs are memoryviews of the file's columns, which is faster.
     """
+    rows_before = 0
+    for file in record_files(path, (".parquet",)):
+        number = 0
+        for number, rollout in enumerate(_file_rollouts(file, arrays), 1):
+            yield replace(rollout, line=rows_before + number) if rows_before else rollout
+        rows_before += number
+
+
+def _file_rollouts(path: Path, arrays: bool) -> Iterator[Rollout]:
     try:
         import pyarrow as pa
         from pyarrow.parquet import ParquetFile
@@ -39,7 +51,8 @@ def read_exported(path: str | Path, *, arrays: bool = False) -> Iterator[Rollout
             for number, record in enumerate(records, 1):
                 yield from_exported(record, number)
     except (OSError, pa.ArrowException, DataError) as error:
-        raise DataError(f"Cannot read {path}: {error}. Give a file that `trueroll export` wrote.") from None
+        reason = str(error).rstrip(".")
+        raise DataError(f"Cannot read {path}: {reason}. Give a file that `trueroll export` wrote.") from None
 
 
 def from_exported(record: Mapping[str, Any], line: int = 0) -> Rollout:

@@ -95,12 +95,14 @@ def _mask(turns: Sequence[Turn], length: int) -> Mask:
 
 def _routed_experts(turns: Sequence[Turn], length: int) -> NDArray[np.int16] | None:
     """A later turn routes its prompt again, perhaps otherwise. The pass that sampled a token counts."""
-    recorded = [turn.routing for turn in turns if turn.routed_experts is not None]
-    routings = [routing for routing in recorded if routing is not None]
-    shapes = {routing.ids.shape[1:] for routing in routings}
-    if len(routings) < len(recorded) or len(shapes) != 1:
-        return None
-    experts = np.full((length, *shapes.pop()), UNROUTED, np.int16)
-    for routing in reversed(routings):
+    experts = None
+    # Each turn's routing covers its whole prompt, so only one is decoded at a time.
+    for routing in (turn.routing for turn in reversed(turns) if turn.routed_experts is not None):
+        if routing is None:
+            return None
+        if experts is None:
+            experts = np.full((length, *routing.ids.shape[1:]), UNROUTED, np.int16)
+        if routing.ids.shape[1:] != experts.shape[1:]:
+            return None
         experts[routing.start : routing.end] = routing.ids
     return experts

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from trueroll.core import DataError
+from trueroll.rollouts import jsonfile
 from trueroll.rollouts.database import is_database
-from trueroll.rollouts.jsonfile import dumps
-from trueroll.rollouts.reading import checked_rollouts
-from trueroll.rollouts.records import store_rows, stored_rows
+from trueroll.rollouts.reading import Rollout, checked_rollouts
+from trueroll.rollouts.records import AS_LISTS, store_rows, stored_rows
 from trueroll.rollouts.rowfile import store_beside
-from trueroll.rollouts.spool import row_pieces
+from trueroll.rollouts.spool import RowTooLongError, row_pieces
 from trueroll.rollouts.writer import writing
 
 _log = logging.getLogger("trueroll")
@@ -42,6 +42,16 @@ def _lines(file: Path, skip_without_ids: bool) -> Iterator[Iterator[bytes]]:
     """Each line in pieces. A store's rows are never whole in memory."""
     if is_database(file):
         return (row_pieces(row, for_file=True) for row in store_rows(file, _log.warning))
-    rows = stored_rows(file, _log.warning, parse=json.loads)  # This parser keeps integers of any size.
-    rollouts = checked_rollouts(rows)
-    return (iter([dumps(rollout.row)]) for rollout in rollouts if rollout.turns or not skip_without_ids)
+    reading = AS_LISTS._replace(parse=json.loads)  # This parser keeps integers of any size.
+    rollouts = checked_rollouts(stored_rows(file, _log.warning, reading=reading))
+    return (_line(file, rollout) for rollout in rollouts if rollout.turns or not skip_without_ids)
+
+
+def _line(file: Path, rollout: Rollout) -> Iterator[bytes]:
+    text = json.dumps(rollout.row, separators=(",", ":"))  # orjson would turn NaN and Infinity into null.
+    if len(text) + 1 >= jsonfile.MAX_ROW_CHARS:
+        raise RowTooLongError(
+            f"{file}, line {rollout.line}: the row has over {jsonfile.MAX_ROW_CHARS} characters, which no "
+            "reader could read from a JSONL file. Export it to Parquet."
+        )
+    yield text.encode() + b"\n"

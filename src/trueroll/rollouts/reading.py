@@ -9,9 +9,8 @@ from typing import Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of
-from trueroll.rollouts.array_rows import loads_with_arrays
-from trueroll.rollouts.jsonfile import Broken, loads
-from trueroll.rollouts.records import Paths, StoredRow, stored_rows
+from trueroll.rollouts.jsonfile import Broken
+from trueroll.rollouts.records import AS_ARRAYS, AS_LISTS, Paths, StoredRow, stored_rows
 from trueroll.rollouts.rows import NewerFormatError, check_format
 from trueroll.rollouts.score import FORMAT_KEYS
 from trueroll.rollouts.turn import Turn, parse_turn, typed
@@ -195,8 +194,8 @@ def read_rollouts(
 
     With `arrays`, ids and logprobs may be memoryviews, in `row` too, which is then not JSON. That is faster.
     """
-    parse = loads_with_arrays if arrays else loads
-    return checked_rollouts(stored_rows(path, on_note, on_cut_short, parse), on_error)
+    rows = stored_rows(path, on_note, on_cut_short, AS_ARRAYS if arrays else AS_LISTS)
+    return checked_rollouts(rows, on_error)
 
 
 def checked_rollouts(

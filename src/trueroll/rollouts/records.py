@@ -8,11 +8,15 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trueroll.core import DataError
-from trueroll.core.items import Json
+from trueroll.core.items import ALL_TOKEN_FIELDS, Json
+from trueroll.rollouts.array_rows import loads_with_arrays
 from trueroll.rollouts.database import COMPANIONS, is_database, lacks_its_log, missing_log_note
 from trueroll.rollouts.format1 import OpenFolder
 from trueroll.rollouts.jsonfile import Broken, json_rows, loads, open_text
+from trueroll.rollouts.masks import sorted_mask
 from trueroll.rollouts.recorder import STORE_SUFFIXES
 from trueroll.rollouts.rowfile import (
     STORE_SUFFIX,
@@ -27,8 +31,39 @@ from trueroll.rollouts.store import Store, StoredEpisode
 from trueroll.rollouts.tails import LateScores
 
 Paths = str | PathLike[str] | Iterable[str | PathLike[str]]
+RECORD_SUFFIXES = (".jsonl", *STORE_SUFFIXES, ".jsonl.gz", ".jsonl.bz2", ".jsonl.xz", ".jsonl.zst")
 _Tell = Callable[[str], None]
 _BESIDE_A_RECORD = (".open", *COMPANIONS, STORE_SUFFIX, *(STORE_SUFFIX + suffix for suffix in COMPANIONS))
+
+
+class Reading(NamedTuple):
+    """How a row gets its values."""
+
+    parse: Callable[[str], Any]  # A line of JSON.
+    convert: Callable[[Any], Any]  # A token field, as a store gives it.
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        return [row.tolist() for row in value]
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
+def _as_arrays(value: Any) -> Any:
+    """As `loads_with_arrays` gives it. A mask that is not sound stays in lists, which name the fault."""
+    if isinstance(value, np.ndarray) and value.ndim == 1:
+        return value.astype(value.dtype.char, copy=False).data
+    if isinstance(value, np.ndarray):
+        offsets, ids = np.arange(len(value) + 1) * value.shape[1], value.flatten()
+    elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        offsets, ids = np.cumsum([0, *map(len, value)]), np.concatenate(value)
+    else:
+        return value
+    return sorted_mask(offsets, ids) if ids.min(initial=0) >= 0 else _as_lists(value)
+
+
+AS_LISTS = Reading(loads, _as_lists)
+AS_ARRAYS = Reading(loads_with_arrays, _as_arrays)
 
 
 class StoredRow(NamedTuple):
@@ -39,42 +74,44 @@ class StoredRow(NamedTuple):
     late_score: Score | None  # It is not in the row yet.
 
 
-def record_files(paths: Paths) -> list[Path]:
-    """The files that some paths, folders and patterns stand for, each once."""
+def record_files(paths: Paths, suffixes: tuple[str, ...] = RECORD_SUFFIXES) -> list[Path]:
+    """The files that some paths, folders and patterns stand for, each once. `suffixes` apply to folders."""
     files: dict[Path, Path] = {}
     for path in map(Path, [paths] if isinstance(paths, str | PathLike) else paths):
-        for file in _expanded(path):
+        for file in _expanded(path, suffixes):
             files.setdefault(file.resolve(), file)
     # A shell's pattern also matches what lies beside a record, and the record's reader includes that.
     companions = {f"{real}{suffix}" for real in files for suffix in _BESIDE_A_RECORD}
     return [file for real, file in files.items() if str(real) not in companions]
 
 
-def _expanded(path: Path) -> list[Path]:
+def _expanded(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
     if path.is_dir() and path.suffix != ".open":
-        found = [file for file in path.iterdir() if file.suffix.lower() in (".jsonl", *STORE_SUFFIXES)]
-        found = [file for file in found if not file.name.endswith("_failures.jsonl")]  # Those of `collect`.
+        found = [file for file in path.iterdir() if file.name.lower().endswith(suffixes)]
+        found = [file for file in found if "_failures.jsonl" not in file.name]  # Those of `collect`.
+        found = [file for file in found if file.with_suffix("") not in found]  # As `gzip --keep` leaves them.
     elif not path.exists() and glob.has_magic(str(path)):
         found = list(map(Path, glob.glob(str(path))))
     else:
         return [path]
     if not found:
-        raise DataError(f"Cannot read {path}: it stands for no .jsonl or .db file. Check the path.")
+        kinds = " or ".join(suffixes[:2])
+        raise DataError(f"Cannot read {path}: it stands for no {kinds} file. Check the path.")
     return sorted(found)
 
 
 def stored_rows(
-    paths: Paths, on_note: _Tell, on_cut_short: _Tell | None = None, parse: Callable[[str], Any] = loads
+    paths: Paths, on_note: _Tell, on_cut_short: _Tell | None = None, reading: Reading = AS_LISTS
 ) -> Iterator[StoredRow]:
-    """The arguments are those of `read_rollouts`."""
+    """The first three arguments are those of `read_rollouts`."""
     lines_before = 0
     for file in record_files(paths):
         if lines_before:
             on_note(f"The rows of {file} are numbered from line {lines_before + 1}.")
         read = (
-            _store_rows(file, on_note, parse)
+            _store_rows(file, on_note, reading)
             if is_database(file)
-            else _file_rows(file, on_note, on_cut_short, parse)
+            else _file_rows(file, on_note, on_cut_short, reading)
         )
         line = 0
         for line, row, late_score in read:
@@ -98,18 +135,29 @@ def _rows_of(store: Store, episodes: Iterable[StoredEpisode]) -> Iterator[Json]:
         yield from store.rows(episode if episode.closed else episode._replace(interrupted=True))
 
 
-def _parsed(row: Json, parse: Callable[[str], Any]) -> Any:
-    """By way of its line, so that a row from a store is the same as that row from a file."""
-    return parse(b"".join(row_pieces(row)).decode().rstrip())
+def _parsed(row: Json, reading: Reading) -> Any:
+    """By way of its line, so that a row from a store is the same as that row from a file.
+
+    The token fields are left out of that line, since they grow with the square of the turns.
+    """
+    items, token_fields = [], []
+    for item in row["response"]["output"]:
+        token_fields.append({key: reading.convert(item.pop(key)) for key in ALL_TOKEN_FIELDS if key in item})
+        items.append(item)
+    row["response"]["output"] = items
+    parsed = reading.parse(b"".join(row_pieces(row)).decode().rstrip())
+    for item, fields in zip(parsed["response"]["output"], token_fields, strict=True):
+        item |= fields
+    return parsed
 
 
-def _store_rows(path: Path, on_note: _Tell, parse: Callable[[str], Any]) -> Iterator[tuple[int, Any, None]]:
+def _store_rows(path: Path, on_note: _Tell, reading: Reading) -> Iterator[tuple[int, Any, None]]:
     for line, row in enumerate(store_rows(path, on_note), 1):
-        yield line, _parsed(row, parse), None
+        yield line, _parsed(row, reading), None
 
 
 def _file_rows(
-    path: Path, on_note: _Tell, on_cut_short: _Tell | None, parse: Callable[[str], Any]
+    path: Path, on_note: _Tell, on_cut_short: _Tell | None, reading: Reading
 ) -> Iterator[tuple[int, Any, Score | None]]:
     with ExitStack() as files:
         store = _store_of(path, files)
@@ -126,7 +174,7 @@ def _file_rows(
         recording = store is not None or folder.path.is_dir()
         lines = _count_lines(path, size) if recording else math.inf
         line = 0
-        for number, row in json_rows(file, parse):
+        for number, row in json_rows(file, reading.parse):
             if number > lines:
                 break
             line = number
@@ -137,7 +185,7 @@ def _file_rows(
                 yield line, row, late.of(row)
         if store and unwritten:
             for row in _rows_of(store, unwritten):
-                yield (line := line + 1), _parsed(row, parse), None
+                yield (line := line + 1), _parsed(row, reading), None
             on_note(
                 f"{path}: also read {len(unwritten)} episodes that are still open, from {store_beside(path)}."
             )

@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -19,6 +18,7 @@ from trueroll.core.routing import UNROUTED
 from trueroll.rollouts import FlatRow, Rollout, flatten, read_exported
 from trueroll.rollouts.exported import from_exported
 from trueroll.rollouts.groups import EpisodeNumbers
+from trueroll.rollouts.records import Paths
 from trueroll.train.advantages import group_advantages
 from trueroll.train.edits import EditIndex, PlacedTurn
 from trueroll.train.turns import check_mask_recorded, replayable, turn_of
@@ -167,8 +167,8 @@ class RolloutBatch:
         )
 
     @classmethod
-    def from_parquet(cls, path: str | Path, **options: Any) -> Self:
-        """All that `trueroll export` wrote. `options` are those of `from_rollouts`."""
+    def from_parquet(cls, path: Paths, **options: Any) -> Self:
+        """All the rows of one export or of several. `options` are those of `from_rollouts`."""
         return cls.from_rollouts(read_exported(path, arrays=True), **options)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import pytest
 
 from tests.support.random_rows import random_rows
 from tests.support.rows import gym_row
+from tests.support.turns import turn_after
 from trueroll.core import DataError, Mask
-from trueroll.rollouts import Rollout, flatten, read_exported, read_rollouts
+from trueroll.rollouts import Recorder, Rollout, flatten, read_exported, read_rollouts
 from trueroll.rollouts.exported import from_exported
 from trueroll.rollouts.masks import mask_from_json
 from trueroll.rollouts.parquet import write_parquet
@@ -153,3 +155,44 @@ def test_a_large_export_is_written_a_part_at_a_time(tmp_path):
     assert write_parquet([rollout] * 8, out := tmp_path / "r.parquet") == (8, 0)
     assert pq.ParquetFile(out).num_row_groups > 1
     assert [len(each.turns[0].prompt_token_ids) for each in read_exported(out, arrays=True)] == [200_000] * 8
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"mask": None, "routed_experts": [[[1, 2]], [[3, 4]], [[5, 6]]]},
+        {"mask": Mask.from_rows([[100], [], [7, 2, 2**31 - 1]])},
+        {"mask": Mask.from_rows([[], [], []])},
+        {"mask": Mask.from_rows([range(2000), [101], range(2000)])},
+        {"mask": Mask.from_rows([range(2000, 0, -1)] * 3)},
+        {"mask": Mask.from_rows([[-1], [101], [2]])},
+        {"token_ids": [100, -1, 2]},
+        {"token_ids": [], "logprobs": [], "mask": Mask.from_rows([])},
+    ],
+)
+def test_a_store_reads_as_its_jsonl_file_does_in_lists_and_in_arrays(tmp_path, fields):
+    first = replace(turn_after(None, 0), **fields)
+    for name in ("r.db", "r.jsonl"):
+        with Recorder(tmp_path / name) as recorder:
+            for turn in (first, turn_after(first, 1), turn_after(first, 2)):
+                recorder.add_turn("e", turn)
+            recorder.finish("e")
+    expected = read(tmp_path / "r.jsonl", arrays=False)
+    assert [read(tmp_path / "r.db", arrays) for arrays in (False, True)] == [expected, expected]
+
+
+def test_a_long_episode_is_read_from_its_store_without_becoming_text(tmp_path):
+    with Recorder(path := tmp_path / "r.db") as recorder:
+        turn = None
+        for number in range(50):
+            turn = turn_after(turn, number)
+            turn = replace(turn, prompt_token_ids=(*turn.prompt_token_ids, *range(100_000, 101_000)))
+            recorder.add_turn("e", turn)
+    tracemalloc.start()
+    try:
+        [rollout] = read_rollouts(path, arrays=True)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 7 * sum(len(turn.prompt_token_ids) for turn in rollout.turns)  # An id's text has 7 bytes.

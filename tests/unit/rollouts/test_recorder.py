@@ -162,7 +162,9 @@ def test_a_full_disk_leaves_the_episode_in_the_store_until_there_is_room(path, m
         assert (recorder.failure(), rewards(path)) == (None, [("b", None), ("a", None)])
 
 
-def test_a_row_that_readers_could_not_read_is_refused_by_name_and_stays_in_the_store(path, monkeypatch):
+def test_a_row_that_readers_could_not_read_is_refused_by_name_and_stays_in_the_store(
+    path, monkeypatch, trueroll
+):
     monkeypatch.setattr(jsonfile, "MAX_ROW_CHARS", 5000)
     recorder, turn = Recorder(path), None
     for number in range(9):
@@ -174,6 +176,7 @@ def test_a_row_that_readers_could_not_read_is_refused_by_name_and_stays_in_the_s
     with pytest.raises(DataError, match="The episode 'long'"):
         recorder.close()
     assert len(recorded(path)) == 10
+    assert "Export it to Parquet" in trueroll("export", path, "--out", path.with_name("out.jsonl"))[2]
 
 
 def test_a_reader_goes_on_after_a_line_that_is_too_long(path, monkeypatch):

@@ -1,6 +1,8 @@
 """A store gives back what it was given, grows with the tokens, and is read by every command."""
 
+import gzip
 import json
+import math
 import shutil
 import sqlite3
 from contextlib import closing
@@ -160,3 +162,34 @@ def test_a_newer_or_damaged_store_is_refused(tmp_path, statement, message):
         connection.execute(statement)
     with pytest.raises(DataError, match=message):
         list(read_rollouts(path))
+
+
+def test_a_folder_stands_for_its_compressed_rollouts_too_and_for_each_once(tmp_path):
+    for name in ("a", "b", "b_failures"):
+        plain = write_record(tmp_path / f"{name}.jsonl", [name])
+        plain.with_suffix(".jsonl.gz").write_bytes(gzip.compress(plain.read_bytes()))
+    (tmp_path / "b.jsonl").unlink()
+    assert [rollout.episode for rollout in read_rollouts(tmp_path)] == ["a", "b"]
+
+
+def test_several_exports_are_read_as_one(tmp_path, trueroll):
+    files = [tmp_path / f"{names}.parquet" for names in ("ab", "c")]
+    for file in files:
+        assert trueroll("export", write_record(file.with_suffix(".db"), file.stem), "--out", file)[0] == 0
+    for paths in (files, tmp_path, tmp_path / "*.parquet"):
+        read = [(rollout.line, rollout.episode) for rollout in read_exported(paths)]
+        assert read == [(1, "a"), (2, "b"), (3, "c")]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl.gz", "rows.ndjson", "copy.sqlite"])
+def test_export_puts_no_parquet_under_the_name_of_another_format(tmp_path, trueroll, name):
+    code, _, said = trueroll("export", write_record(tmp_path / "r.db", "a"), "--out", tmp_path / name)
+    assert (code, "Name a .parquet or .jsonl file" in said) == (2, True)
+
+
+def test_an_export_to_jsonl_keeps_numbers_that_are_not_finite(tmp_path, trueroll):
+    [row] = plain_rows([turn_after(None, 0)])
+    row["response"]["output"][-1]["generation_log_probs"][0] = row["margin"] = -math.inf
+    (path := tmp_path / "r.jsonl").write_text(json.dumps(row) + "\n")
+    assert trueroll("export", path, "--out", tmp_path / "out.jsonl")[0] == 0
+    assert json.loads((tmp_path / "out.jsonl").read_text()) == row
