@@ -21,36 +21,48 @@ COMPANIONS = ("-wal", "-shm", "-journal", "-lock")
 # SQLite's write-ahead log needs memory that all users of the file share, which a network file system lacks.
 _LOCAL_FILE_SYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "overlay"}
 _BUSY_SECONDS = 60
-_HEADER = b"SQLite format 3\0"
+MAGIC = b"SQLite format 3\0"
 
 
 def is_database(path: Path) -> bool:
+    return bool(_header(path))
+
+
+def _header(path: Path) -> bytes:
+    """A database's first bytes. For any other file, and for one that cannot be read, they are empty."""
     with suppress(OSError):
         if path.is_file():  # A pipe must not lose its first bytes.
             with path.open("rb") as file:
-                return file.read(len(_HEADER)) == _HEADER
-    return False
+                return header if (header := file.read(19)).startswith(MAGIC) else b""
+    return b""
 
 
 def lacks_its_log(path: Path) -> bool:
     """Whether a database was copied or moved without the log that holds its latest commits."""
-    uses_wal = False
-    with suppress(OSError):  # Whoever opens the database reports that.
-        if path.is_file():
-            with path.open("rb") as file:
-                header = file.read(19)
-            uses_wal = header.startswith(_HEADER) and header[18:] == b"\2"
-    return uses_wal and not _companion(path.resolve(), "-lock").exists() and not _has_log(path.resolve())
+    return _header(path)[18:] == b"\2" and _stands_alone(path.resolve())
 
 
 def missing_log_note(path: Path) -> str:
     return f"{path} was being recorded, and has no {path.name}-wal beside it. It may lack its latest turns."
 
 
-def _has_log(path: Path) -> bool:
+def _check_not_cut_short(path: Path) -> None:
+    """SQLite reads what is missing of the last page as zeros, which would pass for ids and logprobs."""
+    page_size = int.from_bytes(_header(path)[16:18])
+    if page_size and _stands_alone(path.resolve()) and _size(path) % page_size:
+        raise DataError(f"{path} is cut short. Copy it again, or restore it from a copy.")
+
+
+def _stands_alone(path: Path) -> bool:
+    """Whether a database has no writer, and no log or journal that holds some of its pages."""
+    has_pages_elsewhere = any(_size(_companion(path, suffix)) for suffix in ("-wal", "-journal"))
+    return not has_pages_elsewhere and not _companion(path, "-lock").exists()
+
+
+def _size(path: Path) -> int:
     with suppress(OSError):
-        return _companion(path, "-wal").stat().st_size > 0
-    return False
+        return path.stat().st_size
+    return 0
 
 
 def is_on_local_disk(path: Path) -> bool:
@@ -120,9 +132,9 @@ class DatabaseReader(Database):
 
     def __init__(self, path: Path) -> None:
         self.lock, self.path = threading.RLock(), path
+        _check_not_cut_short(path)
         # After a kill in the middle of a transaction, only a connection that may write can roll it back.
-        journal = _companion(path.resolve(), "-journal")
-        mode = "rw" if journal.exists() and journal.stat().st_size else "ro"
+        mode = "rw" if _size(_companion(path.resolve(), "-journal")) else "ro"
         try:
             self._connection = _connect(f"{path.resolve().as_uri()}?mode={mode}")
         except sqlite3.Error as error:
@@ -144,7 +156,8 @@ class DatabaseWriter(Database):
         """A new file is no wider in its permissions than `like`."""
         self.lock, self.path = threading.RLock(), path.resolve()
         self._had_header = False
-        if _has_log(self.path) and not self.path.exists():  # SQLite would delete the log.
+        _check_not_cut_short(self.path)
+        if _size(_companion(self.path, "-wal")) and not self.path.exists():  # SQLite would delete the log.
             raise DataError(
                 f"{self.path} is gone, but its latest turns are still in {self.path.name}-wal. If it was "
                 "moved, move all the files whose names begin with its own. To start anew, remove them."
@@ -258,7 +271,7 @@ class DatabaseWriter(Database):
     def _check_not_emptied(self) -> None:
         """SQLite would go on from its cache, and write pages to a file that nobody can read."""
         with writing(self.path):
-            has_header = os.pread(self._fd, len(_HEADER), 0) == _HEADER
+            has_header = os.pread(self._fd, len(MAGIC), 0) == MAGIC
         if self._had_header and not has_header:
             raise DataError(
                 f"{self.path} was emptied or overwritten while it was being recorded, and its episodes are "

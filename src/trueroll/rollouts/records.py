@@ -13,7 +13,7 @@ import numpy as np
 from trueroll.core import DataError
 from trueroll.core.items import ALL_TOKEN_FIELDS, Json
 from trueroll.rollouts.array_rows import loads_with_arrays
-from trueroll.rollouts.database import COMPANIONS, is_database, lacks_its_log, missing_log_note
+from trueroll.rollouts.database import COMPANIONS, MAGIC, is_database, lacks_its_log, missing_log_note
 from trueroll.rollouts.format1 import OpenFolder
 from trueroll.rollouts.jsonfile import Broken, json_rows, loads, open_text
 from trueroll.rollouts.masks import sorted_mask
@@ -164,7 +164,10 @@ def _file_rows(
         # The late scores are read first, since a server that stops moves them into a new file.
         late = LateScores(OpenFolder(path).late_scores() | (late_scores(store) if store else {}))
         file = files.enter_context(open_text(path, newline=None))
-        if file.buffer.peek(4).startswith(b"PAR1"):  # type: ignore[attr-defined]
+        opening = file.buffer.peek(len(MAGIC))  # type: ignore[attr-defined]
+        if opening.startswith(MAGIC):
+            raise DataError(f"{path} is a store that is compressed or piped. Give the plain .db file.")
+        if opening.startswith(b"PAR1"):
             raise DataError(f"{path} is Parquet. Give the JSONL file of rollouts that it was exported from.")
         # The size is read before the episodes. One that ends from here on lies past it, and is read once.
         size = path.stat().st_size

@@ -193,3 +193,14 @@ def test_an_export_to_jsonl_keeps_numbers_that_are_not_finite(tmp_path, trueroll
     (path := tmp_path / "r.jsonl").write_text(json.dumps(row) + "\n")
     assert trueroll("export", path, "--out", tmp_path / "out.jsonl")[0] == 0
     assert json.loads((tmp_path / "out.jsonl").read_text()) == row
+
+
+def test_a_store_that_is_cut_short_or_compressed_is_refused(tmp_path):
+    whole = write_record(path := tmp_path / "r.db", "a").read_bytes()
+    path.write_bytes(whole[:-1])
+    for use in (Recorder, lambda path: list(read_rollouts(path))):
+        with pytest.raises(DataError, match="is cut short"):
+            use(path)
+    path.write_bytes(gzip.compress(whole))
+    with pytest.raises(DataError, match="is a store that is compressed"):
+        list(read_rollouts(path))
