@@ -9,11 +9,17 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from trueroll.core import DataError
-from trueroll.rollouts.database import Database, DatabaseWriter
+from trueroll.rollouts.database import Database, DatabaseWriter, lacks_its_log, missing_log_note
 from trueroll.rollouts.format1 import OpenFolder
 from trueroll.rollouts.jsonfile import loads
 from trueroll.rollouts.packing import Ids
-from trueroll.rollouts.rowfile import RowFile, late_scores, store_beside, unfinished_write
+from trueroll.rollouts.rowfile import (
+    RowFile,
+    check_store_is_whole,
+    late_scores,
+    store_beside,
+    unfinished_write,
+)
 from trueroll.rollouts.rows import RowTurn, is_torn_row
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.spool import RowTooLongError, Spool
@@ -61,10 +67,13 @@ class Recorder:
             return
         with ExitStack() as undo:
             if self.path.suffix.lower() in STORE_SUFFIXES:
+                if lacks_its_log(self.path):
+                    _log.warning("%s", missing_log_note(self.path))
                 self._open_store(DatabaseWriter(self.path), undo)
             else:
                 writer = undo.enter_context(RolloutWriter(self.path))
                 _check_appendable(self.path)
+                check_store_is_whole(self.path)
                 self._open_store(DatabaseWriter(store_beside(self.path), writer.stat()), undo)
                 self._file = RowFile(writer, self.store)
                 undo.callback(self._file.close)
@@ -120,6 +129,8 @@ class Recorder:
             if stored is not None:
                 with self.transaction():
                     self.store.set_score(episode, stored.score.updated(change))
+                if "mask_sample" in stored.score.extra:  # In a row, the client's own looks like ours.
+                    change = Score(extra={"mask_sample": stored.score.extra["mask_sample"]}).updated(change)
             if file is not None:
                 if (written := file.latest(episode)) is None:
                     raise DataError(f"{self.path} holds no episode {episode!r:.80}. Check the id.")
@@ -193,14 +204,25 @@ class Recorder:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """After an error, such as a restart that failed, the episodes stay as a kill would leave them."""
+        if error_type is None or self._is_closed or not self.store.value("SELECT 1 FROM episodes LIMIT 1"):
+            self.close()
+            return
+        self._is_closed = True
+        with ExitStack() as files:
+            if self._file is not None:
+                files.callback(self._file.close)
+            self.store.database.close()
 
     def _open_store(self, database: DatabaseWriter, undo: ExitStack) -> None:
-        undo.callback(database.release)
-        self.store = Store(database)
-        is_blank = self.store.is_blank()
-        database.start_writing()
+        with ExitStack() as leave_alone:
+            leave_alone.callback(database.release)
+            self.store = Store(database)
+            is_blank = self.store.is_blank()
+            database.start_writing()
+            leave_alone.pop_all()
+        undo.callback(database.close)
         if is_blank:
             self.store.create_tables()
         with database.transaction():

@@ -162,7 +162,9 @@ def test_a_full_disk_leaves_the_episode_in_the_store_until_there_is_room(path, m
         assert (recorder.failure(), rewards(path)) == (None, [("b", None), ("a", None)])
 
 
-def test_a_row_that_readers_could_not_read_is_refused_by_name_and_stays_in_the_store(path, monkeypatch):
+def test_a_row_that_readers_could_not_read_is_refused_by_name_and_stays_in_the_store(
+    path, monkeypatch, trueroll
+):
     monkeypatch.setattr(jsonfile, "MAX_ROW_CHARS", 5000)
     recorder, turn = Recorder(path), None
     for number in range(9):
@@ -174,6 +176,7 @@ def test_a_row_that_readers_could_not_read_is_refused_by_name_and_stays_in_the_s
     with pytest.raises(DataError, match="The episode 'long'"):
         recorder.close()
     assert len(recorded(path)) == 10
+    assert "Export it to Parquet" in trueroll("export", path, "--out", path.with_name("out.jsonl"))[2]
 
 
 def test_a_reader_goes_on_after_a_line_that_is_too_long(path, monkeypatch):
@@ -286,3 +289,122 @@ def test_a_torn_row_is_lost_only_where_no_store_could_hold_it(path):
         file.write_bytes(file.read_bytes()[:-20])
         lost = []
         assert (len(list(read_rollouts(file, on_cut_short=lost.append))), len(lost)) == expected
+
+
+def test_an_error_is_no_clean_stop_and_leaves_a_store_only_if_it_holds_episodes(path):
+    with pytest.raises(KeyboardInterrupt), Recorder(path):
+        raise KeyboardInterrupt
+    assert os.listdir(path.parent) == [path.name]
+    with pytest.raises(KeyboardInterrupt), Recorder(path) as recorder:
+        recorder.add_turn("a", ROOT)
+        raise KeyboardInterrupt
+    assert (rewards(path), recorded(path)) == ([], [("a", 0)])
+    with Recorder(path) as recorder:
+        assert not recorder.standing("a").closed
+
+
+@pytest.fixture
+def with_log(monkeypatch):
+    monkeypatch.setattr(database, "is_on_local_disk", lambda _: True)
+
+
+def test_a_store_that_is_emptied_is_a_failure_and_so_is_the_stop(tmp_path):
+    recorder = Recorder(path := tmp_path / "r.db")
+    write_episode(recorder, "a")
+    os.truncate(path, 0)
+    assert "was emptied" in recorder.failure()
+    for call in (lambda: recorder.add_turn("b", ROOT), recorder.close):
+        with pytest.raises(DataError, match="was emptied"):
+            call()
+
+
+def test_a_new_server_does_not_delete_the_log_of_a_store_that_was_moved_after_a_kill(tmp_path, with_log):
+    with Recorder(path := tmp_path / "live" / "r.db") as recorder:
+        write_episode(recorder, "a")
+        killed = as_a_kill_leaves_it(path)
+    moved = killed.rename(killed.with_name("old.db"))
+    with pytest.raises(DataError, match=r"still in r\.db-wal"):
+        Recorder(killed)
+    killed.with_name("r.db-wal").rename(killed.with_name("old.db-wal"))
+    Recorder(killed).close()
+    assert (recorded(moved), recorded(killed)) == ([("a", 0)], [])
+
+
+def test_a_store_that_is_older_than_its_file_doubles_no_episode(path, tmp_path, with_log):
+    with Recorder(path) as recorder:
+        recorder.add_turn("a", ROOT)
+        recorder.store.query("PRAGMA wal_checkpoint")
+        recorder.finish("a")
+        for name in ("r.jsonl", "r.jsonl.store"):
+            shutil.copy(path.with_name(name), tmp_path)
+    for use in (recorded, Recorder):
+        with pytest.raises(DataError, match=r"without r\.jsonl\.store-wal"):
+            use(tmp_path / "r.jsonl")
+
+
+def test_a_server_says_that_its_store_came_without_its_log(tmp_path, caplog, with_log):
+    with Recorder(path := tmp_path / "r.db") as recorder:
+        write_episode(recorder, "a")
+        copy = shutil.copy(path, tmp_path / "copy.db")
+    Recorder(copy).close()
+    assert "may lack its latest turns" in caplog.text
+
+
+def test_a_refused_start_leaves_a_store_that_opens_once_the_cause_is_gone(path, with_log):
+    with Recorder(path) as recorder:
+        write_episode(recorder, "a")
+        killed = as_a_kill_leaves_it(path)
+    killed.write_bytes(b"")
+    with pytest.raises(DataError, match="has lost rows"):
+        Recorder(killed)
+    shutil.copy(path, killed)
+    Recorder(killed).close()
+    assert recorded(killed) == [("a", 0)]
+
+
+def test_a_store_is_whole_by_itself_after_a_stop_beside_a_reader(tmp_path, with_log):
+    with Recorder(path := tmp_path / "r.db") as recorder:
+        write_episode(recorder, "a")
+        with closing(read_rollouts(path)) as reader:
+            next(reader)
+            recorder.close()
+    assert recorded(shutil.copy(path, tmp_path / "copy.db")) == [("a", 0)]
+
+
+def test_an_episode_that_is_rewarded_after_a_kill_is_not_interrupted(path):
+    with Recorder(path) as recorder:
+        recorder.add_turn("a", ROOT)
+        killed = as_a_kill_leaves_it(path)
+    with Recorder(killed) as recorder:
+        recorder.update_score("a", Score(1.0))
+    assert [(rollout.reward, rollout.interrupted) for rollout in read_rollouts(killed)] == [(1, False)]
+
+
+def test_a_late_reward_keeps_the_mask_sample_that_the_client_sent(record):
+    with Recorder(record) as recorder:
+        recorder.add_turn("a", ROOT)
+        recorder.update_score("a", Score(extra={"mask_sample": True}))
+        recorder.finish("a")
+        recorder.update_score("a", Score(1.0))
+    [rollout] = read_rollouts(record)
+    assert (rollout.row["reward"], rollout.row["mask_sample"], rollout.reward) == (1, True, None)
+
+
+def test_an_episode_that_found_the_disk_full_is_written_after_the_rows_before_it_have_moved(
+    path, monkeypatch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with Recorder(path) as recorder:
+        for name in "ab":
+            write_episode(recorder, name, 0.0)
+    path.write_text("".join(json.dumps(row) + "\n" for row in read_jsonl(path)))  # No room for late rewards.
+    with Recorder(path) as recorder:
+        recorder.add_turn("c", ROOT)
+        with monkeypatch.context() as patch, pytest.raises(DataError, match="No space left"):
+            patch.setattr(os, "write", full)
+            recorder.finish("c")
+        recorder.update_score("a", Score(1 / 3))
+        recorder.finish("c")
+    assert rewards(path) == [("a", 1 / 3), ("b", 0), ("c", None)]
