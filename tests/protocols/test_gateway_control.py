@@ -9,6 +9,8 @@ from aiohttp import web
 
 from tests.support.fake_upstream import GENERATE, Fake, run, until
 from tests.support.in_place import (
+    BUCKET,
+    HALVES,
     InPlace,
     bucket,
     gateway,
@@ -188,3 +190,44 @@ async def test_samples_wait_for_a_vllm_that_a_trainer_pauses_directly(health_int
         upstream.tensors, upstream.version = dict.fromkeys(upstream.tensors, 7), "7"
         upstream.paused = False
         assert await waiting == (1007, "7")
+
+
+def refuse_a_second_begin(upstream):
+    """As vLLM does, until the first update is finished."""
+    is_open = False
+
+    def start(_):
+        nonlocal is_open
+        was_open, is_open = is_open, True
+        return web.json_response({"error": "An update is already active."}, status=400) if was_open else {}
+
+    def finish(_):
+        nonlocal is_open
+        is_open = False
+        return {}
+
+    upstream.routes |= {"/start_weight_update": start, "/finish_weight_update": finish}
+
+
+@pytest.mark.parametrize("is_bucket_lost", [False, True])
+@pytest.mark.parametrize("is_resumed", [False, True])
+@run
+async def test_a_dead_trainers_begin_does_not_keep_vllm_from_the_next_update(is_bucket_lost, is_resumed):
+    refuse_a_second_begin(upstream := InPlace())
+    async with gateway(upstream) as send:
+        await ok(send, "/start_weight_update")
+        write = upstream.routes[BUCKET]
+        if is_bucket_lost:
+            upstream.routes[BUCKET] = lambda _: web.Response(status=502)
+        await send(
+            BUCKET, json={"names": HALVES[0], "dtypes": ["float32"] * 2, "shapes": [[1]] * 2, "step": 1}
+        )
+        upstream.routes[BUCKET] = write
+        if is_resumed:
+            await send("/resume")
+
+        await ok(send, "/start_weight_update")
+        for half in (0, 1):
+            await bucket(send, half, 2)
+        await ok(send, "/finish_weight_update", weight_version="2")
+        assert await samples(send) == {(1002, "2")}

@@ -27,7 +27,17 @@ from trueroll.control.commands import (
 )
 from trueroll.control.labels import new_identity
 from trueroll.control.ledger import Ledger
-from trueroll.control.replicas import CATCHING_UP, CURRENT, UNSURE, WRITING, Change, Evidence, Health, Replica
+from trueroll.control.replicas import (
+    CATCHING_UP,
+    CURRENT,
+    TORN,
+    UNSURE,
+    WRITING,
+    Change,
+    Evidence,
+    Health,
+    Replica,
+)
 from trueroll.control.updates import Contents, Coverage, Step, Update, Updates
 from trueroll.core import PauseMode, RequestError
 
@@ -119,7 +129,9 @@ class PoolMachine:
             yield from self._drop(self.updates.drop())
         operation = self.updates.with_tensors(operation)
         step = self.updates.advance(operation, paused=self.paused)
-        yield from self._drop(step.dropped)
+        yield from self._drop(
+            step.dropped, is_still_begun=isinstance(operation, op.Bucket) and not step.closes
+        )
         outcomes = yield from self._run(operation, step)
         if step.closes and step.update:
             outcomes = _failures_first(outcomes, (yield from self._close(step.update, operation)))
@@ -420,19 +432,29 @@ class PoolMachine:
                 self.missed_call.add(replica)
         return outcomes
 
-    def _drop(self, update: Update | None) -> Procedure[None]:
-        """What was written in place cannot be taken back, so those upstreams need a whole update."""
+    def _drop(self, update: Update | None, *, is_still_begun: bool = False) -> Procedure[None]:
+        """What was written in place cannot be taken back, so those upstreams need a whole update.
+
+        `is_still_begun` is for buckets that start again under the same begin.
+        """
         if update is None:
             return
-        is_still_begun = self.updates.open is not None and self.updates.open.end_call is update.end_call
         in_place = [replica for replica in self.replicas if _is_in_update(replica) and not replica.stages]
         if update.end_call and not is_still_begun:  # vLLM refuses a new update while another is open.
+            yield from self._end_on_torn(update)
             yield from self._send_part(op.End(call=update.end_call), in_place)
         for replica in self.replicas:
             is_intact = update.contents.is_empty and replica not in self.missed_call
             replica.apply(Change.PATCHED if is_intact else Change.CUT_SHORT)
         yield Look(self.replicas)
         yield from self._settle()
+
+    def _end_on_torn(self, update: Update) -> Procedure[None]:
+        """An upstream that has failed a part may still have the update open. Its answer changes nothing."""
+        if update.end_call:
+            written = [replica for replica in self.replicas if replica in self.ledger.written]
+            torn = [replica for replica in written if replica.holding is TORN and not replica.stages]
+            yield from send(op.End(call=update.end_call), torn)
 
     def _close(self, update: Update, operation: op.Operation) -> Procedure[Outcomes]:
         """An update that its trainer begins and ends counts as it is. Any other must cover the model."""
@@ -441,6 +463,7 @@ class PoolMachine:
         )
         outcomes: Outcomes = {}
         if not is_ended:
+            yield from self._end_on_torn(update)
             ending = [
                 replica
                 for replica in self.replicas
