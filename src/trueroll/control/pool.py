@@ -96,8 +96,9 @@ class PoolMachine:
         if disturbance := self.ledger.observe(replica, seen):
             self.adapters.note_restart(replica)
             self.missed_call.add(replica)
-            if disturbance is Change.RESTARTED:
+            if disturbance is Change.RESTARTED and not replica.slept_unseen:
                 replica.missed_wakes.clear()
+        replica.slept_unseen = False
         if replica.health is Health.UNREACHABLE:
             replica.health = Health.DOWN  # Its next health check decides.
         if seen.paused and not (replica.paused_by_us or self.is_led or replica.is_down):
@@ -529,8 +530,10 @@ class PoolMachine:
         how = operation.running if operation.running in ("abort", "wait") else "move"
         yield from vacate(self.replicas, how)  # type: ignore[arg-type]
         outcomes = yield from send(operation, self.replicas)
-        if any(outcome.verdict in (Verdict.DONE, Verdict.LOST) for outcome in outcomes.values()):
-            self.asleep |= operation.tags
+        for replica, outcome in outcomes.items():
+            if outcome.verdict in (Verdict.DONE, Verdict.LOST):
+                self.asleep |= operation.tags
+                replica.slept_unseen = True
         if operation.level == 2 and "weights" in operation.tags:
             self._note_discarded(outcomes)
         yield Look(self.replicas)  # A restart that shows later must not be taken for one that woke it.

@@ -100,6 +100,7 @@ class Replica:
     health_problem: str = ""
     paused_by_us: bool = False  # Also if its answer to the pause was lost. It is owed a resume.
     missed_wakes: list[Wake] = field(default_factory=list)
+    slept_unseen: bool = False  # No look has followed its sleep, so a restart that shows may be from before.
     disturbances: int = 0  # Restarts, and outages that may have been restarts.
 
     @property

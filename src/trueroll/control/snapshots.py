@@ -53,6 +53,7 @@ class _SavedReplica(BaseModel):
     lacking_adapters: set[str]
     paused_by_us: bool
     missed_wakes: list[SavedOperation]
+    slept_unseen: bool
     in_flux: bool
     written: bool
     missed_call: bool
@@ -90,6 +91,7 @@ def take(machine: PoolMachine) -> Snapshot:
             lacking_adapters=replica.lacking_adapters,
             paused_by_us=replica.paused_by_us,
             missed_wakes=list(map(SavedOperation.of, replica.missed_wakes)),
+            slept_unseen=replica.slept_unseen,
             in_flux=replica in ledger.in_flux,
             written=replica in ledger.written,
             missed_call=replica in machine.missed_call,
@@ -159,7 +161,7 @@ def _install_replica(machine: PoolMachine, replica: Replica, saved: _SavedReplic
     if replica.tenures[-1] != saved.tenure:
         replica.tenures.append(saved.tenure)
     replica.lacking_adapters = set(saved.lacking_adapters)
-    replica.paused_by_us = saved.paused_by_us
+    replica.paused_by_us, replica.slept_unseen = saved.paused_by_us, saved.slept_unseen
     replica.missed_wakes = [
         wake for wake in map(SavedOperation.read, saved.missed_wakes) if isinstance(wake, op.Wake)
     ]
