@@ -7,10 +7,11 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.support.fake_upstream import GENERATE, Fake, run, until
+from tests.support.fake_upstream import GENERATE, Fake, pool_of, run, until
 from tests.support.in_place import (
     BUCKET,
     HALVES,
+    QUICK,
     InPlace,
     bucket,
     gateway,
@@ -20,6 +21,8 @@ from tests.support.in_place import (
     samples,
     whole_update,
 )
+from tests.support.operating import client_for
+from trueroll.chat import Tokenizer
 
 
 async def hang(_):
@@ -231,3 +234,17 @@ async def test_a_dead_trainers_begin_does_not_keep_vllm_from_the_next_update(is_
             await bucket(send, half, 2)
         await ok(send, "/finish_weight_update", weight_version="2")
         assert await samples(send) == {(1002, "2")}
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+@run
+async def test_an_agents_unknown_model_is_a_404_if_an_upstream_lists_an_adapter(tiny_chat_model, has_adapter):
+    upstream = InPlace(adapters={"policy": 0} if has_adapter else {})
+    async with pool_of(upstream, **QUICK) as pool, client_for(pool, Tokenizer.load(tiny_chat_model)) as send:
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+        status, reply = await send("/v1/chat/completions", json=chat | {"model": "polcy"})
+        if has_adapter:
+            assert status == 404 and "`polcy` does not exist" in reply["error"]["message"]
+            assert (await send("/v1/chat/completions", json=chat | {"model": "policy"}))[0] == 200
+        else:
+            assert reply["choices"][0]["episode"]["warnings"] == ["base_model_answered"]

@@ -9,6 +9,7 @@ import aiohttp
 from tests.support.fake_upstream import until
 from trueroll.control import bodies, routes
 from trueroll.control import operations as op
+from trueroll.episodes import Episodes
 from trueroll.server import Runner, Service, Settings, bind
 
 
@@ -50,12 +51,12 @@ def load_weights(pool, path, version=None):
 
 
 @asynccontextmanager
-async def client_for(pool, **settings):
+async def client_for(pool, tokenizer=None, port=0, **settings):
     """A server for this pool on the running loop. Yields a function that gives a call's status and JSON."""
-    with bind("127.0.0.1", 0) as listener:
-        runner = Runner(
-            Service(pool, None, None, Settings(**settings), pool.control), listener, drain_timeout=0
-        )
+    with bind("127.0.0.1", port) as listener:
+        episodes = tokenizer and Episodes(tokenizer)
+        service = Service(pool, tokenizer, episodes, Settings(**settings), pool.control)
+        runner = Runner(service, listener, drain_timeout=0)
         serving = asyncio.create_task(runner.serve([listener]))
         await until(lambda: runner.started)
         try:
