@@ -2,38 +2,47 @@
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
+from urllib.parse import urlsplit
 
 import pytest
+from aiohttp import web
 
 from tests.support.fake_upstream import GENERATE, Fake, run, until
-from tests.support.in_place import BUCKET, MODEL, InPlace, bucket, load_adapter, ok, sample, samples
+from tests.support.in_place import BUCKET, HALVES, MODEL, InPlace, bucket, load_adapter, ok, sample, samples
 from tests.support.in_place import whole_update as update
-from tests.support.operating import client_for
+from tests.support.operating import call, client_for
+from trueroll.core import OverloadedError
 from trueroll.gateway import PoolLimits, UpstreamPool
 
 both_kinds = pytest.mark.parametrize("kind", ["vllm", "sglang"])
 
 
 class Cluster(AsyncExitStack):
+    def __init__(self, **limits):
+        super().__init__()
+        self.limits = PoolLimits(**{"backoff": 0.001, "health_interval": 0.02} | limits)
+
     async def start(self, *upstreams):
         self.upstreams = [await self.enter_async_context(upstream) for upstream in upstreams]
         self.gateways = [await self.add_gateway(), await self.add_gateway()]
         for send in self.gateways:
             send.pool.control.join_peers([peer.url for peer in self.gateways], None)
 
-    async def add_gateway(self):
+    async def add_gateway(self, port=0):
         stack = await self.enter_async_context(AsyncExitStack())
-        limits = PoolLimits(backoff=0.001, health_interval=0.02)
-        pool = await UpstreamPool.open([upstream.url for upstream in self.upstreams], MODEL, limits=limits)
+        pool = await UpstreamPool.open(
+            [upstream.url for upstream in self.upstreams], MODEL, limits=self.limits
+        )
         stack.push_async_callback(pool.aclose)
-        send = await stack.enter_async_context(client_for(pool))
-        send.pool, send.stop = pool, stack.aclose
+        listening = await stack.enter_async_context(AsyncExitStack())
+        send = await listening.enter_async_context(client_for(pool, port=port))
+        send.pool, send.stop, send.stop_listening = pool, stack.aclose, listening.aclose
         return send
 
 
 @asynccontextmanager
-async def two_gateways(*upstreams):
-    async with Cluster() as cluster:
+async def two_gateways(*upstreams, **limits):
+    async with Cluster(**limits) as cluster:
         await cluster.start(*upstreams)
         yield cluster.gateways
 
@@ -138,14 +147,15 @@ async def test_one_gateway_goes_on_with_an_update_that_the_other_began(kind):
 async def test_a_gateway_that_joins_in_half_an_update_does_not_sample_from_it():
     async with Cluster() as cluster:
         await cluster.start(upstream := InPlace())
-        first = cluster.gateways[0]
+        first, stopped = cluster.gateways
+        await stopped.stop()
         await ok(first, "/start_weight_update")
         await bucket(first, 0, 1, weight_version="1")
         upstream.paused = False  # So that the new gateway's probes are answered.
-        late = await cluster.add_gateway()
+        late = await cluster.add_gateway(urlsplit(stopped.url).port)
         late.pool.control.join_peers([first.url], None)
         held = asyncio.create_task(sample(late))
-        await is_waiting(late)
+        assert not (await asyncio.wait([held], timeout=1.5))[0]  # It has asked its peer by now.
         await bucket(first, 1, 1, weight_version="1")
         await ok(first, "/finish_weight_update")
         assert await held == (1001, "1")
@@ -164,3 +174,112 @@ async def test_a_gateway_whose_peer_does_not_know_it_refuses_updates():
         assert set(upstream.tensors.values()) == {0}
         await until(lonely.pool.failure)
         assert (await lonely("/health", "GET"))[0] == 503
+
+
+@run
+async def test_a_first_bucket_in_which_its_gateway_dies_holds_samples_only_until_the_time_out():
+    async with two_gateways(upstream := InPlace(), timeout=1) as (leader, survivor):
+        write = upstream.routes[BUCKET]
+
+        async def write_and_hang(body):
+            write(body)
+            await leader.stop()
+
+        upstream.routes[BUCKET] = lambda body: asyncio.wait([asyncio.create_task(write_and_hang(body))])
+        await call(leader.pool, BUCKET, names=HALVES[0], dtypes=["float32"] * 2, shapes=[[1]] * 2, step=1)
+        upstream.routes[BUCKET] = write
+        assert await asyncio.wait_for(sample(survivor), 15) == 503
+        await update(survivor, 2)
+        assert await sample(survivor) == (1002, "2")
+
+
+@run
+async def test_a_wake_that_an_upstream_has_missed_is_repeated_by_the_other_gateway():
+    async with two_gateways(upstream := InPlace()) as (leader, survivor):
+        upstream.routes |= {"/sleep": {}, "/wake_up": lambda _: web.Response(status=502)}
+        await ok(leader, "/sleep?level=1")
+        assert (await leader("/wake_up"))[0] == 500
+        await leader.stop()
+        upstream.routes["/wake_up"] = {}
+        await asyncio.wait_for(until(lambda: survivor.pool.control.upstreams()[0].problem is None), 15)
+        assert await sample(survivor) == (1000, "default")
+
+
+@pytest.mark.parametrize("shows_process", [True, False])
+@run
+async def test_a_restart_that_one_gateway_has_seen_outlasts_a_call_through_the_other(shows_process):
+    upstream = InPlace(adapters={"policy": 0})
+    if not shows_process:
+        del upstream.routes["/metrics"]
+    async with two_gateways(upstream, health_interval=60) as (leader, witness):
+        await load_adapter(leader, "/1")
+        await upstream.__aexit__()
+        assert await sample(witness) == 500
+        upstream.launch()
+        await upstream.__aenter__()
+        assert await sample(witness, model="policy") == 503
+        await ok(leader, "/reset_prefix_cache")
+        assert [await sample(send, model="policy") for send in (witness, leader)] == [503, 503]
+
+
+@run
+async def test_an_adapter_that_only_one_gateway_has_sampled_gets_a_new_label_through_the_other():
+    async with two_gateways(upstream := InPlace()) as (leader, other):
+        upstream.adapters["policy"] = 0  # A trainer has loaded it directly.
+        assert await sample(other, model="policy") == (2000, "default")
+        await load_adapter(leader, "/1")
+        assert await sample(other, model="policy") == (2001, "default#2")
+
+
+@run
+async def test_a_peer_that_fails_one_message_does_not_count_as_dead():
+    async with two_gateways(upstream := InPlace()) as (leader, other):
+        await samples(other)
+        answer, failed = other.pool.control.answer_peer, []
+
+        async def fail_one_lock(message):
+            if message["kind"] == "lock" and not failed:
+                failed.append(message)
+                raise OverloadedError("Not now.")
+            return await answer(message)
+
+        other.pool.control.answer_peer = fail_one_lock
+        activities = []
+        upstream.routes["/pause"] = lambda _: activities.append(other.pool.control.activity()[0]) or {}
+        await ok(leader, "/pause")
+        assert failed and activities == ["updating"]
+
+
+@run
+async def test_an_update_waits_for_a_gateway_that_drains_its_last_samples():
+    async with two_gateways(upstream := InPlace()) as (leader, draining):
+        await samples(draining)
+        await draining.stop_listening()
+        updating = asyncio.create_task(update(leader, 1))
+        assert not (await asyncio.wait([updating], timeout=3))[0]
+        assert set(upstream.tensors.values()) == {0} and await sample(leader) == (1000, "default")
+        await draining.stop()
+        await updating
+        assert await sample(leader) == (1001, "1")
+
+
+@run
+async def test_a_gateway_that_has_not_been_told_of_a_peer_refuses_updates():
+    async with Cluster(timeout=1) as cluster:
+        await cluster.start(InPlace())
+        unlisted = await cluster.add_gateway()
+        unlisted.pool.control.join_peers([peer.url for peer in cluster.gateways], None)
+        assert await sample(unlisted) == (1000, "default")
+        status, reply = await cluster.gateways[0]("/pause")
+        assert status >= 500 and "--peer" in str(reply)
+
+
+@run
+async def test_a_peer_that_is_no_gateway_shows_in_the_health_check():
+    async with Cluster() as cluster, Fake({"/peer": {"status": "ok"}}) as stranger:
+        cluster.upstreams = [await cluster.enter_async_context(InPlace())]
+        lonely = await cluster.add_gateway()
+        lonely.pool.control.join_peers([stranger.url], None)
+        await asyncio.wait_for(until(lonely.pool.failure), 5)
+        status, reply = await lonely("/health", "GET")
+        assert status == 503 and "--peer" in str(reply)

@@ -39,6 +39,11 @@ class PoolAdapters:
     def paths(self) -> dict[str, str]:
         return {name: adapter.path for name, adapter in self.changed.items() if adapter.path is not None}
 
+    @property
+    def sampled_without_us(self) -> set[str]:
+        """Adapters that the upstreams were given directly, and whose first label is therefore taken."""
+        return self._sampled - self.changed.keys()
+
     def loads(self, name: str) -> int:
         """For a `Ticket`. It is 0 for an adapter that the upstreams were given without us."""
         return self.changed[name].loads if name in self.changed else 0

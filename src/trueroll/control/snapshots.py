@@ -13,7 +13,7 @@ from trueroll.control.adapters import Adapter
 from trueroll.control.commands import Source
 from trueroll.control.ledger import Launch
 from trueroll.control.pool import PoolMachine
-from trueroll.control.replicas import Change, Evidence, Holding, Replica, Tenure
+from trueroll.control.replicas import CURRENT, UNSURE, Change, Evidence, Holding, Replica, Tenure
 from trueroll.control.updates import Contents, Phase, Update
 
 
@@ -23,8 +23,9 @@ class SavedOperation(BaseModel):
 
     @classmethod
     def of(cls, operation: op.Operation) -> "SavedOperation":
-        # Only the load of an adapter's folder is ever sent again as it came. Other calls may hold tensors.
-        is_repeatable = isinstance(operation, op.LoadAdapter) and operation.path is not None
+        # Only these calls are ever sent again as they came. Others may hold tensors.
+        is_folder = isinstance(operation, op.LoadAdapter) and operation.path is not None
+        is_repeatable = is_folder or isinstance(operation, op.Wake)
         bare = replace(operation, call=operation.call if is_repeatable else None, engine_refusal=None)
         return cls(
             kind=type(bare).__name__, fields=_ADAPTERS[type(bare).__name__].dump_python(bare, mode="json")
@@ -78,6 +79,30 @@ class Snapshot(BaseModel):
     last_tensors: dict[int, list[op.TensorSpec]]
     used_paths: set[str]
     loads_by_broadcast: bool
+
+
+class Doubt(BaseModel):
+    """What one gateway holds against an upstream. Another may not have seen the restart behind it."""
+
+    is_unsure: bool
+    lacking_adapters: set[str]
+
+
+def doubts(machine: PoolMachine) -> dict[str, Doubt]:
+    return {
+        replica.url: Doubt(is_unsure=replica.holding is UNSURE, lacking_adapters=replica.lacking_adapters)
+        for replica in machine.replicas
+    }
+
+
+def add_doubts(machine: PoolMachine, others: dict[str, Doubt]) -> None:
+    """A leader takes these over before it hands on a snapshot, which would otherwise erase them."""
+    for replica in machine.replicas:
+        if doubt := others.get(replica.url):
+            replica.lacking_adapters |= doubt.lacking_adapters & machine.adapters.changed.keys()
+            if doubt.is_unsure and replica.holding is CURRENT:
+                replica.apply(Change.OUTAGE)
+                machine.ledger.undisturbed.discard(replica)
 
 
 def take(machine: PoolMachine) -> Snapshot:

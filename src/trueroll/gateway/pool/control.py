@@ -61,6 +61,7 @@ class PoolControl(GatewayControl):
                         log.info(
                             "This gateway and its peers agree on the weights %r.", self._machine.ledger.label
                         )
+                    self._note_activity()  # The interrupted call may have opened an update.
                 self._peer_problem = None
             except TruerollError as error:
                 if self._peer_problem is None:

@@ -4,6 +4,9 @@ The gateway that gets a control call leads it. It locks the others, takes the ne
 has, tells them what it is about to do, runs the operation, and hands them the new state. Each gateway also
 asks the others how they are, twice a second. If a leader has died, its operation is still `pending` in the
 state, and whoever locks the rest next settles it first.
+
+A gateway that is shutting down takes no connections, but it still samples, and still asks the others. They
+wait for it to fall silent.
 """
 
 import asyncio
@@ -20,7 +23,7 @@ from pydantic import BaseModel
 from trueroll.control import commands, snapshots
 from trueroll.control import operations as op
 from trueroll.control.base import PEER_ROUTE
-from trueroll.control.snapshots import SavedOperation, Snapshot
+from trueroll.control.snapshots import Doubt, SavedOperation, Snapshot
 from trueroll.core import BackendError, RequestError, TruerollError
 from trueroll.gateway.clients.connection import Connection, UnavailableError
 from trueroll.gateway.pool.driver import Driver
@@ -33,6 +36,8 @@ _POLL_SECONDS = 5.0
 # A gateway that has not asked the others for this long, as when its process was stopped, starts no sample.
 _LEASE_SECONDS = 7.0
 _SILENT_SECONDS = 10.0  # A peer that is silent for this long counts as dead. Its lease has run out by then.
+_HEARD_SECONDS = 2.0  # A gateway that has sent us a message within this time is alive.
+_RETRY_INTERVAL = 0.1
 
 
 class SharedState(BaseModel):
@@ -52,7 +57,10 @@ class Message(BaseModel):
 class Answer(BaseModel):
     sender: str
     leader: str | None  # The gateway that holds this one's lock.
+    epoch: int
     state: SharedState | None = None
+    doubts: dict[str, Doubt] = {}  # Only in the answer to a lock.
+    sampled_adapters: set[str] = set()
 
 
 class Peers:
@@ -70,13 +78,20 @@ class Peers:
         self._epoch = 0
         self.pending: op.Operation | None = op.Settle()  # At the start we do not know the pool's state.
         self._polled = time.monotonic()
+        self._heard: dict[str, float] = {}  # When each gateway last sent us a message.
+        self._is_closed = False
 
     @property
     def holds_samples(self) -> bool:
         is_lapsed = time.monotonic() - self._polled > _LEASE_SECONDS
         return self.leader is not None or self.pending is not None or is_lapsed
 
+    def _heard_lately(self) -> set[str]:
+        since = time.monotonic() - _HEARD_SECONDS
+        return {name for name, moment in self._heard.items() if moment > since}
+
     async def aclose(self) -> None:
+        self._is_closed = True
         await asyncio.gather(*(connection.aclose() for connection in self._connections))
 
     # As the leader.
@@ -85,27 +100,42 @@ class Peers:
     async def leading(self) -> AsyncIterator[None]:
         """Hold the driver's own lock around it."""
         try:
-            while not await self._try_to_lock():
+            deadline = time.monotonic() + self._driver.limits.timeout
+            while (obstacle := await self._try_to_lock()) is not None:
                 await self._unlock()
-                await asyncio.sleep(random.uniform(0.005, 0.05))
+                if obstacle == "taken":
+                    await asyncio.sleep(random.uniform(0.005, 0.05))
+                elif time.monotonic() < deadline:
+                    await asyncio.sleep(_POLL_INTERVAL)
+                else:
+                    raise BackendError(
+                        "Another gateway samples from this pool, and this one cannot reach it. Give every "
+                        "gateway --peer for each of the others."
+                    )
             yield
         finally:
             await self._unlock()
 
-    async def _try_to_lock(self) -> bool:
+    async def _try_to_lock(self) -> Literal["taken", "unreachable"] | None:
+        """Returns what stands in the way: another leader, or a gateway that is alive and cannot be locked."""
         if self.leader is not None:
-            return False
+            return "taken"
         self.leader = self._name
         answers = await self._ask_all(
             self._connections, Message(kind="lock", sender=self._name, epoch=self._epoch)
         )
         self._followers = [peer for peer, answer in answers.items() if answer.leader == self._name]
         if len(self._followers) < len(answers):
-            return False
+            return "taken"
+        if self._heard_lately() - {answer.sender for answer in answers.values()}:
+            return "unreachable"
         for answer in answers.values():
             self._install(answer.state)
+        for answer in answers.values():
+            if answer.epoch == self._epoch:
+                snapshots.add_doubts(self._machine, answer.doubts)
         self._machine.is_led = False
-        return True
+        return None
 
     async def announce(self, pending: op.Operation | None) -> None:
         """Hand our state to the others, with what we do next."""
@@ -121,9 +151,11 @@ class Peers:
     async def _unlock(self) -> None:
         if self.leader == self._name:
             followers, self._followers = self._followers, []
-            await self._ask_all(followers, Message(kind="unlock", sender=self._name))
-            self.leader = None
-            self._driver.settle()
+            try:
+                await self._ask_all(followers, Message(kind="unlock", sender=self._name))
+            finally:
+                self.leader = None
+                self._driver.settle()
 
     async def _ask_all(
         self, peers: Sequence[Connection], message: Message, seconds: float = _SILENT_SECONDS
@@ -134,18 +166,31 @@ class Peers:
         async def ask(peer: Connection) -> Answer | None:
             try:
                 async with asyncio.timeout(seconds):
-                    answer = Answer.model_validate(await peer.call(PEER_ROUTE, body, timeout=2 * seconds))
+                    answer = Answer.model_validate(await self._call(peer, body, 2 * seconds))
             except (TimeoutError, UnavailableError):
                 return None
-            except TruerollError as error:  # It is alive, and would go on sampling through an update.
+            except (TruerollError, ValueError) as error:  # It is alive, and would sample through an update.
                 raise BackendError(
                     f"The gateway {peer.url} does not take this one as its peer. Give each of them --peer, "
-                    f"and the same --api-key or --trust-network. {error}"
+                    f"and the same --api-key or --trust-network. {error!s:.400}"
                 ) from None
+            for name in answer.sampled_adapters:
+                self._machine.adapters.note_sampled(name)
             return None if answer.sender == self._name else answer  # --peer may list every gateway.
 
         answers = await asyncio.gather(*map(ask, peers))
         return {peer: answer for peer, answer in zip(peers, answers, strict=True) if answer}
+
+    async def _call(self, peer: Connection, body: bytes, timeout: float) -> Any:
+        """A broken connection or a 503 does not show that a peer is dead. Any message may be sent twice."""
+        refusals = peer.refusals
+        while True:
+            try:
+                return await peer.call(PEER_ROUTE, body, timeout=timeout)
+            except UnavailableError:
+                if peer.refusals > refusals or self._is_closed:
+                    raise
+            await asyncio.sleep(_RETRY_INTERVAL)
 
     async def repeat(self, call: op.Call) -> list[Any]:
         """Send a client's call to each of the other gateways too."""
@@ -165,11 +210,19 @@ class Peers:
                 f"This is no message from a gateway of the same release. {error!s:.300}"
             ) from None
         if message.sender != self._name:
+            self._heard[message.sender] = time.monotonic()
             await self._act_on(message)
         is_newer = message.kind in ("poll", "lock") and self._epoch > message.epoch
         # In the middle of our own operation, the machine is not in a state that another could go on from.
         state = self._state() if is_newer and self.leader != self._name else None
-        return Answer(sender=self._name, leader=self.leader, state=state).model_dump(mode="json")
+        return Answer(
+            sender=self._name,
+            leader=self.leader,
+            epoch=self._epoch,
+            state=state,
+            doubts=snapshots.doubts(self._machine) if message.kind == "lock" else {},
+            sampled_adapters=self._machine.adapters.sampled_without_us,
+        ).model_dump(mode="json")
 
     async def _act_on(self, message: Message) -> None:
         if message.kind == "lock" and self.leader is None:
@@ -199,7 +252,8 @@ class Peers:
         seconds = _POLL_SECONDS if leader is None else _SILENT_SECONDS
         message = Message(kind="poll", sender=self._name, epoch=self._epoch)
         answers = (await self._ask_all(self._connections, message, seconds)).values()
-        is_leading = any(answer.sender == answer.leader == leader for answer in answers)
+        leaders = {answer.sender: answer.leader for answer in answers}
+        is_leading = leaders[leader] == leader if leader in leaders else leader in self._heard_lately()
         is_same_lock = self.leader == leader and self._locked < started
         if leader not in (None, self._name) and is_same_lock and not is_leading:
             log.warning("The gateway that led the last control call has gone.")
@@ -222,6 +276,8 @@ class Peers:
         self._epoch = state.epoch
         self.pending = state.pending.read() if state.pending else None
         snapshots.install(self._machine, state.snapshot)
+        for member in self._driver.members:  # The state may be older than our last look, so we look again.
+            member.looked = 0.0
         self._machine.is_led = self.pending is not None
         self._machine.holds_samples = self._machine.is_waiting
         self._on_change()
