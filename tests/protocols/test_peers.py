@@ -283,3 +283,26 @@ async def test_a_peer_that_is_no_gateway_shows_in_the_health_check():
         await asyncio.wait_for(until(lonely.pool.failure), 5)
         status, reply = await lonely("/health", "GET")
         assert status == 503 and "--peer" in str(reply)
+
+
+@pytest.mark.parametrize("refuses_a_second_load", [False, True])
+@run
+async def test_gateways_that_restore_a_lost_adapter_do_not_unload_it_from_each_other(refuses_a_second_load):
+    async with two_gateways(upstream := InPlace(), health_interval=0.1, retries=0) as gateways:
+        await load_adapter(gateways[0], "/1")
+        load = upstream.routes["/v1/load_lora_adapter"]
+
+        async def load_slowly(body):
+            if refuses_a_second_load and upstream.adapters:
+                return web.json_response({"error": "It has already been loaded."}, status=400)
+            await asyncio.sleep(0.03)
+            return load(body)
+
+        upstream.routes["/v1/load_lora_adapter"] = load_slowly
+        upstream.adapters.clear()
+        upstream.calls.clear()
+        served_in_a_row = 0
+        while served_in_a_row < 50:
+            results = {await sample(send, model="policy") for send in gateways}
+            served_in_a_row = served_in_a_row + 1 if results == {(2001, "default")} else 0
+        assert "/v1/unload_lora_adapter" not in [path for path, _ in upstream.calls]

@@ -58,12 +58,13 @@ class PoolAdapters:
         self._sampled.add(name)
 
     def note_restart(self, replica: Replica) -> None:
-        replica.lacking_adapters = set(self.changed)
+        replica.lacking_adapters, replica.lost_adapters = set(self.changed), set()
 
     def note_missing(self, replica: Replica, name: str) -> None:
         """The upstream has answered that it has no such adapter."""
-        if name in self.paths:
+        if name in self.paths and name not in replica.lacking_adapters:
             replica.lacking_adapters.add(name)
+            replica.lost_adapters.add(name)
 
     def change(
         self, operation: op.LoadAdapter | op.UnloadAdapter, replicas: Sequence[Replica]
@@ -81,6 +82,7 @@ class PoolAdapters:
             loads = self.loads(name) or int(name in self._sampled)
             self.changed[name] = Adapter(loads + 1, path or "", source) if is_load else Adapter(loads, None)
             for replica, outcome in outcomes.items():
+                replica.lost_adapters.discard(name)
                 if outcome.done and replica.disturbances == disturbances[replica]:
                     replica.lacking_adapters.discard(name)
                 else:
@@ -93,9 +95,14 @@ class PoolAdapters:
         if source is None or not (yield from is_intact(source)):
             return None
         yield from vacate([replica], "evict", name)
-        yield from send(op.UnloadAdapter(name=name), [replica])  # It may have the one from its launch.
+        # If a lost adapter is back, another gateway has loaded it. An unload would fail that gateway's
+        # samples, and it would then restore the adapter in its turn.
+        if name not in replica.lost_adapters:
+            yield from send(op.UnloadAdapter(name=name), [replica])  # It may have the one from its launch.
         disturbances = replica.disturbances
         outcome = (yield from send(source.operation, [replica]))[replica]
-        if outcome.done and replica.disturbances == disturbances:
+        may_be_back = name in replica.lost_adapters and outcome.verdict is Verdict.REFUSED  # A sample tells.
+        if (outcome.done or may_be_back) and replica.disturbances == disturbances:
             replica.lacking_adapters.discard(name)
+            replica.lost_adapters.discard(name)
         return outcome

@@ -95,6 +95,7 @@ class Replica:
     last_change: Change = Change.COMPLETED
     tenures: list[Tenure] = field(default_factory=list)
     lacking_adapters: set[str] = field(default_factory=set)  # It has none of that name, or an older one.
+    lost_adapters: set[str] = field(default_factory=set)  # Lacking ones that it has said are not loaded.
 
     health: Health = Health.UP
     health_problem: str = ""

@@ -100,6 +100,7 @@ def add_doubts(machine: PoolMachine, others: dict[str, Doubt]) -> None:
     for replica in machine.replicas:
         if doubt := others.get(replica.url):
             replica.lacking_adapters |= doubt.lacking_adapters & machine.adapters.changed.keys()
+            replica.lost_adapters -= doubt.lacking_adapters
             if doubt.is_unsure and replica.holding is CURRENT:
                 replica.apply(Change.OUTAGE)
                 machine.ledger.undisturbed.discard(replica)
@@ -185,7 +186,7 @@ def _install_replica(machine: PoolMachine, replica: Replica, saved: _SavedReplic
     replica.holding, replica.last_change = saved.holding, saved.last_change
     if replica.tenures[-1] != saved.tenure:
         replica.tenures.append(saved.tenure)
-    replica.lacking_adapters = set(saved.lacking_adapters)
+    replica.lacking_adapters, replica.lost_adapters = set(saved.lacking_adapters), set()
     replica.paused_by_us, replica.slept_unseen = saved.paused_by_us, saved.slept_unseen
     replica.missed_wakes = [
         wake for wake in map(SavedOperation.read, saved.missed_wakes) if isinstance(wake, op.Wake)
