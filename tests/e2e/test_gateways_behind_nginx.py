@@ -150,5 +150,7 @@ async def test_a_gateway_that_is_killed_in_a_call_leaves_no_half_update_served(m
 
         waiting = asyncio.create_task(sample(survivor))
         assert not (await asyncio.wait([waiting], timeout=2))[0]
+        assert (await service.front("/resume"))[0] == 400
+        assert await waiting == 503
         await whole_update(service.front, 2)
-        assert [await waiting, await sample(service.front)] == [(1002, "2")] * 2
+        assert await sample(service.front) == (1002, "2")
