@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.adapters import write_adapter
 from tests.support.faults import Faults
 from tests.support.routes import GENERATE, MESSAGES, ROUTES, outcome_of, request_for
 from tests.support.scripted import ScriptedBackend
@@ -237,3 +238,18 @@ def test_chat_is_not_resumed_for_ever_nor_where_an_upstream_would_lose_its_state
     with serving(backend, smol_tokenizer) as server:
         [choice] = server.post(CHAT, {"messages": MESSAGES, "presence_penalty": penalty})["choices"]
     assert (choice["stop_reason"], len(backend.requests)) == ("abort", tries)
+
+
+def test_an_adapter_that_is_replaced_in_the_middle_of_a_sample_shows_in_its_label(
+    scene, tiny_chat_model, tmp_path
+):
+    def load(seed):
+        folder = write_adapter(tmp_path / str(seed), tiny_chat_model, seed)
+        scene.server.post("/load_lora_adapter", {"lora_name": "policy", "lora_path": folder})
+
+    load(1)
+    future = scene.start(GENERATE, {"model": "policy", "return_weight_versions": True})
+    load(2)
+    before, after = scene.finish(future)["choices"][0]["weight_versions"]
+    assert before["version"] == "default"
+    assert after == {"version": "default#2", "start": before["end"], "end": LENGTH}
