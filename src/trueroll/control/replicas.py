@@ -95,11 +95,13 @@ class Replica:
     last_change: Change = Change.COMPLETED
     tenures: list[Tenure] = field(default_factory=list)
     lacking_adapters: set[str] = field(default_factory=set)  # It has none of that name, or an older one.
+    lost_adapters: set[str] = field(default_factory=set)  # Lacking ones that it has said are not loaded.
 
     health: Health = Health.UP
     health_problem: str = ""
     paused_by_us: bool = False  # Also if its answer to the pause was lost. It is owed a resume.
     missed_wakes: list[Wake] = field(default_factory=list)
+    slept_unseen: bool = False  # No look has followed its sleep, so a restart that shows may be from before.
     disturbances: int = 0  # Restarts, and outages that may have been restarts.
 
     @property

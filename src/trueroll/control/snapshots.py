@@ -13,7 +13,7 @@ from trueroll.control.adapters import Adapter
 from trueroll.control.commands import Source
 from trueroll.control.ledger import Launch
 from trueroll.control.pool import PoolMachine
-from trueroll.control.replicas import Change, Evidence, Holding, Replica, Tenure
+from trueroll.control.replicas import CURRENT, UNSURE, Change, Evidence, Holding, Replica, Tenure
 from trueroll.control.updates import Contents, Phase, Update
 
 
@@ -23,8 +23,9 @@ class SavedOperation(BaseModel):
 
     @classmethod
     def of(cls, operation: op.Operation) -> "SavedOperation":
-        # Only the load of an adapter's folder is ever sent again as it came. Other calls may hold tensors.
-        is_repeatable = isinstance(operation, op.LoadAdapter) and operation.path is not None
+        # Only these calls are ever sent again as they came. Others may hold tensors.
+        is_folder = isinstance(operation, op.LoadAdapter) and operation.path is not None
+        is_repeatable = is_folder or isinstance(operation, op.Wake)
         bare = replace(operation, call=operation.call if is_repeatable else None, engine_refusal=None)
         return cls(
             kind=type(bare).__name__, fields=_ADAPTERS[type(bare).__name__].dump_python(bare, mode="json")
@@ -53,6 +54,7 @@ class _SavedReplica(BaseModel):
     lacking_adapters: set[str]
     paused_by_us: bool
     missed_wakes: list[SavedOperation]
+    slept_unseen: bool
     in_flux: bool
     written: bool
     missed_call: bool
@@ -79,6 +81,31 @@ class Snapshot(BaseModel):
     loads_by_broadcast: bool
 
 
+class Doubt(BaseModel):
+    """What one gateway holds against an upstream. Another may not have seen the restart behind it."""
+
+    is_unsure: bool
+    lacking_adapters: set[str]
+
+
+def doubts(machine: PoolMachine) -> dict[str, Doubt]:
+    return {
+        replica.url: Doubt(is_unsure=replica.holding is UNSURE, lacking_adapters=replica.lacking_adapters)
+        for replica in machine.replicas
+    }
+
+
+def add_doubts(machine: PoolMachine, others: dict[str, Doubt]) -> None:
+    """A leader takes these over before it hands on a snapshot, which would otherwise erase them."""
+    for replica in machine.replicas:
+        if doubt := others.get(replica.url):
+            replica.lacking_adapters |= doubt.lacking_adapters & machine.adapters.changed.keys()
+            replica.lost_adapters -= doubt.lacking_adapters
+            if doubt.is_unsure and replica.holding is CURRENT:
+                replica.apply(Change.OUTAGE)
+                machine.ledger.undisturbed.discard(replica)
+
+
 def take(machine: PoolMachine) -> Snapshot:
     ledger = machine.ledger
     replicas = {
@@ -90,6 +117,7 @@ def take(machine: PoolMachine) -> Snapshot:
             lacking_adapters=replica.lacking_adapters,
             paused_by_us=replica.paused_by_us,
             missed_wakes=list(map(SavedOperation.of, replica.missed_wakes)),
+            slept_unseen=replica.slept_unseen,
             in_flux=replica in ledger.in_flux,
             written=replica in ledger.written,
             missed_call=replica in machine.missed_call,
@@ -158,8 +186,8 @@ def _install_replica(machine: PoolMachine, replica: Replica, saved: _SavedReplic
     replica.holding, replica.last_change = saved.holding, saved.last_change
     if replica.tenures[-1] != saved.tenure:
         replica.tenures.append(saved.tenure)
-    replica.lacking_adapters = set(saved.lacking_adapters)
-    replica.paused_by_us = saved.paused_by_us
+    replica.lacking_adapters, replica.lost_adapters = set(saved.lacking_adapters), set()
+    replica.paused_by_us, replica.slept_unseen = saved.paused_by_us, saved.slept_unseen
     replica.missed_wakes = [
         wake for wake in map(SavedOperation.read, saved.missed_wakes) if isinstance(wake, op.Wake)
     ]
