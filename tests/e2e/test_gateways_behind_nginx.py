@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import signal
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from urllib.parse import quote
 
@@ -16,6 +17,7 @@ from tests.support.nginx import GATEWAY_PORTS, NGINX, PORT, nginx
 from tests.support.served import serve_process
 from tests.support.tiny import write_tiny_model
 
+LOAD = "/update_weights_from_disk"
 pytestmark = pytest.mark.skipif(
     not (NGINX and shutil.which("ip") and os.geteuid() == 0), reason="needs nginx, iproute2 and root"
 )
@@ -154,3 +156,26 @@ async def test_a_gateway_that_is_killed_in_a_call_leaves_no_half_update_served(m
         assert await waiting == 503
         await whole_update(service.front, 2)
         assert await sample(service.front) == (1002, "2")
+
+
+@run(seconds=200)
+async def test_a_gateway_that_stood_still_in_a_call_does_not_load_over_later_weights(model, tmp_path):
+    async with two_gateways(model, tmp_path) as service:
+        (leader, survivor), upstream = service.direct, service.upstream
+        pause, process = upstream.routes["/pause"], service.processes[0]
+
+        def pause_and_stop_the_leader(body):
+            upstream.routes["/pause"] = pause
+            process.send_signal(signal.SIGSTOP)
+            return pause(body)
+
+        upstream.routes["/pause"] = pause_and_stop_the_leader
+        stale = asyncio.create_task(leader(LOAD, json={"model_path": "/1", "weight_version": "1"}))
+        try:
+            await until(lambda: upstream.routes["/pause"] is pause)
+            await ok(survivor, LOAD, model_path="/2", weight_version="2")
+        finally:
+            process.send_signal(signal.SIGCONT)
+        status, reply = await stale
+        assert [await sample(send) for send in service.direct] == [(1002, "2")] * 2
+        assert status != 200 and "stood still" in str(reply)

@@ -49,6 +49,8 @@ class OtherGateways(Protocol):
     @property
     def holds_samples(self) -> bool: ...
 
+    async def confirm_lead(self) -> None: ...
+
     async def announce(self, pending: op.Operation | None) -> None: ...
 
     async def vacate(self, command: commands.Vacate) -> None: ...
@@ -101,6 +103,8 @@ class Driver:
                         continue
                     case commands.Send(op.Resume()) if peers:  # Their frozen samples need the new labels.
                         await peers.announce(op.Settle())
+                    case commands.Send() if peers:
+                        await peers.confirm_lead()
                 result = await self._execute(command, shares or {})
 
     def settle(self) -> None:

@@ -14,7 +14,7 @@ import logging
 import random
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Literal
 
@@ -74,7 +74,8 @@ class Peers:
         self._name = secrets.token_hex(8)
         self.leader: str | None = None
         self._locked = 0.0  # When another gateway last took the lock.
-        self._followers: list[Connection] = []  # While we lead.
+        self._followers: dict[Connection, str] = {}  # With their names, while we lead.
+        self._confirmed = 0.0  # When they last showed that we lead them.
         self._epoch = 0
         self.pending: op.Operation | None = op.Settle()  # At the start we do not know the pool's state.
         self._polled = time.monotonic()
@@ -120,11 +121,13 @@ class Peers:
         """Returns what stands in the way: another leader, or a gateway that is alive and cannot be locked."""
         if self.leader is not None:
             return "taken"
-        self.leader = self._name
+        self.leader, self._confirmed = self._name, time.monotonic()
         answers = await self._ask_all(
             self._connections, Message(kind="lock", sender=self._name, epoch=self._epoch)
         )
-        self._followers = [peer for peer, answer in answers.items() if answer.leader == self._name]
+        self._followers = {
+            peer: answer.sender for peer, answer in answers.items() if answer.leader == self._name
+        }
         if len(self._followers) < len(answers):
             return "taken"
         if self._heard_lately() - {answer.sender for answer in answers.values()}:
@@ -137,8 +140,24 @@ class Peers:
         self._machine.is_led = False
         return None
 
+    async def confirm_lead(self) -> None:
+        """Raise if the others have taken us for dead. What we would send next could undo a later call."""
+        started = time.monotonic()
+        if started - self._confirmed < _LEASE_SECONDS:
+            return
+        message = Message(kind="poll", sender=self._name, epoch=self._epoch)
+        for peer, answer in (await self._ask_all(self._followers, message)).items():
+            has_restarted = answer.sender != self._followers[peer]
+            if answer.leader != self._name and not has_restarted:
+                raise BackendError(
+                    "This gateway stood still during the call, and the others went on without it. Send the "
+                    "call again if it is still wanted, or the whole update that it was part of."
+                )
+        self._confirmed = started
+
     async def announce(self, pending: op.Operation | None) -> None:
         """Hand our state to the others, with what we do next."""
+        await self.confirm_lead()
         self._epoch, self.pending = self._epoch + 1, pending
         await self._ask_all(self._followers, Message(kind="state", sender=self._name, state=self._state()))
 
@@ -150,7 +169,7 @@ class Peers:
 
     async def _unlock(self) -> None:
         if self.leader == self._name:
-            followers, self._followers = self._followers, []
+            followers, self._followers = self._followers, {}
             try:
                 await self._ask_all(followers, Message(kind="unlock", sender=self._name))
             finally:
@@ -158,7 +177,7 @@ class Peers:
                 self._driver.settle()
 
     async def _ask_all(
-        self, peers: Sequence[Connection], message: Message, seconds: float = _SILENT_SECONDS
+        self, peers: Collection[Connection], message: Message, seconds: float = _SILENT_SECONDS
     ) -> dict[Connection, Answer]:
         """The answers of those that are alive."""
         body = message.model_dump_json().encode()
