@@ -18,7 +18,8 @@ GELU = (0.07135481627, 1.595769122)
 
 def fused(a: Any, b: Any, c: Any) -> Floats:
     """a * b + c with one rounding: rounding the sum to odd in double makes the second one harmless."""
-    product, addend = np.float64(F32(a)) * np.float64(F32(b)), np.float64(F32(c))
+    a, b, addend = (np.asarray(each, F32).astype(np.float64) for each in (a, b, c))
+    product = a * b
     total = np.asarray(product + addend)
     part = total - product
     error = (product - (total - part)) + (addend - part)

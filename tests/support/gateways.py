@@ -32,7 +32,7 @@ def gateway(model, *arguments):
 def converse(http, episode, turns=3, **settings):
     """A stock client that knows nothing of tokens."""
     client = openai.OpenAI(
-        base_url=http.base_url.join(f"/episodes/{episode}/v1"), api_key="unused", max_retries=0
+        base_url=str(http.base_url.join(f"/episodes/{episode}/v1")), api_key="unused", max_retries=0
     )
     model, messages = client.models.list().data[0].id, []
     for turn in range(turns):

@@ -42,7 +42,7 @@ class RankedRow(NamedTuple):
         if not self.normaliser:
             return values
         peak, log_total = self.normaliser
-        return np.float32(np.float64(values - np.float32(peak)) - log_total)  # type: ignore[return-value]
+        return ((values - np.float32(peak)).astype(np.float64) - log_total).astype(np.float32)
 
     def _rank(self, value: float | np.float32) -> int:
         return int(np.count_nonzero(self.values >= value))
@@ -61,6 +61,4 @@ class RankedRow(NamedTuple):
         ranks = np.searchsorted(-values, -values, side="right")
         ranks[values == values[-1]] = self._rank(values[-1])  # The last tie may reach past the cut.
         ids = best if self.ids is None else self.ids[best]
-        return tuple(
-            map(Candidate, ids.tolist(), np.atleast_1d(self._reported(values)).tolist(), ranks.tolist())
-        )
+        return tuple(map(Candidate, ids.tolist(), self._reported(values).tolist(), ranks.tolist()))

@@ -178,7 +178,7 @@ def test_a_dead_backend_ends_the_run_and_stops_the_other_tasks(collect):
 
     backend.complete, backend.failure = complete, lambda: "The engine died."
     ran = collect([{"prompt": "Wait"}, TASK], backend)
-    _columns, error = ran.err.splitlines()
+    _columns, error = filter(None, ran.err.splitlines())  # An older rich adds an empty line.
     assert (ran.code, error) == (2, "error: The engine died. Add --resume to go on from here.")
 
 

@@ -1,5 +1,7 @@
 """LoRA on stacked experts, in the layout of the PEFT that saved it."""
 
+from importlib.metadata import version
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from tests.support.engines import small_engine
 from tests.support.families import family_tensors, write_family
 from trueroll.audit.scorers import TransformersScorer
 from trueroll.core import ModelError
+from trueroll.models.expert_lora import version_transposes
 
 SQUARE = {"intermediate_size": 36}  # Half of the hidden size, as in OLMoE.
 EXPERTS = "model.layers.0.mlp.experts"
@@ -69,7 +72,8 @@ def test_a_layout_that_nothing_tells_is_refused(tmp_path, base, settings):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_transformers_does_not_score_what_its_peft_would_transpose(tmp_path, base):
-    folder, _ = write(tmp_path, base, ["gate_up_proj"], True, peft_version="0.18.1")
+    of_other_layout = "0.19.1" if version_transposes(version("peft")) else "0.18.1"
+    folder, _ = write(tmp_path, base, ["gate_up_proj"], True, peft_version=of_other_layout)
     with pytest.raises(ModelError, match="Install the PEFT that trained it"):
         TransformersScorer(folder, None, "cpu", 1)
 

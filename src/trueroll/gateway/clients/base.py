@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import orjson
+from msgspec import MsgspecError
 
 from trueroll.chat.resume import depends_on_output
 from trueroll.control.operations import Call
@@ -223,7 +224,7 @@ class Client(ABC):
     def reading(self) -> Iterator[None]:
         try:
             yield
-        except (MalformedError, LookupError, TypeError, AttributeError, ValueError) as error:
+        except (MalformedError, LookupError, TypeError, AttributeError, ValueError, MsgspecError) as error:
             if isinstance(error, RequestError):
                 raise
             problem = str(error) if isinstance(error, MalformedError) else f"has an unknown shape ({error!r})"
