@@ -24,6 +24,11 @@ from tests.support.tiny import write_tiny_model
 
 BLOCK, TURNS, REPLY_TOKENS = 16, 8, 32
 SYSTEM = " ".join(f"Rule {number}: keep the tests green." for number in range(100))
+# An editable install's finder comes before PYTHONPATH, so both runs would measure the installed code.
+SITECUSTOMIZE = """
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "trueroll" not in finder.__module__]
+"""
 
 
 class CachingUpstream(Fake):
@@ -69,7 +74,7 @@ async def measure(model, source, args):
     async with AsyncExitStack() as stack:
         upstreams = [await stack.enter_async_context(CachingUpstream()) for _ in range(args.upstreams)]
         flags = ["--upstream-model=m", *(f"--upstream={upstream.url}" for upstream in upstreams)]
-        server = serve_process(model, *flags, PYTHONPATH=str(source))
+        server = serve_process(model, *flags, PYTHONPATH=f"{source}:{model}")
         _, http, _ = await asyncio.to_thread(stack.enter_context, server)
         connector = aiohttp.TCPConnector(limit=0)
         session = aiohttp.ClientSession(str(http.base_url), connector=connector, raise_for_status=True)
@@ -88,8 +93,11 @@ def main():
     parser.add_argument("--episodes", type=int, default=128)
     parser.add_argument("--upstreams", type=int, default=8)
     args = parser.parse_args()
+    if args.against and not (args.against / "trueroll").is_dir():
+        parser.error(f"{args.against} has no trueroll package. Name a checkout's src folder.")
     with tempfile.TemporaryDirectory() as folder:
         model = str(write_tiny_model(folder, tokenizer=True, max_position_embeddings=8192))
+        Path(model, "sitecustomize.py").write_text(SITECUSTOMIZE)
         for source in filter(None, (Path(__file__).parents[1] / "src", args.against)):
             asyncio.run(measure(model, source, args))
 
