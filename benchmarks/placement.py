@@ -27,7 +27,8 @@ SYSTEM = " ".join(f"Rule {number}: keep the tests green." for number in range(10
 # An editable install's finder comes before PYTHONPATH, so both runs would measure the installed code.
 SITECUSTOMIZE = """
 import sys
-sys.meta_path[:] = [finder for finder in sys.meta_path if "trueroll" not in finder.__module__]
+from importlib.machinery import PathFinder
+sys.meta_path.insert(0, PathFinder)
 """
 
 
