@@ -26,8 +26,8 @@ from trueroll.core import (
 )
 from trueroll.sampling.vllm_slots import SlotProcessor
 from trueroll.train import ExactPolicy, GRPOTrainer, RolloutBatch
+from trueroll.train.remote import RemoteEngine
 from trueroll.train.trl.generation_kwargs import sampling_settings
-from trueroll.train.trl.remote import RemoteEngine
 
 PROMPTS = ["Hi", "Name a colour that you like.", "Count to 3.", "Why?"]
 DATA = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS])

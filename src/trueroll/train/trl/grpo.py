@@ -40,9 +40,9 @@ from trueroll.train.batch import RolloutBatch
 from trueroll.train.experts import balancing_loss
 from trueroll.train.importance import mismatch
 from trueroll.train.policy import ExactPolicy
+from trueroll.train.remote import RemoteEngine
 from trueroll.train.trl.generation_kwargs import sampling_settings
 from trueroll.train.trl.ranks import Ranks
-from trueroll.train.trl.remote import RemoteEngine
 
 _TRL_RELEASE = "1.21"  # The methods overridden here are private to TRL.
 _TICKETS = "trueroll_tickets"
