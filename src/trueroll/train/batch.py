@@ -21,7 +21,7 @@ from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.rollouts.records import Paths
 from trueroll.train.advantages import group_advantages
 from trueroll.train.edits import EditIndex, PlacedTurn
-from trueroll.train.turns import check_mask_recorded, replayable, turn_of
+from trueroll.train.turns import check_mask_recorded, replayable, turn_of, version_number
 
 _log = logging.getLogger("trueroll")
 
@@ -42,6 +42,10 @@ class RolloutBatch:
     temperatures: Tensor  # 1 for context and for greedy tokens.
     stale_kv: Tensor  # True for tokens sampled over KV of other weights. No checkpoint gives their logprobs.
     lora_ids: Tensor  # For sampled tokens, their adapter's place in `lora_names`; -1 for context.
+    # For sampled tokens, the number that their weights were sent under, so `step - weight_versions` is their
+    # staleness. It is NaN for context, where no version is recorded, and for a label such as "default".
+    weight_versions: Tensor
+    weight_label_ids: Tensor  # For sampled tokens, their label's place in `weight_labels`; -1 if none.
     turn_rewards: Tensor  # For sampled tokens, their turn's own reward; NaN where there is none.
     # With two more axes, [layers, k]: the experts that the token went through; -1 where none are recorded.
     routed_experts: Tensor | None
@@ -57,6 +61,7 @@ class RolloutBatch:
     group_ids: Tensor  # Its group's place in `groups`; -1 if it has none.
 
     lora_names: tuple[str | None, ...]  # The adapters that sampled the batch. None is the base model.
+    weight_labels: tuple[str, ...]  # The weights that sampled the batch, by their whole labels, as "7+1".
     groups: tuple[str, ...]
     packed: bool
     _turns: Sequence[PlacedTurn] = field(repr=False)
@@ -80,8 +85,8 @@ class RolloutBatch:
 
         `params` are the settings of turns that record none. `eos_token_ids` are needed to replay min_tokens
         where there is no mask. Without `strict`, logits processors and unrecorded masks are left out of the
-        replay instead of being refused, and so is routing that cannot be read. Turns of different adapters
-        may then share the batch, and an ExactPolicy of any dtype may score it.
+        replay instead of being refused, and so are routing and weight versions that cannot be read. Turns
+        of different adapters may then share the batch, and an ExactPolicy of any dtype may score it.
 
         A rollout whose replies have no token ids is refused, unless `skip_without_ids`. One in which the
         model never replied is left out. A warning counts both.
@@ -144,6 +149,8 @@ class RolloutBatch:
             starts = [i * width + (width - n) * (padding_side == "left") for i, n in enumerate(lengths)]
         size = width if packed else width * len(rows)
         columns, placed = _lay_out(rows, starts, size, pad_token_id, lora_names)
+        version_columns, weight_labels = _lay_out_versions(rows, starts, size)
+        columns |= version_columns
         experts = _lay_out_experts(rows, starts, size, strict)
         dtypes = frozenset(turn.dtype for row in rows for turn in row.turns if turn.dtype and strict)
         return cls(
@@ -154,6 +161,7 @@ class RolloutBatch:
             routed_experts=None if experts is None else experts.unflatten(0, (-1, width)),
             rewards=_rewards(rows),
             lora_names=lora_names,
+            weight_labels=weight_labels,
             origins=torch.tensor(origins),
             episode_ids=torch.tensor(episode_ids),
             group_ids=torch.tensor(group_ids),
@@ -311,6 +319,22 @@ def _lay_out_experts(
         if row.routed_experts is not None:
             experts[start : start + len(row.token_ids)] = row.routed_experts
     return torch.from_numpy(experts)
+
+
+def _lay_out_versions(
+    rows: Sequence[FlatRow], starts: Sequence[int], size: int
+) -> tuple[dict[str, Tensor], tuple[str, ...]]:
+    """The columns that say which weights sampled each token, flat, and the labels that they refer to."""
+    labels: dict[str, int] = {}
+    label_ids, versions = np.full(size, -1, np.int64), np.full(size, np.nan, np.float64)
+    for row, start in zip(rows, starts, strict=True):
+        for span in row.weight_versions:
+            if span.start < span.end:
+                tokens = slice(start + span.start, start + span.end)
+                label_ids[tokens] = labels.setdefault(span.version, len(labels))
+                versions[tokens] = version_number(span.version)
+    columns = {"weight_versions": torch.from_numpy(versions), "weight_label_ids": torch.from_numpy(label_ids)}
+    return columns, tuple(labels)
 
 
 def _lay_out(

@@ -1,11 +1,14 @@
 """Which distribution a turn's logprobs belong to, and whether the record holds enough to rebuild it."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trueroll.control.labels import base_label, version_asked_for
 from trueroll.core import DataError, Sample, SamplingParams
 from trueroll.core.params import refusal
 from trueroll.rollouts import Turn
@@ -14,6 +17,7 @@ from trueroll.rollouts.masks import ArrayMask
 
 _NO_FILTER = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _MOST_MASK_IDS = 2**30  # In one turn. A batch holds them unpacked, at four bytes each.
+_NUMBER = re.compile(r"[0-9]{1,15}")  # float64 holds every such number exactly.
 _LENIENT = "or pass strict=False and correct the gap with importance_weights"
 
 
@@ -28,6 +32,7 @@ def turn_of(sample: Sample, params: SamplingParams) -> Turn:
         mask=sample.mask,
         routed_experts=sample.routed_experts,
         routing_shape=sample.routing_shape,
+        weight_versions=sample.weight_versions,
         lora_name=sample.lora_name,
         dtype=sample.dtype,
         logits_processors=sample.logits_processors,
@@ -61,6 +66,13 @@ def replayable(turn: Turn, default: SamplingParams | None, knows_eos: bool, stri
         )
     if mask is None and not strict:
         params = replace(params, allowed_token_ids=None, grammar=None, **_NO_FILTER)  # type: ignore[arg-type]
+    if not _spans_fit(turn):
+        if strict:
+            raise DataError(
+                "has spans of weight versions that overlap or lie outside its output. Leave it out, or pass "
+                "strict=False to leave its versions unknown"
+            )
+        turn = replace(turn, weight_versions=())
     turn = replace(
         turn,
         prompt_token_ids=prompt_ids.data,
@@ -80,6 +92,22 @@ def check_mask_recorded(params: SamplingParams, vocab_size: int) -> None:
             "A turn was drawn from part of the vocabulary (top_k, top_p, min_p, allowed ids or a grammar), "
             f"but has no sampling mask. Sample with masks and processed_logprobs, {_LENIENT}."
         )
+
+
+def version_number(label: str) -> float:
+    """The version that a trainer gave these weights: 7 for "7", "7+1" and "7#2". NaN if it is no number."""
+    version = version_asked_for(base_label(label))
+    return float(version) if _NUMBER.fullmatch(version) else math.nan
+
+
+def _spans_fit(turn: Turn) -> bool:
+    """Whether the spans give each output token at most one version, and give none to any other token."""
+    previous_end = 0
+    for start, end in sorted((span.start, span.end) for span in turn.weight_versions):
+        if not previous_end <= start <= end:
+            return False
+        previous_end = end
+    return previous_end <= len(turn.token_ids)
 
 
 def _ids(token_ids: Sequence[int]) -> NDArray[np.int32]:
