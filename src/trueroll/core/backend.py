@@ -45,6 +45,7 @@ class BackendInfo:
     arithmetic: int | None = None
     dtype: str | None = None
     fingerprint: str | None = None
+    architecture: tuple[tuple[str, str], ...] | None = None  # `ModelConfig.summary`.
     logits_processors: tuple[str, ...] = ()  # As module:Class. For information: never loaded from a file.
 
     @property

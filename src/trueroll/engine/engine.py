@@ -147,6 +147,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
             logprobs_mode=logprobs_mode,
             arithmetic=loaded.arithmetic.version,
             dtype=loaded.dtype,
+            architecture=loaded.config.summary(),
             enforces_thinking_budget=any(issubclass(cls, ThinkingBudget) for cls in processors),
             logits_processors=tuple(plugin.name for plugin in self._plugins),
         )

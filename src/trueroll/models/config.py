@@ -1,6 +1,7 @@
 """A checkpoint's config.json, checked: what is not implemented is refused by name."""
 
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
@@ -94,10 +95,21 @@ class ModelConfig(Architecture):
             return
         for (key, ours), (_, theirs) in zip(self._settings(), other._settings(), strict=False):
             if theirs != ours:
-                raise ModelError(
-                    f"The config of {name} has {key} = {theirs!s:.60}, but the running model has "
-                    f"{ours!s:.60}. An update changes weights only; start another engine for this model."
-                )
+                raise _other_model(name, key, f"{theirs!s:.60}", f"{ours!s:.60}")
+
+    def summary(self) -> tuple[tuple[str, str], ...]:
+        """Each setting's name and a short text of its value. Equal configs have equal summaries."""
+        values: dict[str, list[str]] = {}
+        for key, value in self._settings():
+            values.setdefault(key, []).append(str(value).removesuffix(".0"))
+        return tuple((key, _shortened(by_layer)) for key, by_layer in values.items())
+
+    def check_served(self, served: Iterable[tuple[str, str]], name: str) -> None:
+        """Refuse this config, that of `name`, unless `served` is the summary of the same function."""
+        given, running = dict(self.summary()), dict(served)
+        for key in given | running:
+            if given.get(key) != running.get(key):
+                raise _other_model(name, key, given.get(key), running.get(key))
 
     def _settings(self) -> Iterator[tuple[str, object]]:
         yield "num_hidden_layers", self.num_hidden_layers
@@ -108,6 +120,19 @@ class ModelConfig(Architecture):
             for name, part in vars(layer).items():
                 yield name, type(part).__name__
                 yield from vars(part).items()
+
+
+def _other_model(name: str, key: str, given: str | None, running: str | None) -> ModelError:
+    return ModelError(
+        f"The config of {name} has {key} = {given}, but the running model has {running}. An update changes "
+        "weights only; start another engine for this model."
+    )
+
+
+def _shortened(values: list[str]) -> str:
+    """One value if all are equal. A long text ends in a digest, so that it still tells values apart."""
+    text = values[0] if len(set(values)) == 1 else ", ".join(values)
+    return text if len(text) <= 60 else f"{text[:40]}... {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
 def _family_of(config: Settings) -> str:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trueroll.core import DataError, ModelError, PauseMode
+from trueroll.core import DataError, PauseMode
 from trueroll.core.arithmetic import INT16
 from trueroll.core.params import refusal
 from trueroll.core.versions import require_transformers
@@ -17,7 +17,7 @@ from trueroll.devices.cpu.tensor_kernels import CpuKernels
 from trueroll.devices.selftest import require_exact
 from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig, decoder
-from trueroll.models.weights import bias_of, output_layer
+from trueroll.models.weights import output_layer
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.functions import merged
 from trueroll.train.head import Head, Scores
@@ -25,6 +25,7 @@ from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps
 from trueroll.train.parameters import base_of, device_of, padding_id, sources_of, text_model
 from trueroll.train.shards import class_name, reshard, whole
+from trueroll.train.sync import merged_on_host, sync_engine, sync_server
 
 if TYPE_CHECKING:
     from trueroll.engine import Engine
@@ -103,27 +104,28 @@ class ExactPolicy(nn.Module):
             return scores._replace(entropy=Head(unfiltered, rows, kernels).scores(hidden, weight).entropy)
         return scores
 
-    def sync(self, engine: "Engine", *, version: str | None = None, running: PauseMode = "recompute") -> None:
-        """Give `engine` the model's weights and its active adapter, as `Engine.update_weights` does."""
-        with torch.no_grad():
-            config, sources = self._gather()
-        if engine.info.dtype != self.dtype:
-            raise ModelError(
-                f"The engine computes in {engine.info.dtype} and the policy in {self.dtype}, so their "
-                "logprobs would differ. Give both the same dtype."
-            )
-        engine.model.config.check_same(config, "the policy's model")
-        tensors = {name: source.weight for name, source in sources.items()}
-        tensors |= {bias_of(name): s.bias for name, s in sources.items() if s.bias is not None}
-        adapters = {name: (s.a, s.b, s.scale) for name, s in sources.items() if s.a is not None}
-        engine.update_weights(tensors, version=version, running=running, adapters=adapters)
+    def sync(
+        self, engine: "Engine | str", *, version: str | None = None, running: PauseMode = "recompute"
+    ) -> str:
+        """Give the model's weights and its active adapter to an `Engine`, or to the server at this URL.
 
-    @torch.no_grad()
+        Returns the label that the weights got: `version`, or "7+1" if other weights have been "7". With a
+        URL under torch.distributed, every rank must call it, and the first rank sends.
+        """
+        reshard(self.model)
+        config, sources = self._inspect(self.model)
+        if not isinstance(engine, str):
+            return sync_engine(engine, config, sources, dtype=self.dtype, version=version, running=running)
+        kernels = self._open(device_of(sources))
+        return sync_server(
+            engine, config, sources, kernels, dtype=self.dtype, version=version, running=running
+        )
+
     def merged_weights(self) -> dict[str, Tensor]:
-        """Whole and on the host, with the active adapter merged as `sync` does it: for a server."""
-        _, sources = self._gather()
-        tensors = {name: self._kernels.merged(source).cpu() for name, source in sources.items()}
-        return tensors | {bias_of(name): s.bias.cpu() for name, s in sources.items() if s.bias is not None}
+        """Whole and on the host, with the active adapter merged as `sync` does it."""
+        reshard(self.model)
+        _, sources = self._inspect(self.model)
+        return merged_on_host(sources, self._open(device_of(sources)))
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.model.save_pretrained(*args, **kwargs)

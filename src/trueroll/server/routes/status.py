@@ -182,6 +182,7 @@ def _own_server_info(service: Service, http: HttpRequest) -> Json:
         "base_gpu_id": settings.base_gpu_id,
         "enable_memory_saver": settings.enable_memory_saver,
         "internal_states": [],
+        "trueroll_architecture": info.architecture,  # Outside `trueroll`, so that a gateway passes it on.
     }
     ours = {"version": __version__, "limits": asdict(settings.limits), "stats": asdict(stats)}
     ours["instance"] = service.instance
