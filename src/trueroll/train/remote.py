@@ -78,7 +78,7 @@ class Server:
         try:
             for body in _buckets(tensors):
                 self._call(f"{SAFETENSORS}?{urlencode(query)}", body)
-        except Exception:
+        except BaseException:
             # A gateway holds its samples while an update is open. Ending half an update drops it, with a 400.
             with suppress(TruerollError):
                 self._call("/end_weight_update", {})
