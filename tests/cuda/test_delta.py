@@ -9,7 +9,7 @@ from tests.cuda.arrays import same
 from tests.cuda.gpus import tiles_of
 from tests.reference import delta as reference
 from tests.reference import exact_sums
-from tests.support.arrays import normal
+from tests.support.arrays import apart, normal
 from tests.support.tiny import tiny_config
 from trueroll.devices import Batch
 from trueroll.devices.cuda.cache import States
@@ -41,7 +41,7 @@ def wanted(x, spec, weights):
 def test_whole_sequences(put, sizes):
     spec = spec_of(*sizes)
     x, weights = inputs(spec, 9)
-    ours = gated_delta(put(x), [6, 1, 2], CONFIG, spec, [*map(put, weights)])
+    ours = gated_delta(put(x), apart(6, 1, 2), CONFIG, spec, [*map(put, weights)])
     assert same(ours, np.vstack([wanted(part, spec, weights) for part in np.split(x, [6, 7])]))
 
 
@@ -72,5 +72,5 @@ def test_a_fault_reaches_only_its_sequences_later_tokens(put, column):
     spec = spec_of(1, 2, 4, 8, 4)
     x, weights = inputs(spec, 5)
     x[1, column] = np.inf
-    y = gated_delta(put(x), [3, 2], CONFIG, spec, [*map(put, weights)])
+    y = gated_delta(put(x), apart(3, 2), CONFIG, spec, [*map(put, weights)])
     assert y.isnan().any(1).tolist() == [False, True, True, False, False]

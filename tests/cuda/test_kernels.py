@@ -6,7 +6,7 @@ import pytest
 from tests.cuda.arrays import F32, same, uneven, with_faults
 from tests.cuda.gpus import tiles_of
 from tests.reference import chains
-from tests.support.arrays import attention_shape, normal
+from tests.support.arrays import apart, attention_shape, normal
 from trueroll.core.arithmetic import INT16
 from trueroll.devices import Batch
 from trueroll.devices.cuda import ops, paged
@@ -116,14 +116,14 @@ def heads_of(tokens, heads, kv_heads, dim, window=0):
 )
 def test_attention_over_whole_sequences(cpu, put, lengths, heads, kv_heads, dim, window):
     qkv, shape, norms = heads_of(sum(lengths), heads, kv_heads, dim, window)
-    ours = attention(put(qkv), lengths, *shape, [*map(put, norms)])
-    assert same(ours, cpu.attention(qkv, lengths, *shape, norms, INT16))
+    ours = attention(put(qkv), apart(*lengths), *shape, [*map(put, norms)])
+    assert same(ours, cpu.attention(qkv, apart(*lengths), *shape, norms, INT16))
 
 
 @pytest.mark.parametrize("window", [0, 70])
 def test_chunks_across_a_segments_edge_under_a_gpus_tiles(cpu, device, put, gpus, window):
     qkv, (config, spec), _ = heads_of(1100, 3, 1, 16, window)
-    wanted = cpu.attention(qkv, [1100], config, spec, [], INT16)
+    wanted = cpu.attention(qkv, apart(1100), config, spec, [], INT16)
     (kv,) = paged.PagedKv(config, 1, 18, device.torch_device).layers
     pages, start = np.random.default_rng(0).permutation(18).astype(np.int32)[None], 0
     for count in (1010, 30, 1, 58, 1):
@@ -142,8 +142,8 @@ def test_chunks_across_a_segments_edge_under_a_gpus_tiles(cpu, device, put, gpus
 def test_a_fault_reaches_only_the_queries_that_see_it(cpu, put, head, value):
     qkv, shape, _ = heads_of(100, 1, 1, 16, window=20)
     qkv[50, 16 * ["query", "key", "value"].index(head) + 3] = value
-    ours = attention(put(qkv), [90, 10], *shape, [])
-    assert same(ours, cpu.attention(qkv, [90, 10], *shape, [], INT16))
+    ours = attention(put(qkv), apart(90, 10), *shape, [])
+    assert same(ours, cpu.attention(qkv, apart(90, 10), *shape, [], INT16))
     assert ours.isnan().any(1).nonzero().flatten().tolist() == [*range(50, 51 if head == "query" else 70)]
 
 

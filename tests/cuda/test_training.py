@@ -25,7 +25,9 @@ PARAMS = [replace(SETTINGS[name], max_tokens=5) for name in ("penalties", "whole
 
 
 def rollouts(engine):
-    return RolloutBatch.from_samples(engine.generate([prompt(66), prompt(3)], PARAMS), PARAMS)
+    """The second sequence leaves the first inside its second page, and the third inside its first."""
+    params = [*PARAMS, PARAMS[0]]
+    return RolloutBatch.from_samples(engine.generate([prompt(68), prompt(66), prompt(3)], params), params)
 
 
 def gpu_policy(model, device, dtype=None):
@@ -77,7 +79,7 @@ def test_experts_states_and_gates_keep_the_cpu_engines_bits(device):
     model = load(folder)
     on_cpu = ExactPolicy(model, threads=1)
     with small_engine(folder, dtype="int16") as engine:
-        batch = RolloutBatch.from_samples(engine.generate([prompt(4), prompt(1)], PARAMS), PARAMS)
+        batch = RolloutBatch.from_samples(engine.generate([prompt(4), prompt(2)], PARAMS), PARAMS)
     wanted = gradients(on_cpu, on_cpu(batch))
     policy = gpu_policy(model, device)
     scores = policy(batch)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.support.tiny import tiny_config
+from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.models import ModelConfig
 
 
@@ -20,6 +21,11 @@ def attention_shape(heads, kv_heads, rates, window=0):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 2 * len(rates)}
     config = ModelConfig.from_dict(tiny_config(**sizes, rms_norm_eps=1e-6))
     return config, replace(config.layers[0].attention, window=window, rope_frequencies=rates.tolist())
+
+
+def apart(*lengths):
+    """A tree of sequences that share nothing, whose rows lie in this order."""
+    return PrefixTree([np.full(length, len(lengths) - number) for number, length in enumerate(lengths)])
 
 
 def by_head(attend, qkv, lengths, heads):

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 
 Product = Callable[[Tensor], Tensor]
@@ -62,14 +63,14 @@ class TensorKernels(Protocol):
         """The weighted sum of each token's experts, whose stacked matrices are not yet rounded."""
 
     def gated_delta(
-        self, x: Tensor, lengths: list[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
+        self, x: Tensor, tree: PrefixTree, config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
     ) -> Tensor:
         """`weights` are conv1d's, A_log, dt_bias and the norm's."""
 
     def attention(
         self,
         qkv: Tensor,
-        lengths: list[int],
+        tree: PrefixTree,
         config: ModelConfig,
         spec: AttentionSpec,
         head_norms: Sequence[Tensor],

@@ -57,9 +57,10 @@ class Defined(Function):
 
 def merged(kernels: TensorKernels, source: Source) -> Tensor:
     """The weight with its adapter, not yet rounded."""
+    scale = source.scale
 
     def definition(weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        return torch.addmm(weight.float(), b.float(), a.float(), alpha=source.scale)
+        return torch.addmm(weight.float(), b.float(), a.float(), alpha=scale)
 
     if source.a is None:
         return source.weight
@@ -82,20 +83,21 @@ class Linear(Function):
         x, *saved = ctx.saved_tensors
         _, wants_x, wants_add, *wants = ctx.needs_input_grad
         d_x, grads = torch.zeros_like(x, dtype=torch.float32) if wants_x else None, []
-        for part, d_part in enumerate(d_y.split([len(weight) for weight in saved[::3]], 1)):
-            weight, a, b = saved[3 * part : 3 * part + 3]
-            wants_weight, wants_bias = wants[5 * part : 5 * part + 2]
-            d, d_a, d_b = d_part.to(x.dtype), None, None
-            if d_x is not None:
-                add_product(d_x, d, weight.to(x.dtype))
-            if a is not None:  # Through the rank, never through a matrix of the weight's size.
-                a, b = a.to(x.dtype), b.to(x.dtype)
-                narrow = d @ b * ctx.scales[part]
-                d_a, d_b = narrow.T @ x, d.T @ (x @ a.T * ctx.scales[part])
+        with torch.autocast(x.device.type, enabled=False):
+            for part, d_part in enumerate(d_y.split([len(weight) for weight in saved[::3]], 1)):
+                weight, a, b = saved[3 * part : 3 * part + 3]
+                wants_weight, wants_bias = wants[5 * part : 5 * part + 2]
+                d, d_a, d_b = d_part.to(x.dtype), None, None
                 if d_x is not None:
-                    add_product(d_x, narrow, a)
-            d_weight, d_bias = d.T @ x if wants_weight else None, d_part.sum(0) if wants_bias else None
-            grads += [d_weight, d_bias, d_a, d_b, None]
+                    add_product(d_x, d, weight.to(x.dtype))
+                if a is not None:  # Through the rank, never through a matrix of the weight's size.
+                    a, b = a.to(x.dtype), b.to(x.dtype)
+                    narrow = d @ b * ctx.scales[part]
+                    d_a, d_b = narrow.T @ x, d.T @ (x @ a.T * ctx.scales[part])
+                    if d_x is not None:
+                        add_product(d_x, narrow, a)
+                d_weight, d_bias = d.T @ x if wants_weight else None, d_part.sum(0) if wants_bias else None
+                grads += [d_weight, d_bias, d_a, d_b, None]
         return None, d_x, d_y if wants_add else None, *grads
 
 

@@ -5,8 +5,7 @@ Tokens go in chunks. The backward pass computes each chunk's logits again, so no
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,15 +14,24 @@ from torch.autograd.function import once_differentiable
 from trueroll.core import RequestError
 from trueroll.devices.tensor_kernels import Product, TensorKernels
 from trueroll.train.batch import RolloutBatch
+from trueroll.train.targets import Targets
 
 _CHUNK_MASK_IDS = 2**21
 
 
-class Scores(NamedTuple):
-    """Shaped like the batch's `input_ids`, in float32, with 0 for tokens that were not sampled."""
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """In float32, and shaped like `input_ids`. Entry t describes token t, and is 0 if that is not scored."""
 
     logprobs: Tensor
     entropy: Tensor
+    # With one more axis: the logprobs that the `token_ids` would have had in token t's place.
+    token_logprobs: Tensor | None = None
+    # With one more axis: the last hidden state of every token but padding, which predicts the next token.
+    hidden: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.logprobs, self.entropy))
 
 
 class _TorchKernels:
@@ -39,6 +47,7 @@ class _TorchKernels:
 
 
 _TORCH = _TorchKernels()
+_Kernels = TensorKernels | _TorchKernels
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
@@ -66,22 +75,17 @@ def replay_hidden(
         raise RequestError(
             f"weight has shape {list(weight.shape)}; it must be [vocabulary, {hidden.shape[-1]}]."
         )
-    batch = _beside("hidden", hidden, batch, len(weight))
-    return Head(batch, sampled(batch) - 1, _TORCH, transform).scores(hidden.flatten(0, 1), weight, bias)
+    targets = _beside("hidden", hidden, batch, len(weight))
+    return Head(targets, targets.positions - 1, _TORCH, transform).scores(hidden.flatten(0, 1), weight, bias)
 
 
 def replay_logits(logits: Tensor, batch: RolloutBatch) -> Scores:
     """The same, for a trainer that has the logits already: one row per entry of `input_ids`, unshifted."""
-    batch = _beside("logits", logits, batch, logits.shape[-1])
-    return Head(batch, sampled(batch) - 1, _TORCH).scores(logits.flatten(0, 1), None)
+    targets = _beside("logits", logits, batch, logits.shape[-1])
+    return Head(targets, targets.positions - 1, _TORCH).scores(logits.flatten(0, 1), None)
 
 
-def sampled(batch: RolloutBatch) -> Tensor:
-    """The flat positions of the tokens to score."""
-    return batch.loss_mask.flatten().nonzero()[:, 0]
-
-
-def _beside(name: str, values: Tensor, batch: RolloutBatch, vocab_size: int) -> RolloutBatch:
+def _beside(name: str, values: Tensor, batch: RolloutBatch, vocab_size: int) -> Targets:
     if values.shape[:-1] != batch.input_ids.shape:
         raise RequestError(
             f"{name} has shape {list(values.shape)}, but input_ids has {list(batch.input_ids.shape)}. "
@@ -89,55 +93,88 @@ def _beside(name: str, values: Tensor, batch: RolloutBatch, vocab_size: int) -> 
             name,
         )
     batch._check(vocab_size)
-    return batch.to(values.device)
+    return Targets.of_batch(batch.to(values.device))
 
 
 class _Chunk:
     """Tokens whose masks are of like width. Its logits are [tokens, columns]."""
 
     def __init__(self, head: "Head", positions: Tensor, sources: Tensor, width: int) -> None:
-        self.batch = batch = head.batch
+        self.targets = targets = head.targets
         self.transform, self.positions, self.sources = head.transform, positions, sources
+        self.temperatures = targets.temperatures.flatten()[positions, None]
         self.columns: Tensor | slice = slice(None)
         self.ids: Tensor | None = None
+        # The ids whose logprobs are wanted: each token itself, and then its `token_ids`.
+        asked = targets.input_ids.flatten()[positions, None]
+        if targets.token_ids is not None:
+            asked = torch.cat([asked, targets.token_ids.flatten(0, 1)[positions]], 1)
+        self.places, self.found = asked, torch.ones_like(asked, dtype=torch.bool)
         if width:
-            starts, ends = batch.mask_offsets[positions, None], batch.mask_offsets[positions + 1, None]
+            starts, ends = targets.mask_offsets[positions, None], targets.mask_offsets[positions + 1, None]
             entries = starts + torch.arange(width, device=starts.device)
             self.padding = entries >= ends
-            self.ids = batch.mask_ids[entries.minimum(ends - 1)].long()
+            self.ids = targets.mask_ids[entries.minimum(ends - 1)].long()
             self.columns, self.slots = self.ids.unique(return_inverse=True)
+            # Padding repeats an id, and a stable sort keeps it behind the real entry.
+            ordered, order = self.ids.sort(dim=1, stable=True)
+            ranks = torch.searchsorted(ordered, asked).clamp(max=width - 1)
+            self.places, self.found = order.gather(1, ranks), ordered.gather(1, ranks) == asked
 
-    def scores(self, logits: Tensor, log_softmax: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
-        """The logprobs, and then the entropy, which a backward pass may not need."""
-        edits, positions = self.batch._edits, self.positions
-        chosen = self.batch.input_ids.flatten()[positions, None]
+    def edited(self, logits: Tensor) -> Tensor:
+        """The logits of each token's mask, as the sampler had them before its temperature."""
+        edits, positions = self.targets.edits, self.positions
         logits = logits if self.ids is None else logits.gather(1, self.slots)
         logits = self.transform(logits) if self.transform else logits
         if self.ids is not None:
             logits = edits.apply(logits, self.ids, positions) if edits else logits
-            logits = logits.masked_fill(self.padding, -torch.inf)
-            chosen = (self.ids == chosen).byte().argmax(1, keepdim=True)  # The first: padding repeats an id.
-        elif edits:
+            return logits.masked_fill(self.padding, -torch.inf)
+        if edits:
             ids = edits.touched[edits.touched < logits.shape[1]]
             edited = edits.apply(logits[:, ids], ids.expand(len(logits), -1), positions)
-            logits = logits.index_copy(1, ids, edited)
-        logprobs = log_softmax(logits / self.batch.temperatures.flatten()[positions, None])
-        yield logprobs.gather(1, chosen)[:, 0]
-        yield -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(1)  # The clamp keeps 0 * -inf out.
+            return logits.index_copy(1, ids, edited)
+        return logits
+
+    def scores(self, logits: Tensor, kernels: _Kernels) -> tuple[Tensor, Tensor]:
+        """The logprobs of the wanted ids, and the entropy."""
+        logprobs = kernels.log_softmax(self.edited(logits) / self.temperatures)
+        wanted = logprobs.gather(1, self.places).masked_fill(~self.found, -torch.inf)
+        return wanted, -(logprobs.exp() * _finite(logprobs)).sum(1)
+
+    def gradient(self, logits: Tensor, d_wanted: Tensor, d_entropy: Tensor | None) -> Tensor:
+        """That of the logits, from those of `scores`."""
+        with torch.enable_grad():
+            edited = self.edited(logits.requires_grad_())
+        scaled = edited.detach() / self.temperatures
+        d_wanted = d_wanted.masked_fill(~self.found, 0) / self.temperatures
+        probabilities, factors = scaled.softmax(1), -d_wanted.sum(1, keepdim=True)
+        if d_entropy is not None:
+            logprobs = _finite(scaled.log_softmax(1))
+            entropy = -(probabilities * logprobs).sum(1, keepdim=True)
+            factors = factors - (logprobs + entropy) * (d_entropy[:, None] / self.temperatures)
+        d_edited = probabilities.mul_(factors).scatter_add_(1, self.places, d_wanted)
+        return d_edited if edited is logits else torch.autograd.grad(edited, logits, d_edited)[0]
+
+
+def _finite(logprobs: Tensor) -> Tensor:
+    """For a product with the probabilities, which must not be 0 * -inf."""
+    return logprobs.clamp(min=-1e4)
 
 
 @dataclass(frozen=True)
 class Head:
-    """The output layer, over one batch. Row `sources[i]` of its inputs predicts the i-th sampled token."""
+    """The output layer, over one batch. Row `sources[i]` of its inputs predicts the i-th scored token."""
 
-    batch: RolloutBatch
+    targets: Targets
     sources: Tensor
-    kernels: TensorKernels | _TorchKernels
+    kernels: _Kernels
     transform: Callable[[Tensor], Tensor] | None = None
 
     def scores(self, inputs: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Scores:
         """With no `weight`, the inputs are logits."""
-        return Scores(*_Scoring.apply(inputs, weight, bias, self))
+        wanted, entropy = _Scoring.apply(inputs, weight, bias, self)
+        token_logprobs = None if self.targets.token_ids is None else wanted[..., 1:]
+        return Scores(wanted[..., 0].clone(), entropy, token_logprobs)
 
     def logits(self, inputs: Tensor, weight: Any, bias: Any) -> Iterator[tuple[_Chunk, Tensor]]:
         whole: Product | None = None
@@ -153,8 +190,8 @@ class Head:
             yield chunk, logits if bias is None else logits + bias[chunk.columns]
 
     def _chunks(self) -> Iterator[_Chunk]:
-        positions = sampled(self.batch)
-        ordered, order = self.batch.mask_offsets.diff()[positions].sort(descending=True, stable=True)
+        positions = self.targets.positions
+        ordered, order = self.targets.mask_offsets.diff()[positions].sort(descending=True, stable=True)
         widths, start = ordered.tolist(), 0
         masked = len(widths) - widths.count(0)
         while start < len(widths):
@@ -166,41 +203,45 @@ class Head:
 
 
 class _Scoring(torch.autograd.Function):
+    """Gives the logprobs of each token and of its `token_ids`, along a last axis, and the entropy."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Any, bias: Any, head: Head) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(inputs, weight, bias)
         ctx.set_materialize_grads(False)
-        ctx.head = head
-        logprobs, entropy = torch.zeros_like(head.batch.logprobs), torch.zeros_like(head.batch.logprobs)
+        entropy, token_ids = (
+            head.targets.temperatures.new_zeros(head.targets.input_ids.shape),
+            head.targets.token_ids,
+        )
+        wanted = entropy.new_zeros(*entropy.shape, 1 if token_ids is None else 1 + token_ids.shape[2])
+        ctx.head, ctx.wanted_shape = head, wanted.shape
         with torch.autocast(inputs.device.type, enabled=False):
             for chunk, logits in head.logits(inputs, weight, bias):
                 at = chunk.positions
-                logprobs.view(-1)[at], entropy.view(-1)[at] = chunk.scores(logits, head.kernels.log_softmax)
-        return logprobs, entropy
+                wanted.flatten(0, 1)[at], entropy.view(-1)[at] = chunk.scores(logits, head.kernels)
+        return wanted, entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_wanted: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, weight, bias = saved = ctx.saved_tensors
         d_inputs, d_weight, d_bias = (
             torch.zeros_like(tensor, dtype=None if tensor is inputs else torch.float32) if needed else None
             for tensor, needed in zip(saved, ctx.needs_input_grad, strict=False)
         )
-        used = [(place, grad.flatten()) for place, grad in enumerate(grads) if grad is not None]
-        dtype = ctx.head.kernels.backward_dtype
+        if d_wanted is None:
+            d_wanted = torch.zeros(ctx.wanted_shape, device=inputs.device)
+        d_wanted, dtype = d_wanted.flatten(0, 1), ctx.head.kernels.backward_dtype
         with torch.autocast(inputs.device.type, enabled=False):
-            for chunk, logits in ctx.head.logits(inputs, weight, bias) if used else ():
-                with torch.enable_grad():
-                    scores = [
-                        *islice(chunk.scores(logits.requires_grad_(), _TORCH.log_softmax), used[-1][0] + 1)
-                    ]
-                    total = sum((scores[place] * grad[chunk.positions]).sum() for place, grad in used)
-                (d,) = torch.autograd.grad(total, logits)
-                rows, columns = chunk.sources, chunk.columns
+            for chunk, logits in ctx.head.logits(inputs, weight, bias):
+                at, rows, columns = chunk.positions, chunk.sources, chunk.columns
+                d = chunk.gradient(
+                    logits, d_wanted[at], None if d_entropy is None else d_entropy.flatten()[at]
+                )
                 if d_inputs is not None and weight is None:
                     d_inputs[rows if chunk.ids is None else rows[:, None], columns] = d.to(inputs.dtype)
-                elif d_inputs is not None:
-                    d_inputs[rows] = (d.to(dtype) @ weight[columns].to(dtype)).to(inputs.dtype)
+                elif d_inputs is not None:  # Several tokens may follow one prefix, and so share a row.
+                    d_inputs.index_add_(0, rows, (d.to(dtype) @ weight[columns].to(dtype)).to(inputs.dtype))
                 if d_weight is not None and chunk.ids is None:
                     add_product(d_weight, d.T.to(dtype), inputs[rows].to(dtype))
                 elif d_weight is not None:

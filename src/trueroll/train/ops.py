@@ -1,40 +1,39 @@
 """`decoder.Ops` as autograd functions."""
 
+from collections.abc import Mapping
 from functools import partial
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.tensor_kernels import Source, TensorKernels, column_indices
 from trueroll.models import ModelConfig
 from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
-from trueroll.train.attention import attend
-from trueroll.train.batch import RolloutBatch
+from trueroll.train.attention import TreeAttention
 from trueroll.train.delta import gated_delta
 from trueroll.train.experts import mix, route
 from trueroll.train.functions import Defined, Linear, RmsNorm, Swiglu, merged
-from trueroll.train.head import sampled
-from trueroll.train.sequences import Causal, Sequences
 
 
 class AutogradOps:
-    """Over one batch's tokens, without their padding. What is one float32 operation is left to torch."""
+    """Over the rows of a prefix tree. What is one float32 operation is left to torch."""
 
     def __init__(
         self,
         kernels: TensorKernels,
         config: ModelConfig,
-        sources: dict[str, Source],
-        batch: RolloutBatch,
+        sources: Mapping[str, Source],
+        tree: PrefixTree,
+        output_rows: Tensor,
         padding_id: int | None,
         router_logits: list[Tensor] | None,
     ) -> None:
-        self._kernels, self._config, self._sources = kernels, config, sources
-        real = batch.attention_mask.flatten()
-        self._token_ids, self._padding_id = batch.input_ids.flatten()[real], padding_id
-        self._outputs = (real.cumsum(0) - 1)[sampled(batch) - 1]
-        self._sequences = Sequences(batch.lengths.tolist(), kernels.device)
+        self._kernels, self._config, self._sources, self._tree = kernels, config, sources, tree
+        self._token_ids, self._padding_id = torch.from_numpy(tree.token_ids).to(kernels.device), padding_id
+        self._output_rows = output_rows
+        self._attend = TreeAttention(kernels, config, tree)
         self.router_logits = router_logits
 
     def embed(self, table: str) -> Tensor:
@@ -57,22 +56,15 @@ class AutogradOps:
     def attention(
         self, qkv: Tensor, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
     ) -> Tensor:
-        kernels, config, spec = self._kernels, self._config, self._config.attention_layers[layer]
-        y = Causal.apply(
-            lambda x, norms: kernels.attention(x, self._sequences.lengths, config, spec, norms),
-            partial(attend, spec=spec, config=config, dtype=kernels.backward_dtype),
-            self._sequences,
-            qkv,
-            *map(self._norm_weight, head_norms or ()),
-        )
+        norms = [self._norm_weight(norm) for norm in head_norms or ()]
+        y = self._attend(qkv, self._config.attention_layers[layer], norms)
         return self.outputs(y) if outputs_only else y
 
     def gated_delta(self, x: Tensor, layer: int, module: str) -> Tensor:
-        kernels, config, spec = self._kernels, self._config, self._config.delta_layers[layer]
-        return Causal.apply(
-            lambda x, weights: kernels.gated_delta(x, self._sequences.lengths, config, spec, weights),
-            partial(gated_delta, spec=spec, eps=config.rms_norm_eps),
-            self._sequences,
+        config, spec = self._config, self._config.delta_layers[layer]
+        return Defined.apply(
+            lambda x, *weights: self._kernels.gated_delta(x, self._tree, config, spec, weights),
+            partial(gated_delta, tree=self._tree, spec=spec, eps=config.rms_norm_eps),
             x,
             *(self._sources[f"{module}.{name}"].weight for name in DELTA_WEIGHTS),
         )
@@ -87,7 +79,7 @@ class AutogradOps:
         return mix(self._kernels, x, ids, weights, [gate_up, down])
 
     def outputs(self, x: Tensor) -> Tensor:
-        return x[self._outputs]
+        return x.index_select(0, self._output_rows)
 
     def columns(self, x: Tensor, indices: tuple[int, ...]) -> Tensor:
         return x.index_select(1, column_indices(indices, x.device))

@@ -14,6 +14,7 @@ from trueroll.core.versions import require_transformers
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu.kernels import Kernels, check_heads
 from trueroll.devices.cpu.tensor_kernels import CpuKernels
+from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.selftest import require_exact
 from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig, decoder
@@ -24,8 +25,10 @@ from trueroll.train.head import Head, Scores
 from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps
 from trueroll.train.parameters import base_of, device_of, padding_id, sources_of, text_model
-from trueroll.train.shards import class_name, reshard, whole
+from trueroll.train.sequences import Sequences
+from trueroll.train.shards import WholeSources, class_name, reshard
 from trueroll.train.sync import merged_on_host, sync_engine, sync_server
+from trueroll.train.targets import Masks, Targets, read_tensors
 
 if TYPE_CHECKING:
     from trueroll.engine import Engine
@@ -63,46 +66,55 @@ class ExactPolicy(nn.Module):
         return device_of(self._inspect(self.model)[1])
 
     def forward(
-        self, batch: RolloutBatch, *, router_logits: list[Tensor] | None = None, whole_entropy: bool = False
+        self,
+        batch: RolloutBatch,
+        *,
+        token_ids: Tensor | None = None,
+        hidden: bool = False,
+        whole_entropy: bool = False,
+        router_logits: list[Tensor] | None = None,
     ) -> Scores:
-        """Each router appends its logits to `router_logits`, as [tokens without padding, experts].
-
-        The entropy is that of the distribution drawn from. With `whole_entropy`, it is over the whole
-        vocabulary, at the token's temperature but without its mask, penalties or bias.
-        """
-        config, sources = self._gather()
-        if torch.is_grad_enabled():
-            check_trainable(self.model)
-        if (device := device_of(sources)) != self._kernels.device:  # The model has been moved.
-            self._kernels = self._open(device)
-        batch = batch.to(device)
+        """Scores the batch's sampled tokens as they were drawn. The options are those of `score`."""
+        config, sources = self._begin_pass()
+        batch = batch.to(self._kernels.device)
         batch._check(config.vocab_size)
         batch._check_dtype(self.dtype)
-        limit = config.max_position_embeddings
-        if config.model_type == "phi3" and (longest := int(batch.lengths.max())) > limit:
-            raise DataError(  # Past it, LongRoPE takes other frequencies, which the engine never does.
-                f"A sequence has {longest} tokens, and this model is implemented for {limit}. Leave it out."
-            )
-        text, kernels = text_model(base_of(self.model)), self._kernels
-        ops = AutogradOps(kernels, config, sources, batch, padding_id(text), router_logits)
+        targets = Targets.of_batch(batch).with_token_ids(token_ids, config.vocab_size)
+        real, lengths = batch.attention_mask, batch.lengths.tolist()
+        return self._run(config, sources, targets, real, lengths, hidden, whole_entropy, router_logits)
 
-        def run_layer(ops: AutogradOps, config: ModelConfig, index: int, h: Tensor) -> Tensor:
-            layer = text.layers[index]
-            is_wrapped = hasattr(layer, "checkpoint_fn")  # By FSDP's activation checkpointing.
-            if (layer.gradient_checkpointing or is_wrapped) and layer.training and torch.is_grad_enabled():
-                return checkpoint(decoder.layer, ops, config, index, h, use_reentrant=False)
-            return decoder.layer(ops, config, index, h)
+    def score(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        loss_mask: Tensor | None = None,
+        temperature: float | Tensor = 1.0,
+        masks: Masks | None = None,
+        token_ids: Tensor | None = None,
+        hidden: bool = False,
+        whole_entropy: bool = False,
+        router_logits: list[Tensor] | None = None,
+    ) -> Scores:
+        """Scores a trainer's own tensors, which are [rows, tokens]. Entry t describes token t.
 
-        hidden = decoder.forward(ops, config, run_layer)
-        ops.router_logits = None  # A checkpointed layer routes again in the backward pass.
-        # Not rounded yet: packing rounds it, and to round twice would change int16.
-        weight = merged(kernels, sources[f"{output_layer(config)}.weight"])
-        rows = torch.arange(len(hidden), device=device)
-        scores = Head(batch, rows, kernels).scores(hidden, weight)
-        if whole_entropy and (len(batch.mask_ids) or batch._edits):
-            unfiltered = replace(batch, mask_offsets=torch.zeros_like(batch.mask_offsets), _edits=None)
-            return scores._replace(entropy=Head(unfiltered, rows, kernels).scores(hidden, weight).entropy)
-        return scores
+        Rows may be padded on either side, and hold several sequences where `position_ids` start again.
+        `loss_mask` picks the tokens to score: by default all but each sequence's first. `masks` are their
+        sampling masks, as [rows, tokens, k] padded with -1, or as CSR offsets and ids.
+
+        `token_ids` [rows, tokens, k] ask for `token_logprobs`, and `hidden` for the last hidden states. The
+        entropy is that of the distribution drawn from. With `whole_entropy`, it is over the whole
+        vocabulary, at the token's temperature but without its mask, penalties or bias. Each router appends
+        its logits to `router_logits`, as [tokens without padding, experts].
+        """
+        config, sources = self._begin_pass()
+        if isinstance(input_ids, Tensor):
+            input_ids = input_ids.to(self._kernels.device)
+        tensors = input_ids, attention_mask, position_ids, loss_mask, temperature, masks
+        targets, real, lengths = read_tensors(*tensors, config.vocab_size)
+        targets = targets.with_token_ids(token_ids, config.vocab_size)
+        return self._run(config, sources, targets, real, lengths, hidden, whole_entropy, router_logits)
 
     def sync(
         self, engine: "Engine | str", *, version: str | None = None, running: PauseMode = "recompute"
@@ -130,11 +142,78 @@ class ExactPolicy(nn.Module):
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.model.save_pretrained(*args, **kwargs)
 
-    def _gather(self) -> tuple[ModelConfig, dict[str, Source]]:
-        """Under FSDP2, every rank must call it."""
+    def _begin_pass(self) -> tuple[ModelConfig, WholeSources]:
         reshard(self.model)
         config, sources = self._inspect(self.model)
-        return config, {name: Source(*map(whole, source)) for name, source in sources.items()}
+        if torch.is_grad_enabled():
+            check_trainable(self.model)
+        if (device := device_of(sources)) != self._kernels.device:  # The model has been moved.
+            self._kernels = self._open(device)
+        return config, WholeSources(sources)
+
+    def _run(
+        self,
+        config: ModelConfig,
+        sources: WholeSources,
+        targets: Targets,
+        real: Tensor,
+        lengths: list[int],
+        hidden: bool,
+        whole_entropy: bool,
+        router_logits: list[Tensor] | None,
+    ) -> Scores:
+        """The `real` tokens are sequences of these lengths. Under FSDP2, every rank must call it."""
+        limit = config.max_position_embeddings
+        if config.model_type == "phi3" and (longest := max(lengths)) > limit:
+            raise DataError(  # Past it, LongRoPE takes other frequencies, which the engine never does.
+                f"A sequence has {longest} tokens, and this model is implemented for {limit}. Leave it out."
+            )
+        needs_all_tokens = hidden or router_logits is not None
+        sequences = Sequences.of(
+            targets.input_ids, real, lengths, None if needs_all_tokens else targets.loss_mask
+        )
+        token_rows, predicting_rows = (
+            sequences.rows[real.flatten()],
+            sequences.previous_rows[targets.positions],
+        )
+        output_rows = (token_rows if hidden else predicting_rows).unique()
+        with torch.autocast(real.device.type, enabled=False):
+            outputs, tree_router_logits = self._decode(config, sources, sequences.tree, output_rows)
+            # Not rounded yet: packing rounds it, and to round twice would change int16.
+            weight = merged(self._kernels, sources[f"{output_layer(config)}.weight"])
+        if router_logits is not None:
+            router_logits += [logits.index_select(0, token_rows) for logits in tree_router_logits]
+        head = Head(targets, torch.searchsorted(output_rows, predicting_rows), self._kernels)
+        scores = head.scores(outputs, weight)
+        if whole_entropy and (len(targets.mask_ids) or targets.edits):
+            unfiltered = replace(head, targets=targets.unfiltered()).scores(outputs, weight)
+            scores = replace(scores, entropy=unfiltered.entropy)
+        if hidden:
+            # transformers scales the logits, where the decoder scales what the output layer reads.
+            states = outputs.index_select(0, token_rows) / config.output_scale
+            scores = replace(
+                scores, hidden=states.new_zeros(*real.shape, states.shape[1]).index_put((real,), states)
+            )
+        return scores
+
+    def _decode(
+        self, config: ModelConfig, sources: WholeSources, tree: PrefixTree, output_rows: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        """What the output layer reads at these rows of the tree, and each router's logits at all rows."""
+        text, router_logits = text_model(base_of(self.model)), list[Tensor]()
+        ops = AutogradOps(self._kernels, config, sources, tree, output_rows, padding_id(text), router_logits)
+
+        def run_layer(ops: AutogradOps, config: ModelConfig, index: int, h: Tensor) -> Tensor:
+            layer = text.layers[index]
+            is_wrapped = hasattr(layer, "checkpoint_fn")  # By FSDP's activation checkpointing.
+            if (layer.gradient_checkpointing or is_wrapped) and layer.training and torch.is_grad_enabled():
+                return checkpoint(decoder.layer, ops, config, index, h, use_reentrant=False)
+            return decoder.layer(ops, config, index, h)
+
+        with sources.keeping_shards():
+            outputs = decoder.forward(ops, config, run_layer)
+        ops.router_logits = None  # A checkpointed layer routes again in the backward pass.
+        return outputs, router_logits
 
     @staticmethod
     def _inspect(model: nn.Module) -> tuple[ModelConfig, dict[str, Source]]:

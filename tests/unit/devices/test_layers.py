@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.reference import chains, delta, exact_sums, experts
-from tests.support.arrays import attention_shape, by_head, normal, same_bits
+from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits
 from trueroll.core.arithmetic import FLOAT32, INT16
 from trueroll.devices.cpu import Kernels, available_isas, layers
 from trueroll.models import DeltaSpec, ExpertsSpec
@@ -47,7 +47,7 @@ def test_attention_takes_any_rotation_and_divisor(kernels, arithmetic, pairs, fa
     def head(q, k, v):
         return ATTEND[arithmetic](*(chains.rotate(x, rates, factor) for x in (q, k)), v, divisor=divisor)
 
-    got = kernels.attention(qkv.reshape(19, -1), [19], CONFIG, spec, (), arithmetic)
+    got = kernels.attention(qkv.reshape(19, -1), apart(19), CONFIG, spec, (), arithmetic)
     assert same_bits(got, by_head(head, qkv, [19], 4))
 
 
@@ -149,7 +149,7 @@ def recurrence(spec, arithmetic):
 @pytest.mark.parametrize("spec", DELTAS)
 def test_gated_delta_matches_the_reference(kernels, arithmetic, spec):
     x, weights, expected = recurrence(spec, arithmetic)
-    assert same_bits(kernels.gated_delta(x, LENGTHS, CONFIG, spec, weights, arithmetic), expected)
+    assert same_bits(kernels.gated_delta(x, apart(*LENGTHS), CONFIG, spec, weights, arithmetic), expected)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -159,7 +159,7 @@ def test_a_fault_in_any_input_of_gated_delta_shows_and_stays_in_its_sequence(ker
     for column in range(sound.shape[1]):
         x = sound.copy()
         x[5, column] = fault
-        y = kernels.gated_delta(x, LENGTHS, CONFIG, spec, weights, arithmetic)
+        y = kernels.gated_delta(x, apart(*LENGTHS), CONFIG, spec, weights, arithmetic)
         assert not np.isfinite(y[5]).all()
         assert same_bits(y[np.r_[:5, 13:16]], expected[np.r_[:5, 13:16]])
 

@@ -17,6 +17,7 @@ from trueroll.devices.cpu import layers
 from trueroll.devices.cpu.cache import kv_store
 from trueroll.devices.cpu.layers import Matrix, native, native_dtype
 from trueroll.devices.draws import DRAW, Sampled
+from trueroll.devices.prefix_tree import PrefixTree, begin_level
 from trueroll.host.resources import usable_cores
 from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
 
@@ -180,42 +181,43 @@ class Kernels:
     def gated_delta(
         self,
         x: Floats,
-        lengths: Sequence[int],
+        tree: PrefixTree,
         config: ModelConfig,
         spec: DeltaSpec,
         weights: Sequence[Floats],
         arithmetic: Arithmetic,
     ) -> Floats:
-        """Over whole sequences that lie end to end. `weights` are conv1d's, A_log, dt_bias and the norm's."""
-        counts, slots = np.asarray(lengths, np.int32), np.arange(len(lengths), dtype=np.int32)
-        states = native.States(len(slots), 1, layers.delta_shape(spec).state_floats)
+        """Over the tree's rows. `weights` are conv1d's, A_log, dt_bias and the norm's."""
+        levels = tree.levels()
+        states = native.States(sum(map(len, levels)), 1, layers.delta_shape(spec).state_floats)
         layer = layers.delta(config, spec, 0, [self.vector(weight, arithmetic) for weight in weights])
         y = np.empty((len(x), spec.output_width), np.float32)
-        self.context.gated_delta(
-            native_dtype(arithmetic), x, np.zeros_like(counts), counts, slots, states, layer, y
-        )
+        for level in levels:
+            rows, *sequences = begin_level(level, states.copy)
+            outputs = np.empty((len(rows), spec.output_width), np.float32)
+            self.context.gated_delta(native_dtype(arithmetic), x[rows], *sequences, states, layer, outputs)
+            y[rows] = outputs
         return y
 
     def attention(
         self,
         qkv: Floats,
-        lengths: Sequence[int],
+        tree: PrefixTree,
         config: ModelConfig,
         spec: AttentionSpec,
         head_norms: Sequence[Floats],
         arithmetic: Arithmetic,
     ) -> Floats:
-        """Head norms, RoPE and causal attention over whole sequences that lie end to end.
+        """Head norms, RoPE and causal attention over the tree's rows.
 
-        A row of `qkv` holds a token's query, key and value heads. Each sequence starts at position 0.
+        A row of `qkv` holds a token's query, key and value heads.
         """
-        counts = np.asarray(lengths, np.int32)
-        used = -(-counts // page_size(arithmetic))
-        pages = ((np.cumsum(used) - used)[:, None] + np.arange(used.max())).astype(np.int32)
-        cache = kv_store(config, arithmetic, int(used.sum()), layers=1)
+        paged = tree.paged(page_size(arithmetic))
+        cache = kv_store(config, arithmetic, paged.page_count, layers=1)
         layer = layers.attention(config, spec, 0, [self.vector(norm, arithmetic) for norm in head_norms])
         y = np.empty((len(qkv), config.num_attention_heads * config.head_dim), np.float32)
-        self.context.attention(qkv.copy(), np.zeros_like(counts), counts, pages, cache, layer, y)
+        sequences = paged.starts, paged.counts, paged.outputs, paged.pages
+        self.context.attention(qkv[paged.rows], *sequences, cache, layer, y)
         return y
 
     def sample(self, logits: Floats, settings: NDArray[np.void]) -> Sampled:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from trueroll.devices.cuda.cache import LayerState, States
 from trueroll.devices.cuda.kernels import delta as kernels
-from trueroll.devices.cuda.launch import launch
-from trueroll.devices.cuda.layout import Layout, whole_sequences
+from trueroll.devices.cuda.launch import launch, upload
+from trueroll.devices.cuda.layout import Layout, without_ids
 from trueroll.devices.cuda.ops import floats, launch_rows
 from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, recurrence_tile
+from trueroll.devices.prefix_tree import PrefixTree, begin_level
 from trueroll.models import DeltaSpec, ModelConfig
 
 
@@ -75,9 +76,14 @@ def _convolved(x: Tensor, layout: Layout, recent: Tensor, spec: DeltaSpec, conv:
 
 
 def gated_delta(
-    x: Tensor, lengths: Sequence[int], config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
+    x: Tensor, tree: PrefixTree, config: ModelConfig, spec: DeltaSpec, weights: Sequence[Tensor]
 ) -> Tensor:
-    """Over whole sequences that lie end to end. `weights` are conv1d's, A_log, dt_bias and the norm's."""
-    layout = whole_sequences(lengths, config, x.device)
-    (state,) = States([spec], len(lengths), x.device).layers
-    return cached_delta(floats(x), layout, state, spec, [*map(floats, weights)], config.rms_norm_eps)
+    """Over the tree's rows. `weights` are conv1d's, A_log, dt_bias and the norm's."""
+    levels, x, weights = tree.levels(), floats(x), [*map(floats, weights)]
+    states = States([spec], sum(map(len, levels)), x.device)
+    y = x.new_empty((len(x), spec.output_width))
+    for level in levels:
+        rows, starts, counts, slots = begin_level(level, states.copy)
+        layout, places = without_ids(starts, counts, config, x.device, slots=slots), upload(rows, x.device)
+        y[places] = cached_delta(x[places], layout, states.layers[0], spec, weights, config.rms_norm_eps)
+    return y

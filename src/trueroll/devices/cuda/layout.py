@@ -1,6 +1,5 @@
 """A batch as the kernels read it: arrays of int32 in one buffer, which goes to the device in one copy."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -119,13 +118,21 @@ def lay_out(batch: Batch, config: ModelConfig, gpu: Gpu | None, padded: int = 0)
     return shape, packed
 
 
-def whole_sequences(lengths: Sequence[int], config: ModelConfig, device: torch.device) -> Layout:
-    """They start at position 0, and take pages and state slots in order."""
-    counts = np.asarray(lengths, np.int32)
-    used = -(-counts // PAGE)
-    pages = ((used.cumsum() - used)[:, None] + np.arange(used.max())).astype(np.int32)
-    slots = np.arange(len(counts), dtype=np.int32)
-    batch = Batch(np.zeros(0, np.int32), np.zeros_like(counts), counts, counts, pages, slots=slots)
+def without_ids(
+    starts: Ints,
+    counts: Ints,
+    config: ModelConfig,
+    device: torch.device,
+    *,
+    outputs: Ints | None = None,
+    pages: Ints | None = None,
+    slots: Ints | None = None,
+) -> Layout:
+    """For one layer's kernels alone. Attention needs the `pages`, and Gated DeltaNet the `slots`."""
+    if pages is None:
+        pages = np.zeros((len(starts), parts_of(int((starts + counts).max()), PAGE)), np.int32)
+    outputs = counts if outputs is None else outputs
+    batch = Batch(np.zeros(0, np.int32), starts, counts, outputs, pages, slots=slots)
     return Layout.on_device(*lay_out(batch, config, gpu_of(device)), device)
 
 

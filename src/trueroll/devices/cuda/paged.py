@@ -10,10 +10,10 @@ from torch import Tensor
 from trueroll.devices.cpu.layers import native
 from trueroll.devices.cuda.cache import LayerKv, PagedKv
 from trueroll.devices.cuda.kernels import attention as kernels
-from trueroll.devices.cuda.launch import launch
-from trueroll.devices.cuda.layout import PAGE, SEGMENT_PAGES, Layout, head_span, whole_sequences
+from trueroll.devices.cuda.launch import launch, upload
+from trueroll.devices.cuda.layout import PAGE, SEGMENT_PAGES, Layout, head_span, without_ids
 from trueroll.devices.cuda.ops import floats, launch_rows
-from trueroll.devices.cuda.tiles import parts_of
+from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.models import AttentionSpec, ModelConfig
 
 _NO_WINDOW = 2**31 - 1
@@ -85,15 +85,18 @@ def paged_attention(
 
 def attention(
     qkv: Tensor,
-    lengths: Sequence[int],
+    tree: PrefixTree,
     config: ModelConfig,
     spec: AttentionSpec,
     head_norms: Sequence[Tensor],
 ) -> Tensor:
-    """Head norms, RoPE and causal attention over whole sequences that lie end to end.
+    """Head norms, RoPE and causal attention over the tree's rows.
 
-    A row of `qkv` holds a token's query, key and value heads. Each sequence starts at position 0.
+    A row of `qkv` holds a token's query, key and value heads.
     """
-    layout = whole_sequences(lengths, config, qkv.device)
-    (kv,) = PagedKv(config, 1, sum(parts_of(length, PAGE) for length in lengths), qkv.device).layers
-    return paged_attention(floats(qkv), layout, kv, config, spec, [floats(norm) for norm in head_norms])
+    paged, device = tree.paged(PAGE), qkv.device
+    layout = without_ids(paged.starts, paged.counts, config, device, outputs=paged.outputs, pages=paged.pages)
+    (kv,) = PagedKv(config, 1, paged.page_count, device).layers
+    fed = floats(qkv).index_select(0, upload(paged.rows, device))
+    y = paged_attention(fed, layout, kv, config, spec, [floats(norm) for norm in head_norms])
+    return y.index_select(0, layout.output_rows)

@@ -235,12 +235,12 @@ NB_MODULE(_native, m) {
           if (dtype == Dtype::kInt16) self.exact_sums.round_weights(rows.row(row), rows.width, nullptr, 0);
         });
       }, nb::arg(), kOut)
-      .def("attention", [](Context& self, Out qkv, Ints starts, Ints counts, Table pages, Cache& cache,
+      .def("attention", [](Context& self, Out qkv, Ints starts, Ints counts, Ints outputs, Table pages, Cache& cache,
                            const AttentionLayer& layer, Out y) {
         NoGil released;
-        const Batch batch = batch_of(starts, counts, counts);
-        Attention(self, cache, batch, tables_of(pages)).run(layer, rows_of(qkv), false, rows_of(y));
-      }, kOut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
+        const Batch batch = batch_of(starts, counts, outputs);
+        Attention(self, cache, batch, tables_of(pages)).run(layer, rows_of(qkv), true, rows_of(y));
+      }, kOut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
       .def("sample", &draw)
       .def("log_softmax", [](Context& self, In logits, Out y) {
         NoGil released;
