@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 import trl
-from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
@@ -13,6 +12,7 @@ from tests.support.families import write_family
 from tests.support.served import serving
 from tests.support.tiny import SMOL
 from tests.support.training import stock_scores
+from tests.support.trl_runs import DATA, building, by_place, logged, train_exactly
 from trueroll import Engine
 from trueroll.core import (
     BackendError,
@@ -25,78 +25,34 @@ from trueroll.core import (
     SamplingParams,
 )
 from trueroll.sampling.vllm_slots import SlotProcessor
-from trueroll.train import ExactPolicy, GRPOTrainer, RolloutBatch
+from trueroll.train import ExactPolicy, GRPOTrainer, RLOOTrainer, RolloutBatch
 from trueroll.train.remote import RemoteEngine
 from trueroll.train.trl.generation_kwargs import sampling_settings
 
-PROMPTS = ["Hi", "Name a colour that you like.", "Count to 3.", "Why?"]
-DATA = Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in PROMPTS])
+BOTH = pytest.mark.parametrize("kind", [GRPOTrainer, RLOOTrainer], ids=["grpo", "rloo"])
 
 
 @pytest.fixture
 def build(tiny_chat_model, tmp_path, monkeypatch):
-    """A trainer, and the completions that its reward function is shown."""
-    monkeypatch.setenv("CI", "1")  # TRL then sends no usage report.
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    trainers = []
-
-    def build(config=(), model=tiny_chat_model, **options):
-        seen = []
-
-        def even(completion_ids, **_):
-            seen.append(completion_ids)
-            return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
-
-        settings = {
-            "use_cpu": True,
-            "max_steps": 3,
-            "per_device_train_batch_size": 4,
-            "num_generations": 2,
-            "max_completion_length": 6,
-            "learning_rate": 1e-2,
-            "temperature": 0.8,
-            "top_k": 50,
-            "top_p": 0.9,
-            "logging_steps": 1,
-            "save_strategy": "no",
-            "report_to": "none",
-            "disable_tqdm": True,
-        }
-        args = trl.GRPOConfig(tmp_path, **settings | dict(config))
-        trainers.append(GRPOTrainer(model, even, args, DATA, **options))
-        return trainers[-1], seen
-
-    yield build
-    for trainer in trainers:
-        if isinstance(trainer.engine, Engine):
-            trainer.engine.close()
+    with building(tiny_chat_model, tmp_path, monkeypatch) as build:
+        yield build
 
 
-def logged(trainer, name):
-    return [entry[name] for entry in trainer.state.log_history if name in entry]
-
-
-def train_exactly(trainer, checks=3):
-    before = trainer.engine.info.fingerprint
-    trainer.train()
-    assert logged(trainer, "trueroll/exact_fraction") == [1] * checks
-    assert all(norm > 0 for norm in logged(trainer, "grad_norm"))
-    assert trainer.engine.info.fingerprint != before
-
-
+@BOTH
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-def test_every_step_is_exact_with_a_reference_model_and_penalties(build, lora):
+def test_every_step_is_exact_with_a_reference_model_and_penalties(build, kind, lora):
     config = {
         "beta": 0.1,
+        "gradient_checkpointing": True,
         "repetition_penalty": 1.2,
         "generation_kwargs": {"logit_bias": {2: 6}, "min_tokens": 2},
     }
     adapter = LoraConfig(target_modules="all-linear") if lora else None
-    trainer, _ = build(config, peft_config=adapter, dtype="int16")
+    trainer, _ = build(config, kind=kind, peft_config=adapter, dtype="int16")
     assert trainer.engine.info.dtype == "int16"
     train_exactly(trainer)
     first, *later = logged(trainer, "kl")
-    assert first == 0 and all(kl > 0 for kl in later)
+    assert first == 0 and all(later)
 
 
 @pytest.mark.slow
@@ -131,11 +87,22 @@ def test_three_steps_at_trls_own_rate_reach_the_sampler(build, dtype, low, high)
     assert low < share < high
 
 
-def test_a_model_that_was_loaded_in_bfloat16_takes_the_same_small_steps(build, tiny_chat_model):
+@BOTH
+def test_a_model_that_was_loaded_in_bfloat16_takes_the_same_small_steps(build, kind, tiny_chat_model):
     narrow = AutoModelForCausalLM.from_pretrained(tiny_chat_model)
     assert narrow.dtype == torch.bfloat16
-    build({"learning_rate": 1e-6}, narrow)[0].train()
-    loaded_by_trl, _ = build({"learning_rate": 1e-6})
+    held = []
+
+    class NoteWeights(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            held.append(trainer.engine.info.fingerprint)
+
+    trainer, _ = build(
+        {"learning_rate": 1e-6, "bf16": True}, narrow, kind, reward=by_place, callbacks=[NoteWeights()]
+    )
+    train_exactly(trainer)
+    assert len({*held, trainer.engine.info.fingerprint}) == 4  # Every step has reached the sampler.
+    loaded_by_trl, _ = build({"learning_rate": 1e-6, "bf16": False}, kind=kind, reward=by_place)
     loaded_by_trl.train()
     assert all(map(torch.equal, narrow.parameters(), loaded_by_trl.model.parameters()))
 
@@ -148,7 +115,7 @@ def test_trl_gets_the_whole_vocabularys_entropy_as_from_its_own_model(build):
 
 
 def test_another_release_of_trl_is_refused_by_name(build, monkeypatch):
-    monkeypatch.setattr("trueroll.train.trl.grpo.version", lambda package: "1.20.0")
+    monkeypatch.setattr("trueroll.train.trl.settings.version", lambda package: "1.20.0")
     with pytest.raises(MissingExtraError, match=r"runs on TRL 1\.21, not 1\.20\.0"):
         build()
 
@@ -173,6 +140,18 @@ def test_unfiltered_sampling_with_accumulation_reuse_and_evaluation(build):
     assert set(logged(trainer, "eval_trueroll/exact_fraction")) == {1}
     clipped = [share > 0 for share in logged(trainer, "clip_ratio/region_mean")]
     assert clipped == [False, True, False, True]
+
+
+def test_rloos_ratio_is_1_though_trl_trims_columns_between_its_two_sums(build):
+    """With an epsilon of 0, any other ratio counts as clipped for one sign of the advantage."""
+    config = {"epsilon": 0.0, "gradient_accumulation_steps": 4, "num_generations": 4, "max_steps": 2}
+    config |= {"max_completion_length": 40, "generation_kwargs": {"logit_bias": {2: 6}}}
+    config |= {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 8}
+    trainer, seen = build(config, kind=RLOOTrainer, eval_dataset=DATA)
+    train_exactly(trainer, checks=2)
+    assert len({len(ids) for ids in seen[0]}) > 4
+    assert logged(trainer, "clip_ratio/region_mean") == [0, 0]
+    assert logged(trainer, "eval_trueroll/exact_fraction") == [1]
 
 
 def test_one_seed_gives_one_run_even_through_a_checkpoint(build, tmp_path):
@@ -264,8 +243,8 @@ def connect(server, model, needs_text=False):
 def test_a_second_run_against_one_server_is_exact(build, tiny_chat_model):
     with Engine(tiny_chat_model, threads=1) as engine, serving(engine) as server:
         config = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url, "max_steps": 2}
-        for seed, label in ((1, "2"), (2, "2+1")):
-            trainer, _ = build(config | {"seed": seed})
+        for kind, seed, label in ((GRPOTrainer, 1, "2"), (RLOOTrainer, 2, "2+1")):
+            trainer, _ = build(config | {"seed": seed}, kind=kind)
             trainer.train()
             assert logged(trainer, "trueroll/exact_fraction") == [1, 1]
             assert engine.info.weight_version == label
@@ -294,13 +273,13 @@ def test_a_server_gives_the_samples_of_the_embedded_engine(tiny_chat_model, sett
 
 def test_a_server_that_samples_from_other_weights_or_edits_logits_is_refused(tiny_chat_model):
     requests = [Request([1, 5], SamplingParams(max_tokens=2, top_k=3, logprobs_mode="processed_logprobs"))]
-    weights = ExactPolicy(AutoModelForCausalLM.from_pretrained(tiny_chat_model)).merged_weights()
-    others = {name: tensor * 2 for name, tensor in weights.items()}
+    policy = ExactPolicy(AutoModelForCausalLM.from_pretrained(tiny_chat_model))
     with Engine(tiny_chat_model, threads=1) as engine, serving(engine) as server:
         remote = connect(server, tiny_chat_model)
-        assert remote.update_weights(weights, "0") == "0"
+        assert policy.sync(server.url, version="0") == "0"
         assert len(remote.generate(requests, "0")) == 1
-        assert connect(server, tiny_chat_model).update_weights(others, "0") == "0+1"
+        next(policy.parameters()).data *= 2
+        assert policy.sync(server.url, version="0") == "0+1"
         with pytest.raises(BackendError, match=r"'0\+1', and was last sent '0'"):
             remote.generate(requests, "0")
     with (

@@ -4,6 +4,7 @@ from tests.support.ranks import QUIET, check_two_ranks_against_one
 from tests.support.served import serve_process
 
 CASES = ["ddp", "ddp-lora", "ddp-lora-server", "fsdp-turns", "fsdp-lora", "fsdp-server"]
+CASES += ["ddp-rloo-split", "fsdp-split", "fsdp-rloo-lora-split"]
 
 
 def test_two_ranks_draw_and_learn_what_one_does(tiny_chat_model, tmp_path, monkeypatch):

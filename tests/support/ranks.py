@@ -1,6 +1,7 @@
 """Trains as one of several ranks on gloo, or alone, and saves what it saw.
 
-As a script: MODEL FOLDER URL CASE... A case's name holds any of fsdp, lora, turns and server.
+As a script: MODEL FOLDER URL CASE... A case's name holds any of fsdp, lora, turns, server, rloo and split.
+With split, a step has several micro-batches, and some groups have no gradient.
 """
 
 import os
@@ -15,7 +16,7 @@ from accelerate import DistributedType, PartialState
 from datasets import Dataset
 from peft import LoraConfig
 
-from trueroll.train import GRPOTrainer
+from trueroll.train import GRPOTrainer, RLOOTrainer
 
 QUIET = {"CI": "1", "TRL_EXPERIMENTAL_SILENCE": "1", "HF_HUB_OFFLINE": "1"}
 
@@ -33,28 +34,36 @@ def uneven_turns(prompts, trainer):
 def train(model, folder, url, case, size=1):
     seen, weights = [], []
 
-    def even(completion_ids, **_):
+    def even(prompts, completion_ids, **_):
         seen.append(completion_ids)
         weights.append(
             torch.cat([one.detach().flatten() for one in trainer.policy.merged_weights().values()])
         )
-        return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+        shares = [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+        return [share * (not prompt.startswith("W")) for prompt, share in zip(prompts, shares, strict=True)]
 
     sharded = "fsdp" in case and size > 1
     extra = {"fsdp": True, "fsdp_config": {"version": 2}} if sharded else {}
     if "server" in case and size > 1:
         extra |= {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
-    # Three groups of two, so that one is split between two ranks. SGD, as Adam would hide a wrong scale.
-    config = trl.GRPOConfig(
+    # Three groups, so that one is split between two ranks. SGD, as Adam would hide a wrong scale.
+    prompts = ["Hi", "Name a colour.", "Count to 3.", "Why?", "Well", "So"]
+    if "split" in case:
+        prompts = [f"{prompt} " * 12 for prompt in prompts]
+        extra |= {
+            "per_device_train_batch_size": 4 // size,
+            "gradient_accumulation_steps": 3,
+            "num_generations": 4,
+        }
+    else:
+        extra |= {"per_device_train_batch_size": 6 // size, "num_generations": 2, "beta": 0.1}
+    config = (trl.RLOOConfig if "rloo" in case else trl.GRPOConfig)(
         str(folder),
         use_cpu=True,
         max_steps=3,
         warmup_steps=1,  # The first step changes nothing, so two generations have one process's weights.
-        per_device_train_batch_size=6 // size,
-        num_generations=2,
         max_completion_length=6,
         top_k=50,
-        beta=0.1,
         optim="sgd",
         learning_rate=1e-2,
         max_grad_norm=1e9,
@@ -66,14 +75,14 @@ def train(model, folder, url, case, size=1):
     )
     if sharded:  # accelerate turns FSDP on only for accelerators.
         PartialState().distributed_type = DistributedType.MULTI_GPU
-    trainer = GRPOTrainer(
+    trainer = (RLOOTrainer if "rloo" in case else GRPOTrainer)(
         str(model),
         even,
         config,
-        Dataset.from_dict({"prompt": ["Hi", "Name a colour.", "Count to 3.", "Why?", "Well", "So"]}),
+        Dataset.from_dict({"prompt": prompts}),
         peft_config=LoraConfig(target_modules="all-linear") if "lora" in case else None,
-        rollout_func=uneven_turns if "turns" in case else None,
         dtype="int16",
+        **({"rollout_func": uneven_turns} if "turns" in case else {}),
     )
     trainer.train()
     assert sharded == any(hasattr(parameter, "full_tensor") for parameter in trainer.model.parameters())

@@ -15,6 +15,7 @@ from trueroll.train.routing import RoutingReplay, replay_routing
 
 if TYPE_CHECKING:
     from trueroll.train.trl.grpo import GRPOTrainer as GRPOTrainer
+    from trueroll.train.trl.rloo import RLOOTrainer as RLOOTrainer
 
 __all__ = [
     "ExactPolicy",
@@ -32,8 +33,12 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Lazy, since TRL is an extra of its own.
-    if name != "GRPOTrainer":
-        raise AttributeError(f"module 'trueroll.train' has no attribute {name!r}")
-    from trueroll.train.trl.grpo import GRPOTrainer
+    if name == "GRPOTrainer":
+        from trueroll.train.trl.grpo import GRPOTrainer
 
-    return GRPOTrainer
+        return GRPOTrainer
+    if name == "RLOOTrainer":
+        from trueroll.train.trl.rloo import RLOOTrainer
+
+        return RLOOTrainer
+    raise AttributeError(f"module 'trueroll.train' has no attribute {name!r}")

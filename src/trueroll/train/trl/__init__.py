@@ -2,5 +2,5 @@
 
 from trueroll.core.errors import needs_extra
 
-with needs_extra("trueroll.train.GRPOTrainer", "trl"):
+with needs_extra("Training with TRL", "trl"):
     import trl

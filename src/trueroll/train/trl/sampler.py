@@ -1,0 +1,123 @@
+"""A trainer's engine or server: its samples, and the weights that it holds."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from trueroll.core import Sample, SamplingParams
+from trueroll.engine import Engine
+from trueroll.engine.prompts import to_requests
+from trueroll.train.parameters import base_of, sources_of
+from trueroll.train.policy import ExactPolicy
+from trueroll.train.remote import RemoteEngine
+from trueroll.train.shards import reshard
+from trueroll.train.trl.ranks import Ranks
+from trueroll.train.trl.settings import server_url
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # By size in bytes.
+
+
+class _Synced(NamedTuple):
+    step: int
+    label: str  # The sampler's name for the weights. It never gives other weights the same one.
+    checksum: bytes | None  # Of the model at that time, if one was taken.
+
+
+class Sampler:
+    """`args` is TRL's config."""
+
+    def __init__(self, engine: Engine | RemoteEngine, policy: ExactPolicy, args: Any) -> None:
+        self.engine = engine
+        self._policy, self._seed = policy, args.seed
+        self._target = engine if isinstance(engine, Engine) else server_url(args)
+        self._ranks = Ranks(args.process_index)
+        self._seeds: dict[bool, tuple[int, np.random.Generator]] = {}
+        self._synced = _Synced(-1, "", None)
+        self._drawn: WeakValueDictionary[int, Sample] = WeakValueDictionary()  # By `id`.
+
+    @property
+    def eos_token_ids(self) -> Sequence[int]:
+        return (self.engine.info if isinstance(self.engine, Engine) else self.engine).eos_token_ids
+
+    def together(self, step: int) -> AbstractContextManager[None]:
+        """All ranks enter. Inside, their k-th calls of `sample` draw what one process would."""
+        return self._ranks.together(self._step_seeds(step))
+
+    def sample(self, prompts: Sequence[Any], step: int, params: SamplingParams) -> list[Sample]:
+        parts = self._ranks.split(prompts, self._step_seeds(step))
+        if not parts:
+            return []
+        settings = [replace(params, n=part.n, seed=part.seed) for part in parts]
+        requests = to_requests([part.prompt for part in parts], settings, self.engine.tokenizer)
+        pairs = zip(requests, parts, strict=True)
+        requests = [replace(request, sample_index=part.sample_index) for request, part in pairs]
+        if isinstance(self.engine, Engine):
+            samples = self.engine.generate(requests)
+        else:
+            samples = self.engine.generate(requests, label=self._synced.label)
+        self._drawn.update({id(sample): sample for sample in samples})
+        return samples
+
+    def is_on_policy(self, sample: Sample, step: int) -> bool:
+        """Whether the weights of this step drew all of the sample."""
+        labels = {span.version for span in sample.weight_versions}
+        return step == self._synced.step and labels == {self._synced.label}
+
+    def has_policys_logprobs(self, sample: Sample, step: int) -> bool:
+        """A Sample that `sample` did not return may have been drawn with other settings."""
+        return self._drawn.get(id(sample)) is sample and self.is_on_policy(sample, step)
+
+    def sync(self, step: int, *, may_repeat: bool) -> None:
+        """Gives the sampler the model's weights, unless it is known to hold them. Every rank must call it.
+
+        The step does not tell: a checkpoint or a callback can change weights within one. So a checksum does.
+        That reads every weight, and is kept only if the caller says that a sync at this step `may_repeat`.
+        """
+        may_hold = self._synced.step == step and self._synced.checksum is not None
+        checksum = _checksum(self._policy) if may_hold or may_repeat else None
+        label = self._synced.label
+        # A server is not asked, but `sample` refuses any other label from it.
+        has_label = not isinstance(self.engine, Engine) or self.engine.info.weight_version == label
+        if not all(gather_object([may_hold and has_label and checksum == self._synced.checksum])):
+            self._synced = _Synced(-1, "", None)  # In case the update fails half way.
+            label = self._policy.sync(self._target, version=str(step))
+        self._synced = _Synced(step, label, checksum if may_repeat else None)
+
+    def release_kv(self) -> None:
+        """Makes room for the policy's pass, on a GPU that both use."""
+        if isinstance(self.engine, Engine):
+            device = self.engine.model.device
+            if device.name != "cpu" and device.torch_device == self._policy.device:
+                self.engine.release_kv()
+
+    def _step_seeds(self, step: int) -> np.random.Generator:
+        training = self._policy.model.training
+        if training not in self._seeds or self._seeds[training][0] != step:
+            self._seeds[training] = step, np.random.default_rng([self._seed, training, step])
+        return self._seeds[training][1]
+
+
+@torch.no_grad()
+def _checksum(policy: ExactPolicy) -> bytes:
+    """Of this rank's shards and the active adapter: the sums of each row's bits, and of each column's."""
+    reshard(policy.model)
+    digest = hashlib.sha256()
+    for source in sources_of(base_of(policy.model), policy.config).values():
+        for value in source:
+            if not isinstance(value, Tensor):
+                digest.update(repr(value).encode())
+                continue
+            shard = value.to_local() if isinstance(value, DTensor) else value
+            bits = torch.atleast_2d(shard.detach()).flatten(1).view(_INTEGERS[shard.element_size()])
+            for axis in (0, 1):
+                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+    return digest.digest()
