@@ -1,19 +1,14 @@
 """verl's own code loads the plugin, attaches, samples, syncs weights and samples again. See verl_job/."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
-import trueroll
 from tests.support.families import write_family
-from tests.support.isolated import loopback_only, running
+from tests.support.verl import JOB, PYTHON, run_verl
 from trueroll import Engine, SamplingParams
 
-PYTHON = os.environ.get("TRUEROLL_VERL_PYTHON")
 pytestmark = [pytest.mark.timeout(900), pytest.mark.skipif(not PYTHON, reason="Set TRUEROLL_VERL_PYTHON.")]
-JOB = Path(__file__).parent / "verl_job"
 PROMPT = [5, 6, 7, 8]
 PARAMS = {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "seed": 3}
 
@@ -33,17 +28,8 @@ def found(folders, tmp_path_factory):
 
 
 def findings(tmp_path_factory, script, *arguments):
-    log = tmp_path_factory.mktemp("verl") / "log"
-    command = [PYTHON, JOB / script, *arguments]
-    settings = {
-        "VERL_USE_EXTERNAL_MODULES": "no_gpu,trueroll.verl.plugin",
-        "PYTHONPATH": f"{JOB}:{Path(trueroll.__file__).parents[1]}",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
-    with loopback_only(), running(command, log, HOME=str(log.parent), **settings) as process:
-        assert process.wait() == 0, log.read_text()[-5000:]
-    return json.loads(log.read_text().partition("FINDINGS")[2].splitlines()[0])
+    output = run_verl(tmp_path_factory.mktemp("verl"), JOB / script, *arguments)
+    return json.loads(output.partition("FINDINGS")[2].splitlines()[0])
 
 
 def fresh(folder, max_tokens=8, **changes):
@@ -86,3 +72,13 @@ def test_an_abort_returns_the_partial_output_and_holds_or_rejects_later_requests
 def test_what_cannot_be_honoured_is_refused_by_name(found):
     for name, error in found["refused"].items():
         assert name in error.splitlines()[-1]
+
+
+def test_an_exact_actor_refuses_by_name_what_it_cannot_make_exact(found):
+    for setting, error in found["refused_by_exact_actor"].items():
+        assert f"{setting.partition('=')[0].rpartition('.')[2]} is " in error
+
+
+def test_a_stock_actor_is_verls_own_and_takes_those_settings(found):
+    assert found["stock_engines"] == ["FSDPEngineWithLMHead"] * 2
+    assert set(found["refused_by_stock_actor"]) == {"No error."}

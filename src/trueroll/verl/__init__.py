@@ -1,1 +1,1 @@
-"""The engine as a rollout of verl, which loads `trueroll.verl.plugin`. Nothing else imports this package."""
+"""A rollout and an exact actor for verl, which loads `trueroll.verl.plugin`. Nothing else imports this."""

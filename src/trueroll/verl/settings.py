@@ -1,6 +1,7 @@
 """verl's configs and sampling parameters, as ours. What bears on the output is honoured or refused."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from trueroll.core import RequestError, SamplingParams
@@ -18,6 +19,19 @@ _FIXED = {
     "over_sample_rate": (0, "0: the engine ends no rollout early"),
     "do_sample": (True, "true, with temperature=0 for greedy decoding"),
     "repetition_penalty": (1, "1, and pass it from an agent loop: verl's own loops always send 1"),
+}
+_OWN_KERNELS = "false: the exact actor runs the engine's kernels"
+_NO_SEQUENCE_PARALLELISM = "1: the exact actor keeps each sequence on one GPU"
+# The same for a worker whose strategy is `trueroll`. ROLE stands for `actor` or `ref`.
+_FIXED_FOR_EXACT = {
+    "rollout.name": ("trueroll", "trueroll: no other rollout gives the exact actor's logprobs"),
+    "model.use_fused_kernels": (False, _OWN_KERNELS),
+    "model.use_liger": (False, _OWN_KERNELS),
+    "model.enable_activation_offload": (False, "false, and use model.enable_gradient_checkpointing"),
+    "ROLE.ulysses_sequence_parallel_size": (1, _NO_SEQUENCE_PARALLELISM),
+    "ROLE.fsdp_config.ulysses_sequence_parallel_size": (1, _NO_SEQUENCE_PARALLELISM),
+    "ROLE.fsdp_config.offload_policy": (False, "false, and use param_offload and optimizer_offload"),
+    "ROLE.fsdp_config.qat.enable": (False, "false: the engine takes no quantised weights"),
 }
 _TRAINER_OVERRIDES = {"attn_implementation", "_attn_implementation", "attention_dropout", "use_cache"}
 _SAME_NAME = {
@@ -50,6 +64,38 @@ def check_configs(rollout: Any, model: Any) -> None:
             f"The engine would not see model.override_config.{names[0]}. Put it in the model's config.json.",
             "model.override_config",
         )
+
+
+def check_exact_actor(config: Any) -> None:
+    """Refuses what would make an exact actor differ from its rollout. `config` is `actor_rollout_ref`."""
+    for role in ("actor", "ref"):
+        if role not in config or config[role].strategy != "trueroll":
+            continue
+        for pattern, (only, wanted) in _FIXED_FOR_EXACT.items():
+            name = pattern.replace("ROLE", role)
+            if (value := attrgetter(name)(config)) != only:
+                raise refusal(name, value, f"{wanted}. Or use {role}.strategy=fsdp2, which is not exact")
+    if config.actor.strategy == "trueroll":
+        _check_replayable(config.rollout)
+
+
+def _check_replayable(rollout: Any) -> None:
+    """verl gives its actor the temperature, and no sampling masks."""
+    options = engine_options(rollout, device="cuda")
+    if (dtype := options["dtype"]) != "int16":
+        raise refusal("The rollout's dtype", dtype, "int16, the default, in which the exact actor runs")
+    if rollout.temperature == 0:
+        raise refusal("rollout.temperature", 0, "a positive number: a greedy token's logprob has no gradient")
+    mode = options["logprobs_mode"]
+    if mode == "unfiltered_logprobs" or (mode == "raw_logprobs" and rollout.temperature == 1):
+        return
+    if mode != "processed_logprobs":
+        raise refusal("rollout.logprobs_mode", mode, "processed_logprobs or unfiltered_logprobs")
+    no_masks = "verl gives its actor no sampling masks. Or use rollout.logprobs_mode=unfiltered_logprobs"
+    if rollout.top_k > 0:
+        raise refusal("rollout.top_k", rollout.top_k, f"-1: {no_masks}")
+    if rollout.top_p != 1:
+        raise refusal("rollout.top_p", rollout.top_p, f"1: {no_masks}")
 
 
 def engine_options(rollout: Any, device: str) -> dict[str, Any]:

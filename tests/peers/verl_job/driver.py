@@ -2,17 +2,37 @@
 
 import asyncio
 import json
+import os
 import sys
+from unittest.mock import patch
 
 from job import configured, run, start
 from verl.checkpoint_engine import CheckpointEngineManager
 from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.engine import EngineRegistry
 from verl.workers.rollout.replica import get_rollout_replica_class
+from worker import Worker
 
 old, new, prompt, params = sys.argv[1], sys.argv[2], *map(json.loads, sys.argv[3:])
 SETTINGS = [
     "rollout.enable_rollout_routing_replay=true",
     "rollout.checkpoint_engine.update_weights_bucket_megabytes=1",
+]
+INEXACT = [
+    "rollout.name=vllm",
+    "rollout.top_k=50",
+    "rollout.top_p=0.9",
+    "rollout.temperature=0",
+    "rollout.logprobs_mode=raw_logits",
+    "rollout.dtype=float16",
+    "rollout.engine_kwargs.trueroll.dtype=bfloat16",
+    "model.use_fused_kernels=true",
+    "model.use_liger=true",
+    "model.enable_activation_offload=true",
+    "actor.ulysses_sequence_parallel_size=2",
+    "ref.fsdp_config.ulysses_sequence_parallel_size=2",
+    "actor.fsdp_config.offload_policy=true",
+    "actor.fsdp_config.qat.enable=true",
 ]
 
 
@@ -27,6 +47,11 @@ async def error_of(awaitable):
 async def replica_with(setting):
     config = configured(old, setting).actor_rollout_ref
     get_rollout_replica_class("trueroll")(0, config.rollout, config.model)
+
+
+async def worker_with(*settings):
+    with patch.dict(os.environ, WORLD_SIZE="1", RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"):
+        Worker(configured(old, *settings).actor_rollout_ref, role="actor_rollout_ref")
 
 
 async def main():
@@ -80,6 +105,12 @@ async def main():
         "lora.merge": await error_of(replica_with("model.lora_rank=8")),
         "rms_norm_eps": await error_of(replica_with("model.override_config.rms_norm_eps=0.1")),
     }
+    found["refused_by_exact_actor"] = {
+        setting: await error_of(worker_with("actor.strategy=trueroll", setting)) for setting in INEXACT
+    }
+    found["refused_by_stock_actor"] = [await error_of(worker_with(setting)) for setting in INEXACT]
+    engines = (EngineRegistry.get_engine_cls("language_model", name) for name in ("fsdp", "fsdp2"))
+    found["stock_engines"] = [engine.__name__ for engine in engines]
     return found
 
 
