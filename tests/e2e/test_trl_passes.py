@@ -21,6 +21,7 @@ SPLIT = {
     "per_device_train_batch_size": 2,
     "gradient_accumulation_steps": 4,
     "num_generations": 4,
+    "pad_to_multiple_of": None,  # Micro-batches then differ in width.
     "max_grad_norm": 0,
     "learning_rate": 3e-4,
     "gradient_checkpointing": False,
