@@ -2,18 +2,21 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.cuda.arrays import F32, same, uneven, with_faults
 from tests.cuda.gpus import tiles_of
 from tests.reference import chains
-from tests.support.arrays import apart, attention_shape, normal
+from tests.support.arrays import apart, attention_shape, normal, tree_attention
 from trueroll.core.arithmetic import INT16
 from trueroll.devices import Batch
+from trueroll.devices.cpu.tree_attention import CpuTreeAttention
 from trueroll.devices.cuda import ops, paged
 from trueroll.devices.cuda.layout import Layout, lay_out
-from trueroll.devices.cuda.paged import attention
 from trueroll.devices.cuda.sampler import log_softmax
 from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
+from trueroll.devices.cuda.tree_attention import CudaTreeAttention
+from trueroll.devices.prefix_tree import PrefixTree
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +108,10 @@ def test_a_matmul_of_more_than_one_band_of_tiles(cpu, put, gpus):
     assert same(ours, cpu.linear(x, cpu.pack([weights], INT16)))
 
 
+def attention(qkv, tree, config, spec, norms):
+    return CudaTreeAttention(config, tree, qkv.device, torch.float32).forward(qkv, spec, norms)
+
+
 def heads_of(tokens, heads, kv_heads, dim, window=0):
     shape = attention_shape(heads, kv_heads, np.geomspace(1, 1e-4, dim // 2), window)
     return normal(0, tokens, (heads + 2 * kv_heads) * dim) * F32(3), shape, [normal(1, dim), normal(2, dim)]
@@ -117,13 +124,13 @@ def heads_of(tokens, heads, kv_heads, dim, window=0):
 def test_attention_over_whole_sequences(cpu, put, lengths, heads, kv_heads, dim, window):
     qkv, shape, norms = heads_of(sum(lengths), heads, kv_heads, dim, window)
     ours = attention(put(qkv), apart(*lengths), *shape, [*map(put, norms)])
-    assert same(ours, cpu.attention(qkv, apart(*lengths), *shape, norms, INT16))
+    assert same(ours, tree_attention(cpu, qkv, apart(*lengths), *shape, norms, INT16))
 
 
 @pytest.mark.parametrize("window", [0, 70])
 def test_chunks_across_a_segments_edge_under_a_gpus_tiles(cpu, device, put, gpus, window):
     qkv, (config, spec), _ = heads_of(1100, 3, 1, 16, window)
-    wanted = cpu.attention(qkv, apart(1100), config, spec, [], INT16)
+    wanted = tree_attention(cpu, qkv, apart(1100), config, spec, [], INT16)
     (kv,) = paged.PagedKv(config, 1, 18, device.torch_device).layers
     pages, start = np.random.default_rng(0).permutation(18).astype(np.int32)[None], 0
     for count in (1010, 30, 1, 58, 1):
@@ -143,7 +150,7 @@ def test_a_fault_reaches_only_the_queries_that_see_it(cpu, put, head, value):
     qkv, shape, _ = heads_of(100, 1, 1, 16, window=20)
     qkv[50, 16 * ["query", "key", "value"].index(head) + 3] = value
     ours = attention(put(qkv), apart(90, 10), *shape, [])
-    assert same(ours, cpu.attention(qkv, apart(90, 10), *shape, [], INT16))
+    assert same(ours, tree_attention(cpu, qkv, apart(90, 10), *shape, [], INT16))
     assert ours.isnan().any(1).nonzero().flatten().tolist() == [*range(50, 51 if head == "query" else 70)]
 
 
@@ -152,3 +159,20 @@ def test_log_softmax(cpu, put, width):
     logits = with_faults(uneven(0, 10, width))
     logits[8], logits[9, 0] = -np.inf, np.inf
     assert same(log_softmax(put(logits)), cpu.log_softmax(logits))
+
+
+@pytest.mark.parametrize("window", [0, 9, 600])
+def test_attention_and_its_gradient_over_a_tree(cpu, put, window):
+    trunk = np.arange(3, 703)
+    tails = [(0, 5), (1, 640), (64, 2), (130, 3), (130, 4), (131, 530), (690, 20)]
+    tree = PrefixTree(
+        [trunk, *(np.concatenate([trunk[:fork], np.full(count, 1000 + count)]) for fork, count in tails)]
+    )
+    qkv, (config, spec), _ = heads_of(len(tree), 2, 1, 6, window)
+    d_y = normal(3, len(tree), 12)
+    on_cpu = CpuTreeAttention(cpu, INT16, config, tree)
+    ours = CudaTreeAttention(config, tree, put(qkv).device, torch.float32)
+    assert same(ours.forward(put(qkv), spec, []), on_cpu.forward(qkv, spec, []))
+    wanted = on_cpu.gradient(qkv, spec, d_y)
+    error = ours.gradient(put(qkv), spec, put(d_y)).cpu().numpy() - wanted
+    assert np.linalg.norm(error) < 2**-24 * 500 * np.linalg.norm(wanted)

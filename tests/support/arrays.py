@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tests.support.tiny import tiny_config
+from trueroll.devices.cpu.tree_attention import CpuTreeAttention
 from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.models import ModelConfig
 
@@ -26,6 +27,10 @@ def attention_shape(heads, kv_heads, rates, window=0):
 def apart(*lengths):
     """A tree of sequences that share nothing, whose rows lie in this order."""
     return PrefixTree([np.full(length, len(lengths) - number) for number, length in enumerate(lengths)])
+
+
+def tree_attention(kernels, qkv, tree, config, spec, norms, arithmetic):
+    return CpuTreeAttention(kernels, arithmetic, config, tree).forward(qkv, spec, norms)
 
 
 def by_head(attend, qkv, lengths, heads):

@@ -75,15 +75,9 @@ class PrefixTree:
         self.paths = [paths[number] for number in range(len(sequences))]
         self.token_ids: Rows = np.concatenate(own_ids).astype(np.int64)
         self.positions: Rows = np.concatenate([np.arange(start, len(path)) for start, path in self.branches])
-        self._paged: dict[int, PagedTree] = {}
 
     def __len__(self) -> int:
         return len(self.token_ids)
-
-    def paged(self, page_size: int) -> PagedTree:
-        if page_size not in self._paged:
-            self._paged[page_size] = self._lay_out_pages(page_size)
-        return self._paged[page_size]
 
     def levels(self, longest: int | None = None) -> list[list[Segment]]:
         """The tree cut into segments, by depth: a segment's parent is in the level before its own."""
@@ -105,7 +99,7 @@ class PrefixTree:
                 parent, first = number, stop
         return [levels[depth] for depth in range(len(levels))]
 
-    def _lay_out_pages(self, page_size: int) -> PagedTree:
+    def paged(self, page_size: int) -> PagedTree:
         lengths = np.array([len(path) for _, path in self.branches], np.int32)
         own_starts = np.array([start for start, _ in self.branches], np.int32)
         shared_pages, used_pages = own_starts // page_size, -(-lengths // page_size)

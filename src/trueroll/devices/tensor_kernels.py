@@ -32,6 +32,19 @@ def column_indices(indices: tuple[int, ...], device: torch.device) -> Tensor:
         return torch.tensor(indices, device=device)
 
 
+class TreeAttention(Protocol):
+    """Causal attention over a prefix tree, for all the layers of one pass.
+
+    A row of `qkv` holds a token's query, key and value heads, before RoPE.
+    """
+
+    def forward(self, qkv: Tensor, spec: AttentionSpec, head_norms: Sequence[Tensor]) -> Tensor:
+        """`head_norms` are the weights of the query heads' norm and the key heads', or none."""
+
+    def gradient(self, qkv: Tensor, spec: AttentionSpec, d_y: Tensor) -> Tensor:
+        """That of `qkv`, which is past any head norms. Attention's weights are computed again."""
+
+
 class TensorKernels(Protocol):
     """Results are float32, with the engine's bits, and have no gradient."""
 
@@ -67,13 +80,26 @@ class TensorKernels(Protocol):
     ) -> Tensor:
         """`weights` are conv1d's, A_log, dt_bias and the norm's."""
 
-    def attention(
+    def attention(self, config: ModelConfig, tree: PrefixTree) -> TreeAttention: ...
+
+    def logprobs(self, logits: Tensor, temperatures: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's logprobs at its `columns`, and its entropy. -inf entries change neither."""
+
+    # The backward pass. These results are right to the rounding of `backward_dtype`.
+
+    def product(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
+        """a @ b, which is added to `total` if there is one."""
+
+    def logit_gradient(
         self,
-        qkv: Tensor,
-        tree: PrefixTree,
-        config: ModelConfig,
-        spec: AttentionSpec,
-        head_norms: Sequence[Tensor],
+        logits: Tensor,
+        temperatures: Tensor,
+        columns: Tensor,
+        d_logprobs: Tensor,
+        d_entropy: Tensor | None,
     ) -> Tensor: ...
 
-    def log_softmax(self, z: Tensor) -> Tensor: ...
+    def swiglu_gradient(self, x: Tensor, activation: str, d_y: Tensor) -> Tensor: ...
+
+    def rms_norm_gradients(self, x: Tensor, weight: Tensor, eps: float, d_y: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of x and of the weight."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad, rms_norm, silu, softplus
 from torch.utils.checkpoint import checkpoint
 
+from trueroll.devices.buckets import by_length, padded
 from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.models import DeltaSpec
-from trueroll.train.buckets import by_length, padded
 
 _CHUNK = 64
 # Between blocks of this many tokens only the state is kept, and the rest is computed again.

@@ -1,25 +1,18 @@
-"""The kernels as autograd functions: the engine's bits forward, and torch's own operations backward.
+"""The kernels as autograd functions: the engine's bits forward, and float gradients backward.
 
 Rounding has the gradient of the identity, so gradients reach the master weights unrounded.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import gelu, silu
 
-from trueroll.devices.tensor_kernels import Source, TensorKernels
-from trueroll.train.head import add_product
-
-_ACTIVATIONS: dict[str, tuple[Any, Any]] = {
-    "silu": (silu, torch.ops.aten.silu_backward),
-    "gelu": (partial(gelu, approximate="tanh"), partial(torch.ops.aten.gelu_backward, approximate="tanh")),
-}
+from trueroll.devices.tensor_kernels import Source, TensorKernels, TreeAttention
+from trueroll.models import AttentionSpec
 
 
 def unflatten(flat: Sequence[Any]) -> list[Source]:
@@ -73,8 +66,10 @@ class Linear(Function):
     @staticmethod
     def forward(ctx: Any, kernels: TensorKernels, x: Tensor, add: Tensor | None, *flat: Any) -> Tensor:
         sources = unflatten(flat)
-        ctx.save_for_backward(x.to(kernels.backward_dtype), *matrices_of(sources))
-        ctx.scales = [source.scale for source in sources]
+        # Only the weights' gradients need x.
+        kept = x.to(kernels.backward_dtype) if any(ctx.needs_input_grad[3:]) else None
+        ctx.save_for_backward(kept, *matrices_of(sources))
+        ctx.kernels, ctx.scales = kernels, [source.scale for source in sources]
         return kernels.linear(x, sources, add)
 
     @staticmethod
@@ -82,56 +77,72 @@ class Linear(Function):
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         _, wants_x, wants_add, *wants = ctx.needs_input_grad
-        d_x, grads = torch.zeros_like(x, dtype=torch.float32) if wants_x else None, []
-        with torch.autocast(x.device.type, enabled=False):
-            for part, d_part in enumerate(d_y.split([len(weight) for weight in saved[::3]], 1)):
-                weight, a, b = saved[3 * part : 3 * part + 3]
-                wants_weight, wants_bias = wants[5 * part : 5 * part + 2]
-                d, d_a, d_b = d_part.to(x.dtype), None, None
-                if d_x is not None:
-                    add_product(d_x, d, weight.to(x.dtype))
-                if a is not None:  # Through the rank, never through a matrix of the weight's size.
-                    a, b = a.to(x.dtype), b.to(x.dtype)
-                    narrow = d @ b * ctx.scales[part]
-                    d_a, d_b = narrow.T @ x, d.T @ (x @ a.T * ctx.scales[part])
-                    if d_x is not None:
-                        add_product(d_x, narrow, a)
-                d_weight, d_bias = d.T @ x if wants_weight else None, d_part.sum(0) if wants_bias else None
-                grads += [d_weight, d_bias, d_a, d_b, None]
+        product, d_x, grads = ctx.kernels.product, None, []
+        for part, d_part in enumerate(d_y.split([len(weight) for weight in saved[::3]], 1)):
+            weight, a, b = saved[3 * part : 3 * part + 3]
+            wants_weight, wants_bias, wants_a, wants_b, _ = wants[5 * part : 5 * part + 5]
+            d, d_a, d_b = d_part.to(ctx.kernels.backward_dtype), None, None
+            if wants_x:
+                d_x = product(d, weight, d_x)
+            if a is not None:  # Through the rank, never through a matrix of the weight's size.
+                narrow = product(d, b) * ctx.scales[part]
+                d_a = product(narrow.T, x) if wants_a else None
+                d_b = product(d.T, product(x, a.T) * ctx.scales[part]) if wants_b else None
+                d_x = product(narrow, a, d_x) if wants_x else None
+            d_weight = product(d.T, x) if wants_weight else None
+            grads += [d_weight, d_part.sum(0) if wants_bias else None, d_a, d_b, None]
         return None, d_x, d_y if wants_add else None, *grads
 
 
 class RmsNorm(Function):
-    """Written out, since autograd through torch's `rms_norm` takes several times as long on a CPU."""
-
     @staticmethod
     def forward(ctx: Any, kernels: TensorKernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps = eps
+        ctx.kernels, ctx.eps = kernels, eps
         return kernels.rms_norm(x, weight, eps)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        scale = (x.square().mean(1, keepdim=True) + ctx.eps).rsqrt()
-        unit, d_unit = x * scale, d_y * weight
-        d_x = d_unit.addcmul_(unit, (d_unit * unit).mean(1, keepdim=True), value=-1).mul_(scale)
-        return None, d_x, (d_y * unit).sum(0) if ctx.needs_input_grad[2] else None, None
+        return None, *ctx.kernels.rms_norm_gradients(*ctx.saved_tensors, ctx.eps, d_y), None
 
 
 class Swiglu(Function):
     @staticmethod
     def forward(ctx: Any, kernels: TensorKernels, x: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.activation = activation
+        ctx.kernels, ctx.activation = kernels, activation
         return kernels.swiglu(x, activation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[None, Tensor, None]:
-        (x,) = ctx.saved_tensors
-        gate, up = x.chunk(2, 1)
-        activation, activation_backward = _ACTIVATIONS[ctx.activation]
-        d_gate, d_up = activation_backward(d_y * up, gate), activation(gate).mul_(d_y)
-        return None, torch.cat([d_gate, d_up], 1), None
+        return None, ctx.kernels.swiglu_gradient(*ctx.saved_tensors, ctx.activation, d_y), None
+
+
+class Attend(Function):
+    """`normed(qkv, head_norms)` applies the head norms for the backward pass. The kernel has its own."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        attention: TreeAttention,
+        spec: AttentionSpec,
+        normed: Callable[[Tensor, Sequence[Tensor]], Tensor],
+        qkv: Tensor,
+        *head_norms: Tensor,
+    ) -> Tensor:
+        ctx.save_for_backward(qkv, *head_norms)
+        ctx.attention, ctx.spec, ctx.normed = attention, spec, normed
+        return attention.forward(qkv, spec, head_norms)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
+        qkv, *head_norms = leaves = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        if not head_norms:
+            return None, None, None, ctx.attention.gradient(qkv, ctx.spec, d_y)
+        with torch.enable_grad():
+            normed = ctx.normed(qkv, head_norms)
+        d_normed = ctx.attention.gradient(normed, ctx.spec, d_y)
+        return None, None, None, *torch.autograd.grad(normed, leaves, d_normed)

@@ -5,7 +5,7 @@ Tokens go in chunks. The backward pass computes each chunk's logits again, so no
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from trueroll.core import RequestError
 from trueroll.devices.tensor_kernels import Product, TensorKernels
+from trueroll.devices.torch_kernels import TorchKernels
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.targets import Targets
 
@@ -34,28 +35,8 @@ class Scores:
         return iter((self.logprobs, self.entropy))
 
 
-class _TorchKernels:
-    """What the output layer needs of `TensorKernels`, for a model that does not run on the engine's."""
-
-    backward_dtype, head_tokens = torch.float32, 128
-
-    def multiplier(self, weight: Tensor) -> Product:
-        return weight.float().T.__rmatmul__
-
-    def log_softmax(self, z: Tensor) -> Tensor:
-        return z.log_softmax(-1)
-
-
-_TORCH = _TorchKernels()
-_Kernels = TensorKernels | _TorchKernels
-
-
-def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a @ b, where a and b may be narrower than the total."""
-    if a.dtype == total.dtype:
-        total.addmm_(a, b)
-    else:
-        total += a @ b
+_TORCH = TorchKernels()
+_Kernels: TypeAlias = TensorKernels | TorchKernels
 
 
 def replay_hidden(
@@ -101,8 +82,9 @@ class _Chunk:
 
     def __init__(self, head: "Head", positions: Tensor, sources: Tensor, width: int) -> None:
         self.targets = targets = head.targets
+        self.kernels = head.kernels
         self.transform, self.positions, self.sources = head.transform, positions, sources
-        self.temperatures = targets.temperatures.flatten()[positions, None]
+        self.temperatures = targets.temperatures.flatten()[positions]
         self.columns: Tensor | slice = slice(None)
         self.ids: Tensor | None = None
         # The ids whose logprobs are wanted: each token itself, and then its `token_ids`.
@@ -135,30 +117,20 @@ class _Chunk:
             return logits.index_copy(1, ids, edited)
         return logits
 
-    def scores(self, logits: Tensor, kernels: _Kernels) -> tuple[Tensor, Tensor]:
+    def scores(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The logprobs of the wanted ids, and the entropy."""
-        logprobs = kernels.log_softmax(self.edited(logits) / self.temperatures)
-        wanted = logprobs.gather(1, self.places).masked_fill(~self.found, -torch.inf)
-        return wanted, -(logprobs.exp() * _finite(logprobs)).sum(1)
+        wanted, entropy = self.kernels.logprobs(self.edited(logits), self.temperatures, self.places)
+        return wanted.masked_fill(~self.found, -torch.inf), entropy
 
     def gradient(self, logits: Tensor, d_wanted: Tensor, d_entropy: Tensor | None) -> Tensor:
         """That of the logits, from those of `scores`."""
         with torch.enable_grad():
             edited = self.edited(logits.requires_grad_())
-        scaled = edited.detach() / self.temperatures
-        d_wanted = d_wanted.masked_fill(~self.found, 0) / self.temperatures
-        probabilities, factors = scaled.softmax(1), -d_wanted.sum(1, keepdim=True)
-        if d_entropy is not None:
-            logprobs = _finite(scaled.log_softmax(1))
-            entropy = -(probabilities * logprobs).sum(1, keepdim=True)
-            factors = factors - (logprobs + entropy) * (d_entropy[:, None] / self.temperatures)
-        d_edited = probabilities.mul_(factors).scatter_add_(1, self.places, d_wanted)
+        d_wanted = d_wanted.masked_fill(~self.found, 0)
+        d_edited = self.kernels.logit_gradient(
+            edited.detach(), self.temperatures, self.places, d_wanted, d_entropy
+        )
         return d_edited if edited is logits else torch.autograd.grad(edited, logits, d_edited)[0]
-
-
-def _finite(logprobs: Tensor) -> Tensor:
-    """For a product with the probabilities, which must not be 0 * -inf."""
-    return logprobs.clamp(min=-1e4)
 
 
 @dataclass(frozen=True)
@@ -218,7 +190,7 @@ class _Scoring(torch.autograd.Function):
         with torch.autocast(inputs.device.type, enabled=False):
             for chunk, logits in head.logits(inputs, weight, bias):
                 at = chunk.positions
-                wanted.flatten(0, 1)[at], entropy.view(-1)[at] = chunk.scores(logits, head.kernels)
+                wanted.flatten(0, 1)[at], entropy.view(-1)[at] = chunk.scores(logits)
         return wanted, entropy
 
     @staticmethod
@@ -226,12 +198,14 @@ class _Scoring(torch.autograd.Function):
     def backward(ctx: Any, d_wanted: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         inputs, weight, bias = saved = ctx.saved_tensors
         d_inputs, d_weight, d_bias = (
-            torch.zeros_like(tensor, dtype=None if tensor is inputs else torch.float32) if needed else None
+            tensor.new_zeros(tensor.shape, dtype=None if tensor is inputs else torch.float32)
+            if needed
+            else None
             for tensor, needed in zip(saved, ctx.needs_input_grad, strict=False)
         )
         if d_wanted is None:
             d_wanted = torch.zeros(ctx.wanted_shape, device=inputs.device)
-        d_wanted, dtype = d_wanted.flatten(0, 1), ctx.head.kernels.backward_dtype
+        d_wanted, product = d_wanted.flatten(0, 1), ctx.head.kernels.product
         with torch.autocast(inputs.device.type, enabled=False):
             for chunk, logits in ctx.head.logits(inputs, weight, bias):
                 at, rows, columns = chunk.positions, chunk.sources, chunk.columns
@@ -241,11 +215,11 @@ class _Scoring(torch.autograd.Function):
                 if d_inputs is not None and weight is None:
                     d_inputs[rows if chunk.ids is None else rows[:, None], columns] = d.to(inputs.dtype)
                 elif d_inputs is not None:  # Several tokens may follow one prefix, and so share a row.
-                    d_inputs.index_add_(0, rows, (d.to(dtype) @ weight[columns].to(dtype)).to(inputs.dtype))
+                    d_inputs.index_add_(0, rows, product(d, weight[columns]).to(inputs.dtype))
                 if d_weight is not None and chunk.ids is None:
-                    add_product(d_weight, d.T.to(dtype), inputs[rows].to(dtype))
+                    product(d.T, inputs[rows], d_weight)
                 elif d_weight is not None:
-                    d_weight[columns] += d.T.to(dtype) @ inputs[rows].to(dtype)
+                    d_weight.index_add_(0, columns, product(d.T, inputs[rows]))
                 if d_bias is not None:
                     d_bias[columns] += d.sum(0)
         return d_inputs, d_weight, d_bias, None

@@ -1,6 +1,6 @@
 """`decoder.Ops` as autograd functions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 
@@ -11,10 +11,9 @@ from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.tensor_kernels import Source, TensorKernels, column_indices
 from trueroll.models import ModelConfig
 from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
-from trueroll.train.attention import TreeAttention
 from trueroll.train.delta import gated_delta
 from trueroll.train.experts import mix, route
-from trueroll.train.functions import Defined, Linear, RmsNorm, Swiglu, merged
+from trueroll.train.functions import Attend, Defined, Linear, RmsNorm, Swiglu, merged
 
 
 class AutogradOps:
@@ -33,7 +32,7 @@ class AutogradOps:
         self._kernels, self._config, self._sources, self._tree = kernels, config, sources, tree
         self._token_ids, self._padding_id = torch.from_numpy(tree.token_ids).to(kernels.device), padding_id
         self._output_rows = output_rows
-        self._attend = TreeAttention(kernels, config, tree)
+        self._attention = kernels.attention(config, tree)
         self.router_logits = router_logits
 
     def embed(self, table: str) -> Tensor:
@@ -57,7 +56,8 @@ class AutogradOps:
         self, qkv: Tensor, layer: int, head_norms: tuple[str, str] | None, outputs_only: bool
     ) -> Tensor:
         norms = [self._norm_weight(norm) for norm in head_norms or ()]
-        y = self._attend(qkv, self._config.attention_layers[layer], norms)
+        normed = partial(_with_head_norms, self._kernels, self._config)
+        y = Attend.apply(self._attention, self._config.attention_layers[layer], normed, qkv, *norms)
         return self.outputs(y) if outputs_only else y
 
     def gated_delta(self, x: Tensor, layer: int, module: str) -> Tensor:
@@ -99,3 +99,15 @@ class AutogradOps:
     def _norm_weight(self, norm: str) -> Tensor:
         weight = self._sources[f"{norm}.weight"].weight
         return 1 + weight.float() if self._config.centered_norms else weight
+
+
+def _with_head_norms(
+    kernels: TensorKernels, config: ModelConfig, qkv: Tensor, norms: Sequence[Tensor]
+) -> Tensor:
+    dim, kv_width = config.head_dim, config.num_key_value_heads * config.head_dim
+    *parts, values = qkv.split([config.num_attention_heads * dim, kv_width, kv_width], 1)
+    normed = [
+        RmsNorm.apply(kernels, part.reshape(-1, dim), norm, config.rms_norm_eps).view(part.shape)
+        for part, norm in zip(parts, norms, strict=True)
+    ]
+    return torch.cat([*normed, values], 1)

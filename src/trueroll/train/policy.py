@@ -12,8 +12,8 @@ from trueroll.core.arithmetic import INT16
 from trueroll.core.params import refusal
 from trueroll.core.versions import require_transformers
 from trueroll.devices.choice import open_device
-from trueroll.devices.cpu.kernels import Kernels, check_heads
-from trueroll.devices.cpu.tensor_kernels import CpuKernels
+from trueroll.devices.cpu.kernels import check_heads
+from trueroll.devices.cpu.tensor_kernels import CpuKernels, on_torch_threads
 from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.selftest import require_exact
 from trueroll.devices.tensor_kernels import Source, TensorKernels
@@ -49,7 +49,7 @@ class ExactPolicy(nn.Module):
     def __init__(self, model: nn.Module, dtype: str | None = None, *, threads: int | None = None) -> None:
         super().__init__()
         config, sources = self._inspect(model)
-        self._host_kernels = Kernels(threads)
+        self._host_kernels = on_torch_threads(threads)
         self._arithmetic = config.arithmetic(dtype)
         self._kernels = self._open(device_of(sources))
         check_heads(config, self._arithmetic)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.reference import chains as reference
-from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits
+from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits, tree_attention
 from trueroll.core.arithmetic import ARITHMETICS, BFLOAT16, FLOAT32
 from trueroll.devices.cpu import Kernels, available_isas
 
@@ -91,8 +91,8 @@ def test_attention_matches_the_reference(kernels, arithmetic, dim, window, norme
         return reference.attend(prepared(q, norms[0]), prepared(k, norms[1]), v, arithmetic, window)
 
     shape = attention_shape(heads, kv_heads, rates, window)
-    got = kernels.attention(
-        qkv.reshape(len(qkv), -1), apart(*lengths), *shape, norms if normed else (), arithmetic
+    got = tree_attention(
+        kernels, qkv.reshape(len(qkv), -1), apart(*lengths), *shape, norms if normed else (), arithmetic
     )
     norms = [kernels.vector(norm, arithmetic) for norm in norms]  # As a model holds them.
     assert same_bits(got, by_head(head, qkv, lengths, heads))
@@ -104,9 +104,9 @@ def test_attention_matches_the_reference(kernels, arithmetic, dim, window, norme
 def test_a_fault_reaches_later_tokens_only(kernels, arithmetic, column, fault):
     shape = *attention_shape(1, 1, np.ones(8, F32)), (), arithmetic
     qkv = normal(0, 10, 48)
-    clean = kernels.attention(qkv, apart(10), *shape)
+    clean = tree_attention(kernels, qkv, apart(10), *shape)
     qkv[5, column : column + 16] = fault
-    faulty = kernels.attention(qkv, apart(10), *shape)
+    faulty = tree_attention(kernels, qkv, apart(10), *shape)
     assert same_bits(faulty[:5], clean[:5])
     assert np.isnan(faulty[5:]).all()
 

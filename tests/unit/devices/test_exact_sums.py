@@ -11,7 +11,7 @@ from hypothesis.extra.numpy import arrays
 
 from tests.reference import chains
 from tests.reference import exact_sums as reference
-from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits
+from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits, tree_attention
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.cpu import Kernels, available_isas
 
@@ -79,8 +79,8 @@ def test_attention_matches_the_reference(kernels, lengths, dim, window, normed):
         return reference.attend(chains.rotate(q, rates), chains.rotate(k, rates), v, window)
 
     shape = attention_shape(heads, kv_heads, rates, window)
-    got = kernels.attention(
-        qkv.reshape(len(qkv), -1), apart(*lengths), *shape, norms if normed else (), INT16
+    got = tree_attention(
+        kernels, qkv.reshape(len(qkv), -1), apart(*lengths), *shape, norms if normed else (), INT16
     )
     assert same_bits(got, by_head(head, qkv, lengths, heads))
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.reference import chains, delta, exact_sums, experts
-from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits
+from tests.support.arrays import apart, attention_shape, by_head, normal, same_bits, tree_attention
 from trueroll.core.arithmetic import FLOAT32, INT16
 from trueroll.devices.cpu import Kernels, available_isas, layers
 from trueroll.models import DeltaSpec, ExpertsSpec
@@ -47,7 +47,7 @@ def test_attention_takes_any_rotation_and_divisor(kernels, arithmetic, pairs, fa
     def head(q, k, v):
         return ATTEND[arithmetic](*(chains.rotate(x, rates, factor) for x in (q, k)), v, divisor=divisor)
 
-    got = kernels.attention(qkv.reshape(19, -1), apart(19), CONFIG, spec, (), arithmetic)
+    got = tree_attention(kernels, qkv.reshape(19, -1), apart(19), CONFIG, spec, (), arithmetic)
     assert same_bits(got, by_head(head, qkv, [19], 4))
 
 

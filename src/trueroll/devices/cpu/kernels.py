@@ -14,12 +14,11 @@ from trueroll.core.arithmetic import FLOAT32, INT16, Arithmetic
 from trueroll.core.params import is_integer, refusal
 from trueroll.devices.base import Floats, Ints
 from trueroll.devices.cpu import layers
-from trueroll.devices.cpu.cache import kv_store
 from trueroll.devices.cpu.layers import Matrix, native, native_dtype
 from trueroll.devices.draws import DRAW, Sampled
 from trueroll.devices.prefix_tree import PrefixTree, begin_level
 from trueroll.host.resources import usable_cores
-from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
+from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig
 
 MAX_THREADS = 1024
 # Of int16; see native/exact_sums.h.
@@ -62,7 +61,8 @@ def weight_memory(shapes: Sequence[tuple[int, ...]], arithmetic: Arithmetic) -> 
 class Kernels:
     """A thread pool and an instruction set. Calls release the GIL and may come from any thread."""
 
-    def __init__(self, threads: int | None = None, isa: str | None = None) -> None:
+    def __init__(self, threads: int | None = None, isa: str | None = None, *, team: int = 0) -> None:
+        """`team` is the address of an OpenMP library's GOMP_parallel, to run on its threads."""
         available = available_isas()
         self.isa = isa or os.environ.get("TRUEROLL_ISA") or available[0]
         if self.isa not in available:
@@ -74,7 +74,7 @@ class Kernels:
         if not is_integer(self.threads) or not 1 <= self.threads <= MAX_THREADS:
             raise refusal("threads", threads, f"a whole number from 1 to {MAX_THREADS}")
         try:
-            self.context = native.Context(self.isa, int(self.threads))
+            self.context = native.Context(self.isa, int(self.threads), team)
         except RuntimeError as error:  # No room for their stacks, or past a limit on processes.
             raise MemoryError(f"{self.threads} threads cannot start: {error}") from None
 
@@ -197,27 +197,6 @@ class Kernels:
             outputs = np.empty((len(rows), spec.output_width), np.float32)
             self.context.gated_delta(native_dtype(arithmetic), x[rows], *sequences, states, layer, outputs)
             y[rows] = outputs
-        return y
-
-    def attention(
-        self,
-        qkv: Floats,
-        tree: PrefixTree,
-        config: ModelConfig,
-        spec: AttentionSpec,
-        head_norms: Sequence[Floats],
-        arithmetic: Arithmetic,
-    ) -> Floats:
-        """Head norms, RoPE and causal attention over the tree's rows.
-
-        A row of `qkv` holds a token's query, key and value heads.
-        """
-        paged = tree.paged(page_size(arithmetic))
-        cache = kv_store(config, arithmetic, paged.page_count, layers=1)
-        layer = layers.attention(config, spec, 0, [self.vector(norm, arithmetic) for norm in head_norms])
-        y = np.empty((len(qkv), config.num_attention_heads * config.head_dim), np.float32)
-        sequences = paged.starts, paged.counts, paged.outputs, paged.pages
-        self.context.attention(qkv[paged.rows], *sequences, cache, layer, y)
         return y
 
     def sample(self, logits: Floats, settings: NDArray[np.void]) -> Sampled:

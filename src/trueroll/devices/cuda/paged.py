@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from trueroll.devices.cpu.layers import native
-from trueroll.devices.cuda.cache import LayerKv, PagedKv
+from trueroll.devices.cuda.cache import LayerKv
 from trueroll.devices.cuda.kernels import attention as kernels
-from trueroll.devices.cuda.launch import launch, upload
-from trueroll.devices.cuda.layout import PAGE, SEGMENT_PAGES, Layout, head_span, without_ids
-from trueroll.devices.cuda.ops import floats, launch_rows
-from trueroll.devices.prefix_tree import PrefixTree
+from trueroll.devices.cuda.launch import launch
+from trueroll.devices.cuda.layout import PAGE, SEGMENT_PAGES, Layout, head_span
+from trueroll.devices.cuda.ops import launch_rows
 from trueroll.models import AttentionSpec, ModelConfig
 
 _NO_WINDOW = 2**31 - 1
@@ -81,22 +80,3 @@ def paged_attention(
         arguments = y, *targets, layout.positions, tokens
         launch_rows(kernels.join_segments, tokens * heads, span, *arguments, HEADS=heads, DIM=dim, SPAN=span)
     return y
-
-
-def attention(
-    qkv: Tensor,
-    tree: PrefixTree,
-    config: ModelConfig,
-    spec: AttentionSpec,
-    head_norms: Sequence[Tensor],
-) -> Tensor:
-    """Head norms, RoPE and causal attention over the tree's rows.
-
-    A row of `qkv` holds a token's query, key and value heads.
-    """
-    paged, device = tree.paged(PAGE), qkv.device
-    layout = without_ids(paged.starts, paged.counts, config, device, outputs=paged.outputs, pages=paged.pages)
-    (kv,) = PagedKv(config, 1, paged.page_count, device).layers
-    fed = floats(qkv).index_select(0, upload(paged.rows, device))
-    y = paged_attention(fed, layout, kv, config, spec, [floats(norm) for norm in head_norms])
-    return y.index_select(0, layout.output_rows)

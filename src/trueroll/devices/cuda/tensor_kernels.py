@@ -6,16 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trueroll.devices.cuda import delta, ops, paged
+from trueroll.devices.cuda import delta, ops
 from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.sampler import log_softmax
 from trueroll.devices.cuda.tiles import parts_of, power_of_two
-from trueroll.devices.tensor_kernels import Product, Source, TensorKernels
+from trueroll.devices.cuda.tree_attention import CudaTreeAttention
+from trueroll.devices.prefix_tree import PrefixTree
+from trueroll.devices.tensor_kernels import Product, Source, TensorKernels, TreeAttention
+from trueroll.devices.torch_kernels import TorchKernels
+from trueroll.models import ModelConfig
 
 _WIDTH_STEP = 16384
 
 
-class CudaKernels(TensorKernels):
+class CudaKernels(TorchKernels, TensorKernels):
     backward_dtype, head_tokens = torch.bfloat16, 512
 
     # These take and give tensors as they are.
@@ -24,7 +28,6 @@ class CudaKernels(TensorKernels):
     gate = staticmethod(ops.gate)
     route = staticmethod(route)
     gated_delta = staticmethod(delta.gated_delta)
-    attention = staticmethod(paged.attention)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -49,6 +52,9 @@ class CudaKernels(TensorKernels):
     def experts(self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         matrices = ops.pack([gate_up], gated=True), ops.pack([down])
         return mix_experts(ops.to_operand(x), ids, weights, *matrices)
+
+    def attention(self, config: ModelConfig, tree: PrefixTree) -> TreeAttention:
+        return CudaTreeAttention(config, tree, self.device, self.backward_dtype)
 
     def log_softmax(self, z: Tensor) -> Tensor:
         width = z.shape[1]

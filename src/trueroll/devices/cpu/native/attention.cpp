@@ -109,20 +109,26 @@ std::vector<Attention::Task> Attention::cut(bool outputs_only, int group) const 
   return tasks;
 }
 
-void Attention::run(const AttentionLayer& layer, Rows qkv, bool outputs_only, Rows y) {
-  const int dim = cache_.dim, tokens = batch_.tokens;
+void Attention::check(const AttentionLayer& layer, int qkv_width, int y_width) const {
+  const int dim = cache_.dim;
   require(layer.score_divisor > 0, "the scores' divisor is out of range");
   require(layer.index >= 0 && layer.index < cache_.layers && layer.window >= 0, "the layer is out of range");
   require(layer.heads > 0 && layer.heads <= 1 << 10 && layer.heads % cache_.heads == 0,
           "query heads must be a multiple of KV heads");
   require(cache_.dtype != Dtype::kInt16 || layer.heads / cache_.heads <= kMaxQueries,
           "too many query heads share a KV head");
-  require(qkv.count == tokens && qkv.width == (layer.heads + 2 * cache_.heads) * dim, "qkv has the wrong shape");
-  require(y.count == (outputs_only ? int(batch_.output_rows.size()) : tokens) && y.width == layer.heads * dim,
-          "the output has the wrong shape");
+  require(qkv_width == (layer.heads + 2 * cache_.heads) * dim, "qkv has the wrong shape");
+  require(y_width == layer.heads * dim, "the output has the wrong shape");
   for (auto* norm : {&layer.query_norm, &layer.key_norm}) {
     require(norm->empty() || int(norm->size()) == dim, "a head norm has the wrong size");
   }
+}
+
+void Attention::run(const AttentionLayer& layer, Rows qkv, bool outputs_only, Rows y) {
+  const int dim = cache_.dim, tokens = batch_.tokens;
+  check(layer, qkv.width, y.width);
+  require(qkv.count == tokens, "qkv has the wrong shape");
+  require(y.count == (outputs_only ? int(batch_.output_rows.size()) : tokens), "the output has the wrong shape");
   // Two tokens share each word of a page's values, so one thread stores a page's tokens, in order.
   std::vector<int> edges;
   for (int row = 0; row < tokens; ++row) {

@@ -73,6 +73,10 @@ class Attention {
   // every token's KV, and then writes a row of `y` per token, or per output.
   void run(const AttentionLayer&, Rows qkv, bool outputs_only, Rows y);
 
+  // Refuses a layer that does not fit the cache, or these widths of qkv and y.
+  void check(const AttentionLayer&, int qkv_width, int y_width) const;
+  // A row of `dim` floats for each token, which begins with its turn.
+  const float* turns(const Rope&);
   const Cache& cache() const { return cache_; }
 
  private:
@@ -90,7 +94,6 @@ class Attention {
   };
 
   std::vector<Task> cut(bool outputs_only, int group) const;
-  const float* turns(const Rope&);
   void store(const AttentionLayer&, const float* turn, float* qkv, int row) const;
   void attend_in_chains(const AttentionLayer&, const Task&, int head, Rows qkv, Rows y) const;
   void attend_exactly(const AttentionLayer&, const Task&, int head, Rows qkv, Rows y) const;

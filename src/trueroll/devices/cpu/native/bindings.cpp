@@ -8,8 +8,10 @@
 
 #include <cstring>
 
+#include "gradients.h"
 #include "program.h"
 #include "sampler.h"
+#include "tree_attention.h"
 
 namespace nb = nanobind;
 using namespace trueroll;
@@ -23,6 +25,8 @@ using Out = Array<float, 2>;
 using Vector = Array<const float, 1>;
 using Ints = Array<const int32_t, 1>;
 using Table = Array<const int32_t, 2>;
+using Columns = Array<const int64_t, 2>;
+using View = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using NoGil = nb::gil_scoped_release;
 
 // An array that is written must be the caller's own, never a converted copy.
@@ -36,6 +40,18 @@ int length(size_t size) {
 template <class Array2>
 Rows rows_of(const Array2& array) {
   return {const_cast<float*>(array.data()), length(array.shape(0)), length(array.shape(1))};
+}
+
+// An axis of length 1 may have any stride.
+Strided strided(const View& array) {
+  require(array.stride(0) >= 0 && array.stride(1) >= 0, "a matrix runs backwards");
+  auto stride = [&](int axis) { return array.shape(axis) > 1 ? size_t(array.stride(axis)) : 1; };
+  return {array.data(), length(array.shape(0)), length(array.shape(1)), stride(0), stride(1)};
+}
+
+Scored scored(const In& logits, const Vector& temperatures, const Columns& columns) {
+  require(temperatures.size() == logits.shape(0) && columns.shape(0) == logits.shape(0), "the arrays' shapes differ");
+  return {rows_of(logits), temperatures.data(), columns.data(), length(columns.shape(1))};
 }
 
 template <class AnyArray>
@@ -180,10 +196,10 @@ NB_MODULE(_native, m) {
   nb::class_<Expert>(m, "Expert").def(nb::init<std::shared_ptr<Matrix>, std::shared_ptr<Matrix>>());
 
   nb::class_<Context>(m, "Context")
-      .def("__init__", [](Context* self, const std::string& name, int threads) {
+      .def("__init__", [](Context* self, const std::string& name, int threads, uintptr_t team) {
         require(threads >= 1 && threads <= 1024, "the thread count is out of range");
         for (const Isa& isa : available_isas()) {
-          if (name == isa.name) return void(new (self) Context(isa, threads));
+          if (name == isa.name) return void(new (self) Context(isa, threads, reinterpret_cast<Team>(team)));
         }
         require(false, "this CPU lacks that instruction set");
       })
@@ -235,22 +251,55 @@ NB_MODULE(_native, m) {
           if (dtype == Dtype::kInt16) self.exact_sums.round_weights(rows.row(row), rows.width, nullptr, 0);
         });
       }, nb::arg(), kOut)
-      .def("attention", [](Context& self, Out qkv, Ints starts, Ints counts, Ints outputs, Table pages, Cache& cache,
-                           const AttentionLayer& layer, Out y) {
-        NoGil released;
-        const Batch batch = batch_of(starts, counts, outputs);
-        Attention(self, cache, batch, tables_of(pages)).run(layer, rows_of(qkv), true, rows_of(y));
-      }, kOut, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
       .def("sample", &draw)
       .def("log_softmax", [](Context& self, In logits, Out y) {
         NoGil released;
         log_softmax(self, rows_of(logits), rows_of(y));
       }, nb::arg(), kOut)
+      .def("logprobs", [](Context& self, In logits, Vector temperatures, Columns columns, Out y, Array<float, 1> entropy) {
+        require(entropy.size() == logits.shape(0), "the arrays' shapes differ");
+        NoGil released;
+        logprobs(self, scored(logits, temperatures, columns), rows_of(y), entropy.data());
+      }, nb::arg(), nb::arg(), nb::arg(), kOut, kOut)
+      .def("logit_gradient", [](Context& self, In logits, Vector temperatures, Columns columns, In d_y,
+                                std::optional<Vector> d_entropy, Out d_logits) {
+        require(!d_entropy || d_entropy->size() == logits.shape(0), "the arrays' shapes differ");
+        NoGil released;
+        logit_gradient(self, scored(logits, temperatures, columns), rows_of(d_y), d_entropy ? d_entropy->data() : nullptr,
+                       rows_of(d_logits));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOut)
+      .def("product", [](Context& self, View a, View b, bool add, Out c) {
+        NoGil released;
+        product(self, strided(a), strided(b), add, rows_of(c));
+      }, nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("swiglu_gradient", [](Context& self, Activation activation, In x, In d_y, Out d_x) {
+        NoGil released;
+        swiglu_gradient(self, activation, rows_of(x), rows_of(d_y), rows_of(d_x));
+      }, nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("rms_norm_gradients", [](Context& self, In x, Vector weight, float eps, In d_y, Out d_x, Array<float, 1> d_weight) {
+        require(weight.size() == x.shape(1) && d_weight.size() == x.shape(1), "the norm has the wrong size");
+        NoGil released;
+        rms_norm_gradients(self, rows_of(x), weight.data(), eps, rows_of(d_y), rows_of(d_x), d_weight.data());
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut, kOut)
       .def("top_ids", [](Context& self, In values, Array<int32_t, 2> ids) {
         require(ids.shape(0) == values.shape(0), "the arrays' shapes differ");
         NoGil released;
         top_ids(self, rows_of(values), length(ids.shape(1)), ids.data());
       }, nb::arg(), kOut);
+
+  nb::class_<TreeAttention>(m, "TreeAttention")
+      .def("__init__", [](TreeAttention* self, std::shared_ptr<Context> context, std::shared_ptr<Cache> cache, Ints starts,
+                          Ints counts, Ints outputs, Table pages, Ints paths) {
+        new (self) TreeAttention(context, cache, batch_of(starts, counts, outputs), tables_of(pages), copy_of(paths));
+      })
+      .def("forward", [](TreeAttention& self, const AttentionLayer& layer, In qkv, Out y) {
+        NoGil released;
+        self.forward(layer, rows_of(qkv), rows_of(y));
+      }, nb::arg(), nb::arg(), kOut)
+      .def("backward", [](TreeAttention& self, const AttentionLayer& layer, In qkv, In d_y, Out d_qkv) {
+        NoGil released;
+        self.backward(layer, rows_of(qkv), rows_of(d_y), rows_of(d_qkv));
+      }, nb::arg(), nb::arg(), nb::arg(), kOut);
 
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Context>, Dtype>())

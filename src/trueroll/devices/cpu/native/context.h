@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "exact_sums.h"
+#include "gradient_loops.h"
 #include "pool.h"
 
 namespace trueroll {
@@ -17,13 +18,15 @@ struct Isa {
   const char* name;
   const Primitives* primitives;
   const ExactSums* exact_sums;
+  const GradientLoops* gradients;
 };
 
 // The instruction sets that this CPU has, best first.
 std::vector<Isa> available_isas();
 
 struct Context {
-  Context(const Isa& chosen, int threads) : isa(*chosen.primitives), exact_sums(*chosen.exact_sums), pool(threads) {}
+  Context(const Isa& chosen, int threads, Team team)
+      : isa(*chosen.primitives), exact_sums(*chosen.exact_sums), gradients(*chosen.gradients), pool(threads, team) {}
 
   // Calls work(item) for every item. Arithmetic 1 flushes denormals, as vdpbf16ps always does; arithmetic 2 keeps them.
   template <class Work>
@@ -46,6 +49,7 @@ struct Context {
 
   const Primitives& isa;
   const ExactSums& exact_sums;
+  const GradientLoops& gradients;
   Pool pool;
 };
 

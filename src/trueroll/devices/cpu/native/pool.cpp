@@ -48,7 +48,9 @@ bool relax(unsigned turn) {
 
 }  // namespace
 
-Pool::Pool(int threads) : threads_(threads), owner_(getpid()), shares_(new Share[threads]), crew_(new Crew) {
+Pool::Pool(int threads, Team team)
+    : threads_(threads), team_(team), owner_(getpid()), shares_(new Share[threads]), crew_(new Crew) {
+  if (team) return;
   try {
     for (int thread = 1; thread < threads; ++thread) crew_->workers.emplace_back(&Pool::serve, this, thread);
   } catch (...) {
@@ -85,6 +87,24 @@ void Pool::run(Denormals denormals, int items, void (*call)(const void*, int), c
     shares_[thread].next.store(share(items, thread), std::memory_order_relaxed);
     shares_[thread].end = share(items, thread + 1);
   }
+  if (team_ && getpid() == owner_) run_on_team();
+  else run_on_workers();
+  if (out_of_memory_.exchange(false)) throw std::bad_alloc();
+}
+
+void Pool::run_on_team() {
+  struct Job {
+    Pool& pool;
+    std::atomic<int> arrived{0};
+  } job{*this};
+  auto work = [](void* given) {
+    Job& job = *static_cast<Job*>(given);
+    job.pool.drain(job.arrived++);
+  };
+  team_(work, &job, unsigned(threads_), 0);
+}
+
+void Pool::run_on_workers() {
   ++job_;
   if (sleepers_ > 0 && getpid() == owner_) {
     std::lock_guard lock(crew_->mutex);
@@ -93,7 +113,6 @@ void Pool::run(Denormals denormals, int items, void (*call)(const void*, int), c
   drain(0);
   ++job_;
   for (unsigned turn = 1; inside_ > 0; ++turn) relax(turn);
-  if (out_of_memory_.exchange(false)) throw std::bad_alloc();
 }
 
 void Pool::drain(int thread) {

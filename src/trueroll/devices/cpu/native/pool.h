@@ -13,9 +13,14 @@ namespace trueroll {
 
 enum class Denormals { kFlushed, kKept };
 
+// OpenMP's GOMP_parallel: it calls work(argument) on each of `threads` threads, and waits for them.
+using Team = void (*)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+
 class Pool {
  public:
-  explicit Pool(int threads);
+  // With a team, the pool starts no workers and runs on the team's. torch's threads spin between its operations, and
+  // would otherwise hold the cores that the pool's own need.
+  Pool(int threads, Team team);
   ~Pool();
   int threads() const { return threads_; }
 
@@ -42,11 +47,14 @@ class Pool {
   };
 
   void run(Denormals, int items, void (*call)(const void*, int), const void* context);
+  void run_on_team();
+  void run_on_workers();
   void drain(int thread);
   void serve(int thread);
   void stop();
 
   const int threads_;
+  const Team team_;
   const pid_t owner_;
   std::unique_ptr<Share[]> shares_;
   std::unique_ptr<Crew> crew_;

@@ -30,27 +30,9 @@ INLINE float sum_lanes(const Vec (&parts)[kParts]) {
   return lanes[0];
 }
 
-// For x <= 0. A NaN stays one.
-INLINE Vec exp_negative(Vec x) {
-  const Vec shifter = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the low bits.
-  Vec shifted = fused(x, splat(0x1.715476p0f), shifter);
-  Vec n = shifted - shifter;
-  Vec r = fused(n, splat(-0x1.7f7d1cp-20f), fused(n, splat(-0x1.62e4p-1f), x));
-  Vec p = fused(splat(1.f / 720), r, splat(1.f / 120));
-  p = fused(fused(fused(p, r, splat(1.f / 24)), r, splat(1.f / 6)), r, splat(0.5f));
-  p = fused(fused(p, r, splat(1)), r, splat(1));
-  return x < -40.f ? Vec{} : p * Vec((Bits(shifted) << 23) + 0x3f800000u);
-}
-
-INLINE Vec times_sigmoid(Vec x, Vec t) {
-  Vec e = exp_negative(-magnitude(t));
-  return (t < 0.f ? x * e : x) / (1.f + e);
-}
-
-// GELU by tanh is gate * sigmoid(a cubic of the gate).
 INLINE Vec gated(Activation activation, Vec gate, Vec up) {
   if (activation == Activation::kSilu) return times_sigmoid(gate, gate) * up;
-  return times_sigmoid(gate, gate * fused(gate * gate, splat(0.07135481627f), splat(1.595769122f))) * up;
+  return times_sigmoid(gate, gate * fused(gate * gate, splat(kGeluCubic), splat(kGeluLinear))) * up;
 }
 
 // For the input of a function that saturates, and so would turn an overflow into a sound-looking value.

@@ -213,6 +213,22 @@ void check_width(Rows logits) {
   require(logits.width > 0 && logits.width < kMaxVocabulary, "the vocabulary's size is out of range");
 }
 
+// visit(row's index, its logits over its temperature, their peak, the logarithm of their mass, its columns)
+template <class Visit>
+void each_scored_row(Context& context, const Scored& scored, Rows y, const Visit& visit) {
+  const Rows& logits = scored.logits;
+  check_width(logits);
+  require(y.count == logits.count && y.width == scored.count, "the logprobs have the wrong shape");
+  for (size_t i = 0; i < size_t(y.count) * y.width; ++i) {
+    require(scored.columns[i] >= 0 && scored.columns[i] < logits.width, "there is no such column");
+  }
+  context.each_row(Dtype::kFloat32, logits.count, logits.width, [&](int index) {
+    Distribution& row = this_thread;
+    const bool usable = row.open(context.isa, logits.row(index), logits.width, scored.temperatures[index], 0);
+    visit(index, row.z, row.peak, usable ? log_mass(row.total_mass()) : NAN, scored.columns + size_t(index) * y.width);
+  });
+}
+
 }  // namespace
 
 std::vector<Drawn> sample(Context& context, Rows logits, const std::vector<Draw>& draws) {
@@ -240,6 +256,25 @@ void log_softmax(Context& context, Rows logits, Rows y) {
     const float *z = row.z, peak = row.peak;
     float* out = y.row(index);
     for (int i = 0; i < logits.width; ++i) out[i] = logprob_of(z[i], peak, log_total) + 0.f;
+  });
+}
+
+void logprobs(Context& context, const Scored& scored, Rows y, float* entropy) {
+  each_scored_row(context, scored, y, [&](int row, const float* z, float peak, double log_total, const int64_t* columns) {
+    for (int i = 0; i < y.width; ++i) y.row(row)[i] = logprob_of(z[columns[i]], peak, log_total) + 0.f;
+    entropy[row] = context.gradients.entropy(z, scored.logits.width, peak, float(log_total));
+  });
+}
+
+void logit_gradient(Context& context, const Scored& scored, Rows d_y, const float* d_entropy, Rows d_logits) {
+  const int width = scored.logits.width;
+  require(d_logits.count == scored.logits.count && d_logits.width == width, "the output has the wrong shape");
+  each_scored_row(context, scored, d_y, [&](int row, const float* z, float peak, double log_total, const int64_t* columns) {
+    const float temperature = scored.temperatures[row], slope = d_entropy ? -d_entropy[row] / temperature : 0;
+    float constant = slope == 0 ? 0 : slope * context.gradients.entropy(z, width, peak, float(log_total));
+    for (int i = 0; i < d_y.width; ++i) constant -= d_y.row(row)[i] / temperature;
+    context.gradients.weigh_probabilities(z, width, peak, float(log_total), constant, slope, d_logits.row(row));
+    for (int i = 0; i < d_y.width; ++i) d_logits.row(row)[columns[i]] += d_y.row(row)[i] / temperature;
   });
 }
 

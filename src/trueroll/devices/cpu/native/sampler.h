@@ -39,6 +39,18 @@ struct Drawn {
 std::vector<Drawn> sample(Context&, Rows logits, const std::vector<Draw>&);
 // A row that `sample` could not draw from becomes NaN.
 void log_softmax(Context&, Rows logits, Rows y);
+// The rows of `logits` at their temperatures, and `count` columns of each. A row that `sample` could not draw from
+// gives NaN.
+struct Scored {
+  Rows logits;
+  const float* temperatures;
+  const int64_t* columns;
+  int count;
+};
+// Those columns' logprobs, with the bits of `log_softmax`, and each row's entropy.
+void logprobs(Context&, const Scored&, Rows y, float* entropy);
+// The logits' gradient, from those of the two results. `d_entropy` may be null.
+void logit_gradient(Context&, const Scored&, Rows d_y, const float* d_entropy, Rows d_logits);
 void top_ids(Context&, Rows values, int k, int32_t* ids);
 
 }  // namespace trueroll

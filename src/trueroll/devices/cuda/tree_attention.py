@@ -1,19 +1,22 @@
 """Attention over a prefix tree: the engine's kernel forward, and torch's backward."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
-from torch.nn.functional import pad, rms_norm, scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from trueroll.devices.buckets import by_length, padded
+from trueroll.devices.cuda.cache import PagedKv
+from trueroll.devices.cuda.launch import upload
+from trueroll.devices.cuda.layout import PAGE, without_ids
+from trueroll.devices.cuda.ops import floats
+from trueroll.devices.cuda.paged import paged_attention
 from trueroll.devices.prefix_tree import PrefixTree, Rows
-from trueroll.devices.tensor_kernels import TensorKernels
 from trueroll.models import AttentionSpec, ModelConfig
-from trueroll.train.buckets import by_length, padded
 
 # Queries that need a mask attend in blocks of this many, so that no mask grows with the length squared.
 _QUERY_BLOCK = 512
@@ -38,46 +41,48 @@ class _Bucket(NamedTuple):
     offsets: Tensor | None  # Each first query's place among its keys. None if plain causal attention serves.
 
 
-class TreeAttention:
-    """What the attention layers share in one pass."""
+class CudaTreeAttention:
+    """`TreeAttention` describes these methods. The backward pass attends in `dtype`."""
 
-    def __init__(self, kernels: TensorKernels, config: ModelConfig, tree: PrefixTree) -> None:
-        self.kernels, self.config, self.tree = kernels, config, tree
+    def __init__(
+        self, config: ModelConfig, tree: PrefixTree, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._config, self._tree, self._dtype = config, tree, dtype
+        paged = tree.paged(PAGE)
+        self._layout = without_ids(
+            paged.starts, paged.counts, config, device, outputs=paged.outputs, pages=paged.pages
+        )
+        (self._kv,) = PagedKv(config, 1, paged.page_count, device).layers
+        self._fed_rows, self._positions = upload(paged.rows, device), upload(tree.positions, device)
         self._buckets: dict[int, list[_Bucket]] = {}  # By window.
 
-    def __call__(self, qkv: Tensor, spec: AttentionSpec, head_norms: list[Tensor]) -> Tensor:
-        return _Attend.apply(self, spec, qkv, *head_norms)
+    def forward(self, qkv: Tensor, spec: AttentionSpec, head_norms: Sequence[Tensor]) -> Tensor:
+        fed, norms = floats(qkv).index_select(0, self._fed_rows), [*map(floats, head_norms)]
+        y = paged_attention(fed, self._layout, self._kv, self._config, spec, norms)
+        return y.index_select(0, self._layout.output_rows)
 
-    def gradients(
-        self, qkv: Tensor, spec: AttentionSpec, head_norms: list[Tensor], d_y: Tensor
-    ) -> tuple[Tensor, ...]:
-        """Those of `qkv` and of the head norms. Attention's weights were not kept, and are computed again."""
-        leaves = [tensor.detach().float().requires_grad_() for tensor in (qkv, *head_norms)]
+    def gradient(self, qkv: Tensor, spec: AttentionSpec, d_y: Tensor) -> Tensor:
+        qkv = qkv.detach().requires_grad_()
         with torch.enable_grad():
-            heads = self._heads(leaves[0], spec, leaves[1:])
-        d_heads, d_y = [torch.zeros_like(part) for part in heads], d_y.view_as(heads[0])
+            heads = self._heads(qkv, spec)
+        d_heads, d_y = [torch.zeros_like(part) for part in heads], d_y.reshape(heads[0].shape)
         if spec.window not in self._buckets:
-            self._buckets[spec.window] = [*_buckets(self.tree, spec.window, qkv.device)]
+            self._buckets[spec.window] = [*_buckets(self._tree, spec.window, qkv.device)]
         for bucket in self._buckets[spec.window]:
             rows = bucket.queries, bucket.keys, bucket.keys
             q, k, v = (part.detach()[own].requires_grad_() for part, own in zip(heads, rows, strict=True))
-            with torch.enable_grad():
+            with torch.enable_grad(), torch.autocast(qkv.device.type, enabled=False):
                 y = self._attend(q, k, v, spec, bucket.offsets)
-            found = torch.autograd.grad(y, (q, k, v), d_y[bucket.queries] * bucket.own[..., None, None])
+                found = torch.autograd.grad(y, (q, k, v), d_y[bucket.queries] * bucket.own[..., None, None])
             for total, own, gradient in zip(d_heads, rows, found, strict=True):
                 total.index_add_(0, own.flatten(), gradient.flatten(0, 1))
-        return torch.autograd.grad(heads, leaves, d_heads)  # type: ignore[no-any-return]
+        return torch.autograd.grad(heads, qkv, d_heads)[0]
 
-    def _heads(self, qkv: Tensor, spec: AttentionSpec, norms: list[Tensor]) -> tuple[Tensor, ...]:
-        """The queries, keys and values after norms and RoPE, each as [rows, heads, dim]."""
-        config, kv_heads = self.config, self.config.num_key_value_heads
-        q, k, v = qkv.unflatten(1, (-1, config.head_dim)).split(
-            [config.num_attention_heads, kv_heads, kv_heads], 1
-        )
-        if norms:
-            q, k = (rms_norm(x, w.shape, w, config.rms_norm_eps) for x, w in zip((q, k), norms, strict=True))
-        positions = torch.from_numpy(self.tree.positions).to(qkv.device)
-        angles = positions[:, None, None] * qkv.new_tensor(spec.rope_frequencies)
+    def _heads(self, qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, ...]:
+        """The queries, keys and values after RoPE, each as [rows, heads, dim]."""
+        heads, kv_heads = self._config.num_attention_heads, self._config.num_key_value_heads
+        q, k, v = qkv.unflatten(1, (-1, self._config.head_dim)).split([heads, kv_heads, kv_heads], 1)
+        angles = self._positions[:, None, None] * qkv.new_tensor(spec.rope_frequencies)
         cos, sin = angles.cos() * spec.rope_factor, angles.sin() * spec.rope_factor
         pairs = len(spec.rope_frequencies)
 
@@ -89,13 +94,12 @@ class TreeAttention:
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, offsets: Tensor | None) -> Tensor:
         """All are [blocks, tokens, heads, dim]."""
-        dim, dtype = self.config.head_dim, self.kernels.backward_dtype
-        q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
-        if dtype != torch.float32:
-            # A GPU's fused kernel for masks takes neither shared KV heads nor every width. torch would fall
-            # back on one that holds all the scores.
-            k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-            q, k, v = (pad(x, (0, -dim % 8)) for x in (q, k, v))
+        dim = self._config.head_dim
+        q, k, v = (x.transpose(1, 2).to(self._dtype) for x in (q, k, v))
+        # The fused kernel for masks takes neither shared KV heads nor every width. torch would fall back on
+        # one that holds all the scores.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        q, k, v = (pad(x, (0, -dim % 8)) for x in (q, k, v))
         seen = None
         if offsets is not None:
             places = partial(torch.arange, device=q.device)
@@ -103,33 +107,8 @@ class TreeAttention:
             query_places = (offsets[:, None] + places(q.shape[2])).clamp(max=k.shape[2] - 1)
             distance = query_places[:, None, :, None] - places(k.shape[2])
             seen = (distance >= 0) & (distance < (spec.window or k.shape[2]))
-        y = scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            seen,
-            is_causal=seen is None,
-            scale=1 / spec.score_divisor,
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
+        y = scaled_dot_product_attention(q, k, v, seen, is_causal=seen is None, scale=1 / spec.score_divisor)
         return y[..., :dim].transpose(1, 2).float()
-
-
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, attention: TreeAttention, spec: AttentionSpec, qkv: Tensor, *norms: Tensor
-    ) -> Tensor:
-        ctx.save_for_backward(qkv, *norms)
-        ctx.attention, ctx.spec = attention, spec
-        return attention.kernels.attention(qkv, attention.tree, attention.config, spec, norms)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
-        qkv, *norms = ctx.saved_tensors
-        with torch.autocast(qkv.device.type, enabled=False):
-            return None, None, *ctx.attention.gradients(qkv, ctx.spec, norms, d_y.contiguous())
 
 
 def _buckets(tree: PrefixTree, window: int, device: torch.device) -> Iterator[_Bucket]:
