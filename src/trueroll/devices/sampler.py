@@ -55,9 +55,7 @@ class Sampler:
         return np.asarray(array)
 
     def restrict(self, logits: Array, bitmasks: Bitmasks) -> None:
-        for draw, bits in zip(bitmasks.draws, bitmasks.bits, strict=True):
-            forbidden = np.unpackbits(~bits, count=logits.shape[1], bitorder="little").view(np.bool_)
-            np.putmask(logits[draw], forbidden, np.float32(-np.inf))
+        self.kernels.restrict(logits, bitmasks)
 
     def sample(self, logits: Array, settings: NDArray[np.void]) -> Sampled:
         """Temperature, and steps 4 and 5."""

@@ -15,7 +15,7 @@ from trueroll.core.params import is_integer, refusal
 from trueroll.devices.base import Floats, Ints
 from trueroll.devices.cpu import layers
 from trueroll.devices.cpu.layers import Matrix, native, native_dtype
-from trueroll.devices.draws import DRAW, Sampled
+from trueroll.devices.draws import DRAW, Bitmasks, Sampled
 from trueroll.devices.prefix_tree import PrefixTree, begin_level
 from trueroll.host.resources import usable_cores
 from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig
@@ -198,6 +198,10 @@ class Kernels:
             self.context.gated_delta(native_dtype(arithmetic), x[rows], *sequences, states, layer, outputs)
             y[rows] = outputs
         return y
+
+    def restrict(self, logits: Floats, bitmasks: Bitmasks) -> None:
+        """The logits of the ids that a row's bitmask forbids become -inf."""
+        self.context.restrict(logits, bitmasks.draws, bitmasks.bits)
 
     def sample(self, logits: Floats, settings: NDArray[np.void]) -> Sampled:
         """One draw per entry of `settings`, an array of DRAW. A top_p of 1 is off; `forced` = -1 draws."""

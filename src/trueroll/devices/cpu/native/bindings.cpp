@@ -251,6 +251,15 @@ NB_MODULE(_native, m) {
           if (dtype == Dtype::kInt16) self.exact_sums.round_weights(rows.row(row), rows.width, nullptr, 0);
         });
       }, nb::arg(), kOut)
+      .def("restrict", [](Context& self, Out logits, Array<const int64_t, 1> rows, Array<const uint8_t, 2> bits) {
+        const Rows z = rows_of(logits);
+        require(bits.shape(0) == rows.size() && bits.shape(1) * 8 >= logits.shape(1), "the bitmasks have the wrong shape");
+        for (size_t i = 0; i < rows.size(); ++i) require(rows(i) >= 0 && rows(i) < z.count, "there is no such row");
+        NoGil released;
+        self.each_row(Dtype::kFloat32, length(rows.size()), z.width, [&](int i) {
+          self.isa.restrict_to(&bits(i, 0), z.width, z.row(int(rows(i))));
+        });
+      }, kOut, nb::arg(), nb::arg())
       .def("sample", &draw)
       .def("log_softmax", [](Context& self, In logits, Out y) {
         NoGil released;

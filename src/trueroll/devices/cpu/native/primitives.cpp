@@ -346,6 +346,19 @@ void recur(const Recurrence& given) {
 
 // ---- Sampling ----
 
+void restrict_to(const uint8_t* bits, int n, float* z) {
+  Bits lane_bits;
+  UNROLL for (int lane = 0; lane < kWidth; ++lane) lane_bits[lane] = 1u << lane;
+  int i = 0;
+  for (; i + 32 <= n; i += 32) {
+    const uint32_t word = read<uint32_t>(bits + i / 8);
+    UNROLL for (int lane = 0; lane < 32; lane += kWidth) {
+      write(z + i + lane, (lane_bits & word >> lane) != 0 ? read<Vec>(z + i + lane) : splat(-kInfinity));
+    }
+  }
+  for (; i < n; ++i) z[i] = bits[i / 8] >> i % 8 & 1 ? z[i] : -kInfinity;
+}
+
 bool peaks(const float* z, int n, float* peaks, int buckets) {
   for (int b = 0; b < buckets; ++b) peaks[b] = -kInfinity;
   unsigned usable = (1u << kWidth) - 1;
@@ -389,7 +402,7 @@ extern const Primitives TABLE;
 const Primitives TABLE = {
     kTileRows, kPairs ? 2 : 4, tile<>, finish, finish_gated, swiglu, gate, add_scaled, add_products, decays, recur,
     to_operand, round_bf16, to_column, to_row, widen, finite, checksum, rms_norm, rotate, divide, softmax,
-    peaks, at_least, exp_below, mass,
+    restrict_to, peaks, at_least, exp_below, mass,
 };
 
 }  // namespace trueroll

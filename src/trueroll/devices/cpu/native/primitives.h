@@ -83,6 +83,8 @@ struct Primitives {
   // operand row. Returns their sum before rounding. Overwrites the scores outside [first, end).
   float (*softmax)(Dtype, float* scores, int first, int end, int blocks, float scale, char* operand, size_t stride);
 
+  // z[i] becomes -inf unless bit i % 8, lowest first, of bits[i / 8] is set.
+  void (*restrict_to)(const uint8_t* bits, int n, float* z);
   // peaks[b] = max of z[i] over i % buckets == b, for a multiple of 16 buckets. False at a NaN or +inf.
   bool (*peaks)(const float* z, int n, float* peaks, int buckets);
   int (*at_least)(const float* z, int n, float floor, int32_t* ids);
