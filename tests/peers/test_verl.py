@@ -28,7 +28,10 @@ def found(folders, tmp_path_factory):
 
 
 def findings(tmp_path_factory, script, *arguments):
-    output = run_verl(tmp_path_factory.mktemp("verl"), JOB / script, *arguments)
+    return findings_in(run_verl(tmp_path_factory.mktemp("verl"), JOB / script, *arguments))
+
+
+def findings_in(output):
     return json.loads(output.partition("FINDINGS")[2].splitlines()[0])
 
 
@@ -82,3 +85,11 @@ def test_an_exact_actor_refuses_by_name_what_it_cannot_make_exact(found):
 def test_a_stock_actor_is_verls_own_and_takes_those_settings(found):
     assert found["stock_engines"] == ["FSDPEngineWithLMHead"] * 2
     assert set(found["refused_by_stock_actor"]) == {"No error."}
+
+
+def test_sharded_or_replicated_two_ranks_have_the_bits_and_the_gradient_of_one_pass(tmp_path):
+    folder = write_family(tmp_path / "model", "yarn", tokenizer=True, architectures=["Qwen3ForCausalLM"])
+    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    for found in findings_in(run_verl(tmp_path, *torchrun, JOB / "engine_ranks.py", folder)):
+        assert found["is_exact"]
+        assert found["gradient_gap"] < 1e-5  # Sums of float32 in another order.

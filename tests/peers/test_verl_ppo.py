@@ -176,7 +176,7 @@ def test_two_ranks_have_the_loss_and_the_gradient_of_the_stock_actor_on_one(two_
     # The first step has the same samples, and no KL to the reference.
     assert sorted(two_ranks.bits("rollout_log_probs", 1)) == sorted(stock.bits("rollout_log_probs", 1))
     for name in ("actor/entropy", "actor/loss", "actor/grad_norm"):
-        # int16 moves this model's logprobs by up to about 0.01 from float32's.
+        # int16 moves single logprobs of this model by up to 0.04 from those of float32.
         assert two_ranks.metric(name)[0] == pytest.approx(stock.metric(name)[0], rel=0.01)
 
 
@@ -188,3 +188,8 @@ def test_a_prompts_samples_on_a_rank_share_a_micro_batch(two_ranks, experts):
             for prompt in set(map(tuple, batch["prompts"]))
         ]
         assert len(places) == len(set(places))
+
+
+def test_a_filter_that_the_actor_cannot_replay_stops_the_job_at_its_start(tmp_path):
+    with pytest.raises(AssertionError, match=r"rollout\.top_p is 0\.9; set it to 1"):
+        main_ppo(tmp_path, ["rollout.top_p=0.9"])
