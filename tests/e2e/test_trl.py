@@ -143,14 +143,15 @@ def test_unfiltered_sampling_with_accumulation_reuse_and_evaluation(build):
 
 
 def test_rloos_ratio_is_1_though_trl_trims_columns_between_its_two_sums(build):
-    """With an epsilon of 0, any other ratio counts as clipped for one sign of the advantage."""
-    config = {"epsilon": 0.0, "gradient_accumulation_steps": 4, "num_generations": 4, "max_steps": 2}
-    config |= {"max_completion_length": 40, "generation_kwargs": {"logit_bias": {2: 6}}}
-    config |= {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 8}
+    """The weights stay as they are. With an epsilon of 0, half of all other ratios would count as clipped."""
+    config = {"learning_rate": 0.0, "epsilon": 0.0, "steps_per_generation": 8, "num_generations": 32}
+    config |= {"max_steps": 8, "max_completion_length": 40, "pad_to_multiple_of": None}
+    config |= {"per_device_train_batch_size": 8, "generation_kwargs": {"logit_bias": {2: 6}, "min_tokens": 4}}
+    config |= {"eval_strategy": "steps", "eval_steps": 8, "num_generations_eval": 2}
     trainer, seen = build(config, kind=RLOOTrainer, eval_dataset=DATA)
-    train_exactly(trainer, checks=2)
+    trainer.train()
     assert len({len(ids) for ids in seen[0]}) > 4
-    assert logged(trainer, "clip_ratio/region_mean") == [0, 0]
+    assert logged(trainer, "clip_ratio/region_mean") == [0] * 8
     assert logged(trainer, "eval_trueroll/exact_fraction") == [1]
 
 
