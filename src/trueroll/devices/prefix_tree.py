@@ -65,7 +65,7 @@ class PrefixTree:
         last_ids = last_path = np.zeros(0, np.int64)
         for number in order:
             ids = sequences[number]
-            start = _shared_length(ids, last_ids)
+            start = shared_length(ids, last_ids)
             paths[number] = np.concatenate([last_path[:start], row_count + np.arange(len(ids) - start)])
             if start < len(ids):
                 self.branches.append(Branch(start, paths[number]))
@@ -130,7 +130,7 @@ def begin_level(
     return rows, starts, counts, slots
 
 
-def _shared_length(ids: NDArray[Any], others: NDArray[Any]) -> int:
+def shared_length(ids: NDArray[Any], others: NDArray[Any]) -> int:
     length = min(len(ids), len(others))
     differences = np.flatnonzero(ids[:length] != others[:length])
     return int(differences[0]) if len(differences) else length

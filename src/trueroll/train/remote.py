@@ -5,7 +5,7 @@ TRL's own client needs vLLM, and merges LoRA with torch's rounding, so the bits 
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -112,7 +112,7 @@ def _buckets(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[bytes]:
 
 
 class RemoteEngine:
-    """`model` gives the tokenizer. `timeout` is for all but sampling, which has none."""
+    """`model` gives the tokenizer. `timeout` is for connecting; sampling has none."""
 
     def __init__(self, url: str, model: str, *, needs_text: bool, timeout: float) -> None:
         self._server, self._needs_text = Server(url, timeout=timeout), needs_text
@@ -131,10 +131,6 @@ class RemoteEngine:
         self.dtype = self._server.dtype
         self.eos_token_ids: tuple[int, ...] = tuple(backend["eos_token_ids"])
         self.tokenizer = Tokenizer.load(model)
-
-    def update_weights(self, tensors: Mapping[str, Tensor], version: str) -> str:
-        """Returns the server's label for these weights: "0+1" if other weights have been "0"."""
-        return self._server.update_weights(tensors.items(), version)
 
     def generate(self, requests: Sequence[Request], label: str) -> list[Sample]:
         """Every token must come from the weights with this label."""

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from accelerate.utils import gather_object
 
+from trueroll.devices.prefix_tree import shared_length
+
 _COST_WITH_BACKWARD = 3  # In forward passes.
 
 
@@ -34,7 +36,7 @@ class PrefixCounter:
         self._lengths = np.array([len(row) for row in rows])
         followers = [*(arrays[index] for index in order[1:]), np.empty(0, np.int32)]
         self._shared_with_next = np.array(
-            [_common_length(arrays[index], after) for index, after in zip(order, followers, strict=True)]
+            [shared_length(arrays[index], after) for index, after in zip(order, followers, strict=True)]
         )
 
     def tokens(self, start: int, stop: int) -> int:
@@ -75,9 +77,3 @@ def _runs_that_fit(rows: Sequence[Sequence[int]], size: int, count: int) -> dict
                 break
             runs[range(start, stop)] = tokens
     return runs
-
-
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
