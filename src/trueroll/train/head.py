@@ -103,6 +103,10 @@ class _Chunk:
             ranks = torch.searchsorted(ordered, asked).clamp(max=width - 1)
             self.places, self.found = order.gather(1, ranks), ordered.gather(1, ranks) == asked
 
+    def rows_of(self, weight: Tensor) -> Tensor:
+        """The output layer's weights for this chunk's columns."""
+        return weight if self.ids is None else weight.index_select(0, self.columns)
+
     def edited(self, logits: Tensor) -> Tensor:
         """The logits of each token's mask, as the sampler had them before its temperature."""
         edits, positions = self.targets.edits, self.positions
@@ -158,7 +162,7 @@ class Head:
                 whole = whole or self.kernels.multiplier(weight)
                 logits = whole(rows)
             else:
-                logits = self.kernels.multiplier(weight[chunk.columns])(rows)
+                logits = self.kernels.multiplier(chunk.rows_of(weight))(rows)
             yield chunk, logits if bias is None else logits + bias[chunk.columns]
 
     def _chunks(self) -> Iterator[_Chunk]:
@@ -215,7 +219,7 @@ class _Scoring(torch.autograd.Function):
                 if d_inputs is not None and weight is None:
                     d_inputs[rows if chunk.ids is None else rows[:, None], columns] = d.to(inputs.dtype)
                 elif d_inputs is not None:  # Several tokens may follow one prefix, and so share a row.
-                    d_inputs.index_add_(0, rows, product(d, weight[columns]).to(inputs.dtype))
+                    d_inputs.index_add_(0, rows, product(d, chunk.rows_of(weight)).to(inputs.dtype))
                 if d_weight is not None and chunk.ids is None:
                     product(d.T, inputs[rows], d_weight)
                 elif d_weight is not None:

@@ -96,16 +96,26 @@ class Kernels:
         layout = (outputs, inputs, native_dtype(arithmetic), narrow, gated)
         memory = memory or native.Memory(native.Matrix.bytes(*layout))
         matrix = Matrix(native.Matrix(memory, *layout), [], [])
-        first = 0
-        for part, bias in zip(parts, biases or [None] * len(parts), strict=True):
-            if part.dtype == ml_dtypes.bfloat16:
-                place, rows = matrix.packed.place_bfloat16, np.ascontiguousarray(part).view(np.uint16)
-            else:
-                place, rows = matrix.packed.place_float32, np.ascontiguousarray(part, np.float32)
-            matrix.checksums.append(np.empty(len(part), np.uint32))
-            matrix.finite.append(place(self.context, rows, first, bias, matrix.checksums[-1]))
-            first += len(part)
+        matrix.checksums.extend(np.empty(len(part), np.uint32) for part in parts)
+        matrix.finite.extend(self._place(matrix.packed, parts, biases, matrix.checksums))
         return matrix
+
+    def repack(self, matrix: Matrix, parts: Sequence[NDArray[Any]], biases: Sequence[Floats | None]) -> None:
+        """Overwrite a matrix with weights and biases of the same shapes and types. Its checks go stale."""
+        self._place(matrix.packed, parts, biases, [None] * len(parts))
+
+    def _place(
+        self, packed: Any, parts: Sequence[NDArray[Any]], biases: Sequence[Floats | None], checksums: Sequence[Any]
+    ) -> list[bool]:
+        first, finite = 0, []
+        for part, bias, sums in zip(parts, biases or [None] * len(parts), checksums, strict=True):
+            if part.dtype == ml_dtypes.bfloat16:
+                place, rows = packed.place_bfloat16, np.ascontiguousarray(part).view(np.uint16)
+            else:
+                place, rows = packed.place_float32, np.ascontiguousarray(part, np.float32)
+            finite.append(place(self.context, rows, first, bias, sums))
+            first += len(part)
+        return finite
 
     def linear(self, x: Floats, matrix: Matrix, out: Floats | None = None) -> Floats:
         """x @ weights.T + bias"""

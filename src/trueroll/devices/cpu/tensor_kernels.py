@@ -66,6 +66,8 @@ class CpuKernels(TensorKernels):
 
     def __init__(self, kernels: Kernels, arithmetic: Arithmetic) -> None:
         self._kernels, self._arithmetic, self._context = kernels, arithmetic, kernels.context
+        # The layers take turns in one matrix of each kind, since fresh memory costs as much as packing it.
+        self._spare_matrices: dict[object, Matrix] = {}
 
     def merged(self, source: Source) -> Tensor:
         if source.a is None:
@@ -79,11 +81,20 @@ class CpuKernels(TensorKernels):
         return torch.from_numpy(merged)
 
     def linear(self, x: Tensor, sources: Sequence[Source], add: Tensor | None) -> Tensor:
-        y = torch.from_numpy(self._kernels.linear(_floats(x), self._pack(sources)))
+        parts = [as_array(self.merged(source)) for source in sources]
+        vector = partial(self._kernels.vector, arithmetic=self._arithmetic)
+        biases = [None if source.bias is None else vector(as_array(source.bias)) for source in sources]
+        kind = tuple((part.shape, part.dtype, bias is None) for part, bias in zip(parts, biases, strict=True))
+        if matrix := self._spare_matrices.pop(kind, None):
+            self._kernels.repack(matrix, parts, biases)
+        else:
+            matrix = self._kernels.pack(parts, self._arithmetic, biases)
+        y = torch.from_numpy(self._kernels.linear(_floats(x), matrix))
+        self._spare_matrices[kind] = matrix
         return y if add is None else y.add_(add.detach())
 
     def multiplier(self, weight: Tensor) -> Product:
-        matrix = self._pack([Source(weight)])
+        matrix = self._kernels.pack([as_array(weight)], self._arithmetic)
         return lambda x: torch.from_numpy(self._kernels.linear(_floats(x), matrix))
 
     def attention(self, config: ModelConfig, tree: PrefixTree) -> TreeAttention:
@@ -127,12 +138,6 @@ class CpuKernels(TensorKernels):
         d_x, d_weight = np.empty(x.shape, np.float32), np.empty(weight.shape, np.float32)
         self._context.rms_norm_gradients(_floats(x), _floats(weight), eps, _floats(d_y), d_x, d_weight)
         return torch.from_numpy(d_x), torch.from_numpy(d_weight)
-
-    def _pack(self, sources: Sequence[Source]) -> Matrix:
-        parts = [as_array(self.merged(source)) for source in sources]
-        vector = partial(self._kernels.vector, arithmetic=self._arithmetic)
-        biases = [None if source.bias is None else vector(as_array(source.bias)) for source in sources]
-        return self._kernels.pack(parts, self._arithmetic, biases)
 
 
 def _to_array(value: Any) -> Any:

@@ -31,6 +31,7 @@ using NoGil = nb::gil_scoped_release;
 
 // An array that is written must be the caller's own, never a converted copy.
 const auto kOut = nb::arg().noconvert();
+const auto kOptionalOut = nb::arg().noconvert().none();
 
 int length(size_t size) {
   require(size < 1 << 30, "an array is too large");
@@ -107,13 +108,13 @@ void run(Program& program, Ints token_ids, Ints starts, Ints counts, Ints output
 
 template <class T>
 bool place(Matrix& matrix, Context& context, Array<const T, 2> rows, int first, std::optional<Vector> bias,
-           Array<uint32_t, 1> sums) {
+           std::optional<Array<uint32_t, 1>> sums) {
   const size_t count = rows.shape(0);
-  require(rows.shape(1) == size_t(matrix.inputs) && sums.size() == count && (!bias || bias->size() == count),
+  require(rows.shape(1) == size_t(matrix.inputs) && (!sums || sums->size() == count) && (!bias || bias->size() == count),
           "the rows do not fit the matrix");
   NoGil released;
   return matrix.place(context, rows.data(), sizeof(T) == 2, length(count), first, bias ? bias->data() : nullptr,
-                      sums.data());
+                      sums ? sums->data() : nullptr);
 }
 
 nb::tuple draw(Context& context, In logits, Array<const uint8_t, 1> settings) {
@@ -172,8 +173,8 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<Memory>, int, int, Dtype, bool, bool>())
       .def_static("bytes", &Matrix::bytes)
       .def_ro("outputs", &Matrix::outputs)
-      .def("place_float32", &place<float>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOut)
-      .def("place_bfloat16", &place<uint16_t>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOut);
+      .def("place_float32", &place<float>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOptionalOut)
+      .def("place_bfloat16", &place<uint16_t>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOptionalOut);
 
   nb::class_<Cache>(m, "Cache")
       .def(nb::init<int, int, int, int, Dtype>())
@@ -248,7 +249,7 @@ NB_MODULE(_native, m) {
         NoGil released;
         self.each_row(dtype, rows.count, rows.width, [&](int row) {
           if (dtype == Dtype::kBfloat16) self.isa.round_bf16(rows.row(row), rows.width);
-          if (dtype == Dtype::kInt16) self.exact_sums.round_weights(rows.row(row), rows.width, nullptr, 0);
+          if (dtype == Dtype::kInt16) self.exact_sums.round_weights(rows.row(row), rows.width, rows.row(row), nullptr, 0);
         });
       }, nb::arg(), kOut)
       .def("restrict", [](Context& self, Out logits, Array<const int64_t, 1> rows, Array<const uint8_t, 2> bits) {

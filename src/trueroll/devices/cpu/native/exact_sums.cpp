@@ -104,26 +104,27 @@ void to_operand(const float* x, int n, InputBlock* blocks, size_t stride) {
   to_block(x, n, size, *blocks);
 }
 
-void round_weights(float* x, int n, const Panel* panel, int column) {
+void round_weights(const float* x, int n, float* y, const Panel* panel, int column) {
   float size = 0;
   for (int i = 0; i < n; i += kExactBlock) {
     const float own = length(x + i, least(n - i, kExactBlock));
     if (own > size || own != own) size = own;
   }
   for (int block = 0; n > 0; ++block, x += kExactBlock, n -= kExactBlock) {
-    uint32_t words[kBlockGroups * kGroupWords] = {};
+    uint32_t words[kBlockGroups * kGroupWords];
     const int count = least(n, kExactBlock), groups = (count + kGroup - 1) / kGroup;
     const float step = to_words(x, count, size, words);
-    for (int word = 0; word < groups * kGroupWords; word += kWidth) {
+    for (int word = 0; y && word < groups * kGroupWords; word += kWidth) {
       const Ints both = read<Ints>(words + word);
       const int low = word / kGroupWords * kGroup + word % kGroupWords, high = low + kGroupWords;
-      store(x + low, count - low, as_floats(Bits(Ints(Bits(both) << 16) >> 16)) * step);
-      store(x + high, count - high, as_floats(Bits(both >> 16)) * step);
+      store(y + block * kExactBlock + low, count - low, as_floats(Bits(Ints(Bits(both) << 16) >> 16)) * step);
+      store(y + block * kExactBlock + high, count - high, as_floats(Bits(both >> 16)) * step);
     }
     if (!panel) continue;
     uint32_t* to = panel->row(block * kBlockGroups * kGroupWords) + column;
+    const size_t stride = panel->plane;
     for (int row = 0; row < groups * kGroupWords / kPlanes; ++row, to += kPanel) {
-      UNROLL for (int plane = 0; plane < kPlanes; ++plane) to[plane * panel->plane] = words[row * kPlanes + plane];
+      UNROLL for (int plane = 0; plane < kPlanes; ++plane) to[plane * stride] = words[row * kPlanes + plane];
     }
     panel->steps[column] = as_bits(step);
     panel->cross(block)[column] = cross_term(words, groups);

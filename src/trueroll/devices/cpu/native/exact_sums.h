@@ -74,8 +74,8 @@ struct Queries {
 struct ExactSums {
   void (*rms_norm)(const float* x, const float* weight, int n, float eps, float* y);
   void (*to_operand)(const float* x, int n, InputBlock* blocks, size_t stride);
-  // Rounds one output's weights in place. If `panel` is given, also writes them as its column `column`.
-  void (*round_weights)(float* x, int n, const Panel* panel, int column);
+  // Rounds one output's weights. They are written to `y`, which may be x, and as a column of `panel`, where given.
+  void (*round_weights)(const float* x, int n, float* y, const Panel* panel, int column);
   void (*multiply)(const BandProduct&);
 
   void (*store_kv)(const float* key, const float* value, int dim, uint32_t* page, int slot);

@@ -140,19 +140,24 @@ bool Matrix::place(Context& context, const void* rows, bool rows_bf16, int count
     thread_local Scratch scratch;
     float* values = scratch.hold(inputs);
     for (int row = item * kPanel; row < std::min(count, (item + 1) * kPanel); ++row) {
-      if (rows_bf16) isa.widen(static_cast<const uint16_t*>(rows) + size_t(row) * inputs, inputs, values);
-      else std::memcpy(values, static_cast<const float*>(rows) + size_t(row) * inputs, size_t(inputs) * 4);
+      const size_t row_bytes = size_t(inputs) * (rows_bf16 ? 2 : 4);
+      const char* from = static_cast<const char*>(rows) + row * row_bytes;
+      // A row is too short a stream for the CPU to fetch ahead of its rounding.
+      for (size_t i = 0; row + 1 < count && i < row_bytes; i += kLine) __builtin_prefetch(from + row_bytes + i, 0, 2);
+      if (rows_bf16) isa.widen(reinterpret_cast<const uint16_t*>(from), inputs, values);
+      const float* given = rows_bf16 ? values : reinterpret_cast<const float*>(from);
       const int output = (first + row) % outputs, half = (first + row) / outputs;
       const int slot = gated ? output / kBlock * kPanel + half * kBlock + output % kBlock : output;
       if (dtype == Dtype::kInt16) {
         const Panel to = exact_panel(slot / kPanel);
-        context.exact_sums.round_weights(values, inputs, &to, slot % kPanel);
+        context.exact_sums.round_weights(given, inputs, sums ? values : nullptr, &to, slot % kPanel);
       } else {
+        if (!rows_bf16) std::memcpy(values, given, row_bytes);
         if (dtype == Dtype::kBfloat16) isa.round_bf16(values, inputs);
         isa.to_column(narrow, values, inputs, panel(slot / kPanel), slot % kPanel);
       }
-      if (!isa.finite(values, inputs)) finite = false;
-      sums[row] = isa.checksum(values, inputs);
+      if (sums && !isa.finite(values, inputs)) finite = false;
+      if (sums) sums[row] = isa.checksum(values, inputs);
       if (bias) bias_[slot] = bias[row];
     }
   });

@@ -35,7 +35,7 @@ class Matrix {
   static size_t bytes(int outputs, int inputs, Dtype dtype, bool narrow, bool gated);
 
   // Packs `count` rows of fp32 or bf16 as rows `first`, ...; a gated matrix counts all its gate rows first.
-  // Writes a checksum per row of the values as they are held. False if one is not finite.
+  // Given `sums`, it writes a checksum per row of the values as they are held, and is false if one is not finite.
   bool place(Context&, const void* rows, bool rows_bf16, int count, int first, const float* bias, uint32_t* sums);
   void get(int output, float* y) const;
 
