@@ -87,6 +87,9 @@ class TensorKernels(Protocol):
 
     # The backward pass. These results are right to the rounding of `backward_dtype`.
 
+    def zeros(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """In float32, to sum a gradient in."""
+
     def product(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
         """a @ b, which is added to `total` if there is one."""
 

@@ -3,6 +3,7 @@
 A GPU uses them, and so does a model that does not run on the engine's kernels. The CPU has faster ones.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,9 @@ class TorchKernels:
             entropy = -(probabilities * logprobs).sum(1, keepdim=True)
             factors = factors - (logprobs + entropy) * (d_entropy / temperatures)[:, None]
         return probabilities.mul_(factors).scatter_add_(1, columns, d_logprobs)
+
+    def zeros(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=device)
 
     def product(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
         with torch.autocast(a.device.type, enabled=False):

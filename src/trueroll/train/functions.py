@@ -60,6 +60,25 @@ def merged(kernels: TensorKernels, source: Source) -> Tensor:
     return Defined.apply(lambda *_: kernels.merged(source), definition, *matrices_of([source]))
 
 
+class Lookup(Function):
+    """A table's rows. As in transformers, looking up the padding id gives its row no gradient."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: TensorKernels, table: Tensor, ids: Tensor, padding_id: int | None
+    ) -> Tensor:
+        ctx.kernels, ctx.shape, ctx.ids, ctx.padding_id = kernels, table.shape, ids, padding_id
+        return table.index_select(0, ids)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_y: Tensor) -> tuple[None, Tensor, None, None]:
+        d_table = ctx.kernels.zeros(ctx.shape, d_y.device).index_add_(0, ctx.ids, d_y.float())
+        if ctx.padding_id is not None:
+            d_table[ctx.padding_id] = 0
+        return None, d_table, None, None
+
+
 class Linear(Function):
     """Projections side by side, plus `add`. `flat` holds each one's Source, end to end."""
 

@@ -200,13 +200,11 @@ class _Scoring(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_wanted: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, weight, bias = saved = ctx.saved_tensors
-        d_inputs, d_weight, d_bias = (
-            tensor.new_zeros(tensor.shape, dtype=None if tensor is inputs else torch.float32)
-            if needed
-            else None
-            for tensor, needed in zip(saved, ctx.needs_input_grad, strict=False)
-        )
+        inputs, weight, bias = ctx.saved_tensors
+        wants_inputs, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        d_inputs = inputs.new_zeros(inputs.shape) if wants_inputs else None
+        d_weight = ctx.head.kernels.zeros(weight.shape, weight.device) if wants_weight else None
+        d_bias = ctx.head.kernels.zeros(bias.shape, bias.device) if wants_bias else None
         if d_wanted is None:
             d_wanted = torch.zeros(ctx.wanted_shape, device=inputs.device)
         d_wanted, product = d_wanted.flatten(0, 1), ctx.head.kernels.product

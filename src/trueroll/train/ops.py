@@ -5,7 +5,7 @@ from functools import partial
 from itertools import chain
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.tensor_kernels import Source, TensorKernels, column_indices
@@ -13,7 +13,7 @@ from trueroll.models import ModelConfig
 from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 from trueroll.train.delta import gated_delta
 from trueroll.train.experts import mix, route
-from trueroll.train.functions import Attend, Defined, Linear, RmsNorm, Swiglu, merged
+from trueroll.train.functions import Attend, Defined, Linear, Lookup, RmsNorm, Swiglu, merged
 
 
 class AutogradOps:
@@ -37,8 +37,10 @@ class AutogradOps:
 
     def embed(self, table: str) -> Tensor:
         weight, _, a, b, scale = self._sources[f"{table}.weight"]
-        # As in transformers, looking up the padding id gives its row no gradient.
-        rows = partial(nn.functional.embedding, self._token_ids, padding_idx=self._padding_id)
+
+        def rows(table: Tensor) -> Tensor:
+            return Lookup.apply(self._kernels, table, self._token_ids, self._padding_id)
+
         source = Source(rows(weight), None, a, None if b is None else rows(b), scale)
         return Defined.apply(self._kernels.rounded, Tensor.float, merged(self._kernels, source))
 

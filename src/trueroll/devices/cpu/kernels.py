@@ -105,7 +105,11 @@ class Kernels:
         self._place(matrix.packed, parts, biases, [None] * len(parts))
 
     def _place(
-        self, packed: Any, parts: Sequence[NDArray[Any]], biases: Sequence[Floats | None], checksums: Sequence[Any]
+        self,
+        packed: Any,
+        parts: Sequence[NDArray[Any]],
+        biases: Sequence[Floats | None],
+        checksums: Sequence[Any],
     ) -> list[bool]:
         first, finite = 0, []
         for part, bias, sums in zip(parts, biases or [None] * len(parts), checksums, strict=True):

@@ -105,6 +105,10 @@ class CpuKernels(TensorKernels):
         self._context.logprobs(_floats(logits), _floats(temperatures), columns.numpy(), logprobs, entropy)
         return torch.from_numpy(logprobs), torch.from_numpy(entropy)
 
+    def zeros(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        # NumPy asks for huge pages. An embedding's gradient takes several times as long to fault in without.
+        return torch.from_numpy(np.zeros(shape, np.float32))
+
     def product(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
         if not self._kernels.isa.startswith(
             "avx"

@@ -128,7 +128,11 @@ nb::tuple draw(Context& context, In logits, Array<const uint8_t, 1> settings) {
   std::vector<int64_t> offsets{0};
   {
     NoGil released;
-    for (const Drawn& one : sample(context, rows_of(logits), draws)) {
+    const std::vector<Drawn> drawn = sample(context, rows_of(logits), draws);
+    size_t mask_ids = 0;
+    for (const Drawn& one : drawn) mask_ids += one.mask.size();
+    ids.reserve(mask_ids), mask_logprobs.reserve(mask_ids);
+    for (const Drawn& one : drawn) {
       tokens.push_back(one.token), logprobs.push_back(one.logprob), ok.push_back(one.ok);
       peaks.push_back(one.peak), log_totals.push_back(one.log_total);
       ids.insert(ids.end(), one.mask.begin(), one.mask.end());

@@ -374,7 +374,9 @@ int at_least(const float* z, int n, float floor, int32_t* ids) {
   int count = 0;
   for (int i = 0; i < n; i += kWidth) {
     unsigned lanes = lanes_at_least(load(z + i, n - i, __builtin_nanf("")), splat(floor));
-    for (; lanes; lanes &= lanes - 1) ids[count++] = i + __builtin_ctz(lanes);
+    if (!lanes) continue;
+    // Inside a grammar's string most ids pass, in no pattern that a branch could predict.
+    for (int lane = 0; lane < kWidth && i + lane < n; ++lane) ids[count] = i + lane, count += lanes >> lane & 1;
   }
   return count;
 }

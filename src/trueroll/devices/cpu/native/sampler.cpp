@@ -110,6 +110,14 @@ class Distribution {
     return candidates_;
   }
 
+  // The ids that have any mass, ascending.
+  std::vector<int32_t> support() {
+    float* weights = weights_.hold(size_);
+    int32_t* ids = ids_.hold<int32_t>(size_);
+    isa_->exp_below(z, size_, peak, weights);
+    return {ids, ids + isa_->at_least(weights, size_, 0x1p-40f, ids)};
+  }
+
   const float* z;
   float peak;
 
@@ -149,6 +157,7 @@ std::vector<Candidate>& survivors(Distribution& row, const Draw& draw, int size,
   }
   std::vector<Candidate>& kept = row.candidates(floor);
   remove_where(kept, [&](const Candidate& c) { return c.mass == 0 || row.z[c.id()] - row.peak < least; });
+  if (!top_k && draw.top_p == 1) return kept;
 
   thread_local std::vector<Candidate> ranked;
   ranked = kept;
@@ -182,7 +191,7 @@ void sample_row(const Primitives& isa, const float* logits, int size, const Draw
   bool possible = true;
   out.peak = row.peak;
   out.token = draw.forced;
-  if (filtered || draw.want_mask) {
+  if (filtered) {
     const std::vector<Candidate>& kept = survivors(row, draw, size, top_k);
     const uint64_t total = mass_between(kept.begin(), kept.end());
     out.log_total = log_mass(total);
@@ -190,22 +199,24 @@ void sample_row(const Primitives& isa, const float* logits, int size, const Draw
       auto chosen = kept.begin();
       for (uint64_t point = random_point(draw, total); point >= chosen->mass; ++chosen) point -= chosen->mass;
       out.token = chosen->id();
-    } else if (filtered) {
+    } else {
       possible = std::any_of(kept.begin(), kept.end(), [&](const Candidate& c) { return c.id() == draw.forced; });
     }
     if (draw.want_mask) {
       out.mask.resize(kept.size());
-      out.mask_logprobs.resize(kept.size());
-      for (size_t i = 0; i < kept.size(); ++i) {
-        out.mask[i] = kept[i].id();
-        out.mask_logprobs[i] = logprob_of(row.z[out.mask[i]], row.peak, out.log_total) + 0.f;
-      }
+      std::transform(kept.begin(), kept.end(), out.mask.begin(), [](const Candidate& c) { return c.id(); });
     }
   } else {
     const uint64_t total = row.total_mass();
     out.log_total = log_mass(total);
     if (draw.forced < 0) out.token = row.id_at(random_point(draw, total));
+    if (draw.want_mask) out.mask = row.support();
   }
+  out.mask_logprobs.resize(out.mask.size());
+  std::transform(out.mask.begin(), out.mask.end(), out.mask_logprobs.begin(),
+                 [z = row.z, peak = row.peak, log_total = out.log_total](int32_t id) {
+                   return logprob_of(z[id], peak, log_total) + 0.f;
+                 });
   out.logprob = possible ? logprob_of(row.z[out.token], row.peak, out.log_total) + 0.f : -INFINITY;
 }
 
