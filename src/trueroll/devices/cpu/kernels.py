@@ -58,6 +58,13 @@ def weight_memory(shapes: Sequence[tuple[int, ...]], arithmetic: Arithmetic) -> 
     return native.Memory(sum(sizes))
 
 
+def _as_rows(weights: NDArray[Any]) -> NDArray[Any]:
+    """As the C++ core reads weights: in float32, or as the bits of bfloat16."""
+    if weights.dtype == ml_dtypes.bfloat16:
+        return np.ascontiguousarray(weights).view(np.uint16)
+    return np.ascontiguousarray(weights, np.float32)
+
+
 class Kernels:
     """A thread pool and an instruction set. Calls release the GIL and may come from any thread."""
 
@@ -113,10 +120,8 @@ class Kernels:
     ) -> list[bool]:
         first, finite = 0, []
         for part, bias, sums in zip(parts, biases or [None] * len(parts), checksums, strict=True):
-            if part.dtype == ml_dtypes.bfloat16:
-                place, rows = packed.place_bfloat16, np.ascontiguousarray(part).view(np.uint16)
-            else:
-                place, rows = packed.place_float32, np.ascontiguousarray(part, np.float32)
+            rows = _as_rows(part)
+            place = packed.place_float32 if rows.dtype == np.float32 else packed.place_bfloat16
             finite.append(place(self.context, rows, first, bias, sums))
             first += len(part)
         return finite
@@ -130,8 +135,7 @@ class Kernels:
     def merge_lora(self, weight: NDArray[Any], a: NDArray[Any], b: NDArray[Any], scale: float) -> Floats:
         """weight + (b @ a) * scale in float32, before any rounding to the model's dtype."""
         merged = self.linear(np.ascontiguousarray(b, np.float32), self.pack([a.T], FLOAT32))
-        merged *= np.float32(scale)
-        merged += np.asarray(weight, np.float32)
+        self.context.scale_and_add(merged, scale, _as_rows(weight))
         return merged
 
     def vector(self, values: NDArray[Any], arithmetic: Arithmetic) -> Floats:

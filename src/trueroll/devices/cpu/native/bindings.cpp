@@ -117,6 +117,13 @@ bool place(Matrix& matrix, Context& context, Array<const T, 2> rows, int first, 
                       sums ? sums->data() : nullptr);
 }
 
+template <class T>
+void add_weights(Context& context, Out y, float scale, Array<const T, 2> weights) {
+  require(weights.shape(0) == y.shape(0) && weights.shape(1) == y.shape(1), "the arrays' shapes differ");
+  NoGil released;
+  scale_and_add(context, rows_of(y), scale, weights.data(), sizeof(T) == 2);
+}
+
 nb::tuple draw(Context& context, In logits, Array<const uint8_t, 1> settings) {
   require(settings.size() % sizeof(Draw) == 0, "the settings are not an array of DRAW");
   std::vector<Draw> draws(length(settings.size() / sizeof(Draw)));
@@ -213,6 +220,8 @@ NB_MODULE(_native, m) {
         const Operand& operand = operand_of(self, w.dtype, x);
         linear(self, operand, {{&w, 0, operand.rows}}, false, rows_of(y));
       }, nb::arg(), nb::arg(), kOut)
+      .def("scale_and_add", &add_weights<float>, kOut, nb::arg(), nb::arg().noconvert())
+      .def("scale_and_add", &add_weights<uint16_t>, kOut, nb::arg(), nb::arg().noconvert())
       .def("rms_norm", [](Context& self, Dtype dtype, In x, Vector weight, float eps, Out y) {
         require(weight.size() == x.shape(1), "the norm has the wrong size");
         NoGil released;

@@ -219,6 +219,17 @@ void rms_norm(Context& context, Dtype dtype, Rows x, const float* weight, float 
   });
 }
 
+void scale_and_add(Context& context, Rows y, float scale, const void* weights, bool weights_bf16) {
+  context.each_row(Dtype::kInt16, y.count, y.width, [&](int row) {  // Denormals are kept, in every arithmetic.
+    auto add = [out = y.row(row), width = y.width, scale](const auto& weight) {
+      for (int i = 0; i < width; ++i) out[i] = out[i] * scale + weight(i);
+    };
+    const size_t first = size_t(row) * y.width;
+    if (!weights_bf16) return add([w = static_cast<const float*>(weights) + first](int i) { return w[i]; });
+    add([w = static_cast<const uint16_t*>(weights) + first](int i) { return from_bits(uint32_t(w[i]) << 16); });
+  });
+}
+
 void to_operand(Context& context, Rows x, const float* norm, float eps, Dtype dtype, Operand& y) {
   y.shape(context.isa, dtype, x.count, x.width);
   context.each_row(dtype, x.count, x.width, [&](int row) {
