@@ -221,7 +221,35 @@ def test_weights_are_sent_once_unless_they_or_the_engines_change(build, monkeypa
     weight = next(parameter for parameter in trainer.model.parameters() if parameter.requires_grad)
     weight.data[0] = weight.data[0].flip(0)  # torch counts no write through `data`.
     assert syncs_of_an_evaluation() == 1
+    weight.data.neg_()  # An even number of sign bits would cancel in a sum that wraps around.
+    assert syncs_of_an_evaluation() == 1
     trainer.engine.update_weights(trainer.model.config.name_or_path)
     assert syncs_of_an_evaluation() == 1
     with trainer.model.disable_adapter():
         assert syncs_of_an_evaluation() == 1
+
+
+def test_a_loss_that_is_replaced_on_the_trainer_itself_gets_its_own_inputs(build):
+    trainer = build({"max_steps": 1})
+    compute_loss = trainer.compute_loss
+
+    def without_advantages(model, inputs, **options):
+        return compute_loss(model, inputs | {"advantages": inputs["advantages"] * 0}, **options)
+
+    trainer.compute_loss = without_advantages
+    trainer.train()
+    assert logged(trainer, "grad_norm") == [0]
+
+
+def test_a_subclass_that_leaves_out_a_micro_step_loses_only_that_micro_batch(build):
+    class Skipping(GRPOTrainer):
+        def training_step(self, model, inputs, num_items_in_batch):
+            if self._step == 1:
+                self._step += 1
+                return torch.zeros(())
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    trainer = build({"max_steps": 1}, kind=Skipping)
+    passes = watch_passes(trainer)
+    trainer.train()
+    assert sum(rows for rows, _, has_gradient in passes if has_gradient) == 6

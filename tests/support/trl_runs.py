@@ -92,6 +92,7 @@ class GradientCheck(TrainerCallback):
             return compute_loss(model, inputs, **options)
 
         trainer.compute_loss = both
+        trainer._has_own_loss = lambda: False  # Replacing `compute_loss` would turn the regrouping off.
         trainer.add_callback(self)
 
     def on_pre_optimizer_step(self, *_, **__):

@@ -23,6 +23,12 @@ class Pass(NamedTuple):
     needs_gradient: bool
 
 
+class _Plan(NamedTuple):
+    cost: int
+    pass_count: int
+    last_pass: Pass
+
+
 class PrefixCounter:
     """Counts the tokens in the prefix tree of any of these rows.
 
@@ -53,18 +59,23 @@ def plan_passes(rows: Sequence[Sequence[int]], size: int, needs_gradient: Sequen
     """
     count = len(needs_gradient)
     ranks = gather_object([(_runs_that_fit(rows, size, count), list(needs_gradient))])
-    # For the micro-batches before each index: the least cost, the number of passes, and the passes.
-    best: list[tuple[int, int, list[Pass]]] = [(0, 0, [])]
+    # `best[stop]` is the cheapest plan for the micro-batches before `stop`.
+    best = [_Plan(0, 0, Pass(range(0), False))]
     for stop in range(1, count + 1):
-        choices = []
-        for start, (cost, _, passes) in enumerate(best):
-            run = range(start, stop)
-            if all(run in tokens for tokens, _ in ranks):
-                backward = any(needed[index] for _, needed in ranks for index in run)
-                slowest = max(tokens[run] for tokens, _ in ranks) * (_COST_WITH_BACKWARD if backward else 1)
-                choices.append((cost + slowest, len(passes) + 1, [*passes, Pass(run, backward)]))
-        best.append(min(choices, key=lambda choice: choice[:2]))
-    return best[-1][2]
+        choices, backward = [], False
+        for start in reversed(range(stop)):
+            run, before = range(start, stop), best[start]
+            if not all(run in tokens for tokens, _ in ranks):
+                break  # No longer run fits either.
+            backward = backward or any(needed[start] for _, needed in ranks)
+            slowest = max(tokens[run] for tokens, _ in ranks) * (_COST_WITH_BACKWARD if backward else 1)
+            choices.append(_Plan(before.cost + slowest, before.pass_count + 1, Pass(run, backward)))
+        best.append(min(reversed(choices), key=lambda plan: (plan.cost, plan.pass_count)))
+    passes, stop = [], count
+    while stop:
+        passes.append(best[stop].last_pass)
+        stop = passes[-1].micro_batches.start
+    return passes[::-1]
 
 
 def _runs_that_fit(rows: Sequence[Sequence[int]], size: int, count: int) -> dict[range, int]:

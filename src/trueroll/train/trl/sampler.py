@@ -23,7 +23,7 @@ from trueroll.train.shards import reshard
 from trueroll.train.trl.ranks import Ranks
 from trueroll.train.trl.settings import server_url
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # By size in bytes.
+_SUMMED_AT_ONCE = 2**20  # Entries of a weight. torch sums a copy of them, in int64.
 
 
 class _Synced(NamedTuple):
@@ -79,8 +79,8 @@ class Sampler:
     def sync(self, step: int, *, may_repeat: bool) -> None:
         """Gives the sampler the model's weights, unless it is known to hold them. Every rank must call it.
 
-        The step does not tell: a checkpoint or a callback can change weights within one. So a checksum does.
-        That reads every weight, and is kept only if the caller says that a sync at this step `may_repeat`.
+        A checkpoint or a callback can change the weights within a step, so a checksum decides. A checksum
+        reads every weight, so it is kept only if the caller says that a sync at this step `may_repeat`.
         """
         may_hold = self._synced.step == step and self._synced.checksum is not None
         checksum = _checksum(self._policy) if may_hold or may_repeat else None
@@ -108,7 +108,10 @@ class Sampler:
 
 @torch.no_grad()
 def _checksum(policy: ExactPolicy) -> bytes:
-    """Of this rank's shards and the active adapter: the sums of each row's bits, and of each column's."""
+    """Of this rank's shards and the active adapter: the sums of each row's bits, and of each column's.
+
+    The sums must not wrap around. Negating or doubling a weight moves all its entries by one power of two.
+    """
     reshard(policy.model)
     digest = hashlib.sha256()
     for source in sources_of(base_of(policy.model), policy.config).values():
@@ -117,7 +120,9 @@ def _checksum(policy: ExactPolicy) -> bytes:
                 digest.update(repr(value).encode())
                 continue
             shard = value.to_local() if isinstance(value, DTensor) else value
-            bits = torch.atleast_2d(shard.detach()).flatten(1).view(_INTEGERS[shard.element_size()])
-            for axis in (0, 1):
-                digest.update(bits.sum(axis, dtype=bits.dtype).cpu().numpy().tobytes())
+            integers = torch.int16 if shard.element_size() == 2 else torch.int32
+            bits = torch.atleast_2d(shard.detach()).flatten(1).view(integers)
+            for rows in bits.split(1 + _SUMMED_AT_ONCE // max(bits.shape[1], 1)):
+                wide = rows.long()
+                digest.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
     return digest.digest()

@@ -27,8 +27,11 @@ from trueroll.train.trl.sampler import Sampler
 from trueroll.train.trl.scoring import Scored, samplers_logprobs, score_together
 from trueroll.train.trl.tickets import Rows, Tickets
 
-# A subclass that overrides one of these may depend on which rows share a micro-batch.
-_LOSS_METHODS = {"compute_loss", "_compute_loss", "_prepare_inputs", "_get_per_token_logps_and_entropies"}
+# A user's version of one of these may depend on which rows share a micro-batch, or on their micro-step.
+_LOSS_METHODS = {
+    *("training_step", "_prepare_inputs", "compute_loss", "_compute_loss"),
+    *("_get_per_token_logps_and_entropies", "get_off_policy_mask", "get_gamma_weights"),
+}
 
 
 class ExactTrainer(Trainer):
@@ -101,8 +104,8 @@ class ExactTrainer(Trainer):
 
     def _sync(self, *, may_repeat: bool) -> None:
         # Outside training, another run may update a server.
-        is_ours = isinstance(self.engine, Engine) or self.is_in_train
-        self._sampler.sync(self.state.global_step, may_repeat=may_repeat and is_ours)
+        only_we_update = isinstance(self.engine, Engine) or self.is_in_train
+        self._sampler.sync(self.state.global_step, may_repeat=may_repeat and only_we_update)
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         training = self.model.training
@@ -156,7 +159,7 @@ class ExactTrainer(Trainer):
         )
 
     def _sampler_has_old_logprobs(self) -> bool:
-        """On all ranks, since they must call the policy equally often."""
+        """True only if it holds on all ranks, since they must call the policy equally often."""
         samples, step = self._tickets.latest(self.model.training), self.state.global_step
         return all(gather_object([all(self._sampler.has_policys_logprobs(s, step) for s in samples)]))
 
@@ -206,9 +209,10 @@ class ExactTrainer(Trainer):
         return loss
 
     def _has_own_loss(self) -> bool:
+        """Whether the user has replaced one of `_LOSS_METHODS`, in a subclass or on this object."""
         known = ("trueroll.train.trl.", "trl.trainer.", "transformers.")
         subclasses = [kind for kind in type(self).__mro__ if not kind.__module__.startswith(known)]
-        return any(_LOSS_METHODS & vars(kind).keys() for kind in subclasses)
+        return any(_LOSS_METHODS & vars(owner).keys() for owner in (self, *subclasses))
 
     def _schedule_passes(self) -> None:
         """For the micro-batches from this one until the optimiser steps, or TRL's buffer ends."""
@@ -234,7 +238,7 @@ class ExactTrainer(Trainer):
         ends_step, losses = self.accelerator.sync_gradients, []
         try:
             for micro_batch, scored in zip(micro_batches, results, strict=True):
-                micro_batch.rescale(scored.entropy)  # TRL's entropy bonus is such a mean for every loss.
+                micro_batch.rescale(scored.entropy)  # TRL's entropy bonus is always a mean over tokens.
                 if self._loss_is_mean_over_tokens():
                     micro_batch.rescale(scored.logprobs)
                 self._scored = scored
