@@ -76,10 +76,8 @@ def whole_softmax(logits, batch):
     return torch.nn.functional.pad(logprobs, (1, 0))
 
 
-def stock_logprobs(model, batch, replay=True):
-    """As trainers usually get them: all logits, then a softmax over the mask or the whole vocabulary."""
-    logits = model(**batch.model_inputs(model)).logits
-    return replay_logits(logits, batch).logprobs if replay else whole_softmax(logits, batch)
+def stock_logprobs(model, batch):
+    return replay_logits(model(**batch.model_inputs(model)).logits, batch).logprobs
 
 
 def backward(logprobs, batch):
@@ -87,31 +85,27 @@ def backward(logprobs, batch):
     (logprobs * signs)[batch.loss_mask].mean().backward()
 
 
-def gradient(model, logprobs, batch):
-    model.zero_grad()
-    backward(logprobs, batch)
-
-
 def passes(quick):
-    count, length, rounds = (2, 8, 1) if quick else (8, 96, 3)
-    whole = replace(NUCLEUS, top_k=0, top_p=1)
-    prompts = [list(range(1000 + 32 * i, 1032 + 32 * i)) for i in range(count)]  # Equal lengths: no padding.
-    print(f"Forward and backward, {count} x (32 + {length}) tokens, against float32 transformers:")
-    cases = [("bfloat16", NUCLEUS, False), ("bfloat16", whole, False), ("bfloat16", NUCLEUS, True)]
-    for dtype, params, lora in [*cases, ("float32", NUCLEUS, False), ("float32", whole, False)]:
-        with Engine(MODEL, dtype=dtype) as engine:
-            batch = RolloutBatch.from_samples(
-                engine.generate(prompts, replace(params, max_tokens=length)), params
-            )
-        model = load(lora=lora).train()
-        policy = ExactPolicy(model, dtype)
-        ours, theirs = medians(
+    """The engine's prefill and the policy's forward pass, on the same number of fresh ids."""
+    length, rounds = (16, 1) if quick else (1024, 7)
+    policy, rng = ExactPolicy(load().train()), np.random.default_rng(0)
+    last = torch.arange(length + 1)[None] == length  # Like a prefill, it computes one token's logits.
+
+    def forward(with_gradients):
+        with torch.set_grad_enabled(with_gradients):
+            return policy.score(torch.from_numpy(rng.integers(100, 40_000, (1, length + 1))), loss_mask=last)
+
+    with Engine(MODEL) as engine:
+        prefill, *others = medians(
             rounds,
-            lambda m=model, b=batch, p=policy: gradient(m, p(b).logprobs, b),
-            lambda m=model, b=batch: gradient(m, stock_logprobs(m, b, replay=False), b),
+            lambda: engine.generate(rng.integers(100, 40_000, length).tolist(), SamplingParams(max_tokens=1)),
+            lambda: forward(False),
+            lambda: forward(True),
+            lambda: forward(True).logprobs.sum().backward(),
         )
-        name = f"{dtype}, {'masks' if params.top_k else 'no filter'}{', LoRA' * lora}"
-        print(f"  {name:24} exact {ours:6.2f} s  stock {theirs:6.2f} s  {ours / theirs:5.2f}x")
+    print(f"The engine's prefill of {length} tokens takes {prefill:.2f} s. The exact policy:")
+    for name, seconds in zip(("no gradients", "forward", "forward and backward"), others, strict=True):
+        print(f"  {name:22} {seconds:5.2f} s  {seconds / prefill:5.2f} prefills")
 
 
 def one_head(kind, tokens, vocab_size, width, rounds):
