@@ -68,7 +68,7 @@ class ExactEngine(FSDPEngineWithLMHead):
         for option, setting in _NEEDS_LOGITS.items():
             if _option(data, option):
                 raise refusal(setting, True, "false, or use actor.strategy=fsdp2, which has the logits")
-        # verl's losses divide by these, which makes the gradient independent of the split.
+        # verl's losses divide by the mini-batch's counts, so the gradient does not depend on the split.
         token_count = self._reduce(int(data["loss_mask"].sum()), dist.ReduceOp.SUM)
         ranks = self.get_data_parallel_size()
         tensordict_utils.assign_non_tensor(data, batch_num_tokens=token_count, dp_size=ranks, sp_size=1)

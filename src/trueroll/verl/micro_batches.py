@@ -2,7 +2,8 @@
 
 The exact policy computes a prefix once for all the rows of a call that share it. verl deals rows out by
 their arrival or their length, which parts a prompt's samples. Its losses are normalised over the whole
-mini-batch, so any other split of the same rows gives the same gradient, to float32's rounding.
+mini-batch, so any other split of the same rows gives the same gradient, to float32's rounding. The two that
+are normalised by the micro-batch are refused in `settings.check_loss_ignores_split`.
 """
 
 from collections.abc import Sequence

@@ -77,6 +77,24 @@ def check_exact_actor(config: Any) -> None:
                 raise refusal(name, value, f"{wanted}. Or use {role}.strategy=fsdp2, which is not exact")
     if config.actor.strategy == "trueroll":
         _check_replayable(config.rollout)
+        check_loss_ignores_split(config.actor)
+
+
+def check_loss_ignores_split(actor: Any) -> None:
+    """Refuses the losses in which a row's weight depends on its micro-batch, since we sort the rows."""
+    if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
+        raise refusal(
+            "actor.loss_scale_factor",
+            None,
+            "a constant, such as data.max_response_length. Without it, seq-mean-token-sum-norm divides by "
+            "the longest response of each micro-batch, which here holds the samples of few prompts",
+        )
+    if actor.policy_loss.loss_mode == "geo_mean" and actor.use_dynamic_bsz:
+        raise refusal(
+            "actor.use_dynamic_bsz",
+            True,
+            "false: geo_mean averages over each micro-batch's rows, so they need equally many",
+        )
 
 
 def _check_replayable(rollout: Any) -> None:
