@@ -1,9 +1,12 @@
 """`ExactPolicy.score` takes a trainer's own tensors, however they are laid out."""
 
+import gc
 from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.families import family_folder
 from tests.support.training import (
@@ -20,7 +23,9 @@ from tests.support.training import (
 from tests.support.trees import random_tree
 from trueroll import SamplingParams
 from trueroll.core import RequestError
+from trueroll.devices.cpu.tree_attention import CpuTreeAttention
 from trueroll.train import ExactPolicy, RolloutBatch
+from trueroll.train.head import Head
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +122,67 @@ def test_the_whole_entropy_ignores_masks(policy):
     assert not masked.logprobs.any() and not policy.score(ids, masks=ids[..., None]).entropy.any()
 
 
+@pytest.mark.parametrize("edited", ["input_ids", "attention_mask", "loss_mask", "token_ids"])
+def test_editing_a_tensor_before_the_backward_pass_changes_no_gradient(policy, edited):
+    ids = torch.tensor([[5, 6, 7], [8, 9, 10]])
+    tensors = {
+        "input_ids": ids,
+        "attention_mask": ids > 0,
+        "loss_mask": torch.tensor([[False, True, True]] * 2),
+        "token_ids": ids[..., None] + 1,
+    }
+    before, after = (policy.score(**tensors, hidden=True) for _ in range(2))
+    wanted = gradients(policy, vars(before).values())
+    tensors[edited][0] = 0
+    found = gradients(policy, vars(after).values())
+    assert all(same_bits(found[name], wanted[name]) for name in wanted)
+
+
+def test_editing_the_ids_of_csr_masks_before_the_backward_pass_is_refused(policy):
+    mask_ids = torch.tensor([6, 7])
+    scores = policy.score(torch.tensor([[5, 6]]), masks=(torch.tensor([0, 0, 2]), mask_ids))
+    mask_ids[1] = 8
+    with pytest.raises(RuntimeError, match="inplace"):
+        scores.logprobs.sum().backward()
+
+
+def test_tensors_that_were_made_in_inference_mode_can_be_trained_on(policy):
+    with torch.inference_mode():
+        ids = torch.tensor([[5, 6]])
+        real, masks = ids > 0, (torch.tensor([0, 0, 2]), torch.tensor([6, 7]))
+    scores = policy.score(ids, real, masks=masks, hidden=True)
+    assert all(gradient.any() for gradient in gradients(policy, [*scores, scores.hidden]).values())
+
+
+def test_scores_are_the_pair_of_logprobs_and_entropy(policy):
+    logprobs, entropy = scores = policy.score(torch.tensor([[5, 6]]), hidden=True)
+    assert len(scores) == 2 and scores[0] is logprobs is scores.logprobs and scores[1] is entropy
+
+
+@pytest.mark.parametrize("options", [{}, {"static_graph": True}, {"find_unused_parameters": True}])
+def test_ddp_reduces_the_gradients_of_every_step(engine, tiny_model, monkeypatch, options):
+    batch, reduced = RolloutBatch.from_samples(engine.generate(PROMPTS, NUCLEUS), NUCLEUS), set()
+
+    def reduce(_, bucket):
+        reduced.add(step)
+        done = torch.futures.Future()
+        done.set_result(bucket.buffer())
+        return done
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped = DistributedDataParallel(ExactPolicy(load(tiny_model), threads=1), **options)
+        wrapped.register_comm_hook(None, reduce)
+        for step in range(3):  # noqa: B007
+            logprobs = wrapped(batch).logprobs
+            assert same_bits(logprobs, batch.logprobs)
+            logprobs.sum().backward()
+    finally:
+        dist.destroy_process_group()
+    assert reduced == {0, 1, 2}
+
+
 IDS = torch.tensor([[5, 6, 7]])
 
 
@@ -150,3 +216,22 @@ IDS = torch.tensor([[5, 6, 7]])
 def test_tensors_that_cannot_be_right_are_refused_by_name(policy, arguments, message):
     with pytest.raises(RequestError, match=message):
         policy.score(**{"input_ids": IDS} | arguments)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_loss_that_is_kept_after_its_backward_pass_holds_no_buffers(tiny_model, checkpointing):
+    def holders():
+        return sum(type(value) in (CpuTreeAttention, Head) for value in gc.get_objects())
+
+    model = load(tiny_model).train()
+    if checkpointing:
+        model.gradient_checkpointing_enable()
+    gc.collect()
+    before = holders()
+    loss = ExactPolicy(model, threads=1).score(IDS).logprobs.sum()
+    loss.backward(retain_graph=True)
+    assert holders() == before + 2
+    loss.backward()
+    assert holders() == before
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()

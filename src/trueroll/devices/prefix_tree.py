@@ -80,19 +80,17 @@ class PrefixTree:
         return len(self.token_ids)
 
     def levels(self, longest: int | None = None) -> list[list[Segment]]:
-        """The tree cut into segments, by depth: a segment's parent is in the level before its own."""
-        forks = np.unique([path[start - 1] + 1 for start, path in self.branches if start])
+        """Segments of at most `longest` rows, by depth: a parent is in the level before its child's."""
+        is_fork = np.zeros(len(self), np.bool_)  # Whether a branch leaves after this row.
+        is_fork[[path[start - 1] for start, path in self.branches if start]] = True
         levels: dict[int, list[Segment]] = defaultdict(list)
         ending_at: dict[int, tuple[int, int]] = {}  # By a segment's last row: its number and its depth.
         for start, path in self.branches:
             first, end = int(path[start]), int(path[-1]) + 1
             parent, depth = ending_at[int(path[start - 1])] if start else (-1, -1)
-            cuts = {
-                *map(int, forks[(forks > first) & (forks < end)]),
-                *range(first, end, longest or end),
-                end,
-            }
-            for stop in sorted(cuts - {first}):
+            after_forks = first + 1 + np.flatnonzero(is_fork[first:end])
+            full_lengths = range(first + longest, end, longest) if longest else ()
+            for stop in sorted({*after_forks.tolist(), *full_lengths, end}):
                 number, depth = len(ending_at), depth + 1
                 levels[depth].append(Segment(number, parent, int(self.positions[first]), range(first, stop)))
                 ending_at[stop - 1] = number, depth

@@ -72,7 +72,8 @@ def _unit(x: Tensor) -> Tensor:
 
 def _chunked(x: Tensor) -> Tensor:
     """[sequences, tokens, heads, dim] as [chunks, sequences, heads, chunk, dim], padded with zeros."""
-    return pad(x, (0, 0, 0, 0, 0, -x.shape[1] % _CHUNK)).unflatten(1, (-1, _CHUNK)).permute(1, 0, 3, 2, 4)
+    chunk = min(_CHUNK, x.shape[1])  # A tree has many segments of a token or two.
+    return pad(x, (0, 0, 0, 0, 0, -x.shape[1] % chunk)).unflatten(1, (-1, chunk)).permute(1, 0, 3, 2, 4)
 
 
 def _recur(
@@ -81,7 +82,7 @@ def _recur(
     """The outputs, as [sequences, tokens, heads, value_dim], and the last state."""
     from_start = log_decay.cumsum(-2).exp()
     # [i, j]: the decay from token j to token i. It is summed afresh, as two long sums would cancel.
-    between = log_decay.expand(*log_decay.shape[:-1], _CHUNK).tril(-1).cumsum(-2).exp().tril()
+    between = log_decay.expand(*log_decay.shape[:-1], log_decay.shape[-2]).tril(-1).cumsum(-2).exp().tril()
     system = beta * between * (k @ k.mT)
     # u = written - erased @ S, for the S at the chunk's start.
     written, erased = (

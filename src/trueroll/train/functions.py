@@ -24,6 +24,14 @@ def matrices_of(sources: list[Source]) -> list[Any]:
     return [matrix for source in sources for matrix in (source.weight, source.a, source.b)]
 
 
+def take(ctx: Any, name: str) -> Any:
+    """An attribute of `ctx`, which is freed with the saved tensors. Otherwise a kept loss would hold it."""
+    value = getattr(ctx, name)
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        delattr(ctx, name)
+    return value
+
+
 class Defined(Function):
     """The value of `kernel`, with the gradient of `definition`, which is the same function in torch.
 
@@ -159,9 +167,10 @@ class Attend(Function):
     @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         qkv, *head_norms = leaves = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
+        attention = take(ctx, "attention")
         if not head_norms:
-            return None, None, None, ctx.attention.gradient(qkv, ctx.spec, d_y)
+            return None, None, None, attention.gradient(qkv, ctx.spec, d_y)
         with torch.enable_grad():
             normed = ctx.normed(qkv, head_norms)
-        d_normed = ctx.attention.gradient(normed, ctx.spec, d_y)
+        d_normed = attention.gradient(normed, ctx.spec, d_y)
         return None, None, None, *torch.autograd.grad(normed, leaves, d_normed)

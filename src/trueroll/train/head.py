@@ -4,17 +4,19 @@ Tokens go in chunks. The backward pass computes each chunk's logits again, so no
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.utils._pytree import register_pytree_node
 
 from trueroll.core import RequestError
 from trueroll.devices.tensor_kernels import Product, TensorKernels
 from trueroll.devices.torch_kernels import TorchKernels
 from trueroll.train.batch import RolloutBatch
+from trueroll.train.functions import take
 from trueroll.train.targets import Targets
 
 _CHUNK_MASK_IDS = 2**21
@@ -32,8 +34,20 @@ class Scores:
     hidden: Tensor | None = None
 
     def __iter__(self) -> Iterator[Tensor]:
+        """Scores unpack and index as the pair (logprobs, entropy)."""
         return iter((self.logprobs, self.entropy))
 
+    def __len__(self) -> int:
+        return 2
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.logprobs, self.entropy)[index]
+
+
+# DDP finds a module's outputs as a pytree's leaves. With `static_graph`, it reduces nothing if it finds none.
+register_pytree_node(
+    Scores, lambda scores: ([*vars(scores).values()], None), lambda fields, _: Scores(*fields)
+)
 
 _TORCH = TorchKernels()
 _Kernels: TypeAlias = TensorKernels | TorchKernels
@@ -91,6 +105,7 @@ class _Chunk:
         asked = targets.input_ids.flatten()[positions, None]
         if targets.token_ids is not None:
             asked = torch.cat([asked, targets.token_ids.flatten(0, 1)[positions]], 1)
+        # Each wanted id's column in the edited logits, and whether the token's mask names that id at all.
         self.places, self.found = asked, torch.ones_like(asked, dtype=torch.bool)
         if width:
             starts, ends = targets.mask_offsets[positions, None], targets.mask_offsets[positions + 1, None]
@@ -127,7 +142,7 @@ class _Chunk:
         return wanted.masked_fill(~self.found, -torch.inf), entropy
 
     def gradient(self, logits: Tensor, d_wanted: Tensor, d_entropy: Tensor | None) -> Tensor:
-        """That of the logits, from those of `scores`."""
+        """The logits' gradient, given the gradients of what `scores` returns."""
         with torch.enable_grad():
             edited = self.edited(logits.requires_grad_())
         d_wanted = d_wanted.masked_fill(~self.found, 0)
@@ -148,7 +163,7 @@ class Head:
 
     def scores(self, inputs: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Scores:
         """With no `weight`, the inputs are logits."""
-        wanted, entropy = _Scoring.apply(inputs, weight, bias, self)
+        wanted, entropy = _Scoring.apply(inputs, weight, bias, replace(self, targets=self.targets.copied()))
         token_logprobs = None if self.targets.token_ids is None else wanted[..., 1:]
         return Scores(wanted[..., 0].clone(), entropy, token_logprobs)
 
@@ -183,12 +198,12 @@ class _Scoring(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Any, bias: Any, head: Head) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(inputs, weight, bias)
+        # The masks' ids are too large to copy. They are saved so that torch notices an edit in place.
+        mask_ids = head.targets.mask_ids
+        ctx.save_for_backward(inputs, weight, bias, None if mask_ids.is_inference() else mask_ids)
         ctx.set_materialize_grads(False)
-        entropy, token_ids = (
-            head.targets.temperatures.new_zeros(head.targets.input_ids.shape),
-            head.targets.token_ids,
-        )
+        entropy = head.targets.temperatures.new_zeros(head.targets.input_ids.shape)
+        token_ids = head.targets.token_ids
         wanted = entropy.new_zeros(*entropy.shape, 1 if token_ids is None else 1 + token_ids.shape[2])
         ctx.head, ctx.wanted_shape = head, wanted.shape
         with torch.autocast(inputs.device.type, enabled=False):
@@ -200,16 +215,17 @@ class _Scoring(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_wanted: Tensor | None, d_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, weight, bias = ctx.saved_tensors
+        inputs, weight, bias, _ = ctx.saved_tensors
+        head = take(ctx, "head")
         wants_inputs, wants_weight, wants_bias, _ = ctx.needs_input_grad
         d_inputs = inputs.new_zeros(inputs.shape) if wants_inputs else None
-        d_weight = ctx.head.kernels.zeros(weight.shape, weight.device) if wants_weight else None
-        d_bias = ctx.head.kernels.zeros(bias.shape, bias.device) if wants_bias else None
+        d_weight = head.kernels.zeros(weight.shape, weight.device) if wants_weight else None
+        d_bias = head.kernels.zeros(bias.shape, bias.device) if wants_bias else None
         if d_wanted is None:
-            d_wanted = torch.zeros(ctx.wanted_shape, device=inputs.device)
-        d_wanted, product = d_wanted.flatten(0, 1), ctx.head.kernels.product
+            d_wanted = head.kernels.zeros(ctx.wanted_shape, inputs.device)
+        d_wanted, product = d_wanted.flatten(0, 1), head.kernels.product
         with torch.autocast(inputs.device.type, enabled=False):
-            for chunk, logits in ctx.head.logits(inputs, weight, bias):
+            for chunk, logits in head.logits(inputs, weight, bias):
                 at, rows, columns = chunk.positions, chunk.sources, chunk.columns
                 d = chunk.gradient(
                     logits, d_wanted[at], None if d_entropy is None else d_entropy.flatten()[at]

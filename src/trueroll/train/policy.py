@@ -172,10 +172,8 @@ class ExactPolicy(nn.Module):
         sequences = Sequences.of(
             targets.input_ids, real, lengths, None if needs_all_tokens else targets.loss_mask
         )
-        token_rows, predicting_rows = (
-            sequences.rows[real.flatten()],
-            sequences.previous_rows[targets.positions],
-        )
+        token_rows = sequences.rows[real.flatten()]
+        predicting_rows = sequences.previous_rows[targets.positions]
         output_rows = (token_rows if hidden else predicting_rows).unique()
         with torch.autocast(real.device.type, enabled=False):
             outputs, tree_router_logits = self._decode(config, sources, sequences.tree, output_rows)
@@ -191,9 +189,8 @@ class ExactPolicy(nn.Module):
         if hidden:
             # transformers scales the logits, where the decoder scales what the output layer reads.
             states = outputs.index_select(0, token_rows) / config.output_scale
-            scores = replace(
-                scores, hidden=states.new_zeros(*real.shape, states.shape[1]).index_put((real,), states)
-            )
+            zeros = states.new_zeros(*real.shape, states.shape[1])
+            scores = replace(scores, hidden=zeros.index_put(real.nonzero(as_tuple=True), states))
         return scores
 
     def _decode(

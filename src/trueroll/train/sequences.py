@@ -20,7 +20,8 @@ class Sequences(NamedTuple):
     def of(cls, input_ids: Tensor, real: Tensor, lengths: list[int], scored: Tensor | None) -> Self:
         """The `real` tokens are sequences of these lengths, end to end.
 
-        Given `scored`, each sequence is cut before its last such token, since no later state is read.
+        Given `scored`, each sequence is cut before its last scored token, since no later state is read.
+        Its first token always stays.
         """
         places = real.flatten().nonzero()[:, 0].cpu().numpy()
         ids = input_ids.flatten().cpu().numpy()

@@ -36,6 +36,16 @@ class Targets(NamedTuple):
         """The flat positions of the tokens to score."""
         return self.loss_mask.flatten().nonzero()[:, 0]
 
+    def copied(self) -> Self:
+        """For the backward pass, since a trainer may edit its tensors before then. `mask_ids` is shared."""
+        return self._replace(
+            input_ids=self.input_ids.clone(),
+            loss_mask=self.loss_mask.clone(),
+            temperatures=self.temperatures.clone(),
+            mask_offsets=self.mask_offsets.clone(),
+            token_ids=None if self.token_ids is None else self.token_ids.clone(),
+        )
+
     def unfiltered(self) -> Self:
         """The same tokens, under the whole vocabulary's distribution at their temperatures."""
         return self._replace(mask_offsets=torch.zeros_like(self.mask_offsets), edits=None, token_ids=None)
@@ -144,7 +154,7 @@ def _csr(masks: Masks | None, input_ids: Tensor, scored: Tensor, vocab_size: int
         named = (padded != -1) & scored[..., None]
         offsets, ids = torch.cat([input_ids.new_zeros(1), named.sum(2).flatten().cumsum(0)]), padded[named]
     _check_ids("masks", ids, vocab_size)
-    owners = torch.repeat_interleave(offsets.diff())
+    owners = torch.repeat_interleave(offsets.diff())  # For each id, the flat position of its token.
     if len((owners << 32 | ids).unique()) < len(ids):
         raise RequestError("A token's mask names an id twice. Pad masks with -1.", "masks")
     lacks_its_token = scored.flatten() & (offsets.diff() > 0)

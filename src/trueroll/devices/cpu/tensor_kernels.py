@@ -110,9 +110,8 @@ class CpuKernels(TensorKernels):
         return torch.from_numpy(np.zeros(shape, np.float32))
 
     def product(self, a: Tensor, b: Tensor, total: Tensor | None = None) -> Tensor:
-        if not self._kernels.isa.startswith(
-            "avx"
-        ):  # On Arm, torch can reach matrix units that we do not use.
+        # On Arm, torch can reach matrix units that we do not use.
+        if not self._kernels.isa.startswith("avx"):
             return TorchKernels().product(a, b, total)
         a, b = a.detach().float(), b.detach().float()
         a, b = a if 1 in a.stride() else a.contiguous(), b if b.stride(1) == 1 else b.contiguous()
