@@ -7,7 +7,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoModelForCausalLM, TrainerCallback
 
 from tests.support.families import write_family
 from tests.support.trl_runs import GradientCheck, building, by_place, logged
@@ -148,6 +148,21 @@ def test_the_balancing_loss_keeps_trls_micro_batches_within_a_shared_pass(build,
     passes = watch_passes(trainer)
     assert max(gaps_with(trainer, [{}])) < ROUNDING
     assert (4, 1, True) in passes
+
+
+def test_the_balancing_loss_reads_only_the_prompt_of_a_masked_row(build, tmp_path):
+    folder = write_family(
+        tmp_path / "model", "qwen3_moe", tokenizer=True, architectures=["Qwen3MoeForCausalLM"]
+    )
+    config = {"router_aux_loss_coef": 1.0, "mask_truncated_completions": True, "max_steps": 1}
+    config |= {"generation_kwargs": {"min_tokens": 6}, "gradient_accumulation_steps": 2}
+    trainer = build(config, model=folder, dtype="float32")
+    stock = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    trainer.train()
+    inputs = trainer._buffered_inputs[0]
+    assert not inputs["completion_mask"].any()
+    expected = stock(inputs["prompt_ids"], inputs["prompt_mask"], output_router_logits=True).aux_loss
+    assert logged(trainer, "aux_loss") == [pytest.approx(expected.item(), rel=ROUNDING)]
 
 
 def test_a_subclass_with_its_own_loss_gets_trls_micro_batches_and_the_same_adaptive_entropy(build):

@@ -49,11 +49,14 @@ def score_together(
     results = []
     for rows in micro_batches:
         tokens = slice(bounds[first_row], bounds[first_row + len(rows)])
+        last_tokens = batch.cu_seqlens[first_row + 1 : first_row + len(rows) + 1] - 1 - tokens.start
         first_row += len(rows)
         sampled, balance = batch.loss_mask[0, tokens], None
         if aux_loss:
+            counted = torch.ones_like(sampled)
+            counted[last_tokens[rows.is_masked]] = False  # TRL counts only the prompt of a masked row.
             per_token = policy.model.config.get_text_config().num_experts_per_tok
-            balance = balancing_loss([logits[tokens] for logits in router_logits], per_token)
+            balance = balancing_loss([logits[tokens][counted] for logits in router_logits], per_token)
         own_entropy = rows.spread(entropies[0, tokens][sampled]) if entropy else None
         results.append(Scored(rows.spread(logprobs[0, tokens][sampled]), own_entropy, balance))
     return results, mismatch(logprobs, batch)

@@ -24,12 +24,16 @@ class Rows:
 
     turns: list[list[Sample]]
     scored: Tensor  # [rows, completion columns]: where the turns' tokens lie in TRL's tensors.
+    is_masked: Tensor  # [rows]: whether TRL has masked the whole completion.
 
     def __len__(self) -> int:
         return len(self.turns)
 
     def take(self, indices: Sequence[int]) -> Self:
-        return type(self)([self.turns[index] for index in indices], self.scored[list(indices)])
+        chosen = list(indices)
+        return type(self)(
+            [self.turns[index] for index in chosen], self.scored[chosen], self.is_masked[chosen]
+        )
 
     def token_ids(self) -> list[list[int]]:
         return [[*turns[-1].prompt_token_ids, *turns[-1].token_ids] for turns in self.turns]
@@ -64,17 +68,18 @@ class Tickets:
     def rows(self, input_ids: Tensor, completion_mask: Tensor, sampling_mask: Tensor) -> Rows:
         """A row that TRL has masked whole, as it was truncated, is cut to its first token.
 
-        Neither the loss nor a metric reads such a row. One token stays, so that no pass is empty.
+        Neither the loss nor a metric reads its completion. One token stays, so that no pass is empty.
         """
         tickets = sampling_mask[:, : completion_mask.shape[1], 0]
         sampled = tickets < NO_TICKET
-        scored = sampled & (completion_mask.bool().any(1, keepdim=True) | (sampled.cumsum(1) == 1))
+        is_masked, is_first = ~completion_mask.bool().any(1), sampled.cumsum(1) == 1
+        scored = sampled & (is_first | ~is_masked[:, None])
         known = self._samples[True] | self._samples[False]
         turns = [
             [known[ticket].head(len(list(run))) for ticket, run in groupby(row) if ticket != NO_TICKET]
             for row in tickets.masked_fill(~scored, NO_TICKET).tolist()
         ]
-        rows = Rows(turns, scored)
+        rows = Rows(turns, scored, is_masked)
         _check_unedited(input_ids, rows)
         return rows
 
