@@ -26,7 +26,7 @@ from tests.support.tiny import tiny_config
 from trueroll.devices import Batch
 from trueroll.devices.cpu import Kernels
 from trueroll.devices.cuda import delta, ops, paged
-from trueroll.devices.cuda.cache import States
+from trueroll.devices.cuda.cache import PagedKv, States
 from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.layout import Layout, lay_out
 from trueroll.devices.cuda.sampler import CudaSampler, log_softmax
@@ -58,7 +58,7 @@ def attend(sequences, count, start, heads=HEADS, kv_heads=KV_HEADS, dim=DIM, tur
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim}
     config = ModelConfig.from_dict(tiny_config("qwen3", **sizes))
     spec = replace(config.layers[0].attention, rope_frequencies=(1.0,) * (turned // 2))
-    (kv,) = paged.PagedKv(config, 1, 99, NOWHERE).layers
+    (kv,) = PagedKv(config, 1, 99, NOWHERE).layers
     qkv = empty(sequences * count, (heads + 2 * kv_heads) * dim)
     paged.paged_attention(qkv, layout_of(config, sequences, count, start), kv, config, spec, [empty(dim)] * 2)
 

@@ -12,6 +12,7 @@ from trueroll.core.arithmetic import INT16
 from trueroll.devices import Batch
 from trueroll.devices.cpu.tree_attention import CpuTreeAttention
 from trueroll.devices.cuda import ops, paged
+from trueroll.devices.cuda.cache import PagedKv
 from trueroll.devices.cuda.layout import Layout, lay_out
 from trueroll.devices.cuda.sampler import log_softmax
 from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
@@ -131,7 +132,7 @@ def test_attention_over_whole_sequences(cpu, put, lengths, heads, kv_heads, dim,
 def test_chunks_across_a_segments_edge_under_a_gpus_tiles(cpu, device, put, gpus, window):
     qkv, (config, spec), _ = heads_of(1100, 3, 1, 16, window)
     wanted = tree_attention(cpu, qkv, apart(1100), config, spec, [], INT16)
-    (kv,) = paged.PagedKv(config, 1, 18, device.torch_device).layers
+    (kv,) = PagedKv(config, 1, 18, device.torch_device).layers
     pages, start = np.random.default_rng(0).permutation(18).astype(np.int32)[None], 0
     for count in (1010, 30, 1, 58, 1):
         batch = Batch(np.zeros(count, np.int32), *np.int32([[start], [count], [count]]), pages)
