@@ -124,32 +124,39 @@ class ExactPolicy(nn.Module):
         Returns the label that the weights got: `version`, or "7+1" if other weights have been "7". With a
         URL under torch.distributed, every rank must call it, and the first rank sends.
         """
-        reshard(self.model)
-        config, sources = self._inspect(self.model)
+        config, sources = self._shards()
         if not isinstance(engine, str):
             return sync_engine(engine, config, sources, dtype=self.dtype, version=version, running=running)
-        kernels = self._open(device_of(sources))
+        kernels = self._kernels_for(sources)
         return sync_server(
             engine, config, sources, kernels, dtype=self.dtype, version=version, running=running
         )
 
     def merged_weights(self) -> dict[str, Tensor]:
         """Whole and on the host, with the active adapter merged as `sync` does it."""
-        reshard(self.model)
-        _, sources = self._inspect(self.model)
-        return merged_on_host(sources, self._open(device_of(sources)))
+        _, sources = self._shards()
+        return merged_on_host(sources, self._kernels_for(sources))
 
     def save_pretrained(self, *args: Any, **kwargs: Any) -> None:
         self.model.save_pretrained(*args, **kwargs)
 
     def _begin_pass(self) -> tuple[ModelConfig, WholeSources]:
-        reshard(self.model)
-        config, sources = self._inspect(self.model)
+        config, sources = self._shards()
         if torch.is_grad_enabled():
             check_trainable(self.model)
-        if (device := device_of(sources)) != self._kernels.device:  # The model has been moved.
-            self._kernels = self._open(device)
+        self._kernels_for(sources)
         return config, WholeSources(sources)
+
+    def _shards(self) -> tuple[ModelConfig, dict[str, Source]]:
+        """The parameters as the optimiser holds them: whole, or under FSDP2 this rank's shards."""
+        reshard(self.model)
+        return self._inspect(self.model)
+
+    def _kernels_for(self, sources: dict[str, Source]) -> TensorKernels:
+        """Opens the kernels again if the model has been moved."""
+        if (device := device_of(sources)) != self._kernels.device:
+            self._kernels = self._open(device)
+        return self._kernels
 
     def _run(
         self,
