@@ -11,7 +11,7 @@ from trueroll.devices.base import Device
 from trueroll.devices.cpu import CpuDevice, Kernels
 
 DEVICE_NAME = re.compile(r"cpu|auto|cuda(?::([0-9]{1,4}))?")
-_OLDEST_TRITON = (3, 9)
+_OLDEST_TRITON = (3, 6)
 
 
 def open_device(
