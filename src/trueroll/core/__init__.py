@@ -11,6 +11,7 @@ from trueroll.core.errors import (
     RequestError,
     TruerollError,
 )
+from trueroll.core.images import Image, ImageSpan, Prompt
 from trueroll.core.mask import Mask
 from trueroll.core.params import Convention, Grammar, LogprobsMode, SamplingParams
 from trueroll.core.request import Request
@@ -29,12 +30,15 @@ __all__ = [
     "DataError",
     "FinishReason",
     "Grammar",
+    "Image",
+    "ImageSpan",
     "LogprobsMode",
     "Mask",
     "MissingExtraError",
     "ModelError",
     "OverloadedError",
     "PauseMode",
+    "Prompt",
     "Request",
     "RequestError",
     "Routing",

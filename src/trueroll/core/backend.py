@@ -32,6 +32,9 @@ class BackendInfo:
     max_num_seqs: int = 256
     enforces_thinking_budget: bool = False  # Given as extra_args["thinking_budget"].
     routing_shape: tuple[int, int] | None = None  # (layers, k) of a mixture of experts.
+    # The ids whose embeddings an image or a video replaces. Empty if the backend takes no images. A backend
+    # bans them in every request that has images, since no trainer could read a sampled one.
+    placeholder_ids: tuple[int, ...] = ()
     adapters: Mapping[str, str] = field(default_factory=dict, hash=False)  # Live ones' paths, by name.
 
     # What it can do.

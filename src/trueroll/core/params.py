@@ -124,6 +124,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] | None = None
+    banned_token_ids: Sequence[int] = ()  # Their logits are -inf. A prompt with images bans the placeholders.
     grammar: Grammar | None = None
     convention: Convention = "vllm"
     extra_args: Mapping[str, Any] | None = None  # For logits processors.
@@ -175,7 +176,7 @@ class SamplingParams:
     def _checked_collections(self) -> dict[str, Any]:
         checked: dict[str, Any] = {
             name: () if (ids := getattr(self, name)) is None else token_id_tuple(name, ids)
-            for name in ("stop_token_ids", "logprob_token_ids")
+            for name in ("banned_token_ids", "stop_token_ids", "logprob_token_ids")
         }
         if self.allowed_token_ids is not None:
             checked["allowed_token_ids"] = token_id_tuple("allowed_token_ids", self.allowed_token_ids)
@@ -196,6 +197,9 @@ class SamplingParams:
         is_same = all(getattr(self, name) == value for name, value in settings.items())
         return self if is_same else replace(self, **settings)
 
+    def banning(self, token_ids: Iterable[int]) -> Self:
+        return self.with_settings(banned_token_ids=tuple(sorted({*self.banned_token_ids, *token_ids})))
+
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
@@ -212,12 +216,18 @@ class SamplingParams:
     @property
     def is_constrained(self) -> bool:
         """Whether a setting changes the logits ahead of the temperature."""
-        limits = (self.allowed_token_ids, self.logit_bias, self.min_tokens, self.grammar)
+        limits = (
+            self.allowed_token_ids,
+            self.banned_token_ids,
+            self.logit_bias,
+            self.min_tokens,
+            self.grammar,
+        )
         return self.has_penalty or any(limits)
 
     def id_lists(self) -> dict[str, Any]:
         """The settings that name token ids."""
-        names = ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids")
+        names = ("logit_bias", "allowed_token_ids", "banned_token_ids", "stop_token_ids", "logprob_token_ids")
         return {name: getattr(self, name) or () for name in names}
 
     def to_json(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Self
 
 from trueroll.core.errors import ContextLengthError, RequestError
+from trueroll.core.images import ImageSpan
 from trueroll.core.params import SamplingParams, is_integer, refusal, token_id_tuple
 from trueroll.core.token_ids import PromptIds
 
@@ -32,6 +33,7 @@ class Request:
     prompt_ids: Sequence[int]
     params: SamplingParams = field(default_factory=SamplingParams)
     _: KW_ONLY
+    images: tuple[ImageSpan, ...] = ()  # Those that `prompt_ids` stand for, in order.
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     # The group's samples are numbered from here. A draw depends on (seed, sample index, position) alone.
     sample_index: int = 0

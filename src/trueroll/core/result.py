@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self, overload
 
 from trueroll.core.errors import BackendError
 from trueroll.core.frozen import replace
+from trueroll.core.images import ImageSpan
 from trueroll.core.mask import Mask
 from trueroll.core.params import LogprobsMode
 from trueroll.core.routing import Routing, RoutingEncoding
@@ -71,6 +72,7 @@ class WeightSpan(NamedTuple):
 class Sample:
     index: int = 0  # The sample index: Request.sample_index + its place in the group.
     prompt_token_ids: Sequence[int]  # What the model saw.
+    prompt_images: tuple[ImageSpan, ...] = ()
     token_ids: list[int]  # The stop token included.
     logprobs: list[float]  # float32 values, of the kind that logprobs_mode names.
     logprobs_mode: LogprobsMode
@@ -180,6 +182,7 @@ class Sample:
         return replace(
             last,
             prompt_token_ids=first.prompt_token_ids,
+            prompt_images=first.prompt_images,
             token_ids=flat("token_ids"),
             logprobs=flat("logprobs"),
             drawn_logprobs=flat("drawn_logprobs"),

@@ -1,0 +1,1 @@
+"""From an image file to the ids and the pixels that a model reads."""
