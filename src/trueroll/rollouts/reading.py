@@ -9,6 +9,7 @@ from typing import Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of
+from trueroll.rollouts.images import SPANS_KEY, RowImages
 from trueroll.rollouts.jsonfile import Broken
 from trueroll.rollouts.records import AS_ARRAYS, AS_LISTS, Paths, StoredRow, stored_rows
 from trueroll.rollouts.rows import NewerFormatError, check_format
@@ -16,6 +17,7 @@ from trueroll.rollouts.score import FORMAT_KEYS
 from trueroll.rollouts.turn import Turn, parse_turn, typed
 
 _log = logging.getLogger("trueroll")
+_TURN_KEYS = (*ALL_TOKEN_FIELDS, SPANS_KEY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,15 +160,17 @@ def _turns(given: list[Json], output: list[Json], tools: list[Json], header: Jso
     if len(entries) != len(ends) or not all(isinstance(entry, dict) for entry in entries):
         raise DataError(f"{len(ends)} items have token ids, but trueroll.turns has {len(entries)} entries")
     turns: list[Turn] = []
+    images = RowImages([*given, *output])
     after = 0
     for end, entry in zip(ends, entries, strict=True):
         start = end
         while start > after and _is_reply(output[start - 1]):
             start -= 1
         context = output[after:start] if turns else given + output[:start]
-        final = {key: value for key, value in output[end].items() if key not in ALL_TOKEN_FIELDS}
+        final = {key: value for key, value in output[end].items() if key not in _TURN_KEYS}
         items = [*output[start:end], final]
-        turns.append(parse_turn(output[end], entry, header, context=context, items=items, tools=tools))
+        spans = images.spans(output[end].get(SPANS_KEY))
+        turns.append(parse_turn(output[end], entry, header, spans, context=context, items=items, tools=tools))
         after = end + 1
     return turns
 

@@ -11,21 +11,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from trueroll.core import DataError, RequestError
+from trueroll.core import DataError, Image, RequestError
 from trueroll.core.items import Json, text_of, with_ids
+from trueroll.rollouts.images import SPANS_KEY, StoredSpan, encoded, held_digests, with_data_urls
 from trueroll.rollouts.jsonfile import dumps, loads
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.turn import Turn, origin, replay_entry, token_fields
 
 FORMAT = 1  # Of a row. A store has a format of its own.
+IMAGE_FORMAT = 3  # Of a row, an export or a store with images, which earlier readers must not take for text.
 
 
 def check_format(header: Json) -> None:
     version = header.get("format")
     if type(version) is not int or version < 1:
         raise DataError(f"the format version is {version!r:.40}, not a whole number from 1")
-    if version > FORMAT:
-        raise NewerFormatError(f"the row has format {version}, and this release reads up to {FORMAT}")
+    if version > IMAGE_FORMAT:
+        raise NewerFormatError(f"the row has format {version}, and this release reads up to {IMAGE_FORMAT}")
 
 
 class NewerFormatError(DataError):
@@ -56,8 +58,10 @@ class RowTurn:
     prompt_length: int
     output_length: int
     extends_parent: bool  # Its prompt begins with the parent's prompt and output.
-    prompt_key: Callable[[], Hashable]  # Equal for equal prompts.
+    prompt_key: Callable[[], Hashable]  # Equal for equal ids.
     token_fields: Callable[[], Json]
+    spans: Callable[[], Sequence[StoredSpan]]  # Of the prompt's images.
+    image: Callable[[str], Image]  # One of those, by its digest.
 
     @classmethod
     def of(cls, turn: Turn, parent: Turn | None = None) -> Self:
@@ -72,6 +76,8 @@ class RowTurn:
             extends_parent=parent is not None and turn.extends(parent),
             prompt_key=partial(tuple, turn.prompt_token_ids),
             token_fields=partial(token_fields, turn),
+            spans=lambda: list(map(StoredSpan.of, turn.images)),
+            image={span.image.digest: span.image for span in turn.images}.__getitem__,
         )
 
     @property
@@ -158,8 +164,9 @@ def lazy_rows(
         path.reverse()
         ending: Json = {"tail": tail, "out_of_context": out_of_context} if end == max(by_id) else {}
         row = _conversation(path, f"{episode}/{branch}", request, shared=len(path) - trained, **ending)
+        has_images = any("image_count" in turn.entry for turn in path[-trained:])
         row["trueroll"] = {
-            "format": FORMAT,
+            "format": IMAGE_FORMAT if has_images else FORMAT,
             **path[-1].origin,
             "episode": episode,
             "branch": branch,
@@ -193,7 +200,7 @@ def _unused(turns: Sequence[RowTurn]) -> set[int]:
     ends = [turn for turn in turns if turn.id not in parents]
     if len(ends) < 2:
         return set()
-    prompts = {turn.id: turn.prompt_key() for turn in turns}
+    prompts = {turn.id: (turn.prompt_key(), *turn.spans()) for turn in turns}
     followed = {prompts[turn.id] for turn in turns if turn.id in parents}
     last_tries = set({(prompts[turn.id], turn.entry["sample_index"]): turn.id for turn in turns}.values())
     siblings = defaultdict(list)
@@ -258,8 +265,16 @@ def _conversation(
         output += [*(turn.context if place else ()), *turn.items]
         if place >= shared:
             token_holders[len(output) - 1] = turn
+    output += tail
+    given = path[0].context if request is None else request.get("input")
+    held: set[str] = set()
+    if any("image_count" in turn.entry for turn in trained):
+        held = held_digests([*given, *output] if isinstance(given, list | tuple) else output)
     if request is None:
-        request = {"input": with_ids(path[0].context, f"{stem}_in"), "tools": list(last.tools)}
+        request = {
+            "input": with_data_urls(with_ids(path[0].context, f"{stem}_in")),
+            "tools": list(last.tools),
+        }
     truncated = out_of_context or last.entry["finish_reason"] == "length"
     read = sum(turn.prompt_length for turn in trained)
     written = sum(turn.output_length for turn in trained)
@@ -273,10 +288,7 @@ def _conversation(
         "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
         "tool_choice": request.get("tool_choice") or "auto",
         "tools": request.get("tools") or [],
-        "output": (
-            item | token_holders[place].token_fields() if place in token_holders else item
-            for place, item in enumerate(with_ids([*output, *tail], stem))
-        ),
+        "output": _output_items(with_ids(output, stem), token_holders, held),
         "usage": {
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": 0},
@@ -286,3 +298,20 @@ def _conversation(
         },
     }
     return {"responses_create_params": request, "response": response}
+
+
+def _output_items(
+    items: Sequence[Json], token_holders: Mapping[int, RowTurn], held: set[str]
+) -> Iterator[Json]:
+    """`held` are the digests of the images that the row's items hold. A span brings any other, once."""
+    for place, stored in enumerate(items):
+        [item] = with_data_urls([stored])
+        if turn := token_holders.get(place):
+            item = item | turn.token_fields()
+            for span in turn.spans():
+                entry = span.to_json()
+                if span.digest not in held:
+                    entry["data"] = encoded(turn.image(span.digest))
+                    held.add(span.digest)
+                item.setdefault(SPANS_KEY, []).append(entry)
+        yield item

@@ -1,11 +1,11 @@
-"""Episodes and their turns in SQLite. This is format 2, which docs/records.md describes.
+"""Episodes and their turns in SQLite. This is format 2, or 3 with images, as docs/records.md describes.
 
 A turn is stored as what it adds to its parent, so a store grows with the tokens. Turns never change.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from trueroll.core import DataError, Routing
+from trueroll.core import DataError, Image, ImageSpan, Routing
 from trueroll.core.items import TOKEN_FIELDS, Json
 from trueroll.rollouts.database import Database, DatabaseReader
+from trueroll.rollouts.image_tables import ImageTables, agreeing_length
+from trueroll.rollouts.images import StoredSpan
 from trueroll.rollouts.jsonfile import dumps
 from trueroll.rollouts.masks import mask_to_json
 from trueroll.rollouts.packing import (
@@ -29,11 +31,11 @@ from trueroll.rollouts.packing import (
     unpack_mask,
     unpack_routing,
 )
-from trueroll.rollouts.rows import NewerFormatError, RowTurn, lazy_rows
+from trueroll.rollouts.rows import IMAGE_FORMAT, NewerFormatError, RowTurn, lazy_rows
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.turn import Turn, origin, replay_entry
 
-STORE_FORMAT = 2
+STORE_FORMAT = 2  # Until it gets an image.
 _APPLICATION_ID = int.from_bytes(b"trol")
 # From 2,048 bytes on, hashlib gives up the GIL, and the switch of threads costs more than the hash.
 _HASHED_AT_ONCE = 1984
@@ -131,6 +133,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.query, self.value = database.query, database.value
+        self._images = ImageTables(database)
 
     @classmethod
     @contextmanager
@@ -152,9 +155,9 @@ class Store:
             return True
         if self.value("PRAGMA application_id") != _APPLICATION_ID:
             raise DataError(f"{path} exists and holds no rollouts. Name another file.")
-        if version > STORE_FORMAT:
+        if version > IMAGE_FORMAT:
             raise NewerFormatError(
-                f"{path} has format {version}, and this release reads up to {STORE_FORMAT}. Upgrade trueroll."
+                f"{path} has format {version}, and this release reads up to {IMAGE_FORMAT}. Upgrade trueroll."
             )
         return False
 
@@ -191,6 +194,7 @@ class Store:
         self.query("DELETE FROM open_turns WHERE episode = ?", number)
 
     def delete_episode(self, number: int) -> None:
+        self._images.delete_episode(number)
         for table in ("turns", "texts", "open_turns"):
             self.query(f"DELETE FROM {table} WHERE episode = ?", number)
         self.query("DELETE FROM episodes WHERE number = ?", number)
@@ -201,11 +205,17 @@ class Store:
             parent_ids = NO_IDS if turn.parent is None else self.ids(number, turn.parent)
         prompt = np.asarray(turn.prompt_token_ids, INT32)
         kept = common_length(prompt, parent_ids)
+        if turn.parent is not None:
+            parent_spans = self._images.span_tree(number).spans(turn.parent)
+            kept = agreeing_length(list(map(StoredSpan.of, turn.images)), parent_spans, kept)
+        self._images.add_spans(number, turn.id, (span for span in turn.images if span.end > kept))
+        context, references = self._images.take_from_items(number, turn.context)
         details = {
             "entry": replay_entry(turn),
             "origin": origin(turn),
-            "context": turn.context,
+            "context": context,
             "items": turn.items,
+            **({"context_images": references} if references else {}),
         }
         other_fields = {}
         mask = None if turn.mask is None else pack_mask(turn.mask)
@@ -241,9 +251,8 @@ class Store:
         """About how much room the turns of an episode take."""
         columns = ("prompt_ids", "details", "logprobs", "other_fields", "mask_ids", "routing_experts")
         sizes = " + ".join(f"total(length({column}))" for column in columns)
-        return int(
-            self.value(f"SELECT {sizes} FROM episodes JOIN turns ON episode = number WHERE name = ?", name)
-        )
+        statement = f"SELECT {sizes} FROM episodes JOIN turns ON episode = number WHERE name = ?"
+        return int(self.value(statement, name)) + self._images.bytes_used_by(name)
 
     def add_text(self, number: int, text: bytes) -> bytes:
         """Stores JSON that many turns of an episode share, such as its tools. Returns its digest."""
@@ -265,6 +274,16 @@ class Store:
         statement = "SELECT id, parent, kept, prompt_ids, token_ids FROM turns WHERE episode = ? AND id <= ?"
         return _IdTree(self.query(statement, number, turn_id)).ids(turn_id)
 
+    def images(self, number: int, turn_id: int, known: Iterable[Image] = ()) -> tuple[ImageSpan, ...]:
+        """The spans in a turn's prompt. An image that is among the `known` is not read again."""
+        spans = self._images.span_tree(number).spans(turn_id)
+        images = {image.digest: image for image in known} if spans else {}
+        for missing in {span.digest for span in spans} - images.keys():
+            images[missing] = self._images.image(missing)
+        return tuple(
+            ImageSpan(images[span.digest], span.start, span.end, span.pixels_digest) for span in spans
+        )
+
     def turns(self, episode: StoredEpisode) -> list[RowTurn]:
         """Each reads its arrays only when a row asks for its token fields."""
         rows = self.query(
@@ -277,16 +296,19 @@ class Store:
             if len(rows) != episode.turn_count:
                 raise DataError(f"the episode {episode.name!r} lacks some of its turns")
             tree = _IdTree([row[:5] for row in rows])
+            span_tree = self._images.span_tree(episode.number)
             tools = {key: self.text(episode.number, key) for key in {row[5] for row in rows}}
             return [
                 RowTurn(
-                    **json.loads(details),
+                    **self._details(details),
                     tools=tools[tools_key],
                     prompt_length=tree.prompt_length(turn_id),
                     output_length=len(tree.output(turn_id)),
                     extends_parent=tree.extends_parent(turn_id),
                     prompt_key=partial(tree.prompt_digest, turn_id),
                     token_fields=partial(self._token_fields, episode.number, tree, turn_id),
+                    spans=partial(span_tree.spans, turn_id),
+                    image=self._images.image,
                 )
                 for turn_id, *_, tools_key, details in rows
             ]
@@ -297,6 +319,12 @@ class Store:
         turns = self.turns(episode) if turns is None else turns
         with self._checked():
             yield from lazy_rows(turns, episode.name, episode.score, notes=notes)
+
+    def _details(self, stored: bytes) -> Json:
+        details: Json = json.loads(stored)
+        if references := details.pop("context_images", None):
+            details["context"] = self._images.put_into_items(details["context"], references)
+        return details
 
     def _routing(self, number: int, turn_id: int | None) -> Routing | None:
         """None if the turn has none that could be packed."""

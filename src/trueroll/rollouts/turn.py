@@ -11,6 +11,7 @@ from trueroll.core import (
     BackendInfo,
     DataError,
     FinishReason,
+    ImageSpan,
     LogprobsMode,
     Mask,
     Routing,
@@ -21,6 +22,7 @@ from trueroll.core import (
 from trueroll.core.items import JSON_TYPES, TOKEN_FIELDS, Json, to_flat_tools, to_items
 from trueroll.core.token_ids import TokenIds
 from trueroll.rollouts.arrays import id_array
+from trueroll.rollouts.images import check_spans
 from trueroll.rollouts.masks import mask_from_json, mask_to_json
 
 # These fields of SamplingParams are recorded under keys of their own, or have no effect on what was drawn.
@@ -44,6 +46,7 @@ class Turn:
     prompt_token_ids: Sequence[int]
     token_ids: Sequence[int]
     logprobs: Sequence[float]
+    images: tuple[ImageSpan, ...] = ()  # All those of the prompt.
     mask: Mask | None = None
     routed_experts: Any = None  # In the upstream's own encoding. `routing` decodes it.
     routing_shape: tuple[int, int] | None = None  # As in Sample.
@@ -82,6 +85,8 @@ class Turn:
                 raise DataError(f"a turn has {len(self.token_ids)} token ids but {len(values)} {name}")
         if self.stale_kv_start is not None and not 0 <= self.stale_kv_start <= len(self.token_ids):
             raise DataError(f"stale_kv_start is {self.stale_kv_start}, outside the turn's output")
+        if self.images:
+            check_spans(self.images, len(self.prompt_token_ids))
 
     @classmethod
     def of(
@@ -101,6 +106,8 @@ class Turn:
         `place` takes id, parent, fork, warnings and output_start.
         """
         prompt, drawn = sample.prompt_token_ids, sample.drawn_logprobs
+        if sample.prompt_images:
+            params = params.banning(info.placeholder_ids)  # As the backend did.
         kept: Json = {name: getattr(_NEUTRAL, name) for name in _NOT_SETTINGS} | {
             "seed": params.seed if sample.seed is None else sample.seed,
             "logprobs_mode": sample.logprobs_mode if drawn is None else "processed_logprobs",
@@ -109,6 +116,7 @@ class Turn:
             prompt_token_ids=prompt if isinstance(prompt, TokenIds) else tuple(prompt),
             token_ids=sample.token_ids,
             logprobs=sample.logprobs if drawn is None else drawn,
+            images=tuple(sample.prompt_images),
             mask=sample.mask if params.has_filter(info.vocab_size) else None,
             routed_experts=sample.routed_experts,
             routing_shape=sample.routing_shape,
@@ -152,9 +160,11 @@ class Turn:
         return routing.until(fed) if routing.end == fed or has_filler or ran_past_stop else None
 
     def extends(self, earlier: "Turn") -> bool:
-        """Whether this prompt begins with the earlier turn's prompt and output."""
+        """Whether this prompt begins with the earlier turn's prompt and output, and with the same images."""
         start = len(earlier.prompt_token_ids)
         end = start + len(earlier.token_ids)
+        if tuple(span for span in self.images if span.start < end) != earlier.images:
+            return False
         prompt = self.prompt_token_ids
         return _same(prompt[:start], earlier.prompt_token_ids) and _same(prompt[start:end], earlier.token_ids)
 
@@ -184,6 +194,7 @@ def replay_entry(turn: Turn) -> Json:
         "lora_name": turn.lora_name,
         "stale_kv_start": turn.stale_kv_start,
         "routing_shape": turn.routing_shape and list(turn.routing_shape),
+        "image_count": len(turn.images) or None,
     }
     return {
         "id": turn.id,
@@ -282,18 +293,23 @@ class _Origin(_Stored):
     backend: str | None = None
 
 
-def parse_turn(tokens: Json, entry: Json, common: Json, **items: Any) -> Turn:
+def parse_turn(
+    tokens: Json, entry: Json, common: Json, images: tuple[ImageSpan, ...] = (), **items: Any
+) -> Turn:
     """The inverse of `token_fields`, `replay_entry` and `origin`. Raises DataError or RequestError."""
     sampled = _TokenFields.read(tokens)
     fields = dict(_Entry.read(entry)) | dict(_Origin.read(common))
     spans = tuple(WeightSpan(**dict(span)) for span in fields.pop("weight_versions"))
     if any(span.end < span.start for span in spans):
         raise DataError("a span of weights ends before it starts")
+    if (image_count := typed(entry, "image_count", int) or 0) > len(images):
+        raise DataError(f"an image is missing: a turn's prompt had {image_count}, and {len(images)} are left")
     prompt: Sequence[int] = sampled.prompt_token_ids
     return Turn(
         prompt_token_ids=prompt if isinstance(prompt, memoryview) else tuple(prompt),
         token_ids=sampled.generation_token_ids,
         logprobs=sampled.generation_log_probs,
+        images=images,
         mask=mask_from_json(tokens.get("sampling_mask")),
         routed_experts=tokens.get("routed_experts"),
         params=_parse_params(entry),

@@ -293,8 +293,8 @@ def test_parquet_and_jsonl_are_not_taken_for_each_other(tmp_path, trueroll, coll
 
 def test_a_newer_format_is_refused_even_by_a_lenient_reader(tmp_path):
     row = two_turn_row()
-    row["trueroll"]["format"] = 2
-    with pytest.raises(DataError, match=r"line 1: the row has format 2.*Upgrade trueroll"):
+    row["trueroll"]["format"] = 4
+    with pytest.raises(DataError, match=r"line 1: the row has format 4.*Upgrade trueroll"):
         list(read_rollouts(write_jsonl(tmp_path / "r.jsonl", [row]), on_error=print))
 
 

@@ -147,7 +147,7 @@ def test_every_command_takes_stores_and_several_files(tmp_path, trueroll):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("PRAGMA user_version = 3", "has format 3, and this release reads up to 2"),
+        ("PRAGMA user_version = 4", "has format 4, and this release reads up to 3"),
         ("DELETE FROM turns WHERE id = 0", "lacks some of its turns"),
         ("UPDATE turns SET details = '{}'", "is damaged"),
         ("UPDATE turns SET mask_ids = x'00'", "is damaged"),
