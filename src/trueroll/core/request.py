@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Self
 
 from trueroll.core.errors import ContextLengthError, RequestError
-from trueroll.core.images import ImageSpan
+from trueroll.core.images import Image, ImageSpan
 from trueroll.core.params import SamplingParams, is_integer, refusal, token_id_tuple
 from trueroll.core.token_ids import PromptIds
 
@@ -76,6 +76,7 @@ class Request:
             raise refusal("priority", self.priority, "a whole number")
         if self.cache_salt is not None and not isinstance(self.cache_salt, str):
             raise refusal("cache_salt", self.cache_salt, "a string")
+        object.__setattr__(self, "images", _checked_spans(self.images, start or length))
 
     def check_fits(self, vocab_size: int, max_model_len: int, flag: str | None = None) -> None:
         """Refuse ids that the model lacks, and a prompt that leaves no room for output."""
@@ -91,6 +92,21 @@ class Request:
         """How many tokens may be sampled: max_tokens, clamped to the room left."""
         room = max_model_len - len(self.prompt_ids)
         return room if self.params.max_tokens is None else min(room, self.params.max_tokens)
+
+
+def _checked_spans(spans: Sequence[ImageSpan], prompt_length: int) -> tuple[ImageSpan, ...]:
+    if not isinstance(spans, tuple | list):
+        raise refusal("images", spans, "a tuple of ImageSpans")
+    previous_end = 0
+    for span in spans:
+        if not isinstance(span, ImageSpan) or not isinstance(span.image, Image):
+            raise refusal("images", type(span).__name__, "ImageSpans, as ImageProcessor.expand makes them")
+        is_whole = is_integer(span.start) and is_integer(span.end)
+        if not is_whole or not previous_end <= span.start < span.end <= prompt_length:
+            expected = f"spans in order and apart, within the prompt's {prompt_length} ids"
+            raise refusal("images", (span.start, span.end), expected)
+        previous_end = span.end
+    return tuple(spans)
 
 
 def check_vocabulary(name: str, token_id: int, vocab_size: int) -> None:

@@ -1,1 +1,10 @@
-"""From an image file to the ids and the pixels that a model reads."""
+"""Images: reading what a client sends, and turning it into a model's ids and pixels.
+
+Importing this package loads neither Pillow nor transformers. The first image does.
+"""
+
+from trueroll.vision.decoding import data_url, decode, media_type
+from trueroll.vision.limits import ImageLimits
+from trueroll.vision.pixels import Pixels
+from trueroll.vision.processor import ImageProcessor, takes_no_images
+from trueroll.vision.sources import read_image, read_images
