@@ -2,15 +2,25 @@
 
 A null field is an absent field. Reasoning travels in a chat message's `reasoning_content`. Token fields on
 an item move to its message. Responses has no field for a message's `name`, so it travels as an extra key.
+An item holds an image as an `input_image` part with a data URL, so items are always plain JSON.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from trueroll.core.errors import RequestError
-from trueroll.core.messages import MEDIA_KEYS, Message, ToolCall, read_message
+from trueroll.core.messages import Message, ToolCall, image_part, read_message, text_part
 from trueroll.core.params import refusal
+from trueroll.core.parts import (
+    Part,
+    check_no_media,
+    data_url,
+    is_image_part,
+    media_key,
+    misplaced_image,
+    required_source,
+    unsupported_part,
+)
 
 Json = dict[str, Any]
 # JSON Schema's names for the types that `json.loads` gives.
@@ -39,8 +49,7 @@ def to_messages(items: object, instructions: object = None) -> list[Json]:
     reply: Json | None = None  # The assistant message that is still taking items.
     for name, item in _objects("input", items):
         kind = item.get("type") or "message"
-        if key := _media_key(item):
-            raise RequestError(f"{name} has {key!r}. Multimodal input is not supported; use text only.", name)
+        check_no_media(item, name)
         if kind == "function_call_output":
             content = _content(f"{name}.output", item.get("output"))
             call_id = _string(name, item, "call_id")
@@ -64,11 +73,11 @@ def to_messages(items: object, instructions: object = None) -> list[Json]:
 
 def _add_to_reply(reply: Json, name: str, kind: object, item: Mapping[str, Any]) -> None:
     if kind == "message":
-        reply["content"] = (reply["content"] or "") + text_of(item.get("content"), f"{name}.content")
+        reply["content"] = (reply["content"] or "") + _only_text(item.get("content"), f"{name}.content")
         reply.update(_name(item))
     elif kind == "reasoning":
         key = "content" if item.get("content") else "summary"
-        if text := text_of(item.get(key), f"{name}.{key}"):
+        if text := _only_text(item.get(key), f"{name}.{key}"):
             reply["reasoning_content"] = reply.get("reasoning_content", "") + text
     elif kind == "function_call":
         call = ToolCall(*(_string(name, item, key) for key in ("call_id", "name", "arguments")))
@@ -80,10 +89,13 @@ def _add_to_reply(reply: Json, name: str, kind: object, item: Mapping[str, Any])
 def _with_instructions(messages: list[Json], instructions: object) -> list[Json]:
     if not isinstance(instructions, str):
         raise refusal("instructions", instructions, "a string")
-    texts = [instructions]
+    texts, images = [instructions], []
     while messages and messages[0]["role"] in ("system", "developer"):
-        texts.append(text_of(messages.pop(0)["content"]))
-    return [{"role": "system", "content": "\n\n".join(texts)}, *messages]
+        content = messages.pop(0)["content"]
+        texts.append(text_of(content))
+        images += [] if isinstance(content, str) else filter(is_image_part, content)
+    text = "\n\n".join(texts)
+    return [{"role": "system", "content": [text_part(text), *images] if images else text}, *messages]
 
 
 def extra_body_of(request: Json) -> Json:
@@ -113,19 +125,24 @@ def to_items(messages: Sequence[Message | Mapping[str, Any]]) -> list[Json]:
 
 
 def _input_item(message: Message) -> Json:
-    parts = [{"type": "input_text", "text": part} for part in message.parts]
-    content = parts if message.listed else message.content
+    content = list(map(_input_part, message.parts)) if message.listed or message.images else message.content
     name = {"name": message.name} if message.name else {}
     if message.role == "tool":
         return {"type": "function_call_output", "call_id": message.tool_call_id, "output": content, **name}
     return {"type": "message", "role": message.role, "content": content, **name}
 
 
+def _input_part(part: Part) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    return {"type": "input_image", "image_url": data_url(part), "detail": "auto"}
+
+
 def _reply_items(message: Message) -> list[Json]:
     items: list[Json] = []
     if message.reasoning:
         items.append({"type": "reasoning", "summary": [{"type": "summary_text", "text": message.reasoning}]})
-    text = "".join(message.parts)  # As Responses joins them.
+    text = "".join(message.texts)  # As Responses joins them.
     if text or message.name or not (message.reasoning or message.tool_calls):
         part = {"type": "output_text", "text": text, "annotations": []}
         items.append({"type": "message", "role": "assistant", "status": "completed", "content": [part]})
@@ -180,28 +197,52 @@ def _functions(tools: object) -> list[Json]:
 
 
 def text_of(content: object, name: str = "content") -> str:
-    """A string, or the text of a list of parts, joined with nothing between."""
-    return content if isinstance(content, str) else "".join(_texts(name, content or []))
+    """A string, or the text of a list of parts, joined with nothing between. Images are left out."""
+    if isinstance(content, str):
+        return content
+    parts = _objects(name, content or [])
+    return "".join(_text(place, part) for place, part in parts if not is_image_part(part))
 
 
-def non_text(name: str, items: Sequence[Json]) -> str | None:
+def _only_text(content: object, name: str) -> str:
+    for place, part in () if isinstance(content, str) else _objects(name, content or []):
+        if is_image_part(part):
+            raise misplaced_image(place, place)
+    return text_of(content, name)
+
+
+def image_parts(name: str, items: Sequence[Json]) -> list[tuple[str, Json]]:
+    """Each image part with its path, in order. These are the items' own objects, not copies."""
+    return [
+        (where, part) for where, part, is_item in _holders(name, items) if not is_item and is_image_part(part)
+    ]
+
+
+def non_text(name: str, items: Sequence[Json], *, skip_images: bool = False) -> str | None:
     """A clause that names the first image, file, sound or other content that token ids cannot stand for."""
-    for place, item in enumerate(items):
-        holders: dict[str, object] = {f"{name}[{place}]": item}
-        for key in ("content", "output", "outputs"):
-            if isinstance(parts := item.get(key), list):
-                holders |= {f"{name}[{place}].{key}[{index}]": part for index, part in enumerate(parts)}
-            else:
-                holders[f"{name}[{place}].{key}"] = parts
-        for where, holder in holders.items():
-            if not isinstance(holder, dict):
-                continue
-            kind = holder.get("type")
-            if kind is not None and not _is_text_type(str(kind), is_item=holder is item):
-                return f"{where} has the type {kind!r:.40}"
-            if media := _media_key(holder):
-                return f"{where} has {media!r}"
+    for where, holder, is_item in _holders(name, items):
+        if skip_images and not is_item and is_image_part(holder):
+            continue
+        kind = holder.get("type")
+        if kind is not None and not _is_text_type(str(kind), is_item):
+            return f"{where} has the type {kind!r:.40}"
+        if media := media_key(holder):
+            return f"{where} has {media!r}"
     return None
+
+
+def _holders(name: str, items: Sequence[Json]) -> Iterator[tuple[str, Json, bool]]:
+    """Each item and each of its parts, with its path and whether it is an item."""
+    for place, item in enumerate(items):
+        if not isinstance(item, dict):
+            continue
+        yield f"{name}[{place}]", item, True
+        for key in ("content", "output", "outputs"):
+            if isinstance(parts := item.get(key), dict):
+                yield f"{name}[{place}].{key}", parts, False
+            for index, part in enumerate(parts if isinstance(parts, list) else ()):
+                if isinstance(part, dict):
+                    yield f"{name}[{place}].{key}[{index}]", part, False
 
 
 def _is_text_type(kind: str, is_item: bool) -> bool:
@@ -211,27 +252,21 @@ def _is_text_type(kind: str, is_item: bool) -> bool:
     return kind in (*_TEXT_PARTS, "thinking", "reasoning", "logs")
 
 
-def _media_key(holder: Mapping[str, Any]) -> str | None:
-    return next((key for key in MEDIA_KEYS if holder.get(key)), None)
-
-
 def _content(name: str, content: object) -> str | list[Json]:
     if content is None or isinstance(content, str):
         return content or ""
-    return [{"type": "text", "text": text} for text in _texts(name, content)]
+    return [
+        image_part(required_source(part, place)) if is_image_part(part) else text_part(_text(place, part))
+        for place, part in _objects(name, content)
+    ]
 
 
-def _texts(name: str, parts: object) -> list[str]:
-    texts = []
-    for place, part in _objects(name, parts):
-        kind = part.get("type") or "text"
-        if kind not in _TEXT_PARTS:
-            raise RequestError(
-                f"{place} is a part of type {kind!r:.40}. Multimodal input is not supported; use text only.",
-                place,
-            )
-        texts.append(_string(place, part, "refusal" if kind == "refusal" else "text"))
-    return texts
+def _text(place: str, part: Mapping[str, Any]) -> str:
+    kind = part.get("type") or "text"
+    if kind not in _TEXT_PARTS:
+        raise unsupported_part(kind, place, place)
+    check_no_media(part, place)
+    return _string(place, part, "refusal" if kind == "refusal" else "text")
 
 
 def _name(holder: Mapping[str, Any]) -> Json:

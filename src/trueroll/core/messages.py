@@ -6,6 +6,22 @@ from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 from trueroll.core.errors import RequestError
+from trueroll.core.images import Image
+from trueroll.core.parts import (
+    AS_A_PART,
+    IMAGE_KEYS,
+    MEDIA_KEYS,
+    NO_OTHER_MEDIA,
+    ImageReader,
+    Part,
+    check_no_media,
+    data_url,
+    embedded_image,
+    is_image_part,
+    misplaced_image,
+    required_source,
+    unsupported_part,
+)
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -13,21 +29,16 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 
 # Fields that would change the output and that we lack, each with the way out. They are refused unless empty.
-TEXT_ONLY = "this server takes text models only"
+TEXT_ONLY = NO_OTHER_MEDIA
 MEDIA_FIELDS = {
-    **dict.fromkeys(("images", "videos", "audio", "audios"), TEXT_ONLY),
-    **dict.fromkeys(("multi_modal_data", "mm_payload", "image_data", "video_data", "audio_data"), TEXT_ONLY),
+    **dict.fromkeys(("images", "image_data", "multi_modal_data", "mm_payload"), AS_A_PART),
+    **dict.fromkeys(("videos", "audio", "audios", "video_data", "audio_data"), NO_OTHER_MEDIA),
     **dict.fromkeys(("prompt_embeds", "input_embeds"), "send text or token ids"),
 }
-# Keys under which clients attach media to a message, or to a part that has no type.
-MEDIA_KEYS = (
-    *("image", "images", "image_url"),
-    *("audio", "audios", "input_audio"),
-    *("video", "videos", "video_url"),
-)
 REFUSED_ON_A_MESSAGE = {
     **MEDIA_FIELDS,
-    **dict.fromkeys(MEDIA_KEYS, TEXT_ONLY),
+    **dict.fromkeys(MEDIA_KEYS, NO_OTHER_MEDIA),
+    **dict.fromkeys(IMAGE_KEYS, AS_A_PART),
     "function_call": "use tool_calls",
     "tools": "list them in the request's tools",
     "task": "write the task's token into the prompt of /v1/completions",
@@ -64,7 +75,7 @@ class ToolCall(NamedTuple):
 
 class Message(NamedTuple):
     role: str
-    parts: tuple[str, ...] = ()  # The content's pieces of text.
+    parts: tuple[Part, ...] = ()  # The content's texts and images. An assistant's message has no image.
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str = ""
@@ -73,11 +84,25 @@ class Message(NamedTuple):
 
     @property
     def content(self) -> str:
-        return "\n".join(self.parts)  # As vLLM joins them.
+        return "\n".join(self.texts)  # As vLLM joins them.
+
+    @property
+    def texts(self) -> list[str]:
+        return [part for part in self.parts if isinstance(part, str)]
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
+
+    def listed_content(self) -> list[dict[str, Any]]:
+        """The parts, in chat's form."""
+        return [
+            text_part(part) if isinstance(part, str) else image_part(data_url(part)) for part in self.parts
+        ]
 
     def continued_by(self, rest: "Message") -> "Message":
         """A prefill and the reply that went on from it, as the one message that they are to a template."""
-        parts = ("".join(self.parts) + rest.content,)
+        parts = ("".join(self.texts) + rest.content,)
         return rest._replace(parts=parts, reasoning=self.reasoning + rest.reasoning, name=self.name)
 
     def to_json(self) -> dict[str, Any]:
@@ -87,7 +112,9 @@ class Message(NamedTuple):
             "tool_call_id": self.tool_call_id,
             "name": self.name,
         }
-        content = self.content if self.content or not (self.tool_calls or self.reasoning) else None
+        content: Any = self.listed_content() if self.images else self.content
+        if not content and (self.tool_calls or self.reasoning):
+            content = None
         return {"role": self.role, "content": content} | {
             key: value for key, value in optional.items() if value
         }
@@ -101,10 +128,22 @@ class Delta(NamedTuple):
     call: ToolCall | None = None  # A call arrives whole: until its end it may yet prove to be text.
 
 
-def read_messages(messages: Any) -> list[Message]:
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_part(source: Any) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": source}}
+
+
+def images_of(messages: Sequence[Message]) -> list[Image]:
+    return [part for message in messages for part in message.parts if isinstance(part, Image)]
+
+
+def read_messages(messages: Any, read_image: ImageReader = embedded_image) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.", "messages")
-    read = [read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    read = [read_message(message, f"messages[{index}]", read_image) for index, message in enumerate(messages)]
     for index, message in enumerate(read):
         if len(message.tool_calls) > 1:
             _order_results(read, index)
@@ -123,7 +162,7 @@ def _order_results(messages: list[Message], index: int) -> None:
             messages[at] = result
 
 
-def read_message(message: Any, where: str = "message") -> Message:
+def read_message(message: Any, where: str = "message", read_image: ImageReader = embedded_image) -> Message:
     """Null is absent. Unknown keys, such as NeMo Gym's token fields, never reach a template."""
     if isinstance(message, Message):
         return message
@@ -135,7 +174,7 @@ def read_message(message: Any, where: str = "message") -> Message:
     if len(message) == 2 and type(content) is str:
         return Message(role, (content,))
     check_message_fields(message, where)
-    parts, reasoning = _read_content(content, f"{where}.content")
+    parts, reasoning = _read_content(content, f"{where}.content", None if role == "assistant" else read_image)
     if role != "assistant":
         call_id, name = _call_id(message, "tool_call_id", where), _text(message, "name", where)
         return Message(role, parts, tool_call_id=call_id, name=name, listed=isinstance(content, _LIST))
@@ -166,27 +205,32 @@ def check_tools(tools: Any) -> list[Mapping[str, Any]] | None:
     return list(tools) if tools else None
 
 
-def _read_content(content: Any, where: str) -> tuple[tuple[str, ...], str]:
+def _read_content(content: Any, where: str, read_image: ImageReader | None) -> tuple[tuple[Part, ...], str]:
+    """The parts and the reasoning. Without `read_image`, images are refused."""
     if content is None or isinstance(content, str):
         return (() if content is None else (content,)), ""
     if not isinstance(content, _LIST):
-        raise _refusal(where, "must be a string, a list of text parts or null")
-    texts, reasoning = [], ""
+        raise _refusal(where, "must be a string, a list of parts or null")
+    parts: list[Part] = []
+    reasoning = ""
     for index, part in enumerate(content):
         place = f"{where}[{index}]"
         if isinstance(part, str):
-            texts.append(part)
+            parts.append(part)
         elif not isinstance(part, _OBJECT):
             raise _refusal(place, "must be an object with a type and text")
+        elif is_image_part(part):
+            if read_image is None:
+                raise misplaced_image(place, "messages")
+            parts.append(read_image(required_source(part, place), place))
         elif (kind := _text(part, "type", place) or ("text" if "text" in part else "")) in _TEXT_PARTS:
-            texts.append(_text(part, _TEXT_PARTS[kind], place))
+            check_no_media(part, place)
+            parts.append(_text(part, _TEXT_PARTS[kind], place))
         elif kind in _REASONING_PARTS:
             reasoning += _text(part, _REASONING_PARTS[kind], place)
         else:
-            raise _refusal(
-                place, f"has the type {kind[:40]!r}. Multimodal input is not supported; use only text"
-            )
-    return tuple(texts), reasoning
+            raise unsupported_part(kind, place, "messages")
+    return tuple(parts), reasoning
 
 
 def _read_call(call: Any, where: str) -> ToolCall:
