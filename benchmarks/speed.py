@@ -14,7 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,6 +52,10 @@ WORKLOADS = {
 }
 
 
+class WorkerError(RuntimeError):
+    """An engine's process ended. The message has the end of its output."""
+
+
 class Worker:
     def __init__(self, kind: str, python: str, options: dict[str, Any], environment: dict[str, str]) -> None:
         if kind in ("vllm", "transformers") and (tcmalloc := ctypes.util.find_library("tcmalloc_minimal")):
@@ -72,10 +76,11 @@ class Worker:
         self, prompts: list[list[int]], n: int, new: int, **variant: bool
     ) -> tuple[float, list[Any]]:
         assert self.process.stdin and self.process.stdout
-        print(json.dumps({"prompts": prompts, "n": n, "new": new, **variant}), file=self.process.stdin)
+        with suppress(BrokenPipeError):  # The worker has ended, and its log says why.
+            print(json.dumps({"prompts": prompts, "n": n, "new": new, **variant}), file=self.process.stdin)
         if not (line := self.process.stdout.readline()):
             self.log.seek(0)
-            sys.exit(f"{self.process.args} failed:\n{self.log.read()[-3000:]}")
+            raise WorkerError(f"{self.process.args} failed:\n{self.log.read()[-3000:]}")
         reply = json.loads(line)
         assert [len(ids) for ids, _ in reply["samples"]] == [new] * n * len(prompts), "a sample is short"
         return reply["seconds"], reply["samples"]
@@ -114,7 +119,8 @@ class Worker:
         return sum(peak for pid, peak in peaks.items() if not (serves and pid == self.process.pid))
 
     def stop(self) -> None:
-        os.killpg(self.process.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
 

@@ -8,7 +8,7 @@ from tests.support import engines
 from tests.support.chat_models import smol, templated  # noqa: F401 (fixtures)
 from tests.support.clock import clock  # noqa: F401 (fixtures)
 from tests.support.collecting import collect, trueroll  # noqa: F401 (fixtures)
-from tests.support.tiny import SMOL, write_tiny_model
+from tests.support.tiny import write_tiny_model
 from trueroll.host.model_files import ModelFiles
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -24,6 +24,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="Leave out tests/e2e, tests/cuda and tests marked slow, and skip those that download.",
     )
+    parser.addoption("--offline", action="store_true", help="Skip the tests that download.")
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="Where tests/exact runs int16.")
 
 
@@ -51,17 +52,17 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_download_when_fast(pytestconfig):
-    """Under --fast, a test is skipped at the moment that it asks for the real model or its tokenizer."""
+def no_download_when_offline(pytestconfig):
+    """Under --fast or --offline, a test is skipped when it asks for a real model or its tokenizer."""
     open_files = ModelFiles.__init__
 
     def open_or_skip(files, model):
-        if model == SMOL:
-            pytest.skip(f"downloads {SMOL}")
+        if str(model).startswith("HuggingFaceTB/Smol"):
+            pytest.skip(f"downloads {model}")
         open_files(files, model)
 
     with pytest.MonkeyPatch.context() as monkeypatch:
-        if pytestconfig.getoption("fast"):
+        if pytestconfig.getoption("fast") or pytestconfig.getoption("offline"):
             monkeypatch.setattr(ModelFiles, "__init__", open_or_skip)
         yield
 

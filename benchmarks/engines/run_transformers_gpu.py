@@ -28,7 +28,7 @@ def start(options: dict[str, Any]) -> Generate:
     model = AutoModelForCausalLM.from_pretrained(options["model"], dtype="bfloat16").to(options["device"])
     model.generation_config.eos_token_id = None
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def generate(prompts: list[list[int]], n: int, new: int, greedy: bool = False, **_: bool) -> Samples:
         ids, chosen = torch.tensor(prompts, device=model.device), ChosenLogprobs()
         cache = model.model(ids[:, :-1], use_cache=True).past_key_values  # The samples share the prefill.

@@ -6,8 +6,13 @@ from trueroll import Engine, SamplingParams
 
 
 def start(options: dict[str, Any]) -> Generate:
-    device = options.get("device", "cpu")
-    engine = Engine(options["model"], device=device, dtype=options["dtype"], threads=options["threads"])
+    engine = Engine(
+        options["model"],
+        device=options.get("device", "cpu"),
+        dtype=options["dtype"],
+        threads=options["threads"],
+        skip_tokenizer_init=options.get("skip_tokenizer_init", False),
+    )
 
     def generate(prompts: list[list[int]], n: int, new: int, greedy: bool = False, **_: bool) -> Samples:
         settings: dict[str, Any] = {"top_k": TOP_K, "top_p": TOP_P, "return_sampling_mask": True}

@@ -7,7 +7,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import.
-# Before 3.9, the interpreter rounds a fused multiply-add twice.
+# A GPU needs Triton 3.6. Before 3.9, the interpreter rounds a fused multiply-add twice.
 pytest.importorskip("triton", minversion="3.6" if torch.cuda.is_available() else "3.9")
 
 from tests.cuda.gpus import GPUS

@@ -10,6 +10,7 @@ import trl
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
+from tests.support.chat_models import write_tokenizer
 from tests.support.engines import prompt, small_engine
 from tests.support.families import family_folder
 from tests.support.tiny import write_tiny_model
@@ -112,7 +113,9 @@ def test_other_dtypes_are_refused(tiny_model, device):
 @pytest.mark.slow
 def test_trl_shares_the_gpu_with_an_engine_that_gives_up_its_kv(tmp_path, device, monkeypatch):
     monkeypatch.setenv("CI", "1")  # TRL then sends no usage report.
-    folder = write_tiny_model(tmp_path / "model", tokenizer=True, num_hidden_layers=1)
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # On a GPU, transformers would download kernels.
+    folder = write_tiny_model(tmp_path / "model", vocab_size=300, num_hidden_layers=1)
+    write_tokenizer(folder, "qwen2_5", pad_token="</s>")
     settings = {
         "per_device_train_batch_size": 2,
         "num_generations": 2,
