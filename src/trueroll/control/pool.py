@@ -356,6 +356,7 @@ class PoolMachine:
         for replica, outcome in outcomes.items():
             if outcome.done and replica not in self.missed_call:
                 replica.apply(Change.COMPLETED)
+                replica.lacks_tower = False
             elif outcome.verdict in (Verdict.DONE, Verdict.LOST):
                 replica.apply(Change.MISSED)
         takers = yield from self._takers([replica for replica, outcome in outcomes.items() if outcome.done])
@@ -385,6 +386,8 @@ class PoolMachine:
         if takers := [replica for replica in holders if replica.health is not Health.UNREACHABLE]:
             if vouched:
                 self.coverage.sent = Contents()
+            for replica in vouched:
+                replica.lacks_tower = False
             identity = ledger.labels.identity if is_same_label else None
             yield from self._adopt(operation.version, takers, identity, vouched)
             if not (is_same_label or ledger.fingerprint):
@@ -392,8 +395,8 @@ class PoolMachine:
         yield from self._settle()
         return dict.fromkeys(self.replicas, Outcome(Verdict.DONE))
 
-    def _may_end(self, contents: Contents) -> bool:
-        return all(replica.stages for replica in self.replicas) or self.coverage.is_whole(contents)
+    def _may_end(self, contents: Contents, is_done: bool) -> bool:
+        return all(replica.stages for replica in self.replicas) or self.coverage.is_whole(contents, is_done)
 
     def _write(self, operation: op.Begin | op.Bucket | op.End) -> Procedure[Outcomes]:
         """Nothing is sampled from half-written weights, whether or not the trainer has paused."""
@@ -475,12 +478,15 @@ class PoolMachine:
             outcomes = _failures_first(outcomes, (yield from self._drop_old_kv()))
 
         has_weights = not update.contents.is_empty
-        is_whole = has_weights and self.coverage.is_whole(update.contents)
+        is_whole = has_weights and self.coverage.is_whole(
+            update.contents, not isinstance(operation, op.GiveUp)
+        )
         written = list(filter(_is_in_update, self.replicas))
         for replica in written:
             if replica in self.missed_call:
                 replica.apply(Change.CUT_SHORT)
             elif is_whole or (has_weights and replica.stages):
+                self._note_tower(replica, update.contents)
                 replica.apply(Change.COMPLETED)
             else:
                 is_meant = (is_ended and update.end_call is not None) or not has_weights
@@ -495,6 +501,13 @@ class PoolMachine:
             outcomes = dict.fromkeys(self.replicas, Outcome(Verdict.REFUSED, op.NOTHING_CAME))
         yield from self._settle()
         return outcomes
+
+    def _note_tower(self, replica: Replica, contents: Contents) -> None:
+        """An update without the tower leaves each upstream its own, which may not be the pool's."""
+        if replica.stages or self.coverage.has_tower(contents):
+            replica.lacks_tower = False
+        elif replica.holding is CATCHING_UP and not contents.names >= self.coverage.sent.tower_names:
+            replica.lacks_tower = True
 
     def _drop_old_kv(self) -> Procedure[Outcomes]:
         """An upstream that keeps its prefix cache would sample from both sets of weights."""
@@ -522,6 +535,7 @@ class PoolMachine:
         for replica, outcome in outcomes.items():
             if outcome.verdict in (Verdict.DONE, Verdict.LOST) and not replica.stages:
                 replica.apply(Change.DISCARDED)
+                replica.lacks_tower = True
                 self.missed_call.add(replica)
                 self.ledger.written.add(replica)
 

@@ -96,6 +96,7 @@ class Replica:
     tenures: list[Tenure] = field(default_factory=list)
     lacking_adapters: set[str] = field(default_factory=set)  # It has none of that name, or an older one.
     lost_adapters: set[str] = field(default_factory=set)  # Lacking ones that it has said are not loaded.
+    lacks_tower: bool = False  # It has lost the pool's vision tower, and has since been sent only the rest.
 
     health: Health = Health.UP
     health_problem: str = ""

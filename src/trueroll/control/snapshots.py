@@ -52,6 +52,7 @@ class _SavedReplica(BaseModel):
     last_change: Change
     tenure: Tenure
     lacking_adapters: set[str]
+    lacks_tower: bool
     paused_by_us: bool
     missed_wakes: list[SavedOperation]
     slept_unseen: bool
@@ -115,6 +116,7 @@ def take(machine: PoolMachine) -> Snapshot:
             last_change=replica.last_change,
             tenure=replica.tenures[-1],
             lacking_adapters=replica.lacking_adapters,
+            lacks_tower=replica.lacks_tower,
             paused_by_us=replica.paused_by_us,
             missed_wakes=list(map(SavedOperation.of, replica.missed_wakes)),
             slept_unseen=replica.slept_unseen,
@@ -187,6 +189,7 @@ def _install_replica(machine: PoolMachine, replica: Replica, saved: _SavedReplic
     if replica.tenures[-1] != saved.tenure:
         replica.tenures.append(saved.tenure)
     replica.lacking_adapters, replica.lost_adapters = set(saved.lacking_adapters), set()
+    replica.lacks_tower = saved.lacks_tower
     replica.paused_by_us, replica.slept_unseen = saved.paused_by_us, saved.slept_unseen
     replica.missed_wakes = [
         wake for wake in map(SavedOperation.read, saved.missed_wakes) if isinstance(wake, op.Wake)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from trueroll.control import operations as op
 from trueroll.core import RequestError
+from trueroll.core.images import is_tower_tensor
 
 _LAYER_NUMBER = re.compile(r"\.([0-9]{1,6})\.")
 
@@ -92,6 +93,10 @@ class Contents(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.names or self.unnamed_buckets)
 
+    @property
+    def tower_names(self) -> frozenset[str]:
+        return frozenset(filter(is_tower_tensor, self.names))
+
     def plus(self, names: Collection[str]) -> "Contents":
         return Contents(self.names.union(names), self.unnamed_buckets + (not names))
 
@@ -112,9 +117,12 @@ class Step(NamedTuple):
 
 
 class Updates:
-    """`is_whole` says whether these contents make a model. A server that checks that itself may say yes."""
+    """`is_whole` says whether these contents make a model. A server that checks that itself may say yes.
 
-    def __init__(self, is_whole: Callable[[Contents], bool] = lambda contents: True) -> None:
+    It is also told whether the trainer has shown that it is done.
+    """
+
+    def __init__(self, is_whole: Callable[[Contents, bool], bool] = lambda contents, is_done: True) -> None:
         self.phase = Phase.IDLE
         self.open: Update | None = None
         self.last_tensors: dict[int, Sequence[op.TensorSpec]] = {}  # By the rank that sent them.
@@ -164,11 +172,11 @@ class Updates:
         match operation:
             case op.Bucket() if paused:
                 return Event.BUCKET_IN_PAUSE
-            case op.Bucket(more_follows=False) if self._is_whole(so_far.plus(operation.names)):
+            case op.Bucket(more_follows=False) if self._is_whole(so_far.plus(operation.names), False):
                 return Event.LAST_BUCKET
             case op.Bucket():
                 return Event.BUCKET
-            case op.ResetCache() if self.open and self._is_whole(so_far):
+            case op.ResetCache() if self.open and self._is_whole(so_far, True):
                 return Event.FLUSH
         return _PLAIN_EVENTS.get(type(operation))
 
@@ -193,6 +201,9 @@ class Coverage:
 
     They must bring every tensor that an upstream has ever been sent, and tensors of every layer. Buckets that
     name no tensors must be as many as in the last such update.
+
+    A trainer may freeze a vision tower, and leave it out. But until the trainer is done, a tower that it has
+    sent before may still follow.
     """
 
     def __init__(self, num_layers: int = 0, num_outer_tensors: int = 0) -> None:
@@ -200,15 +211,24 @@ class Coverage:
         self._num_outer_tensors = num_outer_tensors  # The embeddings, the last norm and the head.
         self.sent = Contents()
 
-    def is_whole(self, contents: Contents) -> bool:
+    def is_whole(self, contents: Contents, is_done: bool) -> bool:
         if contents.unnamed_buckets:
             return contents.unnamed_buckets >= self.sent.unnamed_buckets
-        numbers = [_LAYER_NUMBER.search(name) for name in contents.names]
+        text_names = contents.names - contents.tower_names
+        numbers = [_LAYER_NUMBER.search(name) for name in text_names]
         layers = {int(number[1]) for number in numbers if number}
         has_all_layers = layers.issuperset(range(self._num_layers))
         has_outer_tensors = numbers.count(None) >= self._num_outer_tensors
-        has_all_sent = contents.names >= self.sent.names
-        return bool(contents.names) and has_all_layers and has_outer_tensors and has_all_sent
+        has_all_sent = contents.names >= (
+            self.sent.names - self.sent.tower_names if is_done else self.sent.names
+        )
+        return bool(text_names) and has_all_layers and has_outer_tensors and has_all_sent
+
+    def has_tower(self, contents: Contents) -> bool:
+        """Whether whole contents bring the vision tower too. Buckets that name no tensors are trusted to."""
+        names = contents.tower_names
+        has_layers = any(map(_LAYER_NUMBER.search, names))  # Some trainers send only the projection.
+        return bool(contents.unnamed_buckets) or (has_layers and names >= self.sent.tower_names)
 
     def note_written(self, names: Collection[str]) -> None:
         self.sent = self.sent._replace(names=self.sent.names.union(names))

@@ -106,6 +106,7 @@ class Upkeep:
         is_still_right = (ledger.label, replica.disturbances) == (label, disturbances)
         if was_intact and is_still_right and not (replica.stages or replica.is_down):
             ledger.accept(replica)
+            replica.lacks_tower = False
             if replica.canary is not None:
                 replica.holding, replica.last_change = UNSURE, Change.CLAIMED
                 yield from self._machine.verify(replica)

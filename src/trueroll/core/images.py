@@ -5,10 +5,18 @@ that stand for the image. Inside trueroll, ids are always the expanded ones, whi
 """
 
 import hashlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
+
+_TOWER_TENSOR = re.compile(r"(^|\.)(visual|vision_model|vision_tower|connector|multi_modal_projector)\.")
+
+
+def is_tower_tensor(name: str) -> bool:
+    """Whether only images go through the tensor of this name, in a checkpoint or a trainer's model."""
+    return _TOWER_TENSOR.search(name) is not None
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ class Sample:
     index: int = 0  # The sample index: Request.sample_index + its place in the group.
     prompt_token_ids: Sequence[int]  # What the model saw.
     prompt_images: tuple[ImageSpan, ...] = ()
+    banned_placeholder_ids: tuple[int, ...] = ()  # What the backend banned because the prompt has images.
     token_ids: list[int]  # The stop token included.
     logprobs: list[float]  # float32 values, of the kind that logprobs_mode names.
     logprobs_mode: LogprobsMode
@@ -183,6 +184,7 @@ class Sample:
             last,
             prompt_token_ids=first.prompt_token_ids,
             prompt_images=first.prompt_images,
+            banned_placeholder_ids=first.banned_placeholder_ids,
             token_ids=flat("token_ids"),
             logprobs=flat("logprobs"),
             drawn_logprobs=flat("drawn_logprobs"),

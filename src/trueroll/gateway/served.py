@@ -7,6 +7,7 @@ from trueroll.chat import Tokenizer
 from trueroll.core import ModelError
 from trueroll.core.params import is_integer
 from trueroll.host.model_files import ModelFiles
+from trueroll.vision import ImageProcessor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,7 @@ class ServedModel:
     eos_token_ids: tuple[int, ...] = ()
     max_model_len: int | None = None  # For upstreams that state no limit of their own.
     tokenizer: Tokenizer | None = None
+    image_processor: ImageProcessor | None = None
     routing_shape: tuple[int, int] | None = None  # (layers, k): SGLang sends routed experts without it.
     # What a whole model has at least, for telling half an update. 0 if the config does not say.
     num_layers: int = 0
@@ -39,6 +41,7 @@ class ServedModel:
             eos_token_ids=tuple(sorted(tokenizer.stop_ids if tokenizer else files.stated_eos_ids())),
             max_model_len=integers.get("max_position_embeddings"),
             tokenizer=tokenizer,
+            image_processor=ImageProcessor.load(files),
             routing_shape=(num_layers, num_experts) if num_layers and num_experts else None,
             num_layers=num_layers,
             num_outer_tensors=3 if config.get("tie_word_embeddings") is False else 2,

@@ -3,7 +3,8 @@
 Importing this package loads neither Pillow nor transformers. The first image does.
 """
 
-from trueroll.vision.decoding import data_url, decode, media_type
+from trueroll.core.parts import data_url
+from trueroll.vision.decoding import decode, flattened, media_type
 from trueroll.vision.limits import ImageLimits
 from trueroll.vision.pixels import Pixels
 from trueroll.vision.processor import ImageProcessor, takes_no_images

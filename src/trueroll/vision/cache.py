@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class BoundedCache(Generic[T]):
-    """Thread-safe. It drops the least recently used values once their costs add up to more than `capacity`."""
+    """Thread-safe. It drops the least recently used values once their costs add up to over `capacity`."""
 
     def __init__(self, capacity: int, cost: Callable[[T], int] = lambda _: 1) -> None:
         self._capacity, self._cost = capacity, cost

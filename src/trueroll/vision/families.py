@@ -47,7 +47,8 @@ class Family(ABC):
             self._levels = self._normalised_levels()
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(
-                f"Cannot read the image settings of {files.name!r}: {error}. Repair its preprocessor_config.json."
+                f"Cannot read the image settings of {files.name!r}: {error}. Repair its "
+                "preprocessor_config.json."
             ) from None
 
     @abstractmethod

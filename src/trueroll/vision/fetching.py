@@ -1,4 +1,4 @@
-"""Reading a URL or a file on a client's behalf. Each is refused unless a flag names the host or the folder."""
+"""Reading a URL or a file on a client's behalf. Each is refused unless a flag names its place."""
 
 import asyncio
 import os
@@ -49,8 +49,8 @@ async def download(url: str, limits: ImageLimits, where: str) -> bytes:
 def _check_host(host: str, limits: ImageLimits, where: str) -> None:
     if host not in (domain.lower() for domain in limits.allowed_media_domains):
         raise RequestError(
-            f"The image in {where} is at the host {host!r:.260}, which trueroll may not fetch from. Send it as "
-            "a data URL, or name the host in --allowed-media-domains.",
+            f"The image in {where} is at the host {host!r:.260}, which trueroll may not fetch from. Send it "
+            "as a data URL, or name the host in --allowed-media-domains.",
             where,
         )
 
@@ -70,8 +70,8 @@ def read_file(name: str, limits: ImageLimits, where: str) -> bytes:
         name = unquote(name.removeprefix("file://").removeprefix("localhost"))
     # One refusal serves every path outside the folder, so that it does not tell which files exist.
     refusal = RequestError(
-        f"The image in {where} is not data, nor a file that trueroll may read: {name!r:.200}. Send it as a data "
-        "URL, or name its folder in --allowed-local-media-path.",
+        f"The image in {where} is not data, nor a file that trueroll may read: {name!r:.200}. Send it as "
+        "a data URL, or name its folder in --allowed-local-media-path.",
         where,
     )
     if not limits.allowed_local_media_path:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 class Pixels:
     """`resized` has the layout of transformers' `pixel_values` for one image.
 
-    SmolVLM: [tiles, 3, side, side], with the whole picture as the last tile. No tile is padded. `grid` is the rows
-    and columns of the other tiles, and (0, 0) if there are none.
+    SmolVLM: [tiles, 3, side, side], with the whole picture as the last tile. No tile is padded.
+    `grid` is the rows and columns of the other tiles, and (0, 0) if there are none.
     Qwen: [patches, 3 * frames * side * side]. `grid` is the rows and columns of patches.
     """
 

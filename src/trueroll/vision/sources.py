@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import io
 import os
 import re
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 
 from trueroll.core import Image, RequestError
 from trueroll.host.threads import DaemonThreads
-from trueroll.vision.decoding import size_of, upright_rgb
+from trueroll.vision.decoding import as_png, size_of
 from trueroll.vision.fetching import download, read_file
 from trueroll.vision.limits import ImageLimits
 
@@ -67,9 +66,7 @@ def _bytes_of(source: object, limits: ImageLimits, where: str) -> bytes:
         return read_file(source, limits, where)
     pillow = sys.modules.get("PIL.Image")  # A caller that has a PIL image has imported it.
     if pillow and isinstance(source, pillow.Image):
-        file = io.BytesIO()
-        upright_rgb(source, where, limits).save(file, "PNG")
-        return file.getvalue()
+        return as_png(source, where, limits).data
     raise RequestError(
         f"The image in {where} must be a data URL or base64, not {type(source).__name__}.", where
     )

@@ -1,7 +1,8 @@
 """What the clients of all kinds share: one sample per request, and the meaning of its settings."""
 
+import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from trueroll.core import (
     Convention,
     LogprobsMode,
     PauseMode,
+    Prompt,
     Request,
     RequestError,
     Sample,
@@ -24,6 +26,7 @@ from trueroll.core import (
 from trueroll.gateway.clients.connection import Connection, Decode, NoRouteError, UnavailableError
 from trueroll.gateway.clients.dialects import Dialect
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply
+from trueroll.vision import ImageProcessor
 
 _SENT_AS_THEY_ARE = (
     *("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
@@ -40,6 +43,7 @@ class Profile:
     max_model_len: int | None = None
     vocab_size: int = 2**31
     eos_token_ids: tuple[int, ...] = ()  # Empty if they are not known.
+    image_processor: ImageProcessor | None = None  # The model's, if it takes images.
     logprobs_mode: LogprobsMode = "raw_logprobs"
     convention: Convention = "vllm"
     returns_masks: bool = False
@@ -59,6 +63,9 @@ class Client(ABC):
     kind: ClassVar[str]
     dialect: ClassVar[Dialect]
     max_stop_strings: ClassVar[int] = 4
+    # No server bans ids by number, so a ban is this bias. It is the largest that SGLang takes.
+    banning_bias: ClassVar[float] = -1e30
+    lacks_images: ClassVar[str | None] = None  # Why this route cannot be sent images, with the way out.
     # As in BackendInfo.
     chat_only: ClassVar[bool] = False
     returns_mask_logprobs: ClassVar[bool] = False
@@ -92,6 +99,10 @@ class Client(ABC):
     def check(self, request: Request) -> None:
         """Refuse what the upstream would drop, or read with another meaning."""
         params = request.params
+        if request.images and self.lacks_images:
+            raise RequestError(
+                f"The upstream {self.url} cannot be sent images: {self.lacks_images}.", "images"
+            )
         for name, used in self.unsupported(request):
             if used:
                 raise RequestError(
@@ -161,8 +172,18 @@ class Client(ABC):
             # An upstream that looks for stop strings only saves work: the gateway cuts at all of them.
             stop=list(params.stop[: self.max_stop_strings]) if self.profile.has_tokenizer else None,
             stop_token_ids=params.stop_token_ids,
-            logit_bias={str(token): value for token, value in params.logit_bias.items()},
+            logit_bias={str(token): value for token, value in self.logit_bias(params).items()},
         )
+
+    def logit_bias(self, params: SamplingParams) -> Mapping[int, float]:
+        return {**params.logit_bias, **dict.fromkeys(params.banned_token_ids, self.banning_bias)}
+
+    def short_ids(self, request: Request) -> Sequence[int]:
+        """The prompt with one placeholder for each image, since every server expands placeholders itself."""
+        if not request.images:
+            return request.prompt_ids
+        assert self.profile.image_processor, "the pool admits images only if the model takes them"
+        return self.profile.image_processor.collapse(Prompt(request.prompt_ids, request.images))
 
     def wants_mask(self, params: SamplingParams) -> bool:
         filtered = params.return_sampling_mask and params.has_filter(self.profile.vocab_size)
@@ -192,8 +213,9 @@ class Client(ABC):
         `confirm` is awaited once the answer has begun, and before any of it is read.
         """
         timeout = None if heard else self.connection.timeout
-        body, decode = self.body(reply), self.decoder(reply)
-        events = self.connection.events(self.dialect.path, body, timeout=timeout, decode=decode)
+        # Images may have to be decoded, and their megabytes are written as base64.
+        body = await asyncio.to_thread(self.body, reply) if reply.request.images else self.body(reply)
+        events = self.connection.events(self.dialect.path, body, timeout=timeout, decode=self.decoder(reply))
         try:
             async with aclosing(events):
                 async for batch in events:

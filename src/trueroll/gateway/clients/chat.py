@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from trueroll.core import Request, RequestError
+from trueroll.core.parts import embedded_image, image_source, is_image_part
 from trueroll.gateway.clients.base import given
 from trueroll.gateway.clients.dialects import CHAT, output_id_lists, prompt_id_lists
 from trueroll.gateway.clients.dynamo import engine_data, routed_experts, settle
-from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, token_ids
+from trueroll.gateway.clients.reply import OTHER_IMAGE_SETTINGS, MalformedError, UpstreamReply, token_ids
 from trueroll.gateway.clients.vllm import (
     CompletionsClient,
     add_entries,
@@ -22,6 +23,7 @@ class ChatClient(CompletionsClient):
     kind = "chat"
     dialect = CHAT
     chat_only = True
+    lacks_images = None
 
     def check(self, request: Request) -> None:
         if request.conversation is None or request.output_start is not None:
@@ -36,7 +38,7 @@ class ChatClient(CompletionsClient):
         request, params = reply.request, reply.request.params
         count = params.logprobs or 0
         count += count > 0  # The sampled token takes one of the places, even if it is not among the best.
-        conversation = _conversation(request)
+        conversation = self._conversation(reply)
         settings = self.settings(reply) | vllm_extras(params, "vllm_xargs")
         body = self.dialect.body(conversation["messages"], settings, count)
         # Not streamed: the chunks that a tool parser holds back take their ids with them.
@@ -45,7 +47,7 @@ class ChatClient(CompletionsClient):
     async def read_batch(self, events: list[dict[str, Any]], reply: UpstreamReply) -> None:
         for answer in events:
             if not _prompts(answer, reply):
-                asked = {"model": self.envelope(reply.request)["model"]} | _conversation(reply.request)
+                asked = {"model": self.envelope(reply.request)["model"]} | self._conversation(reply)
                 answer["prompt_token_ids"] = (await self.connection.call("/tokenize", asked))["tokens"]
             self.read(answer, reply)
 
@@ -61,6 +63,8 @@ class ChatClient(CompletionsClient):
                 "is for a prompt that does not begin with the earlier turns' ids: the server ignores "
                 "required_prefix_token_ids, so use it with --upstream-kind vllm"
             )
+        if reply.request.images:
+            self._locate_images(reply)
         entries = (choice.get("logprobs") or {}).get("content") or []
         whole = engine_data(nvext, reply)
         found = output_id_lists(event, choice)
@@ -81,15 +85,32 @@ class ChatClient(CompletionsClient):
         reply.routed_experts = reply.routed_experts or message.get("routed_experts") or routed_experts(nvext)
         reply.check_usage(event.get("usage"))
 
+    def _conversation(self, reply: UpstreamReply) -> dict[str, Any]:
+        """The same for the chat request and for /tokenize, so that both make the same prompt."""
+        conversation = reply.request.conversation or {}
+        messages = [
+            {key: value for key, value in message.items() if value is not None}
+            for message in conversation["messages"]
+        ]
+        for message in messages:
+            if isinstance(parts := message.get("content"), list):
+                message["content"] = [self._part(part, reply) for part in parts]
+        return given(**conversation) | {"messages": messages}
 
-def _conversation(request: Request) -> dict[str, Any]:
-    """The same for the chat request and for /tokenize, so that both make the same prompt."""
-    conversation = request.conversation or {}
-    messages = [
-        {key: value for key, value in message.items() if value is not None}
-        for message in conversation["messages"]
-    ]
-    return given(**conversation) | {"messages": messages}
+    def _part(self, part: Any, reply: UpstreamReply) -> Any:
+        if not is_image_part(part):
+            return part
+        flat = self.image_part(embedded_image(image_source(part), "messages"), reply)
+        return {"type": "image_url", "image_url": {"url": flat["url"]}, "uuid": flat["uuid"]}
+
+    def _locate_images(self, reply: UpstreamReply) -> None:
+        """The upstream's text may differ from ours, but each image must have the ids that we give it."""
+        processor, images = self.profile.image_processor, [span.image for span in reply.request.images]
+        assert processor and reply.prompt_ids
+        try:
+            reply.image_spans = processor.locate(reply.prompt_ids, images).images
+        except RequestError:
+            raise MalformedError(f"has other ids for an image than we do: {OTHER_IMAGE_SETTINGS}") from None
 
 
 def _prompts(answer: Mapping[str, Any], reply: UpstreamReply) -> list[Any]:

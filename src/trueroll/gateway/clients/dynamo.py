@@ -29,11 +29,13 @@ class EngineData(NamedTuple):
 class DynamoClient(VllmClient):
     kind = "dynamo"
     dialect = COMPLETIONS
+    lacks_images = "Dynamo cannot ban a placeholder id, so use vLLM or SGLang directly"
 
     def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
         yield from super().unsupported(request)
         params = request.params
         yield "logit_bias", params.logit_bias  # The front end accepts it, and hands it to no worker.
+        yield "banned_token_ids", params.banned_token_ids  # A ban would be sent as a bias.
         yield "extra_args", params.extra_args
         yield "prompt_logprobs", params.prompt_logprobs is not None
         if self.profile.convention == "sglang":

@@ -82,6 +82,7 @@ decode_generate_with_top = _decoder(_GenerateEvent[EntryWithTop])
 
 class _SglangEvent(TypedDict, total=False):
     output_ids: msgspec.Raw
+    prompt_token_ids: msgspec.Raw
     meta_info: dict[str, msgspec.Raw]
     error: Any
 
@@ -97,12 +98,16 @@ class SglangDecoder:
 
     def __init__(self) -> None:
         self._lists: dict[str, tuple[bytes, Sequence[Any]]] = {}  # The latest text of each, and its value.
+        self._has_prompt = False  # Each event repeats the prompt's ids too, if they were asked for.
 
     def __call__(self, payload: bytearray) -> Any:
         try:
             event: Any = _decode_sglang(payload)
         except (msgspec.DecodeError, RecursionError):
             return orjson.loads(payload)
+        if (prompt := event.pop("prompt_token_ids", None)) is not None and not self._has_prompt:
+            event["prompt_token_ids"] = orjson.loads(bytes(prompt))
+            self._has_prompt = event["prompt_token_ids"] is not None
         if "output_ids" in event:
             event["output_ids"] = self._parse("output_ids", event["output_ids"])
         for name, raw in event.get("meta_info", {}).items():

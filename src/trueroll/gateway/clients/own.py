@@ -1,9 +1,12 @@
 """Our engine as an upstream. It is asked in vLLM's protocol, with the fields that we add to it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from trueroll.core import LogprobsMode, Request, SamplingParams
+from trueroll.core import Image, LogprobsMode, Request, SamplingParams
+from trueroll.core.parts import data_url
+from trueroll.gateway.clients.base import given
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply
 from trueroll.gateway.clients.vllm import VllmClient
 
@@ -26,9 +29,17 @@ class TruerollClient(VllmClient):
     def expect(self, request: Request, max_model_len: int | None = None) -> UpstreamReply:
         return replace(super().expect(request, max_model_len), is_drawn=False)  # `read` gets those apart.
 
+    def logit_bias(self, params: SamplingParams) -> Mapping[int, float]:
+        return params.logit_bias  # `body` names the banned ids.
+
+    def image_part(self, image: Image, reply: UpstreamReply) -> dict[str, Any]:
+        """The engine decodes a file as we do, and drops its features at an update."""
+        return {"type": "image_url", "url": data_url(image)}
+
     def body(self, reply: UpstreamReply) -> dict[str, Any]:
         body, params = super().body(reply), reply.request.params
         body["sampling_params"]["logprob_token_ids"] = params.logprob_token_ids
+        body["sampling_params"] |= given(banned_token_ids=params.banned_token_ids)
         return body | {
             "logprobs_mode": reply.logprobs_mode,
             "convention": params.convention,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from math import inf
 from operator import attrgetter
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from trueroll.core import (
     Alternatives,
     Candidate,
     FinishReason,
+    ImageSpan,
     LogprobsMode,
     Mask,
     Request,
@@ -27,6 +29,10 @@ from trueroll.core.result import ChosenOnly
 from trueroll.protocols.wire import EXCLUDED_LOGPROB  # Dynamo's stand-in for -inf, -1e30, lies below it.
 
 FLOAT32_MAX = 3.4e38
+OTHER_IMAGE_SETTINGS = (
+    "it reads images otherwise than the model's preprocessor_config.json says. Give it and the gateway the "
+    "same model folder, and no image settings by flag"
+)
 _LOGPROB = attrgetter("logprob")
 _FINISH_REASONS: dict[str, FinishReason] = {
     **dict.fromkeys(("stop", "eos", "tool_calls", "function_call", "repetition"), "stop"),
@@ -117,6 +123,7 @@ class UpstreamReply:
     is_drawn: bool  # Whether `logprobs` are those of the distribution drawn from.
     masked: bool  # Whether each token must come with its mask.
     stream_interval: int = 1  # The upstream is asked to send this many tokens in each event.
+    weights_label: str = ""  # The pool's, when the request was sent.
 
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -130,6 +137,8 @@ class UpstreamReply:
     unscored: list[int] = field(default_factory=list)  # Ids whose logprobs are still to come.
     has_text: bool = False  # Then there were tokens, whether or not their ids have come.
     prompt_ids: Sequence[int] | None = None  # Where the upstream makes the prompt.
+    # The images' places in the prompt. None until the upstream has shown the ids that it made of them.
+    image_spans: tuple[ImageSpan, ...] | None = None
     prompt_logprobs: list[Alternatives | None] | None = None
     spans: list[WeightSpan] | None = None  # Over the whole output, as the upstream reports them.
     event_spans: list[dict[str, Any]] = field(default_factory=list)  # By the version that each event named.
@@ -156,6 +165,10 @@ class UpstreamReply:
             raise MalformedError(f"has {len(ids)} token ids but {len(logprobs)} logprobs")
         if self.finish_reason or len(self.ids) + len(ids) > self.limit:
             raise MalformedError("goes on past its end, or past the number of tokens that was asked for")
+        if self.request.images and self.image_spans is None:
+            raise MalformedError("lacks the prompt's ids, which alone show how it has read the images")
+        if (banned := self.request.params.banned_token_ids) and (drawn := set(ids).intersection(banned)):
+            raise MalformedError(f"holds the id {min(drawn)}, which it was told never to sample")
         self.check_logprobs(logprobs)
         if self.masked:
             self._add_masks(ids, rows, by_probability)
@@ -196,8 +209,19 @@ class UpstreamReply:
                 raise MalformedError(f"gives a sampled token the logprob {value!r:.40}, which it cannot have")
 
     def check_prompt(self, echoed: Any) -> None:
-        """An echo is optional, but must be the prompt that was sent."""
-        if echoed is not None and tuple(echoed) != self.request.prompt_ids:
+        """An echo must be the prompt that was sent. It is optional, unless the prompt has images."""
+        if echoed is None:
+            return
+        ours, images = self.request.prompt_ids, self.request.images
+        if tuple(echoed) == ours:
+            self.image_spans = images
+        elif images:
+            place = len(commonprefix([list(echoed), list(ours)]))  # noqa: RUF071 (ids)
+            raise MalformedError(
+                f"has {len(echoed)} prompt ids where we have {len(ours)}, and they differ from position "
+                f"{place}: {OTHER_IMAGE_SETTINGS}"
+            )
+        else:
             raise MalformedError("is for another prompt than the one that was sent")
 
     def check_usage(self, usage: Mapping[str, Any] | None) -> None:
@@ -256,6 +280,7 @@ class UpstreamReply:
         return Sample(
             index=self.request.sample_index,
             prompt_token_ids=self.prompt_ids or self.request.prompt_ids,
+            prompt_images=self.request.images if self.image_spans is None else self.image_spans,
             token_ids=self.ids[start:],
             logprobs=logprobs,
             logprobs_mode=self.logprobs_mode,

@@ -11,12 +11,14 @@ from trueroll.core import (
     Request,
     SamplingParams,
 )
+from trueroll.core.parts import data_url
 from trueroll.gateway.clients.base import Client, edits_logits, given
 from trueroll.gateway.clients.connection import Decode
 from trueroll.gateway.clients.dialects import SGLANG
 from trueroll.gateway.clients.events import SglangDecoder
 from trueroll.gateway.clients.reply import MalformedError, UpstreamReply, candidate, ranked
 from trueroll.gateway.clients.structural_tag import structural_tag
+from trueroll.vision import flattened
 
 _PER_TOKEN = (
     *("output_token_logprobs", "output_top_logprobs", "output_token_ids_logprobs"),
@@ -39,6 +41,8 @@ class SglangClient(Client):
         yield "grammar", is_lark(params.grammar) and not self._grammar(params.grammar)
         yield "stop_token_ids", params.ignore_eos and params.stop_token_ids  # Its ignore_eos turns them off.
         yield "return_mask_logprobs", params.return_mask_logprobs and not self._can_mask(params)
+        if request.images and params.prompt_logprobs is not None:  # It names no ids where an image lies.
+            yield "prompt_logprobs", _logprob_start(request) < request.images[-1].end
         # Only the drawn token's processed logprob comes with the mask.
         by_mask = self._by_mask(params)
         yield "logprobs", by_mask and params.logprobs
@@ -88,11 +92,14 @@ class SglangClient(Client):
         counts = (params.logprobs or 0, params.prompt_logprobs or 0)
         top_logprobs = self.profile.vocab_size if -1 in counts else max(counts)
         body = self.dialect.body(
-            request.prompt_ids, self.settings(reply) | self._grammar(params.grammar), top_logprobs
+            self.short_ids(request), self.settings(reply) | self._grammar(params.grammar), top_logprobs
         )
         body |= {"stream": True, "return_sampling_mask": reply.masked, "logprob_start_len": -1}
         if params.prompt_logprobs is not None:
             body["logprob_start_len"] = _logprob_start(request)
+        if request.images:
+            body["image_data"] = [data_url(flattened(span.image)) for span in request.images]
+            body["return_prompt_token_ids"] = True
         if self.priority_sign is not None:  # Also for 0: SGLang puts a request that has none last.
             body["priority"] = self.priority_sign * request.priority
         return body | given(
@@ -111,6 +118,7 @@ class SglangClient(Client):
         ending = meta.get("finish_reason")
         if ending and (status := ending.get("status_code")):
             raise self.connection.error(status, ending)
+        reply.check_prompt(event.get("prompt_token_ids"))
         ids, count = event.get("output_ids") or [], meta.get("completion_tokens", 0)
         # Events hold all tokens so far or only the new ones, and nothing but the count tells which. An
         # abort may repeat the last id.
@@ -185,10 +193,12 @@ class SglangRouterClient(SglangClient):
     """SGLang's router writes each request anew, without the fields that it does not know."""
 
     kind = "sglang-router"
+    lacks_images = "SGLang's router cannot ban a placeholder id, so give its workers as the upstreams"
 
     def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
         yield from super().unsupported(request)
         yield "logit_bias", request.params.logit_bias
+        yield "banned_token_ids", request.params.banned_token_ids
         yield "cache_salt", request.cache_salt
         yield "return_routed_experts", request.return_routed_experts
 

@@ -1,14 +1,17 @@
 """vLLM's two routes for token ids: /inference/v1/generate, and /v1/completions where that is off."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import msgspec
 import orjson
 
-from trueroll.core import Alternatives, Candidate, Grammar, Request, RequestError, SamplingParams
+from trueroll.core import Alternatives, Candidate, Grammar, Image, Request, RequestError, SamplingParams
+from trueroll.core.parts import data_url
 from trueroll.gateway.clients.base import Client, given
-from trueroll.gateway.clients.connection import Decode
+from trueroll.gateway.clients.connection import Decode, NoRouteError
 from trueroll.gateway.clients.dialects import COMPLETIONS, GENERATE, RETURN_IDS
 from trueroll.gateway.clients.events import (
     Entry,
@@ -25,6 +28,7 @@ from trueroll.gateway.clients.reply import (
     named_id,
     ranked,
 )
+from trueroll.vision import flattened
 
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this.
 _LARGEST_BIAS = 100  # Its OpenAI routes clamp a larger one.
@@ -51,7 +55,7 @@ class VllmClient(Client):
 
     def settings(self, reply: UpstreamReply) -> dict[str, Any]:
         params = reply.request.params
-        settings = super().settings(reply) | given(allowed_token_ids=params.allowed_token_ids)
+        settings = super().settings(reply) | given(allowed_token_ids=_allowed_ids(params))
         if self.profile.masks_need_top_k:  # Such a server refuses "greedy" and "off", but not their equals.
             settings["top_k"] = self.top_k(params) or self.profile.vocab_size
             if params.greedy:
@@ -67,8 +71,30 @@ class VllmClient(Client):
     def body(self, reply: UpstreamReply) -> dict[str, Any]:
         request, params = reply.request, reply.request.params
         settings = self.settings(reply) | vllm_extras(params, "extra_args")
-        body = self.dialect.body(request.prompt_ids, settings, params.logprobs or 0)
+        body = self.dialect.body(self.short_ids(request), settings, params.logprobs or 0)
+        if request.images:
+            parts = [self.image_part(span.image, reply) for span in request.images]
+            body |= {"content_parts": parts, "return_token_ids": True}
         return body | self.envelope(request) | streamed(params)
+
+    def image_part(self, image: Image, reply: UpstreamReply) -> dict[str, Any]:
+        """vLLM keeps an image's embeddings through weight updates, under its `uuid`.
+
+        So that names the weights too. The salt tells the loads of an adapter apart.
+        """
+        key = orjson.dumps([image.digest, reply.weights_label, reply.request.cache_salt])
+        return {
+            "type": "image_url",
+            "url": data_url(flattened(image)),
+            "uuid": hashlib.sha256(key).hexdigest(),
+        }
+
+    async def resume(self) -> None:
+        """Requests that have waited through an update still name their images by the old weights."""
+        if self.profile.image_processor and not self.profile.is_trueroll:
+            with suppress(NoRouteError):
+                await self.control("/reset_encoder_cache")
+        await super().resume()
 
     def decoder(self, reply: UpstreamReply) -> Decode:
         if self.dialect is not GENERATE:
@@ -86,6 +112,8 @@ class VllmClient(Client):
 
 class CompletionsClient(VllmClient):
     dialect = COMPLETIONS
+    banning_bias = -_LARGEST_BIAS  # It leaves an id e^-100 of its odds. A reply with such an id is refused.
+    lacks_images: ClassVar[str | None] = "/v1/completions takes none, so start vLLM with --enable-scale-out"
 
     def unsupported(self, request: Request) -> Iterable[tuple[str, Any]]:
         yield from super().unsupported(request)
@@ -111,6 +139,16 @@ class CompletionsClient(VllmClient):
             add_completion(reply, ids, scores)
             read_ending(reply, choice, choice)
         reply.check_usage(event.get("usage"))
+
+
+def _allowed_ids(params: SamplingParams) -> list[int] | None:
+    """A biased logit is still finite, so a banned id that was also allowed would be in vLLM's masks."""
+    if params.allowed_token_ids is None:
+        return None
+    banned = set(params.banned_token_ids)
+    if allowed := [token for token in params.allowed_token_ids if token not in banned]:
+        return allowed
+    raise RequestError("Every one of allowed_token_ids is banned. Allow another id.", "allowed_token_ids")
 
 
 def streamed(params: SamplingParams, *, whole: bool = False) -> dict[str, Any]:

@@ -38,6 +38,7 @@ from trueroll.gateway.pool.members import (
 )
 from trueroll.gateway.pool.relay import Relay
 from trueroll.gateway.served import ServedModel
+from trueroll.vision import takes_no_images
 
 log = logging.getLogger("trueroll.gateway")
 
@@ -100,7 +101,10 @@ class UpstreamPool(Backend):
                 name = served_name or model.name
                 client = await detect(connection, kind, name, exact_name=bool(served_name))
                 client.profile = replace(
-                    client.profile, vocab_size=model.vocab_size, eos_token_ids=model.eos_token_ids
+                    client.profile,
+                    vocab_size=model.vocab_size,
+                    eos_token_ids=model.eos_token_ids,
+                    image_processor=model.image_processor,
                 )
                 await probe(client, model.tokenizer)
                 if is_late:
@@ -195,7 +199,7 @@ class UpstreamPool(Backend):
             await _cancel(tasks.values())  # An upstream aborts a request whose connection closes.
 
     def _admit(self, request: Request) -> Request:
-        """The request with its seed and logprobs mode settled, or a refusal."""
+        """The request with its seed, banned ids and logprobs mode settled, or a refusal."""
         info, params, limits = self._info, request.params, self._limits
         request.check_fits(info.vocab_size, info.max_model_len, "the upstreams' limit and --max-model-len")
         resumes = request.output_start is not None and request.output_start < len(request.prompt_ids)
@@ -206,6 +210,13 @@ class UpstreamPool(Backend):
                 "output_start",
             )
         clients = [member.client for member in self._members]
+        if request.images:
+            if clients[0].profile.image_processor is None:
+                raise takes_no_images(info.model, "images")
+            params = params.banning(info.placeholder_ids)
+            # The upstream resizes the images, so we cannot vouch for the pixels that it sees.
+            spans = tuple(span._replace(pixels_digest=None) for span in request.images)
+            request = replace(request, images=spans)
         mode = params.logprobs_mode or info.logprobs_mode
         is_promised = self._strict or (self._announced and params.logprobs is not None)
         if not (params.logprobs_mode or is_promised or clients[0].gives(mode, params)):

@@ -82,6 +82,8 @@ def _check_alike(first: Client, other: Client) -> None:
 
 def check_fits_pool(new: Client, first: Client, info: BackendInfo) -> None:
     _check_alike(first, new)
+    if info.placeholder_ids and new.lacks_images:
+        raise RequestError(f"The pool takes images, and {new.url} cannot: {new.lacks_images}.", "url")
     if (limit := new.profile.max_model_len) and limit < info.max_model_len:
         raise RequestError(f"{new.url} takes {limit} tokens, and the pool {info.max_model_len}.", "url")
 
@@ -108,6 +110,7 @@ def describe(
         raise RequestError(
             "Neither the upstreams nor config.json state a length limit. Give --max-model-len."
         )
+    image_processor = None if any(client.lacks_images for client in clients) else model.image_processor
     return BackendInfo(
         model=model.name,
         kind=first.kind,
@@ -119,6 +122,7 @@ def describe(
         returns_masks=first.profile.returns_masks,
         max_num_seqs=limits.max_running * len(clients),
         routing_shape=model.routing_shape,
+        placeholder_ids=image_processor.placeholder_ids if image_processor else (),
         chat_only=first.chat_only,
         takes_lora_names=True,
         returns_mask_logprobs=first.returns_mask_logprobs,

@@ -1,7 +1,7 @@
 """Which upstream suits a sample: one that has its prefix cached, unless that would pile up load. No I/O."""
 
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Generic, Protocol, TypeVar
@@ -93,8 +93,11 @@ def _prefixes(request: Request) -> Iterator[tuple[int, int]]:
     """(length, hash) of ever longer prefixes, in steps that grow with the length, and of the whole."""
     ids, start = request.prompt_ids, 0
     key = hash((request.cache_salt, request.lora_name))
+    images = deque(request.images)
     while start < len(ids):
         end = min(start + max(8, start // 8), len(ids))
         key = hash((key, ids[start:end]))
+        while images and images[0].start < end:  # Two images of one size have the same ids, and other KV.
+            key = hash((key, images.popleft().image.digest))
         yield end, key
         start = end

@@ -49,6 +49,7 @@ _LONGEST_BACKOFF = 10.0
 _LIVE_INTERVAL, _WHOLE_INTERVAL = 16, 128
 _HELD_TOKENS_SECONDS = 5.0  # For which an interruption waits for the next event.
 _NO_ADAPTER = re.compile(r"\b(lora|adapter)", re.IGNORECASE)  # SGLang refuses an unknown adapter with a 400.
+_LACKS_TOWER = "has lost its vision tower. Send an update that has the tower's tensors too."
 
 
 class Relay:
@@ -167,9 +168,12 @@ class Relay:
                 self._ticket = Ticket(self.member, self._adapters.loads(lora_name) if lora_name else None)
                 self.last_heard, self._labelled = time.monotonic(), 0
                 self._is_in_doubt = False
+                if self.request.images and self.member.lacks_tower:
+                    raise UnavailableError(f"The upstream {self.member.url} {_LACKS_TOWER}", busy=True)
                 client = self.member.client
                 self._reply = client.expect(self._rest(client), self._info.max_model_len)
                 self._reply.stream_interval = self._stream_interval(client)
+                self._reply.weights_label = self._driver.machine.ledger.label
                 confirm = partial(self._driver.confirm, self.member, lora_name)
                 await client.fill(self._reply, self._heard, confirm=confirm)
                 _check_experts(self._reply)
@@ -316,6 +320,7 @@ class Relay:
             weight_versions=spans,
             seed=request.params.seed,
             lora_name=request.lora_name,
+            banned_placeholder_ids=self._info.placeholder_ids if request.images else (),
             routing_shape=_confirmed_shape(reply, self._info.routing_shape),
         )
         piece = self._sample.add(piece)
