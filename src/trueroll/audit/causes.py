@@ -60,11 +60,14 @@ class Diagnosis:
         self._known: dict[str, Cause] = {}
         self._groups: dict[_Group, list[_Witness]] = {}
         self._stale: Cause | None = None
+        self._unknown_pixels = False  # Whether a span that differs has images that another server resized.
         self._spent = self._allowed = 0.0  # Sums of gaps, and of what rounding may explain.
 
     def observe_problem(self, problem: Problem) -> None:
         if problem.kind == "retokenised":
             self._name(Cause("retokenised", f"At {problem}."))
+        elif problem.kind == "pixels":
+            self._name(Cause("other_pixels", f"At {problem}."))
 
     def observe(self, span: Span, gaps: NDArray[np.float64], scorer: Scorer) -> None:
         recorded, ours = span.weights.fingerprint, scorer.fingerprint
@@ -87,6 +90,7 @@ class Diagnosis:
             named = ", ".join(missing)
             self._name(Cause("processors_not_loaded", f"Line {span.line} was sampled with {named}."))
             return
+        self._unknown_pixels |= span.resized_elsewhere
         exact, noise = span.exact and ours is not None, _rounding(span, 1)
         # One token far out, or a filter that rules out many, counts too: a long span's mean would hide it.
         finite = np.abs(gaps[np.isfinite(gaps)])
@@ -118,7 +122,9 @@ class Diagnosis:
         if self._groups and not self._known and self._spent:
             level = f"The gap is {self._spent / self._allowed:.0%} of the most that rounding explains"
             within = self._spent <= self._allowed
-            name = "rounding_only" if within else "other_weights"
+            name = (
+                "rounding_only" if within else "unknown_pixels" if self._unknown_pixels else "other_weights"
+            )
             self._name(Cause(name, f"{level}, and no other setting fits better."))
         if self._stale is not None:
             self._name(self._stale)
@@ -190,6 +196,9 @@ def _otherwise(bench: Bench, kind: str) -> Cause:
             return Cause("stale_kv", f"{after}, as it does when the update kept the KV.")
         same = "The weights are the recorded ones, and no other setting fits"
         return Cause("unexplained", f"{same}: line {span.line} has changed since it was sampled.")
+    if span.resized_elsewhere:
+        unknown = "Another server resized its images, so its pixels may differ, and not its weights"
+        return Cause("unknown_pixels", f"No setting explains the gap of line {span.line}. {unknown}.")
     if (gaps > _rounding(span, 16)).mean() > 0.25:
         spread = f"The gap is spread over the tokens of line {span.line}, and no setting explains it"
         return Cause("other_weights", f"{spread}: the weights or the prompt were other ones.")

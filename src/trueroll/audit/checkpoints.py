@@ -13,6 +13,7 @@ from trueroll.core.arithmetic import DTYPES, INT16
 from trueroll.core.params import refusal
 from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models import ModelConfig
+from trueroll.vision import ImageProcessor
 
 _KEPT_OPEN = 2  # A file may span any number of checkpoints, but neighbouring rows seldom span more.
 
@@ -60,6 +61,7 @@ class Checkpoints:
             ModelFiles(adapter).require(ADAPTER_CONFIG)
         self._open: dict[Source, Scorer] = {}
         self._fingerprints: dict[Source, str | None] = {}
+        self._image_processors: dict[str, ImageProcessor | None] = {}
         # The file's first weights, by adapter and base.
         self._first: dict[object, tuple[str, str | None]] = {}
 
@@ -67,6 +69,11 @@ class Checkpoints:
     def tokenizer(self) -> Tokenizer | None:
         model = next(filter(_has_tokenizer, self.models), None)
         return Tokenizer.load(model) if model else None
+
+    def image_processor(self, model: str) -> ImageProcessor | None:
+        if model not in self._image_processors:
+            self._image_processors[model] = ImageProcessor.load(ModelFiles(model))
+        return self._image_processors[model]
 
     def find(self, span: Span) -> Source | None:
         """None if the span's weights were not given."""

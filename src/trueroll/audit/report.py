@@ -23,6 +23,8 @@ _FIXES = {
     "shifted_by_one": "Entry t of generation_log_probs must belong to entry t of generation_token_ids.",
     "retokenised": "Keep the ids that the server sampled, and build each later prompt from them.",
     "other_weights": "Give each version's checkpoint as --model VERSION=PATH. A quantised copy differs too.",
+    "other_pixels": "Use the sampler's preprocessor_config.json, and its releases of Pillow and transformers.",
+    "unknown_pixels": "Verify rows without images to check the weights. Give the server the same image settings.",
     "stale_kv": "Update weights with the mode recompute, wait or abort, not keep; or correct for the gap.",
     "processors_not_loaded": "If you trust them, give each as --logits-processors.",
     "unexplained": "Look at the tokens: trueroll view FILE --model MODEL colours them by gap.",

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from trueroll.core import (
     Mask,
     ModelError,
     OverloadedError,
+    Prompt,
     Request,
     RequestError,
     Sample,
@@ -33,6 +35,7 @@ from trueroll.models.checkpoint import check_no_adapter_beside
 from trueroll.models.expert_lora import config_transposes, version_transposes
 from trueroll.rollouts import Turn
 from trueroll.sampling import score_logits
+from trueroll.vision import ImageProcessor
 
 Logits = NDArray[np.float32]
 # The ways in which a model's files could make transformers run code: modules, pickles and the Hub's kernels.
@@ -67,6 +70,11 @@ class Span:
         return self.turn.stale_kv_start is not None and self.weights.start >= self.turn.stale_kv_start
 
     @property
+    def resized_elsewhere(self) -> bool:
+        """Whether it has an image whose pixels were not recorded."""
+        return any(span.pixels_digest is None for span in self.turn.images)
+
+    @property
     def version(self) -> str:
         """The name by which `--model VERSION=MODEL` gives its weights."""
         adapter = self.turn.lora_name
@@ -88,7 +96,13 @@ class Span:
             self.params,
             sample_index=self.turn.sample_index,
             output_start=self.turn.output_start or len(prompt) or None,
+            images=self.turn.images,
         )
+
+    @property
+    def prompt(self) -> Prompt | Sequence[int]:
+        ids = self.request.prompt_ids
+        return Prompt(ids, self.turn.images) if self.turn.images else ids
 
     @property
     def given_mask(self) -> Mask | None:
@@ -188,7 +202,7 @@ class EngineScorer(Scorer):
         return self._engine.failure() is not None
 
     def logits(self, span: Span) -> Iterator[Logits]:
-        return self._engine.logits(span.request.prompt_ids, span.token_ids, lora_name=self._adapter)
+        return self._engine.logits(span.prompt, span.token_ids, lora_name=self._adapter)
 
     def _score_all(self, spans: Sequence[Span]) -> list[Sample]:
         whole = [(self._request(span), span.token_ids) for span in spans if span.given_mask is None]
@@ -199,7 +213,7 @@ class EngineScorer(Scorer):
         scored = self.replay(span, self.logits(span))
         if not self._routes or span.turn.routed_experts is None:
             return scored
-        routed = self._engine.score(span.request.prompt_ids, span.token_ids, lora_name=self._adapter)
+        routed = self._engine.score(span.prompt, span.token_ids, lora_name=self._adapter)
         return replace(scored, routed_experts=routed.routed_experts)
 
     def _request(self, span: Span) -> Request:
@@ -218,7 +232,7 @@ class TransformersScorer(Scorer):
     ) -> None:
         with needs_extra(f"Scoring {model!r} with transformers", "train"):
             import torch
-        from transformers import AutoModelForCausalLM
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         from transformers.utils import logging
 
         logging.disable_progress_bar()
@@ -229,19 +243,14 @@ class TransformersScorer(Scorer):
             torch.set_num_threads(threads)
         files = ModelFiles(model)
         check_no_adapter_beside(files.of_base())
-        base, adapter = files.of_base().name, adapter or (model if files.is_adapter else None)
-        try:
-            loaded, found = AutoModelForCausalLM.from_pretrained(
-                base, dtype=dtype, output_loading_info=True, **_NO_CODE
-            )
-            self._model = loaded.to(device).eval()
-        except Exception as error:  # transformers and torch raise many kinds, AssertionError among them.
-            reason = str(error).strip().partition("\n")[0]
-            raise ModelError(f"transformers cannot run {model!r} on {device}: {reason}") from None
-        if missing := sorted(found["missing_keys"]):  # transformers would fill them at random.
-            raise ModelError(f"The checkpoint {model!r} lacks the tensor {missing[0]}. Save it again.")
-        if adapter:
-            self._model = _with_adapter(self._model, adapter)
+        self._load = cache(
+            partial(_load, model, adapter or (model if files.is_adapter else None), dtype, device)
+        )
+        self._processor = ImageProcessor.load(files)
+        has_text_model = (
+            files.of_base().read_json("config.json").get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        )
+        self._model = self._load(with_tower=self._processor is not None and not has_text_model)
         eos = self._model.generation_config.eos_token_id
         self.name = f"transformers in {dtype} on {device}"
         self.kernels = Kernels(threads=threads)
@@ -250,17 +259,38 @@ class TransformersScorer(Scorer):
     def logits(self, span: Span) -> Iterator[Logits]:
         import torch
 
-        request, model = span.request, self._model
+        request, model = span.request, self._load(with_tower=True) if span.turn.images else self._model
         ids = [*request.prompt_ids, *span.token_ids]
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or len(ids)
         replace(request, prompt_ids=ids).check_fits(model.get_input_embeddings().num_embeddings, limit + 1)
         can_cut = "logits_to_keep" in inspect.signature(model.forward).parameters
         for start in range(len(request.prompt_ids), len(ids), self._WINDOW):
             rows = min(self._WINDOW, len(ids) - start)
-            fed = torch.tensor([ids[: start + rows - 1]], device=model.device)
+            fed = Prompt(ids[: start + rows - 1], request.images)
+            arrays = {"input_ids": np.array([fed.token_ids])}
+            arrays |= self._processor.model_inputs([fed]) if self._processor else {}
+            inputs = {name: torch.from_numpy(array).to(model.device) for name, array in arrays.items()}
             with torch.inference_mode():
-                logits = model(fed, use_cache=False, **({"logits_to_keep": rows} if can_cut else {})).logits
+                logits = model(
+                    **inputs, use_cache=False, **({"logits_to_keep": rows} if can_cut else {})
+                ).logits
             yield np.ascontiguousarray(logits[0, -rows:].float().cpu().numpy())
+
+
+def _load(model: str, adapter: str | None, dtype: str, device: str, with_tower: bool) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    auto_class: Any = AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
+    base = ModelFiles(model).of_base().name
+    try:
+        loaded, found = auto_class.from_pretrained(base, dtype=dtype, output_loading_info=True, **_NO_CODE)
+        loaded = loaded.to(device).eval()
+    except Exception as error:  # transformers and torch raise many kinds, AssertionError among them.
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"transformers cannot run {model!r} on {device}: {reason}") from None
+    if missing := sorted(found["missing_keys"]):  # transformers would fill them at random.
+        raise ModelError(f"The checkpoint {model!r} lacks the tensor {missing[0]}. Save it again.")
+    return _with_adapter(loaded, adapter) if adapter else loaded
 
 
 def _with_adapter(model: Any, adapter: str) -> Any:

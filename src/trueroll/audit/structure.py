@@ -59,6 +59,10 @@ def structure_problems(rollout: Rollout, tokenizer: Tokenizer | None, *, replaye
 def _break(earlier: Turn, turn: Turn, tokenizer: Tokenizer | None) -> Problem:
     before, after = [*earlier.prompt_token_ids, *earlier.token_ids], turn.prompt_token_ids
     position = shared_length(before, after)
+    changed = [span.start for span in set(earlier.images) ^ set(turn.images) if span.start < position]
+    if changed:
+        detail = f"the image at position {min(changed)}, or its pixels, are not those of the turn before"
+        return Problem("not_contiguous", detail)
     detail = (
         f"the prompt leaves the ids of the turn before at position {position}: "
         f"{around(before, position, tokenizer)} became {around(after, position, tokenizer)}"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,13 @@ from trueroll.audit.report import VerifyReport
 from trueroll.audit.scorers import Scorer, Span
 from trueroll.audit.settings import replay_settings
 from trueroll.audit.structure import NULL_MASK, STRAY_MASK, Problem, structure_problems
-from trueroll.core import RequestError, Routing, Sample, WeightSpan
+from trueroll.core import DataError, Prompt, RequestError, Routing, Sample, WeightSpan
 from trueroll.rollouts import Rollout, Turn, read_rollouts
+from trueroll.rollouts.locating import ImageFault, image_fault, located
 from trueroll.rollouts.records import Paths
 
 _BATCH_TOKENS = 16384
-_MASK_BYTES_PER_TOKEN = 256  # What masks count for in a batch, so that memory stays flat under a grammar.
+_BYTES_PER_TOKEN = 256  # What masks and images count for in a batch, so that memory stays flat.
 
 
 class Verifier:
@@ -43,14 +45,14 @@ class Verifier:
 
         rollouts = read_rollouts(path, on_error=on_error, on_note=report.note, on_cut_short=on_cut_short)
         for rollout, _ in self.check(rollouts):
-            rollout.require_text()
+            self._located(rollout).require_whole()  # This raises what `check` has passed over.
             on_progress(report.rows)
         report.causes = self._diagnosis.causes()
         return report
 
     def check(self, rollouts: Iterable[Rollout]) -> Iterator[tuple[Rollout, list[list[float | None]]]]:
         """Adds to the report. Yields each rollout with each turn's gaps, None for a token not scored."""
-        for batch in _batches(rollouts):
+        for batch in _batches(map(self._located_if_possible, rollouts)):
             spans: list[Span] = []
             gaps: dict[int, list[float | None]] = {}
             for rollout in batch:
@@ -61,6 +63,17 @@ class Verifier:
                 gaps[id(span.turn)][span.weights.start : span.weights.end] = found.tolist()
             for rollout in batch:
                 yield rollout, [gaps[id(turn)] for turn in rollout.turns]
+
+    def _located(self, rollout: Rollout) -> Rollout:
+        if not rollout.has_unplaced_images:
+            return rollout
+        processors = map(self.checkpoints.image_processor, self.checkpoints.models)
+        return located(rollout, next(filter(None, processors), None))
+
+    def _located_if_possible(self, rollout: Rollout) -> Rollout:
+        with suppress(DataError):
+            return self._located(rollout)
+        return rollout
 
     def _check_structure(self, rollout: Rollout) -> None:
         report = self.report
@@ -78,7 +91,7 @@ class Verifier:
                 report.note("Some routed experts are in an unknown encoding or shape, and are not checked.")
 
     def _spans(self, rollout: Rollout) -> Iterator[Span]:
-        if not self.report.with_model or rollout.non_text:  # The viewer shows an image's row without a gap.
+        if not self.report.with_model or rollout.non_text:  # The viewer shows such a row without a gap.
             return
         for place, turn in enumerate(rollout.turns):
             try:
@@ -108,13 +121,28 @@ class Verifier:
             self.report.unverified[span.version] += len(span.token_ids)
             if span.turn.lora_name is not None:
                 self.report.note("An adapter's turns need --lora-modules NAME=PATH, once for each load.")
-        for source, group in by_source.items():
+        for source, found in by_source.items():
+            group = [span for span in found if self._check_images(span, source.model)]
             scorer = self.checkpoints.open(source)
             for span, scored in zip(group, scorer.score(group), strict=True):
                 if isinstance(scored, Problem):
                     self.report.add(scored)
                 else:
                     yield span, self._compare(span, scorer, scored)
+
+    def _check_images(self, span: Span, model: str) -> bool:
+        """Whether the model would see the recorded pixels. If not, a gap would say nothing of its weights."""
+        if not (images := span.turn.images):
+            return True
+        fault: ImageFault | None = ImageFault("image", f"the turn has images, and {model!r} takes none here")
+        if processor := self.checkpoints.image_processor(model):
+            fault = image_fault(Prompt(span.turn.prompt_token_ids, images), processor)
+        if fault is not None:
+            self.report.add(problem := span.problem(*fault))
+            self._diagnosis.observe_problem(problem)
+        elif span.resized_elsewhere:
+            self.report.note("Another server resized some images, so their pixels are not checked.")
+        return fault is None
 
     def _compare(self, span: Span, scorer: Scorer, scored: Sample) -> NDArray[np.float64]:
         report = self.report
@@ -180,7 +208,8 @@ def _batches(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
         size += 32  # For the row itself, which may have no tokens.
         for turn in rollout.turns:
             size += len(turn.prompt_token_ids) + len(turn.token_ids)
-            size += 0 if turn.mask is None else turn.mask.nbytes // _MASK_BYTES_PER_TOKEN
+            size += 0 if turn.mask is None else turn.mask.nbytes // _BYTES_PER_TOKEN
+            size += sum(len(span.image.data) for span in turn.images) // _BYTES_PER_TOKEN
         if size >= _BATCH_TOKENS:
             yield batch
             batch, size = [], 0

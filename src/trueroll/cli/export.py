@@ -21,6 +21,9 @@ def export(
     skip_without_ids: Annotated[
         bool, Option("--skip-without-ids", help="Leave out rollouts whose replies have no token ids.")
     ] = False,
+    model: Annotated[
+        str | None, Option(help="For Parquet: the model that locates the images in another server's rows.")
+    ] = None,
 ) -> None:
     """Write rollouts as flat training rows in Parquet, or as NeMo Gym's rows in JSONL."""
     from trueroll.rollouts.records import RECORD_SUFFIXES, record_files
@@ -29,6 +32,10 @@ def export(
     if not is_jsonl and out.name.lower().endswith((".json", ".ndjson", ".csv", *RECORD_SUFFIXES)):
         raise DataError(
             f"--out is {out}, but export writes Parquet or JSONL. Name a .parquet or .jsonl file."
+        )
+    if is_jsonl and model:
+        raise DataError(
+            "--model applies to Parquet only, since JSONL rows are written as they are. Leave it out."
         )
     files = record_files(paths)
     if out.exists():
@@ -39,7 +46,7 @@ def export(
     if is_jsonl:
         _export_jsonl(files, out, skip_without_ids)
     else:
-        _export_parquet(files, out, skip_without_ids)
+        _export_parquet(files, out, skip_without_ids, model)
 
 
 def _export_jsonl(files: list[Path], out: Path, skip_without_ids: bool) -> None:
@@ -57,7 +64,7 @@ def _named(files: list[Path]) -> str:
     return str(files[0]) if len(files) == 1 else f"the run of {len(files)} files"
 
 
-def _export_parquet(files: list[Path], out: Path, skip_without_ids: bool) -> None:
+def _export_parquet(files: list[Path], out: Path, skip_without_ids: bool, model: str | None) -> None:
     from trueroll.rollouts import read_rollouts
     from trueroll.rollouts.parquet import write_parquet
     from trueroll.rollouts.permissions import umask_like
@@ -65,6 +72,8 @@ def _export_parquet(files: list[Path], out: Path, skip_without_ids: bool) -> Non
     file = _named(files)
     keep_freed_memory()
     rollouts = read_rollouts(files, arrays=True)
+    if model:
+        rollouts = _located(rollouts, model)
     with umask_like(files):
         written, skipped = write_parquet(rollouts if skip_without_ids else _with_ids(rollouts, file), out)
     if not written and not skipped:
@@ -76,6 +85,18 @@ def _export_parquet(files: list[Path], out: Path, skip_without_ids: bool) -> Non
         )
     left_out = f"; left out {skipped:,} rollouts that have no token ids" if skipped else ""
     print(f"Wrote {written:,} training rows to {out}{left_out}.")
+
+
+def _located(rollouts: Iterable["Rollout"], model: str) -> Iterator["Rollout"]:
+    from trueroll.host.model_files import ModelFiles
+    from trueroll.rollouts.locating import located
+    from trueroll.vision import ImageProcessor
+
+    if (processor := ImageProcessor.load(ModelFiles(model))) is None:
+        raise DataError(
+            f"--model is {model!r}, which takes no images here. Name the model that sampled the rows."
+        )
+    return (located(rollout, processor) for rollout in rollouts)
 
 
 def _with_ids(rollouts: Iterable["Rollout"], file: str) -> Iterator["Rollout"]:

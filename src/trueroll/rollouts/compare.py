@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from trueroll.core import DataError
 from trueroll.core.items import Json
 from trueroll.rollouts.groups import EpisodeNumbers, opens_episode, pass_at, reported_ks
+from trueroll.rollouts.images import held_digests
 from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.turn import Turn
 
@@ -39,7 +40,7 @@ class _Sampled(NamedTuple):
 
     id: int
     seed: tuple[int, int] | None  # With the sample's index.
-    prompt: int  # A hash.
+    prompt: int  # A hash of its ids and its images.
     token_ids: NDArray[np.int32]
     logprobs: NDArray[np.float64]
 
@@ -49,7 +50,7 @@ class _Sampled(NamedTuple):
         return cls(
             turn.id,
             None if seed is None else (seed, turn.sample_index),
-            hash(tuple(turn.prompt_token_ids)),
+            hash((tuple(turn.prompt_token_ids), *(span.image.digest for span in turn.images))),
             np.array(turn.token_ids, np.int32),
             np.array(turn.logprobs),
         )
@@ -61,6 +62,7 @@ class _Episode:
     numbered: bool  # Its group is only the task's place in a file.
     prompt: int  # A hash of the first input.
     question: str  # The last user message of that input.
+    images: frozenset[str]  # The digests of that input's images.
     reward: float | None = None
     truncated: bool = False
     reported_tokens: int = 0  # For rows without token ids.
@@ -93,10 +95,10 @@ class Run:
         number = self._numbers.of(rollout)
         if number not in self.episodes:
             numbered = rollout.group == str(rollout.task_index)
-            self.episodes[number] = _Episode(rollout.group, numbered, prompt_key(rollout), rollout.question)
+            self.episodes[number] = _Episode(rollout.group, numbered, *_task_of(rollout))
         episode = self.episodes[number]
         if opens_episode(rollout):
-            episode.prompt, episode.question = prompt_key(rollout), rollout.question
+            episode.prompt, episode.question, episode.images = _task_of(rollout)
         if rollout.reward is not None:
             episode.reward = rollout.reward
         episode.truncated |= rollout.truncated and not rollout.unused
@@ -114,6 +116,10 @@ class Run:
         if None in tasks and len(tasks) > 1 and not _rewards(tasks[None]):
             del tasks[None]  # A group often comes with the reward, so an episode that is open has neither.
         return dict(tasks)
+
+
+def _task_of(rollout: Rollout) -> tuple[int, str, frozenset[str]]:
+    return prompt_key(rollout), rollout.question, frozenset(held_digests(rollout.input))
 
 
 def prompt_key(rollout: Rollout) -> int:
@@ -240,12 +246,17 @@ def _pairs(a: Run, b: Run, by: PairBy) -> list[_Pair]:
 
 def _check_questions(pairs: Sequence[_Pair], a: Run, b: Run) -> None:
     """A task's place in its file pairs it rightly only if both runs read the same file."""
+    remedy = "Pair equal prompts with --by prompt, or these all the same with --by group."
     for name, (ours, *_), (theirs, *_) in pairs:
-        if (ours.numbered or theirs.numbered) and ours.question != theirs.question:
+        if not (ours.numbered or theirs.numbered):
+            continue
+        if ours.question != theirs.question:
             raise DataError(
                 f"Task {name} is {ours.question!r:.60} in {a.name}, but {theirs.question!r:.60} in "
-                f"{b.name}. Pair equal prompts with --by prompt, or these all the same with --by group."
+                f"{b.name}. {remedy}"
             )
+        if ours.images != theirs.images:
+            raise DataError(f"Task {name} has other images in {b.name} than in {a.name}. {remedy}")
 
 
 def _rewards(episodes: Sequence[_Episode]) -> list[float]:

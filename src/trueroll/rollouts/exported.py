@@ -1,5 +1,6 @@
 """The rows that `export` wrote, as rollouts again: the tokens and all that a trainer needs, without text."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.core import DataError, Mask, MissingExtraError, RequestError, Routing
+from trueroll.core import DataError, Image, ImageSpan, Mask, MissingExtraError, RequestError, Routing
 from trueroll.core.items import TOKEN_FIELDS, Json
 from trueroll.core.mask import pack_row
 from trueroll.core.routing import UNROUTED
@@ -18,6 +19,9 @@ from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.records import Paths, record_files
 from trueroll.rollouts.rows import check_format
 from trueroll.rollouts.turn import Turn, parse_turn
+from trueroll.vision import ImageLimits, read_image
+
+_NO_LIMITS = ImageLimits(max_image_bytes=sys.maxsize, max_image_pixels=sys.maxsize)
 
 
 def read_exported(path: Paths, *, arrays: bool = False) -> Iterator[Rollout]:
@@ -58,7 +62,8 @@ def _file_rollouts(path: Path, arrays: bool) -> Iterator[Rollout]:
 def from_exported(record: Mapping[str, Any], line: int = 0) -> Rollout:
     """Raises DataError, whose message is a clause. Columns that an earlier release lacked may be absent."""
     try:
-        turns = [_turn(record, place) for place in range(len(record["turns"]))]
+        images = _images(record)
+        turns = [_turn(record, place, images) for place in range(len(record["turns"]))]
         task_index = record["task_index"]
         return Rollout(
             row=loads(record.get("extra") or "{}"),
@@ -83,7 +88,25 @@ def from_exported(record: Mapping[str, Any], line: int = 0) -> Rollout:
         raise DataError(f"{where} is not as it was exported ({str(error).rstrip('.')})") from None
 
 
-def _turn(record: Mapping[str, Any], place: int) -> Turn:
+def _images(record: Mapping[str, Any]) -> list[ImageSpan]:
+    images, spans = record.get("images") or [], record.get("image_spans") or []
+    if len(images) != len(spans):
+        raise ValueError(f"an image is missing or was added: it has {len(images)}, and {len(spans)} spans")
+    return [
+        ImageSpan(_image(image, span), span["start"], span["end"], span["pixels_digest"])
+        for image, span in zip(images, spans, strict=True)
+    ]
+
+
+def _image(stored: Any, span: Mapping[str, Any]) -> Image:
+    if hasattr(stored, "getbands"):  # `datasets` has decoded it, so only the pixels' digest can vouch for it.
+        return read_image(stored, _NO_LIMITS, "the column images")
+    if not isinstance(data := stored["bytes"], bytes) or (image := Image(data)).digest != span["sha256"]:
+        raise ValueError(f"the image at positions {span['start']} to {span['end']} is missing or was changed")
+    return image
+
+
+def _turn(record: Mapping[str, Any], place: int, images: list[ImageSpan]) -> Turn:
     entry = record["turns"][place]
     start, end, ids = entry["start"], entry["end"], record["input_ids"]
     if not 0 <= start <= end <= len(ids):
@@ -107,7 +130,8 @@ def _turn(record: Mapping[str, Any], place: int) -> Turn:
     experts = loads(undecoded) if undecoded else _routing(record["routed_experts"], routed_from, end - 1)
     tokens = dict(zip(TOKEN_FIELDS, values, strict=True))
     tokens |= {"sampling_mask": _mask(record, start, end), "routed_experts": experts}
-    return parse_turn(tokens, replay, {})
+    seen = tuple(span for span in images if span.start < start)
+    return parse_turn(tokens, replay, {"model": record.get("model")}, seen)
 
 
 def _mask(record: Mapping[str, Any], start: int, end: int) -> Mask | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.core import DataError, Mask, WeightSpan
+from trueroll.core import DataError, ImageSpan, Mask, WeightSpan
 from trueroll.core.mask import PackedRow
 from trueroll.core.routing import UNROUTED
 from trueroll.rollouts.arrays import finite_in_float32, float_array
@@ -31,6 +31,11 @@ class FlatRow:
     routed_experts: NDArray[np.int16] | None = None
 
     @property
+    def images(self) -> tuple[ImageSpan, ...]:
+        """Over positions in this sequence."""
+        return self.turns[-1].images
+
+    @property
     def lost_routing(self) -> bool:
         """Whether the turns hold routed experts that could not be aligned with the tokens."""
         return self.routed_experts is None and any(turn.routed_experts is not None for turn in self.turns)
@@ -38,7 +43,7 @@ class FlatRow:
 
 def flatten(rollout: Rollout) -> list[FlatRow]:
     """One sequence per run of contiguous turns: one for a row of ours, none for a row without token ids."""
-    rollout.require_text()
+    rollout.require_whole()
     for turn in rollout.turns:
         if not finite_in_float32(float_array(turn.logprobs)):
             raise DataError(

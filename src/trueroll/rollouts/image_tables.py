@@ -1,6 +1,6 @@
 """A store's images: each file once, the episodes that use it, and its spans in their prompts.
 
-The first image adds these tables and makes the store format 3, so earlier releases still open a store of text.
+The first image adds these tables and makes the store format 3. Earlier releases still open a store of text.
 """
 
 from collections import defaultdict
@@ -10,7 +10,7 @@ from typing import Any
 from trueroll.core import DataError, Image, ImageSpan
 from trueroll.core.items import Json
 from trueroll.rollouts.database import Database
-from trueroll.rollouts.images import StoredSpan, StoredUrl, encoded, image_parts, split_data_url, with_parts
+from trueroll.rollouts.images import StoredSpan, StoredUrl, encoded, held_image, placed_parts, with_parts
 from trueroll.rollouts.rows import IMAGE_FORMAT
 
 _SCHEMA = """
@@ -76,17 +76,17 @@ class ImageTables:
     def take_from_items(self, number: int, items: Sequence[Json]) -> tuple[list[Json], list[Any]]:
         """Stores the items' images. Returns the items without them, and references for `put_into_items`."""
         emptied, references = [], []
-        for place, part in image_parts(items):
-            if split := split_data_url(part.get("image_url")):
-                head, image = split
-                if part["image_url"] == head + encoded(image):  # Other spellings could not be given back.
+        for place, part in placed_parts(items):
+            if isinstance(url := part.get("image_url"), str) and (image := held_image(part)):
+                head = url[: url.find(",") + 1]
+                if url == head + encoded(image):  # Other spellings could not be given back.
                     self._add(number, image)
                     emptied.append((place, part | {"image_url": head}))
                     references.append([*place, image.digest])
         return with_parts(items, emptied), references
 
     def put_into_items(self, items: Sequence[Json], references: Iterable[Any]) -> list[Json]:
-        parts = dict(image_parts(items))
+        parts = dict(placed_parts(items))
         filled = []
         for item_place, key, index, digest in references:
             place = item_place, key, index

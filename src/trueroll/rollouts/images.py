@@ -5,18 +5,16 @@ SHA-256. Only an image that no item holds, as one that a task gave by its path, 
 """
 
 import base64
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
-from trueroll.core import DataError, Image, ImageSpan
+from trueroll.core import DataError, Image, ImageSpan, RequestError
 from trueroll.core.items import Json
+from trueroll.core.parts import embedded_image, image_source, is_image_part
 
 SPANS_KEY = "prompt_images"  # Beside `prompt_token_ids`.
-_IMAGE_PARTS = ("input_image", "computer_screenshot")
-_DATA_URL_HEAD = re.compile(r"data:[^,]{0,200};base64,")
 
 # An item's place in its list, the key of its parts, and the part's place; None if that key holds one part.
 PartPlace = tuple[int, str, int | None]
@@ -38,29 +36,22 @@ def encoded(image: Image) -> str:
     return base64.b64encode(image.data).decode()
 
 
-def _decoded(text: str) -> Image | None:
+def held_image(part: Json) -> Image | None:
+    """None unless the part holds a whole data URL."""
+    return _embedded(image_source(part))
+
+
+def _embedded(url: object) -> Image | None:
     try:
-        return Image(base64.b64decode("".join(text.split()), validate=True))
-    except ValueError:
+        return embedded_image(url, "a row")
+    except RequestError:
         return None
 
 
-def split_data_url(url: object) -> tuple[str, Image] | None:
-    """Its text up to the comma, and its image. None for any other URL, and for damaged base64."""
-    if not isinstance(url, str) or not (head := _DATA_URL_HEAD.match(url)):
-        return None
-    image = _decoded(url[head.end() :])
-    return None if image is None else (head[0], image)
-
-
-def is_image_part(part: object) -> bool:
-    return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS
-
-
-def image_parts(items: Sequence[Json]) -> Iterator[tuple[PartPlace, Json]]:
-    """In the order in which the model reads them."""
+def placed_parts(items: Sequence[Json]) -> Iterator[tuple[PartPlace, Json]]:
+    """Each image part with its place, in the order in which the model reads them."""
     for place, item in enumerate(items):
-        for key in ("content", "output"):
+        for key in ("content", "output", "outputs"):
             parts = item.get(key)
             if isinstance(parts, list):
                 yield from (((place, key, at), part) for at, part in enumerate(parts) if is_image_part(part))
@@ -85,7 +76,7 @@ def with_parts(items: Sequence[Json], parts: Iterable[tuple[PartPlace, Json]]) -
 
 def with_data_urls(items: Sequence[Json]) -> list[Json]:
     """The items with the text of each `StoredUrl`."""
-    stored = ((place, part, part.get("image_url")) for place, part in image_parts(items))
+    stored = ((place, part, part.get("image_url")) for place, part in placed_parts(items))
     filled = (
         (place, part | {"image_url": url.text()}) for place, part, url in stored if isinstance(url, StoredUrl)
     )
@@ -95,11 +86,11 @@ def with_data_urls(items: Sequence[Json]) -> list[Json]:
 def held_digests(items: Sequence[Json]) -> set[str]:
     """Of the images whose bytes the items hold."""
     digests = set()
-    for _, part in image_parts(items):
+    for _, part in placed_parts(items):
         if isinstance(url := part.get("image_url"), StoredUrl):
             digests.add(url.digest)
-        elif split := split_data_url(url):
-            digests.add(split[1].digest)
+        elif image := held_image(part):
+            digests.add(image.digest)
     return digests
 
 
@@ -155,7 +146,7 @@ class RowImages:
         if not isinstance(pixels_digest, str | None):
             raise DataError(f"a pixels_digest is {pixels_digest!r:.60}, where the format has a string")
         images = self._images()
-        if isinstance(data, str) and (own := _decoded(data)) is not None:
+        if isinstance(data, str) and (own := _embedded(f"data:;base64,{data}")):
             images.setdefault(own.digest, own)
         if digest not in images:
             raise DataError(
@@ -166,6 +157,6 @@ class RowImages:
 
     def _images(self) -> dict[str, Image]:
         if self._by_digest is None:
-            splits = (split_data_url(part.get("image_url")) for _, part in image_parts(self._items))
-            self._by_digest = {image.digest: image for _, image in filter(None, splits)}
+            held = (held_image(part) for _, part in placed_parts(self._items))
+            self._by_digest = {image.digest: image for image in held if image}
         return self._by_digest

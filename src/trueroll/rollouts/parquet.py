@@ -1,8 +1,10 @@
 """Flat training rows as Parquet."""
 
+import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +14,17 @@ from trueroll.core import DataError, Mask, MissingExtraError
 from trueroll.core.items import Json
 from trueroll.core.mask import Bitmap
 from trueroll.rollouts.flat import FlatRow, flatten
+from trueroll.rollouts.images import StoredSpan
 from trueroll.rollouts.jsonfile import dumps
 from trueroll.rollouts.masks import ArrayMask
 from trueroll.rollouts.reading import Rollout
-from trueroll.rollouts.rows import FORMAT
+from trueroll.rollouts.rows import FORMAT, IMAGE_FORMAT
 from trueroll.rollouts.turn import Turn, replay_entry
 from trueroll.rollouts.writer import writing
 
 try:
     import pyarrow as pa
-    from pyarrow.parquet import ParquetWriter
+    from pyarrow.parquet import ParquetFile, ParquetWriter
 except ImportError:
     raise MissingExtraError("Writing Parquet", "parquet") from None
 
@@ -70,6 +73,20 @@ _SCHEMA = pa.schema(
     },
     metadata={"trueroll.format": str(FORMAT)},
 )
+_IMAGE_SPAN = {"sha256": pa.string(), "start": pa.int32(), "end": pa.int32(), "pixels_digest": pa.string()}
+_IMAGE_COLUMNS = {
+    "turns": pa.list_(pa.struct(_TURN | {"image_count": pa.int32()})),
+    "images": pa.list_(pa.struct({"bytes": pa.binary(), "path": pa.string()})),  # As `datasets` keeps images.
+    "image_spans": pa.list_(pa.struct(_IMAGE_SPAN)),
+    "model": pa.string(),  # Its processor resized the images.
+}
+_IMAGE_SCHEMA = pa.schema(
+    {column.name: column.type for column in _SCHEMA} | _IMAGE_COLUMNS,
+    metadata={
+        "trueroll.format": str(IMAGE_FORMAT),
+        "huggingface": json.dumps({"info": {"features": {"images": [{"_type": "Image"}]}}}),
+    },
+)
 # A record holds each of these as an Arrow array with an entry for each token, or as None.
 _TOKEN_COLUMNS = ("input_ids", "loss_mask", "logprobs", "sampling_mask", "routed_experts")
 _WRITER_OPTIONS = {
@@ -77,6 +94,11 @@ _WRITER_OPTIONS = {
     # For ids and logprobs, a dictionary and statistics would take most of the time that writing takes.
     "use_dictionary": ["routed_experts" + ".list.element" * 3],
     "write_statistics": [column.name for column in _SCHEMA if not pa.types.is_nested(column.type)],
+}
+# With a dictionary, the rows of one row group share each image's bytes.
+_IMAGE_WRITER_OPTIONS = _WRITER_OPTIONS | {
+    "use_dictionary": [*_WRITER_OPTIONS["use_dictionary"], "images.list.element.bytes"],
+    "dictionary_pagesize_limit": 4 * _GROUP_BYTES,
 }
 
 
@@ -97,9 +119,7 @@ def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with ParquetWriter(partial, _SCHEMA, **_WRITER_OPTIONS) as writer:
-                for group in _groups(records()):
-                    writer.write_table(_table(group))
+            _write_groups(_groups(records()), partial)
             if written:
                 partial.replace(path)
         except (pa.ArrowInvalid, OverflowError, UnicodeError) as error:
@@ -113,6 +133,30 @@ def write_parquet(rollouts: Iterable[Rollout], path: Path) -> tuple[int, int]:
             undecoded,
         )
     return written, skipped
+
+
+def _write_groups(groups: Iterable[list[Json]], path: Path) -> None:
+    """Only a file with images has their columns, so the first image starts the file again."""
+    with ExitStack() as files:
+        writer = files.enter_context(ParquetWriter(path, _SCHEMA, **_WRITER_OPTIONS))
+        schema = _SCHEMA
+        for group in groups:
+            if schema is _SCHEMA and any(record["images"] for record in group):
+                writer.close()
+                earlier = files.enter_context(ParquetFile(path))
+                path.unlink()  # It can still be read while it is open.
+                schema = _IMAGE_SCHEMA
+                writer = files.enter_context(ParquetWriter(path, schema, **_IMAGE_WRITER_OPTIONS))
+                for number in range(earlier.num_row_groups):
+                    writer.write_table(_with_image_columns(earlier.read_row_group(number)))
+            writer.write_table(_table(group, schema))
+
+
+def _with_image_columns(text: pa.Table) -> pa.Table:
+    no_images: list[list[Json]] = [[]] * len(text)
+    added = {"turns": text["turns"].to_pylist(), "images": no_images, "image_spans": no_images}
+    columns = dict(zip(text.column_names, text.columns, strict=True))
+    return pa.Table.from_pydict(columns | added | {"model": [None] * len(text)}, schema=_IMAGE_SCHEMA)
 
 
 def _groups(records: Iterable[Json]) -> Iterator[list[Json]]:
@@ -131,16 +175,17 @@ def _size(record: Json) -> int:
     texts = [record["extra"], *(turn["undecoded_experts"] for turn in record["turns"])]
     bitmaps = record["wide_masks"] or []
     small = _ROW_BYTES * (1 + len(record["turns"])) + 8 * len(bitmaps)
-    return arrays + small + sum(len(value) for value in (*texts, *bitmaps) if value)
+    images = (image["bytes"] for image in record["images"])
+    return arrays + small + sum(len(value) for value in (*texts, *bitmaps, *images) if value)
 
 
-def _table(records: Sequence[Json]) -> pa.Table:
+def _table(records: Sequence[Json], schema: pa.Schema) -> pa.Table:
     columns = []
-    for column in _SCHEMA:
+    for column in schema:
         values = [record[column.name] for record in records]
         build = _join_arrays if column.name in _TOKEN_COLUMNS else pa.array
         columns.append(build(values, column.type))
-    return pa.Table.from_arrays(columns, schema=_SCHEMA)
+    return pa.Table.from_arrays(columns, schema=schema)
 
 
 def _join_arrays(arrays: Sequence[pa.Array | None], list_type: pa.ListType) -> pa.Array:
@@ -203,6 +248,9 @@ def _record(rollout: Rollout, flat: FlatRow) -> Json:
         "routed_experts": None if flat.routed_experts is None else _experts(flat.routed_experts),
         "group": rollout.group,
         "extra": _json_text(rollout.extra),
+        "images": [{"bytes": span.image.data, "path": None} for span in flat.images],
+        "image_spans": [StoredSpan.of(span).to_json() for span in flat.images],
+        "model": flat.turns[-1].model if flat.images else None,
     }
 
 
@@ -223,6 +271,7 @@ def _turn(turn: Turn, lost_routing: bool) -> Json:
         "reward": turn.reward,
         "logits_processors": list(turn.logits_processors),
         "dtype": turn.dtype,
+        "image_count": len(turn.images) or None,
     }
 
 

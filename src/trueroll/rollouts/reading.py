@@ -4,12 +4,13 @@ import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Self
 
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import ALL_TOKEN_FIELDS, TOKEN_FIELDS, Json, non_text, text_of
-from trueroll.rollouts.images import SPANS_KEY, RowImages
+from trueroll.rollouts.images import SPANS_KEY, RowImages, placed_parts
 from trueroll.rollouts.jsonfile import Broken
 from trueroll.rollouts.records import AS_ARRAYS, AS_LISTS, Paths, StoredRow, stored_rows
 from trueroll.rollouts.rows import NewerFormatError, check_format
@@ -106,17 +107,39 @@ class Rollout:
         return acted or any(last_text([item], "assistant") for item in self.output)
 
     @property
-    def non_text(self) -> str | None:
-        """Names the first image, file or sound. The model saw it, and the ids hold only placeholders."""
-        return non_text("input", self.input) or non_text("response.output", self.output)
+    def name(self) -> str:
+        """For errors."""
+        return f"the rollout on line {self.line}" if self.line else "a rollout"
 
-    def require_text(self) -> None:
-        if found := self.non_text:
-            rollout = f"the rollout on line {self.line}" if self.line else "a rollout"
+    @property
+    def has_unplaced_images(self) -> bool:
+        """Whether a turn follows an image and has no spans, as in a row that another server wrote."""
+        follows_image = False
+        for turn in self.turns:
+            follows_image = follows_image or any(placed_parts([*turn.context, *turn.items]))
+            if follows_image and not turn.images:
+                return True
+        return False
+
+    @property
+    def non_text(self) -> str | None:
+        """Names the first file, sound or unplaced image. The model saw it, and the turns do not hold it."""
+        find = partial(non_text, skip_images=not self.has_unplaced_images)
+        return find("input", self.input) or find("response.output", self.output)
+
+    def require_whole(self) -> None:
+        """Refuses a rollout whose turns do not hold all that the model saw."""
+        if not (found := self.non_text):
+            return
+        if self.has_unplaced_images:
             raise DataError(
-                f"In {rollout}, {found}. Multimodal rollouts are not supported: their token ids do not hold "
-                "all that the model saw. Remove those rows."
+                f"In {self.name}, {found}, and the row does not say which token ids stand for its images. To "
+                "locate them, name the model that sampled it: --model, or image_processor= for a batch."
             )
+        raise DataError(
+            f"In {self.name}, {found}. Only text and images are supported: the token ids do not hold all that "
+            "the model saw. Remove those rows."
+        )
 
     @property
     def text(self) -> str:

@@ -11,17 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trueroll.core import DataError, RequestError, Sample, SamplingParams
+from trueroll.core import DataError, ImageSpan, Prompt, RequestError, Sample, SamplingParams
 from trueroll.core.params import is_integer, refusal, token_id_tuple
 from trueroll.core.request import check_vocabulary
 from trueroll.core.routing import UNROUTED
 from trueroll.rollouts import FlatRow, Rollout, flatten, read_exported
 from trueroll.rollouts.exported import from_exported
 from trueroll.rollouts.groups import EpisodeNumbers
+from trueroll.rollouts.locating import image_fault, located
 from trueroll.rollouts.records import Paths
 from trueroll.train.advantages import group_advantages
 from trueroll.train.edits import EditIndex, PlacedTurn
+from trueroll.train.image_inputs import ProcessorSource, found_processor, given_processor, image_inputs
 from trueroll.train.turns import check_mask_recorded, replayable, turn_of, version_number
+from trueroll.vision import ImageProcessor
 
 _log = logging.getLogger("trueroll")
 
@@ -59,6 +62,9 @@ class RolloutBatch:
     origins: Tensor  # Its place in the input. A rollout gives one sequence per run of contiguous turns.
     episode_ids: Tensor  # Equal for an episode's branches; -1 if unused.
     group_ids: Tensor  # Its group's place in `groups`; -1 if it has none.
+    images: tuple[tuple[ImageSpan, ...], ...] = field(
+        repr=False
+    )  # Positions count from the sequence's start.
 
     lora_names: tuple[str | None, ...]  # The adapters that sampled the batch. None is the base model.
     weight_labels: tuple[str, ...]  # The weights that sampled the batch, by their whole labels, as "7+1".
@@ -67,6 +73,10 @@ class RolloutBatch:
     _turns: Sequence[PlacedTurn] = field(repr=False)
     _edits: EditIndex | None = field(repr=False)
     _dtypes: frozenset[str]  # The dtypes that the turns were sampled in. It is empty without `strict`.
+    _strict: bool
+    _starts: tuple[int, ...]  # Of each sequence, in the flattened batch.
+    _image_processor: ImageProcessor | None = field(repr=False)
+    _sampler_name: str | None  # The model that the first sequence with images names.
 
     @classmethod
     def from_rollouts(
@@ -80,6 +90,7 @@ class RolloutBatch:
         eos_token_ids: Collection[int] | None = None,
         strict: bool = True,
         skip_without_ids: bool = False,
+        image_processor: ProcessorSource | None = None,
     ) -> Self:
         """From `read_rollouts`, or from rows as they are stored or exported.
 
@@ -90,6 +101,9 @@ class RolloutBatch:
 
         A rollout whose replies have no token ids is refused, unless `skip_without_ids`. One in which the
         model never replied is left out. A warning counts both.
+
+        `image_processor` is the model whose settings resize the images, by its name or folder. It also
+        locates the images in rows of other servers.
         """
         if padding_side not in ("left", "right"):
             raise refusal("padding_side", padding_side, "left or right")
@@ -97,6 +111,7 @@ class RolloutBatch:
             raise refusal("pad_token_id", pad_token_id, "a token id")
         if isinstance(rollouts, str | Mapping) or not isinstance(rollouts, Iterable):
             raise refusal("rollouts", rollouts, "a list of rollouts or rows, or read_rollouts(path)")
+        processor = given_processor(image_processor)
         rows: list[FlatRow] = []
         origins: list[int] = []
         episodes, groups = EpisodeNumbers(), dict[str, int]()
@@ -108,6 +123,7 @@ class RolloutBatch:
                 rollout = _as_rollout(given)
             except DataError as error:
                 raise DataError(f"Rollout {place} cannot be read: {error}. Leave it out.") from None
+            rollout = located(rollout, processor)
             line = f" (line {rollout.line})" if rollout.line else ""
             if not rollout.turns:
                 if rollout.has_reply and not skip_without_ids:
@@ -167,7 +183,12 @@ class RolloutBatch:
             group_ids=torch.tensor(group_ids),
             groups=tuple(groups),
             packed=packed,
+            images=tuple(row.images for row in rows),
             _dtypes=dtypes,
+            _strict=strict,
+            _starts=tuple(starts),
+            _image_processor=processor,
+            _sampler_name=next((row.turns[-1].model for row in rows if row.images), None),
             _turns=placed,
             _edits=EditIndex.of(
                 columns["input_ids"], placed, token_id_tuple("eos_token_ids", eos_token_ids or ())
@@ -191,7 +212,7 @@ class RolloutBatch:
 
         `params` are those that were sampled with: one for all, or one per entry. `options` are those of
         `from_rollouts`. The parts of a resumed sample are one turn: give their `Sample.join`. Entries that
-        begin with the same prompt are a group.
+        begin with the same prompt and the same images are a group.
         """
         entries: list[Any] = [entry if isinstance(entry, list | tuple) else [entry] for entry in samples]
         each = [params] * len(entries) if isinstance(params, SamplingParams) else params
@@ -204,10 +225,11 @@ class RolloutBatch:
                     f"There are {len(entries)} samples and {len(values)} {name}; give one each."
                 )
         rollouts = []
-        groups: dict[tuple[int, ...], str] = {}
+        groups: dict[tuple[int | str, ...], str] = {}
         for entry, own, score in zip(entries, each, scores, strict=True):
             turns = [turn_of(sample, own) for sample in entry]
-            group = groups.setdefault(tuple(turns[0].prompt_token_ids if turns else ()), str(len(groups)))
+            prompt = (*turns[0].prompt_token_ids, *(s.image.digest for s in turns[0].images)) if turns else ()
+            group = groups.setdefault(prompt, str(len(groups)))
             rollouts.append(Rollout(row={}, turns=turns, input=[], output=[], reward=score, group=group))
         return cls.from_rollouts(rollouts, **options)
 
@@ -231,7 +253,24 @@ class RolloutBatch:
         """Arguments for a transformers model. A packed batch needs the `model`, to check that it fits."""
         self._check_packing(model)
         inputs = {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
+        if any(self.images):
+            processor = self.image_processor(model)
+            inputs |= image_inputs(processor, self.images, self.input_ids, self.position_ids, self._starts)
         return inputs if self.packed else inputs | {"attention_mask": self.attention_mask.long()}
+
+    def image_processor(self, model: Any = None) -> ImageProcessor:
+        """The one that gives each image the ids that it has, and the pixels that the sampler saw."""
+        processor = self._image_processor or found_processor(model, self._sampler_name)
+        sequences = self.input_ids[self.attention_mask].cpu().split(self.lengths.tolist())
+        for origin, ids, spans in zip(self.origins.tolist(), sequences, self.images, strict=True):
+            if fault := image_fault(Prompt(ids.tolist(), spans), processor, pixels=self._strict):
+                remedies = {
+                    "pixels": "Make the batch with the sampler's model as image_processor, and use its release "
+                    "of Pillow. If only the pixels differ, strict=False accepts them",
+                    "image": "Leave that rollout out",
+                }
+                raise DataError(f"In rollout {origin}, {fault.detail}. {remedies[fault.kind]}.")
+        return processor
 
     def to(self, device: torch.device | str) -> Self:
         values = {spec.name: getattr(self, spec.name) for spec in fields(self)}

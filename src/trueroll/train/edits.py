@@ -30,12 +30,13 @@ class EditIndex(NamedTuple):
     biased: Tensor  # (turn, token id)
     biases: Tensor
     stops: Tensor  # (turn, token id)
+    bans: Tensor  # (turn, token id)
     touched: Tensor  # Every id whose logit may change.
 
     @classmethod
     def of(cls, ids: Tensor, turns: Sequence[PlacedTurn], eos_token_ids: Collection[int]) -> Self | None:
-        """None if no turn has penalties, bias or a minimum length."""
-        spans, settings, biases, stops = [], [], {-1: 0.0}, {-1}
+        """None if no turn has penalties, bias, banned ids or a minimum length."""
+        spans, settings, biases, stops, bans = [], [], {-1: 0.0}, {-1}, {-1}
         for number, turn in enumerate(turns):
             params, sglang = turn.params, turn.params.convention == "sglang"
             repeats_from = turn.output_start if sglang else turn.sequence_start
@@ -48,9 +49,11 @@ class EditIndex(NamedTuple):
             }
             if params.min_tokens and not turn.masked:
                 stops |= {number << 32 | t for t in (*eos_token_ids, *params.stop_token_ids) if t < 2**31}
-        if len(biases) == len(stops) == 1 and all(row[:3] == [1, 0, 0] for row in settings):
+            if not turn.masked:  # A mask leaves the banned ids out already.
+                bans |= {number << 32 | token for token in params.banned_token_ids if token < 2**31}
+        if len(biases) == len(stops) == len(bans) == 1 and all(row[:3] == [1, 0, 0] for row in settings):
             return None
-        biased, banned = torch.tensor(sorted(biases)), torch.tensor(sorted(stops))
+        biased, stopped, banned = (torch.tensor(sorted(keys)) for keys in (biases, stops, bans))
         return cls(
             occurrences=(ids << 32 | torch.arange(len(ids))).sort().values,
             starts=torch.tensor([turn.start for turn in turns]),
@@ -58,8 +61,9 @@ class EditIndex(NamedTuple):
             settings=torch.tensor(settings, dtype=torch.float32),
             biased=biased,
             biases=torch.tensor([biases[key] for key in sorted(biases)], dtype=torch.float32),
-            stops=banned,
-            touched=torch.cat([ids, biased[1:] % 2**32, banned[1:] % 2**32]).unique(),
+            stops=stopped,
+            bans=banned,
+            touched=torch.cat([ids, *(keys[1:] % 2**32 for keys in (biased, stopped, banned))]).unique(),
         )
 
     def to(self, device: torch.device | str) -> Self:
@@ -73,8 +77,9 @@ class EditIndex(NamedTuple):
         until = torch.searchsorted(self.occurrences, ids << 32 | positions[:, None])
         keys = turn[:, None] << 32 | ids
         slots = torch.searchsorted(self.biased, keys, right=True) - 1
+        is_early_stop = torch.isin(keys, self.stops) & (positions[:, None] < stops_from)
         edits = LogitEdits(
-            banned=torch.isin(keys, self.stops) & (positions[:, None] < stops_from),
+            banned=is_early_stop | torch.isin(keys, self.bans),
             bias=torch.where(self.biased[slots] == keys, self.biases[slots], NO_BIAS),
             repeated=until > torch.searchsorted(self.occurrences, ids << 32 | repeats_from),
             output_count=until - torch.searchsorted(self.occurrences, ids << 32 | output_start),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from trueroll.core import DataError, PauseMode
+from trueroll.core import DataError, PauseMode, RequestError
 from trueroll.core.arithmetic import INT16
 from trueroll.core.params import refusal
 from trueroll.core.versions import require_transformers
@@ -79,6 +79,10 @@ class ExactPolicy(nn.Module):
         batch = batch.to(self._kernels.device)
         batch._check(config.vocab_size)
         batch._check_dtype(self.dtype)
+        if any(batch.images):
+            raise RequestError(
+                "The exact policy takes no images. Run the model on batch.model_inputs(model)."
+            )
         targets = Targets.of_batch(batch).with_token_ids(token_ids, config.vocab_size)
         real, lengths = batch.attention_mask, batch.lengths.tolist()
         return self._run(config, sources, targets, real, lengths, hidden, whole_entropy, router_logits)

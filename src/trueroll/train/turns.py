@@ -29,6 +29,7 @@ def turn_of(sample: Sample, params: SamplingParams) -> Turn:
         prompt_token_ids=sample.prompt_token_ids,
         token_ids=sample.token_ids,
         logprobs=sample.logprobs if drawn is None else drawn,
+        images=tuple(sample.prompt_images),
         mask=sample.mask,
         routed_experts=sample.routed_experts,
         routing_shape=sample.routing_shape,

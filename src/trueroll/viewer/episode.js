@@ -17,14 +17,19 @@ function promptOf(episode) {
 // Where the search's text occurs, as [start, end] pairs.
 const hits = (text) => (state.q ? [...text.matchAll(searchPattern())].map((hit) => [hit.index, hit.index + hit[0].length]) : []);
 
-function messageBox([role, text, byModel], sampled) {
-  const body = make("p", "");
+function appendMarked(body, text) {
   let shown = 0;
   for (const [start, end] of hits(text)) {
     body.append(text.slice(shown, start), make("mark", "", text.slice(start, end)));
     shown = end;
   }
   body.append(text.slice(shown));
+}
+
+// Each of the `parts` is a text, or the number of an image.
+function messageBox([role, text, byModel, parts = [text]], sampled) {
+  const body = make("p", "");
+  for (const part of parts) typeof part === "string" ? appendMarked(body, part) : body.append(picture(part));
   return make("div", byModel && sampled ? "message model" : "message", make("div", "note", role), body);
 }
 
@@ -123,6 +128,8 @@ async function taskParts(task) {
 async function drawTask(task) {
   const current = begin("task"), scale = SCALES[state.mode];
   const parts = task ? await taskParts(task).catch((error) => (showDamage(error), [make("p", "error", CUT_SHORT)])) : [];
+  // The boxes are scrolled below, which needs the images' sizes.
+  await Promise.allSettled(parts.flatMap((part) => [...part.querySelectorAll("img")].map((image) => image.decode())));
   if (!current()) return;
   $("legend").replaceChildren();
   if (scale) {

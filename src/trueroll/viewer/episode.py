@@ -7,7 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from trueroll.core.items import Json
+from trueroll.core.parts import image_source, is_image_part
 from trueroll.rollouts import Rollout, Turn
+from trueroll.rollouts.images import held_image, placed_parts
+from trueroll.viewer.gallery import Gallery
 from trueroll.viewer.tree import Tree
 
 # For each turn of a rollout: each token's recomputed logprob less the recorded one, or None if unscored.
@@ -15,21 +18,23 @@ Gaps = Sequence[Sequence[float | None]]
 
 _OUTSIDE = 1e30  # The gap of a token that the replay could not have drawn. JSON has no infinity.
 _FIELDS, _FIELD_CHARS = 12, 160
-_Message = tuple[str, str, bool]  # Its label, its text, and whether the model wrote it.
+_FOLDED, _FIRST_IMAGE = -1, -2  # As in images.js.
+# Its label, its text, whether the model wrote it, and if it has images, its texts and their numbers in order.
+_Message = tuple[str, str, bool] | tuple[str, str, bool, tuple[str | int, ...]]
 
 
-def episode(rows: Sequence[tuple[Rollout, Gaps | None]]) -> Json:
+def episode(rows: Sequence[tuple[Rollout, Gaps | None]], gallery: Gallery) -> Json:
     """From the rows of its branches. The trees' `turn`s are places in `turns`."""
     first = rows[0][0]
     found = [(turn, row, gaps, place) for row, gaps in rows for place, turn in enumerate(row.turns)]
     found.sort(key=lambda entry: entry[0].id)
     numbers = {turn.id: number for number, (turn, *_) in enumerate(found)}
     tokens, messages = Tree(), Tree()
-    conversations = {id(row): _conversation(row) for row, _ in rows}
+    conversations = {id(row): _conversation(row, gallery) for row, _ in rows}
     for number, (turn, row, _, place) in enumerate(found):
         fork = turn.fork and turn.fork.replace("_", " ")
         parent = None if turn.parent is None else numbers.get(turn.parent)
-        tokens.add(number, turn.prompt_token_ids, turn.token_ids, fork, parent)
+        tokens.add(number, _prompt(turn, gallery), turn.token_ids, fork, parent)
         conversation = conversations[id(row)]
         end = len(_instructions(row)) + sum(len(t.context) + len(t.items) for t in row.turns[: place + 1])
         reply = conversation[end - len(turn.items) : None if place == len(row.turns) - 1 else end]
@@ -49,13 +54,21 @@ def episode(rows: Sequence[tuple[Rollout, Gaps | None]]) -> Json:
     }
 
 
+def _prompt(turn: Turn, gallery: Gallery) -> Sequence[int]:
+    """Each image's ids give way to its number, so that equal ids with other images are another branch."""
+    atoms = list(turn.prompt_token_ids)
+    for image, start, end, _ in turn.images:
+        atoms[start:end] = [_FIRST_IMAGE - gallery.number(image), *[_FOLDED] * (end - start - 1)]
+    return atoms
+
+
 def _instructions(row: Rollout) -> list[_Message]:
     instructions = (row.row.get("responses_create_params") or {}).get("instructions")
     return [("system", _text(instructions), False)] if instructions else []
 
 
-def _conversation(row: Rollout) -> list[_Message]:
-    conversation = [*_instructions(row), *map(_message, [*row.input, *row.output])]
+def _conversation(row: Rollout, gallery: Gallery) -> list[_Message]:
+    conversation = [*_instructions(row), *(_message(item, gallery) for item in (*row.input, *row.output))]
     if row.failure:
         conversation.append(("failure", row.failure, False))
     if body := row.row.get("_ng_failure_response_body"):
@@ -94,8 +107,15 @@ def _settings(turn: Turn) -> str:
     return " · ".join([f"temperature {params.temperature:g}", *used, params.logprobs_mode or "unlabelled"])
 
 
-def _message(item: Json) -> _Message:
+def _message(item: Json, gallery: Gallery) -> _Message:
     """Any item can be shown."""
+    if found := next(placed_parts([item]), None):
+        (_, key, _), _ = found
+        parts = tuple(
+            _part(part, gallery) for part in (item[key] if isinstance(item[key], list) else [item[key]])
+        )
+        label = _text(item.get("role")) if key == "content" else "tool result"
+        return label, "".join(part for part in parts if isinstance(part, str)), label == "assistant", parts
     match item.get("type") or "message":
         case "message":
             role = _text(item.get("role"))
@@ -108,6 +128,14 @@ def _message(item: Json) -> _Message:
             return "tool result", _text(item.get("output")), False
         case other:
             return _text(other), _text(item), False
+
+
+def _part(part: Json, gallery: Gallery) -> str | int:
+    if not is_image_part(part):
+        return _text(part, 1)
+    if image := held_image(part):
+        return gallery.number(image)
+    return f"[an image that the row does not hold: {image_source(part) or part.get('file_id')!s:.{_FIELD_CHARS}}]"
 
 
 def _text(content: object, depth: int = 0) -> str:

@@ -1,6 +1,6 @@
-"""Writes the page: markup, an index of all episodes, the script, then the episodes in chunks.
+"""Writes the page: markup, an index of all episodes, the script, then images and chunks of episodes.
 
-All that comes from the file is compressed and in base64, so none of it can be read as markup.
+All that comes from the file is in base64, so none of it can be read as markup.
 """
 
 import base64
@@ -28,11 +28,12 @@ from trueroll.rollouts.compare import PairBy, Run, compare, headline, metrics_ta
 from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.rollouts.writer import writing
 from trueroll.viewer.episode import Gaps, episode
+from trueroll.viewer.gallery import Gallery
 from trueroll.viewer.index import Index
 
 _CHUNK = 64  # Episodes that the page unpacks together.
 _NOTES = 3  # Those that the page spells out.
-_SCRIPTS = ("data", "episode", "tokens", "tasks", "summary", "page")
+_SCRIPTS = ("data", "episode", "images", "tokens", "tasks", "summary", "page")
 _END = b'<template id="end"></template>\n'  # By which the script knows that the page is whole.
 _OPENING = b'<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="trueroll view">\n'
 
@@ -55,12 +56,12 @@ def write_page(
     Only a page of ours is ever replaced.
     """
     index, runs = Index(), [Run(source.name) for source in sources if len(sources) > 1]
-    episodes = _episodes(sources, index, runs)
     with writing(out):
         _check_replaceable(out)
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".trueroll-") as folder:
             with Path(folder, "chunks").open("w+b") as chunks, Path(folder, "page").open("wb") as page:
+                episodes = _episodes(sources, index, runs, Gallery(chunks))
                 while batch := list(islice(episodes, _CHUNK)):
                     chunks.write(_packed(f"chunk-{(len(index) - 1) // _CHUNK}", batch))
                 for run, source in enumerate(sources):
@@ -78,14 +79,16 @@ def write_page(
     return sum(index.columns["counted"])
 
 
-def _episodes(sources: Sequence[Source], index: Index, runs: Sequence[Run]) -> Iterator[Json]:
+def _episodes(
+    sources: Sequence[Source], index: Index, runs: Sequence[Run], gallery: Gallery
+) -> Iterator[Json]:
     """Each is added to the index, and to its run if there are two to compare."""
     for run, source in enumerate(sources):
         numbers, seen = EpisodeNumbers(), 0
         numbered = ((numbers.of(pair[0]), pair) for pair in source.rollouts)
         for number, adjacent in groupby(numbered, itemgetter(0)):
             branches = [pair for _, pair in adjacent]
-            rows, shown = [row for row, _ in branches], episode(branches)
+            rows, shown = [row for row, _ in branches], episode(branches, gallery)
             index.add(run, rows, shown, counted=number == seen)
             seen += number == seen
             for row in rows if runs else ():
@@ -117,7 +120,9 @@ def _head(index: Index, data: Json, tokenizer: Tokenizer | None, notes: Sequence
     }
     markup, style = _resource("page.html"), _resource("page.css")
     script = '"use strict";\n' + "".join(_resource(f"{name}.js") for name in _SCRIPTS)
-    policy = f"default-src 'none'; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
+    policy = (
+        f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
+    )
     top = (
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width">\n'

@@ -16,12 +16,15 @@ function tokens(piece, run, turn, parting) {
   const box = make("div", `tokens ${turn ? "sampled" : "context"}`), scale = SCALES[state.mode];
   const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
   const texts = piece.atoms.map((id) => {
+    if (id < 0) return "";
     const bytes = index.vocabularies[run][id];
     return bytes ? decoder.decode(Uint8Array.from(bytes, (c) => c.charCodeAt(0)), { stream: true }) : `${id} `;
   });
   const found = hits(texts.join(""));
   let end = 0;
   texts.forEach((text, i) => {
+    if (piece.atoms[i] === FOLDED && i > 0) return;
+    if (piece.atoms[i] < 0) return box.append(foldedImage(piece, i));
     const span = make("span", "", turn ? text.replaceAll("\n", "↵\n") || "·" : text), place = piece.offset + i;
     const value = turn?.[scale.field]?.[place];
     if (value !== undefined && value !== null) span.style.background = tint(scale.rgb, scale.heat(value));
@@ -50,6 +53,7 @@ function describe(id, text, position, turn, i, parts) {
 
 function showTip(target) {
   const tip = $("tip");
+  target = target.closest(".folded") ?? target;
   if ((tip.hidden = !tips.has(target))) return;
   tip.textContent = tips.get(target)();
   const { left, top, bottom } = target.getBoundingClientRect();

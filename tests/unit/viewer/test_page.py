@@ -7,12 +7,17 @@ from dataclasses import replace
 import pytest
 
 from tests.support.collecting import write_jsonl
+from tests.support.image_turns import turn_seeing
+from tests.support.images import png
 from tests.support.rows import gym_row, run, sampled_rows, tokens_of
 from tests.support.served import serving
 from trueroll import Engine, SamplingParams
 from trueroll.chat import Tokenizer
+from trueroll.core import Image
+from trueroll.core.parts import data_url
 from trueroll.episodes import Episodes
 from trueroll.rollouts import Recorder, Turn, episode_rows
+from trueroll.rollouts.images import encoded
 
 MARKUP = '</script><img src="x" onerror="document.title=1"><b id="injected">&amp;</b><!-- \u2028 ${1}'
 
@@ -387,3 +392,43 @@ def test_only_a_page_is_ever_replaced(tmp_path, capsys):
     status, printed = run(capsys, "view", write_jsonl(path, []))
     assert status == 2 and "holds no rollouts" in printed
     assert (tmp_path / "run.html").read_bytes() == page and len(list(tmp_path.iterdir())) == 2
+
+
+def test_each_image_is_in_the_page_once_and_shown_in_its_place(view, tmp_path):
+    first, second = png(0, 48, 32), png(1, 20, 60)
+    opening = turn_seeing(None, 0, first)
+    turns = [opening, turn_seeing(opening, 1, second, first)]
+    page = view([episode_rows(turns, episode=name, group="g")[0] for name in "ab"])
+    markup = (tmp_path / "page.html").read_text()
+    assert [markup.count(encoded(image)) for image in (first, second)] == [1, 1]
+    for mode, box in (("messages", ".message"), ("logprob", ".context .folded")):
+        page.click(f"#modes [value={mode}]")
+        assert page.all(f".prompt {box} img", "e.naturalWidth") == [48]
+        assert page.all(f".episode {box} img", "e.naturalWidth") == [20, 48] * 2
+    assert page.all(".prompt .context > span") == ["1 ", "⟨image, 3 ids⟩", "7 "]
+    page.find(".prompt .folded img").click()
+    assert (page.all("#tip"), len(page.all(".large"))) == (
+        ["an image of 3 ids\npositions 1 to 3, context"],
+        1,
+    )
+
+
+def test_prompts_that_differ_only_in_their_images_are_not_shown_as_one(view):
+    turns = [turn_seeing(None, 0, png(0, width)) for width in (10, 11)]
+    page = view([episode_rows([turn], episode=str(id(turn)), group="g")[0] for turn in turns])
+    page.click("#modes [value=logprob]")
+    assert page.all(".episode img", "e.naturalWidth") == [10, 11]
+
+
+def test_no_url_is_fetched_and_no_svg_is_drawn(view, tmp_path):
+    svg = Image(b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>')
+    (tmp_path / "a.png").write_bytes(png().data)
+    urls = ["a.png", f"data:image/svg+xml;base64,{encoded(svg)}", data_url(Image(png().data[:20])), MARKUP]
+    parts = [{"type": "input_image", "image_url": url} for url in urls]
+    page = view([gym_row(prompt=[{"role": "user", "content": parts}])])
+    page.wait_for("!document.querySelector('img')")
+    assert page.all(".prompt p") == [
+        "[an image that the row does not hold: a.png][an image that is not a PNG, JPEG, WebP or GIF file]"
+        f"[a damaged image][an image that the row does not hold: {MARKUP}]"
+    ]
+    assert encoded(svg) not in (tmp_path / "page.html").read_text()

@@ -1,0 +1,32 @@
+"""The page's images. Each is written once, however many turns, episodes and runs show it."""
+
+from typing import BinaryIO
+
+from trueroll.core import Image, RequestError
+from trueroll.rollouts.images import encoded
+from trueroll.vision import media_type
+
+
+class Gallery:
+    """It writes an image at once, so the page has it before any episode that shows it."""
+
+    def __init__(self, page: BinaryIO) -> None:
+        self._page = page
+        self._numbers: dict[str, int] = {}  # By digest.
+
+    def number(self, image: Image) -> int:
+        if image.digest not in self._numbers:
+            self._numbers[image.digest] = len(self._numbers)
+            self._write(image)
+        return self._numbers[image.digest]
+
+    def _write(self, image: Image) -> None:
+        """The bytes decide the type. Anything but a raster image, such as SVG, is left out of the page."""
+        try:
+            kind = media_type(image)
+        except RequestError:
+            return
+        attributes = (
+            f'type="application/octet-stream" id="image-{self._numbers[image.digest]}" data-type="{kind}"'
+        )
+        self._page.write(f"<script {attributes}>{encoded(image)}</script>\n".encode())
