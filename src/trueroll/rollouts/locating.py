@@ -12,7 +12,7 @@ from trueroll.vision import ImageProcessor
 
 
 def located(rollout: Rollout, processor: ImageProcessor | None) -> Rollout:
-    """Gives spans to the turns of another server's row, if the ids are just those that the processor gives."""
+    """Gives spans to the turns of another server's row, if its ids are those that the processor gives."""
     if processor is None or not rollout.has_unplaced_images:
         return rollout
     turns, images = [], list[Image]()
@@ -22,8 +22,8 @@ def located(rollout: Rollout, processor: ImageProcessor | None) -> Rollout:
             spans = turn.images or processor.locate(turn.prompt_token_ids, images).images
         except (DataError, RequestError) as error:
             raise DataError(
-                f"In {rollout.name}, {rollout.non_text}, and the images cannot be located among its token ids: "
-                f"{_reason(error)}. Give the model that sampled it, or remove that row."
+                f"In {rollout.name}, {rollout.non_text}, and the images cannot be located among its "
+                f"token ids: {_reason(error)}. Give the model that sampled it, or remove that row."
             ) from None
         turns.append(replace(turn, images=spans))
     return replace(rollout, turns=turns)

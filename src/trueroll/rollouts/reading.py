@@ -137,8 +137,8 @@ class Rollout:
                 "locate them, name the model that sampled it: --model, or image_processor= for a batch."
             )
         raise DataError(
-            f"In {self.name}, {found}. Only text and images are supported: the token ids do not hold all that "
-            "the model saw. Remove those rows."
+            f"In {self.name}, {found}. Only text and images are supported: the token ids do not hold all "
+            "that the model saw. Remove those rows."
         )
 
     @property

@@ -27,6 +27,11 @@ from trueroll.train.turns import check_mask_recorded, replayable, turn_of, versi
 from trueroll.vision import ImageProcessor
 
 _log = logging.getLogger("trueroll")
+_IMAGE_REMEDIES = {
+    "pixels": "Make the batch with the sampler's model as image_processor, and use its release of Pillow. "
+    "Where the ids agree, strict=False accepts other pixels",
+    "image": "Leave that rollout out",
+}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -225,7 +230,7 @@ class RolloutBatch:
                     f"There are {len(entries)} samples and {len(values)} {name}; give one each."
                 )
         rollouts = []
-        groups: dict[tuple[int | str, ...], str] = {}
+        groups: dict[tuple[object, ...], str] = {}
         for entry, own, score in zip(entries, each, scores, strict=True):
             turns = [turn_of(sample, own) for sample in entry]
             prompt = (*turns[0].prompt_token_ids, *(s.image.digest for s in turns[0].images)) if turns else ()
@@ -264,12 +269,7 @@ class RolloutBatch:
         sequences = self.input_ids[self.attention_mask].cpu().split(self.lengths.tolist())
         for origin, ids, spans in zip(self.origins.tolist(), sequences, self.images, strict=True):
             if fault := image_fault(Prompt(ids.tolist(), spans), processor, pixels=self._strict):
-                remedies = {
-                    "pixels": "Make the batch with the sampler's model as image_processor, and use its release "
-                    "of Pillow. If only the pixels differ, strict=False accepts them",
-                    "image": "Leave that rollout out",
-                }
-                raise DataError(f"In rollout {origin}, {fault.detail}. {remedies[fault.kind]}.")
+                raise DataError(f"In rollout {origin}, {fault.detail}. {_IMAGE_REMEDIES[fault.kind]}.")
         return processor
 
     def to(self, device: torch.device | str) -> Self:

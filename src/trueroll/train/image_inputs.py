@@ -36,8 +36,8 @@ def found_processor(model: Any, sampler_name: str | None) -> ImageProcessor:
         processor = tokenizer.image_processor
     if processor is None:
         raise RequestError(
-            "The batch has images, and nothing says how to resize them. Pass a model that was loaded with its "
-            "preprocessor_config.json beside it, or make the batch with image_processor=MODEL."
+            "The batch has images, and nothing says how to resize them. Pass a model that was loaded with "
+            "its preprocessor_config.json beside it, or make the batch with image_processor=MODEL."
         )
     return processor
 

@@ -25,6 +25,8 @@ def turn_of(sample: Sample, params: SamplingParams) -> Turn:
     if not isinstance(sample, Sample):
         raise refusal("samples", sample, "Samples, or a list of Samples per conversation")
     drawn = sample.drawn_logprobs
+    if sample.banned_placeholder_ids:
+        params = params.banning(sample.banned_placeholder_ids)
     return Turn(
         prompt_token_ids=sample.prompt_token_ids,
         token_ids=sample.token_ids,

@@ -135,7 +135,8 @@ def _part(part: Json, gallery: Gallery) -> str | int:
         return _text(part, 1)
     if image := held_image(part):
         return gallery.number(image)
-    return f"[an image that the row does not hold: {image_source(part) or part.get('file_id')!s:.{_FIELD_CHARS}}]"
+    source = str(image_source(part) or part.get("file_id"))
+    return f"[an image that the row does not hold: {source[:_FIELD_CHARS]}]"
 
 
 def _text(content: object, depth: int = 0) -> str:

@@ -115,8 +115,8 @@ def test_samples_with_the_same_ids_and_other_images_are_other_groups():
 
 
 def test_the_replay_leaves_banned_placeholders_out():
-    turn = turn_seeing(None, 0, WIDE)
-    batch = RolloutBatch.from_samples([sample_of(turn)], SamplingParams(banned_token_ids=[PLACEHOLDER]))
+    sample = sample_of(turn_seeing(None, 0, WIDE), banned_placeholder_ids=(PLACEHOLDER,))
+    batch = RolloutBatch.from_samples([sample], SamplingParams())
     logits = torch.zeros(*batch.input_ids.shape, 203)
     logits[..., PLACEHOLDER] = 9
     logprobs = replay_logits(logits, batch).logprobs[batch.loss_mask]
