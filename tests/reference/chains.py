@@ -91,20 +91,35 @@ def tree_sum(x: Floats) -> Floats:
     return x
 
 
-def rotate(x: Floats, frequencies: Floats, factor: float = 1) -> Floats:
-    """One head of a sequence: [tokens, dim]. The kernel's series and libm agree once rounded to float32."""
-    angles = (np.arange(len(x), dtype=F32)[:, None] * frequencies).astype(np.float64)
+def rotate(x: Floats, frequencies: Floats, factor: float = 1, positions: Any = None) -> Floats:
+    """One head of a sequence: [tokens, dim]. The kernel's series and libm agree once rounded to float32.
+
+    `positions` has each token's on the axis of each frequency. Without them, a token's position is its index.
+    """
+    positions = np.arange(len(x))[:, None] if positions is None else positions
+    angles = (positions.astype(F32) * frequencies).astype(np.float64)
     cos, sin = np.cos(angles).astype(F32) * F32(factor), np.sin(angles).astype(F32) * F32(factor)
     a, b, rest = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=1)
 
 
+def visible(tokens: int, window: int, causal: bool) -> NDArray[np.bool_]:
+    """Which keys each query sees. In a tower, attention is not causal, and a query sees them all."""
+    back = np.arange(tokens)[:, None] - np.arange(tokens)
+    return (back >= 0) & (back < (window or tokens)) if causal else np.ones((tokens, tokens), bool)
+
+
 def attend(
-    q: Floats, k: Floats, v: Floats, arithmetic: Arithmetic, window: int = 0, divisor: float | None = None
+    q: Floats,
+    k: Floats,
+    v: Floats,
+    arithmetic: Arithmetic,
+    window: int = 0,
+    divisor: float | None = None,
+    causal: bool = True,
 ) -> Floats:
     """One head of a sequence: [tokens, dim] each. Scores are divided by `divisor`, or by sqrt(dim)."""
-    back = np.arange(len(q))[:, None] - np.arange(len(q))
-    scores = np.where((back >= 0) & (back < (window or len(q))), linear(q, k, arithmetic), F32(-np.inf))
+    scores = np.where(visible(len(q), window, causal), linear(q, k, arithmetic), F32(-np.inf))
     weights = exp((scores - scores.max(1, keepdims=True)) * (F32(1) / F32(divisor or math.sqrt(q.shape[1]))))
     rounded = weights.astype(ml_dtypes.bfloat16).astype(F32)
     sums = chain(rounded, round_bf16(v).T) if arithmetic == BFLOAT16 else chain(weights, v.T)

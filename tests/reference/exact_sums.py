@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tests.reference.chains import F32, Floats, fused
+from tests.reference.chains import F32, Floats, fused, visible
 
 Integers = NDArray[np.int64]
 
@@ -133,14 +133,15 @@ class Softmax(NamedTuple):
         )
 
 
-def attend(q: Floats, k: Floats, v: Floats, window: int = 0, divisor: float | None = None) -> Floats:
+def attend(
+    q: Floats, k: Floats, v: Floats, window: int = 0, divisor: float | None = None, causal: bool = True
+) -> Floats:
     """One head of a sequence: [tokens, dim] each. Segments are independent, and can run side by side."""
     tokens, dim = q.shape
     queries, keys, values = to_radius(q, length(q)), to_radius(k, length(k)), to_levels(v, TINY)
     scale = F32(math.log2(math.e) / (divisor or math.sqrt(dim)))  # Scores are in bits.
     scores = (queries.integers @ keys.integers.T).astype(F32) * keys.step.T * (queries.step * scale)
-    back = np.arange(tokens)[:, None] - np.arange(tokens)
-    scores = np.where((back >= 0) & (back < (window or tokens)), scores, F32(-np.inf))
+    scores = np.where(visible(tokens, window, causal), scores, F32(-np.inf))
 
     total = Softmax.empty(tokens, dim)
     for first in range(0, tokens, SEGMENT):

@@ -112,8 +112,11 @@ def family_config(name, **overrides):
 
 
 def family_tensors(name, seed=0, **overrides):
+    return random_tensors(ModelConfig.from_dict(family_config(name, **overrides)), seed)
+
+
+def random_tensors(config, seed):
     """By the names of `weight_shapes`, in bfloat16. No norm, bias or gate is so plain as to hide a fault."""
-    config = ModelConfig.from_dict(family_config(name, **overrides))
 
     def tensor(name, shape):
         uniform = np.random.RandomState([seed, zlib.crc32(name.encode())]).random_sample(shape) - 0.5

@@ -1,20 +1,23 @@
-"""`decoder.Ops` in NumPy, over one whole sequence: the bits that every device must give."""
+"""`decoder.Ops` over one whole sequence, and `tower.TowerOps`, in NumPy: the bits that every device must give."""
 
 from functools import partial
 
 import numpy as np
 
-from tests.reference import chains, delta, exact_sums, experts
+from tests.reference import chains, delta, exact_sums, experts, towers
 from tests.support.arrays import by_head
 from trueroll.core.arithmetic import INT16
-from trueroll.models import decoder
+from trueroll.models import decoder, tower
 from trueroll.models.weights import output_layer
 
 
 class ReferenceOps:
-    """In int16 or float32. `tensors` go by the names of `weight_shapes`."""
+    """In int16 or float32. `tensors` go by the names of `weight_shapes`. The rest is as in a `Batch`."""
 
-    def __init__(self, config, tensors, ids, arithmetic=INT16):
+    def __init__(
+        self, config, tensors, ids, arithmetic=INT16, positions=None, feature_rows=None, features=None
+    ):
+        self.positions, self.feature_rows, self.features = positions, feature_rows, features
         self.config, self.ids, self.exact = config, ids, arithmetic == INT16
         self.tensors = {name: np.asarray(tensor, np.float32) for name, tensor in tensors.items()}
         self.routing = {}  # By layer: [tokens, k].
@@ -23,10 +26,11 @@ class ReferenceOps:
         self._norm = partial((exact_sums if self.exact else chains).rms_norm, eps=config.rms_norm_eps)
 
     def logits(self):
-        return self.linear(decoder.forward(self, self.config), output_layer(self.config))
+        hidden = decoder.forward(self, self.config, images=self.features is not None)
+        return self.linear(hidden, output_layer(self.config))
 
-    def embed(self, table):
-        rows = self.tensors[f"{table}.weight"][self.ids]
+    def embed(self, table, ids=None):
+        rows = self.tensors[f"{table}.weight"][self.ids if ids is None else ids]
         return exact_sums.rounded_weights(rows) if self.exact else rows
 
     def rms_norm(self, x, norm):
@@ -44,11 +48,12 @@ class ReferenceOps:
     def attention(self, qkv, layer, head_norms, outputs_only):
         spec = self.config.layers[layer].attention
         rates = np.array(spec.rope_frequencies, np.float32)
+        positions = None if self.positions is None else self.positions[:, self.config.tower.decoder_rope_axes]
 
         def attend(q, k, v):
             if head_norms:
                 q, k = map(self.rms_norm, (q, k), head_norms)
-            q, k = (chains.rotate(x, rates, spec.rope_factor) for x in (q, k))
+            q, k = (chains.rotate(x, rates, spec.rope_factor, positions) for x in (q, k))
             return self._attend(q, k, v, window=spec.window, divisor=spec.score_divisor)
 
         heads = qkv.reshape(len(qkv), -1, self.config.head_dim)
@@ -67,6 +72,11 @@ class ReferenceOps:
         gate_up, down = self.tensors[f"{module}.gate_up_proj"], self.tensors[f"{module}.down_proj"]
         return experts.mix(x, self.routing[layer], weights, gate_up, down, self._linear)
 
+    def with_features(self, x, level):
+        features = self.features[:, level * x.shape[1] : (level + 1) * x.shape[1]]
+        x[self.feature_rows] = x[self.feature_rows] + features if level else features
+        return x
+
     def outputs(self, x):
         return x
 
@@ -84,3 +94,40 @@ class ReferenceOps:
 
     def gate(self, x, gates):
         return chains.times_sigmoid(x, gates)
+
+
+class ReferenceTowerOps(ReferenceOps):
+    def __init__(self, config, tensors, arithmetic=INT16):
+        matrices = {name: t.reshape(len(t), -1) if t.ndim > 3 else t for name, t in tensors.items()}
+        super().__init__(config, matrices, None, arithmetic)
+        self.spec = config.tower
+
+    def encode(self, view):
+        return tower.forward(self, self.spec, view)
+
+    def constant(self, values):
+        return values
+
+    def layer_norm(self, x, norm):
+        weight, bias = self.tensors[f"{norm}.weight"], self.tensors[f"{norm}.bias"]
+        return towers.layer_norm(
+            x, weight, bias, self.spec.norm_eps, (exact_sums if self.exact else chains).rms_norm
+        )
+
+    def gelu(self, x, kind):
+        return towers.gelu(x, tower.GELU_POLYNOMIALS[kind])
+
+    def attention(self, qkv, positions):
+        rates, by_frequency = np.float32(self.spec.rope_frequencies), positions[:, list(self.spec.rope_axes)]
+
+        def attend(q, k, v):
+            q, k = (chains.rotate(x, rates, positions=by_frequency) for x in (q, k))
+            return self._attend(q, k, v, causal=False)
+
+        return by_head(attend, qkv.reshape(len(qkv), -1, self.spec.head_dim), [len(qkv)], self.spec.heads)
+
+    def merge(self, x, count):
+        return x.reshape(len(x) // count, -1)
+
+    def scale_rows(self, x, factors):
+        return x * factors[:, None]

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -19,6 +19,8 @@ from trueroll.host.resources import Room, available_memory
 from trueroll.models import Adapters, Checkpoint, ModelConfig, NamedTensors
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
+from trueroll.models.fingerprint import image_fingerprint
+from trueroll.models.views import View
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
@@ -44,6 +46,13 @@ class Batch(NamedTuple):
     slots: Ints | None = None
     # If given, the device writes the chosen experts to it: [tokens, layers with experts, k].
     routing: Ints | None = None
+    # M-RoPE's time, row and column for each token: [tokens, 3]. They only turn queries and keys; a token's
+    # place in the pages is still its index. Without them, that index is its position on every axis.
+    positions: Ints | None = None
+    feature_rows: Ints | None = (
+        None  # The tokens that stand for a part of an image, as indices of `token_ids`,
+    )
+    features: Outputs | None = None  # and the row of `Device.encode` for each.
 
 
 class Cache(Protocol):
@@ -65,6 +74,16 @@ class Device(ABC):
         self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
     ) -> "Model":
         """Pack the base, with the adapter merged. Weights that are not finite are refused."""
+
+    def load_tower(
+        self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
+    ) -> "Tower | None":
+        """As `load`, for the config's tower. None if the device has no kernels for one."""
+        return None
+
+    def encode(self, model: "Model", view: View) -> Outputs:
+        """The features of the view's tokens, [tokens, feature_width]: a new array, which the caller may keep."""
+        raise NotImplementedError(f"{self.name} loads no tower")
 
     def kv_room(self, model: "Model", batched_tokens: int) -> Room:
         """The most that a KV cache may take, beside steps of this many tokens."""
@@ -112,13 +131,22 @@ class Device(ABC):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
+class Tower:
+    """One version of a vision tower's weights, on a device."""
+
+    fingerprint: str
+    packed: Any = field(repr=False)  # Only its device looks inside.
+    base: BaseWeights = field(repr=False)  # Older than its model's, if an update has left the tower out.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Model:
     """One version of the weights, on a device. An update builds another, so a failed one harms nothing."""
 
     config: ModelConfig
     arithmetic: Arithmetic
     device: Device
-    fingerprint: str
+    fingerprint: str  # Of the decoder, which is all that text goes through.
     page_size: int  # Tokens per KV page.
     kv_bytes_per_token: int  # In the full-attention layers; 0 without any.
     window_bytes_per_token: int = 0  # In the layers with a sliding window.
@@ -127,19 +155,28 @@ class Model:
     base: BaseWeights | None = field(repr=False)
     # A trainer's `named_parameters()` leaves these weights out, so an update from memory falls back on them.
     buffers: NamedTensors = field(repr=False)
+    tower: Tower | None = None  # Without one, it takes no images.
 
     @property
     def dtype(self) -> str:
         return self.arithmetic.dtype
 
+    @property
+    def image_fingerprint(self) -> str | None:
+        """Of the decoder and the tower. A sample whose prompt has images carries this one."""
+        return image_fingerprint(self.fingerprint, self.tower.fingerprint) if self.tower else None
+
     @staticmethod
     def load(model: str | Path, arithmetic: Arithmetic, device: Device) -> "Model":
         """`model` may be a PEFT adapter, which is merged into the base that it names."""
         config = ModelConfig.load(model)
-        return device.load(config, arithmetic, *_open(ModelFiles(model), config))
+        return _load(device, config, arithmetic, *_open(ModelFiles(model), config), kept=None)
 
     def with_weights(self, source: str | Path | NamedTensors, adapters: Adapters | None = None) -> "Model":
-        """The same architecture with a folder's weights, or with named arrays or torch tensors."""
+        """The same architecture with a folder's weights, or with named arrays or torch tensors.
+
+        If they have none of the tower's tensors, it keeps its tower.
+        """
         if isinstance(source, str | os.PathLike):
             files = ModelFiles(source)
             if config := files.of_base().read_json("config.json"):
@@ -148,16 +185,32 @@ class Model:
         else:
             checkpoint = Checkpoint.from_memory(self.buffers).with_tensors(source)
             base, adapter = BaseWeights(checkpoint), Adapter()
-        if adapters and (adapter.factors or adapter.tensors):
+        if adapters and adapter:
             raise ModelError(f"{source} is an adapter already. Leave out `adapters`, or give its base.")
-        return self.device.load(
-            self.config, self.arithmetic, base, Adapter(adapters) if adapters else adapter
-        )
+        adapter = Adapter(adapters) if adapters else adapter
+        return _load(self.device, self.config, self.arithmetic, base, adapter, kept=self.tower)
 
     def with_adapter(self, adapter: Adapter) -> "Model":
         """Its base with this adapter, in place of any that it has. The two share what neither changes."""
         assert self.base
-        return self.device.load(self.config, self.arithmetic, self.base, adapter)
+        return _load(self.device, self.config, self.arithmetic, self.base, adapter, kept=self.tower)
+
+
+def _load(
+    device: Device,
+    config: ModelConfig,
+    arithmetic: Arithmetic,
+    base: BaseWeights,
+    adapter: Adapter,
+    kept: Tower | None,
+) -> Model:
+    """`kept` is the tower to go on with if the base has none."""
+    model = device.load(config, arithmetic, base, adapter)
+    if config.tower and base.checkpoint().has_tower:
+        return replace(model, tower=device.load_tower(config, arithmetic, base.of_tower, adapter))
+    if kept and adapter.part(tower=True):
+        return replace(model, tower=device.load_tower(config, arithmetic, kept.base, adapter))
+    return replace(model, tower=kept)
 
 
 def _open(files: ModelFiles, config: ModelConfig) -> tuple[BaseWeights, Adapter]:

@@ -1,21 +1,28 @@
 """From a checkpoint and an adapter to the weights that a device's kernels hold."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.devices.edits import Array
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, TowerSpec, tower
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
 from trueroll.models.checkpoint import as_array, check_adapters
 from trueroll.models.fingerprint import Fingerprint
+from trueroll.models.tower_weights import tower_shapes
+from trueroll.models.views import View
 from trueroll.models.weights import ROUTER_BIAS, bias_of, weight_shapes
 
 Names = tuple[str, ...]  # The tensors that one matrix stacks.
 Checks = list[tuple[NDArray[Any], bool]]  # For each of those: its rows' checksums, and whether it is finite.
+
+
+class TowerWeights(NamedTuple):
+    matrices: dict[tuple[str, ...], Any]  # By the modules that each stacks.
+    norms: dict[str, tuple[Array, Array]]  # A weight and a bias.
 
 
 class Packer(ABC):
@@ -24,13 +31,19 @@ class Packer(ABC):
     Models that are packed from one base share the matrices that their adapters leave alone.
     """
 
-    def __init__(self, config: ModelConfig, base: BaseWeights, adapter: Adapter) -> None:
-        self._checkpoint = base.checkpoint().with_tensors(adapter.tensors)
-        self._checkpoint.check(config)
-        check_adapters(adapter.factors, config)
+    def __init__(
+        self, config: ModelConfig, base: BaseWeights, adapter: Adapter, tower: TowerSpec | None = None
+    ) -> None:
+        """It packs the decoder, or else the `tower`."""
+        if config.tower:
+            adapter = adapter.part(tower=tower is not None)
+        whole = base.checkpoint().with_tensors(adapter.tensors)
+        self._checkpoint = whole.tower(tower) if tower else whole.text(config)
+        self._shapes = tower_shapes(tower) if tower else weight_shapes(config)
+        check_adapters(adapter.factors, self._shapes)
         self.fingerprint = Fingerprint(config, self._checkpoint.name)
         self.buffers: dict[str, NDArray[Any]] = {}
-        self._config, self._shapes, self._factors = config, weight_shapes(config), adapter.factors
+        self._config, self._factors = config, adapter.factors
         self._adapted = {*adapter.factors, *adapter.tensors}
         self._shared_matrices = base.shared_matrices
         self._own_matrices: dict[Names, Any] = {}
@@ -76,3 +89,30 @@ class Packer(ABC):
 
     def _is_shared(self, names: Names) -> bool:
         return self._adapted.isdisjoint([*names, *map(bias_of, names)])
+
+
+def pack_tower(packer: Packer, spec: TowerSpec) -> TowerWeights:
+    ops = _TowerPacking(packer)
+    tower.forward(ops, spec, View(np.empty((spec.merge**2, 0), np.float32), spec.merge, spec.merge))
+    return ops.weights
+
+
+class _TowerPacking:
+    """`tower.TowerOps` that compute nothing: each packs the weights that it would read."""
+
+    def __init__(self, packer: Packer) -> None:
+        self._packer, self.weights = packer, TowerWeights({}, {})
+
+    def embed(self, table: str, ids: NDArray[np.int32]) -> None:
+        self.linear(None, table)
+
+    def linear(self, x: None, *projections: str, add: None = None) -> None:
+        self.weights.matrices[projections] = self._packer.matrix(*projections)
+
+    def layer_norm(self, x: None, norm: str) -> None:
+        self.weights.norms[norm] = self._packer.vector(f"{norm}.weight"), self._packer.vector(f"{norm}.bias")
+
+    def _weightless(self, *arguments: Any, **options: Any) -> None:
+        pass
+
+    constant = gelu = attention = merge = concat = scale_rows = add = _weightless

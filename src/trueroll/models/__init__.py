@@ -2,4 +2,4 @@
 
 from trueroll.models.checkpoint import Adapters, Checkpoint, NamedTensors
 from trueroll.models.config import ModelConfig
-from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec
+from trueroll.models.specs import AttentionSpec, DeltaSpec, ExpertsSpec, LayerSpec, MlpSpec, TowerSpec

@@ -14,7 +14,8 @@ from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.checkpoint import Adapters
 from trueroll.models.config import ModelConfig
 from trueroll.models.expert_lora import config_transposes, split_by_expert
-from trueroll.models.names import ExpertPart, canonical, expert_part
+from trueroll.models.names import ExpertPart, canonical, expert_part, in_tower
+from trueroll.models.tower_weights import stored_tower_shapes, tower_shapes
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 _WEIGHTS = "adapter_model.safetensors"
@@ -60,11 +61,23 @@ class Adapter:
             reader.refuse("adapts or copies lm_head or embed_tokens, which the model ties", _MERGE)
         return adapter
 
+    def __bool__(self) -> bool:
+        return bool(self.factors or self.tensors)
+
+    def part(self, *, tower: bool) -> Self:
+        """What it changes in the tower, or else in the decoder."""
+        return type(self)(
+            {name: factors for name, factors in self.factors.items() if in_tower(name) == tower},
+            {name: tensor for name, tensor in self.tensors.items() if in_tower(name) == tower},
+        )
+
 
 class _Reader:
     def __init__(self, files: ModelFiles, config: ModelConfig) -> None:
         self._files, self._shapes = files, dict(weight_shapes(config))
         self._shapes.setdefault("lm_head.weight", self._shapes[f"{EMBEDDING}.weight"])
+        self._stored_tower = stored_tower_shapes(config.tower) if config.tower else {}
+        self._shapes |= tower_shapes(config.tower) if config.tower else {}
         if files.find(ADAPTER_CONFIG) is None:
             self.refuse(f"has no {ADAPTER_CONFIG}", "Give a folder as PEFT's save_pretrained writes it")
         self._settings = settings = files.read_json(ADAPTER_CONFIG)
@@ -86,18 +99,24 @@ class _Reader:
         whole = {}
         for key, tensor in self._tensors().items():
             name = key.removeprefix("base_model.model.")
-            if canonical(name) is None:  # Targets such as q_proj match in a vision tower too.
+            if not self._is_run(name):  # Targets such as q_proj match in a tower that is not run, too.
                 continue
             factor = _FACTOR.fullmatch(name)
             if factor and factor["linear"]:
-                halves.setdefault(factor["module"], {})[factor["linear"]] = tensor
+                is_patch_embedding = tensor.ndim > 3  # That convolution is a matmul, and so is its LoRA.
+                matrix = tensor.reshape(len(tensor), -1) if is_patch_embedding else tensor
+                halves.setdefault(factor["module"], {})[factor["linear"]] = matrix
             elif factor:  # An embedding's product is transposed.
                 halves.setdefault(factor["module"], {})["B" if factor["table"] == "A" else "A"] = tensor.T
-            elif self._shapes.get(_own_name(name)) == tensor.shape:
+            elif tensor.shape in (self._shapes.get(_own_name(name)), self._stored_tower.get(_own_name(name))):
                 whole[_own_name(name)] = tensor
             else:
                 self._unused(f"{name} {list(tensor.shape)}")
         return self._by_weight(halves), whole
+
+    def _is_run(self, name: str) -> bool:
+        own_name = canonical(name)
+        return own_name is not None and (bool(self._stored_tower) or not in_tower(own_name))
 
     def _by_weight(self, halves: dict[str, dict[str, Any]]) -> Adapters:
         factors: dict[str, _Factors] = {}

@@ -1,5 +1,6 @@
 """The weights that adapters are merged into."""
 
+from functools import cached_property
 from typing import Any
 
 from trueroll.core import ModelError
@@ -16,10 +17,17 @@ class BaseWeights:
         # For `Packer`, by the tensors that each stacks: the matrices that no adapter has changed.
         self.shared_matrices: dict[tuple[str, ...], Any] = {}
 
+    @cached_property
+    def of_tower(self) -> "BaseWeights":
+        """The same source. A tower may outlive its decoder, so it must not hold the decoder's matrices."""
+        weights = BaseWeights(self._source)
+        weights._stamp = self._stamp
+        return weights
+
     def drop_tensors(self) -> None:
         """Those in memory are their sender's, who goes on changing them."""
         if isinstance(self._source, Checkpoint):
-            self._source = None
+            self._source = self.of_tower._source = None
 
     def checkpoint(self) -> Checkpoint:
         source, remedy = self._source, "Update the weights from a folder, and load the adapter again."

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, Self
 
@@ -15,13 +15,16 @@ from trueroll.core import ModelError
 from trueroll.core.arithmetic import FLOAT32, Arithmetic
 from trueroll.host.model_files import ADAPTER_CONFIG, ModelFiles
 from trueroll.models.config import ModelConfig
-from trueroll.models.names import canonical, expert_part, prediction_layers
+from trueroll.models.names import canonical, expert_part, in_tower, prediction_layers
+from trueroll.models.specs import TowerSpec
+from trueroll.models.tower_weights import stored_tower_shapes, tower_shapes
 from trueroll.models.weights import EMBEDDING, is_matrix, weight_shapes
 
 NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 # A weight's name -> LoRA's (A, B, scale): the weight becomes weight + (B @ A) * scale.
 Adapters = Mapping[str, tuple[Any, Any, float]]
 
+_SAME_MODEL = "The weights and config.json must come from the same model."
 _DTYPES = ("BF16", "F16", "F32", "bfloat16", "float16", "float32")
 
 
@@ -32,12 +35,13 @@ class _Entry(NamedTuple):
     key: str = ""  # In that file.
     path: Path | None = None
     parts: tuple["_Entry", ...] = ()  # In place of a source: the experts' matrices, one by one.
+    transposed: bool = False  # Whether the source has the last two axes of `shape` swapped.
 
 
 class Checkpoint:
     """Reads one tensor at a time, so that loading never holds two copies of a model.
 
-    Whatever names the tensors came under, they go by those of `weight_shapes`.
+    Whatever names the tensors came under, they go by those of `weight_shapes` and `tower_shapes`.
     """
 
     def __init__(self, name: str, entries: dict[str, _Entry]) -> None:
@@ -76,58 +80,93 @@ class Checkpoint:
         """With these in place of its own."""
         return type(self)(self.name, self._entries | self.from_memory(tensors)._entries)
 
+    @property
+    def has_tower(self) -> bool:
+        return any(map(in_tower, self._entries))
+
+    def text(self, config: ModelConfig) -> Self:
+        """The decoder's tensors, checked."""
+        entries = {name: entry for name, entry in self._entries.items() if not in_tower(name)}
+        if config.model_type == "qwen3_vl_moe_text":  # Its first checkpoints hold the experts transposed.
+            for name, shape in weight_shapes(config).items():
+                entry = entries.get(name)
+                if entry and len(shape) == 3 and shape != entry.shape == (shape[0], shape[2], shape[1]):
+                    entries[name] = entry._replace(shape=shape, transposed=True)
+        text = type(self)(self.name, entries)
+        text._check_text(config)
+        return text
+
+    def tower(self, spec: TowerSpec) -> Self:
+        """The tower's tensors, checked. The convolution's may come as a matrix, and is read as one."""
+        shapes, stored = tower_shapes(spec), stored_tower_shapes(spec)
+        entries = {
+            name: entry._replace(shape=shapes[name]) if entry.shape == stored.get(name) else entry
+            for name, entry in self._entries.items()
+            if in_tower(name)
+        }
+        tower = type(self)(self.name, entries)
+        tower._check_shapes(shapes)
+        return tower
+
     def read(self, name: str) -> NDArray[Any]:
         return as_array(self.tensor(name))
 
     def tensor(self, name: str) -> Any:
         """An array; or a torch tensor, on the device where it was given."""
-        return _fetch(self._entries[name])
+        entry = self._entries[name]
+        tensor = _fetch(entry)
+        if entry.transposed:
+            return tensor.swapaxes(1, 2)
+        return tensor.reshape(entry.shape) if len(tensor.shape) > 3 else tensor
 
     def experts(self, name: str) -> Iterator[Any]:
         """Each expert's matrix in turn, as `tensor` would give it. Those stored apart are read apart."""
         entry = self._entries[name]
         if not entry.parts:
-            yield from _fetch(entry)
+            yield from self.tensor(name)
             return
         per_expert = len(entry.parts) // entry.shape[0]
         for start in range(0, len(entry.parts), per_expert):
             yield _fetch(entry._replace(shape=entry.shape[1:], parts=entry.parts[start : start + per_expert]))
 
-    def held_bytes(self, config: ModelConfig, arithmetic: Arithmetic, shared: Collection[str] = ()) -> int:
+    def held_bytes(self, names: Iterable[str], arithmetic: Arithmetic) -> int:
         """What the weights take once packed: 16 bits each, unless float32 must keep more."""
         total = 0
-        for name, shape in weight_shapes(config).items():
+        for name in names:
             wide = arithmetic == FLOAT32 and self._entries[name].dtype not in ("BF16", "bfloat16")
-            total += 0 if name in shared else math.prod(shape) * (4 if wide else 2)
+            total += math.prod(self._entries[name].shape) * (4 if wide else 2)
         return total
 
-    def check(self, config: ModelConfig) -> None:
-        shapes = weight_shapes(config)
-        remedy = "The weights and config.json must come from the same model."
+    def _check_text(self, config: ModelConfig) -> None:
+        shapes, has_head = weight_shapes(config), "lm_head.weight" in self._entries
+        if has_head:
+            shapes.setdefault("lm_head.weight", shapes[f"{EMBEDDING}.weight"])
+        self._check_shapes(shapes)
+        if config.tie_word_embeddings and has_head:
+            head, table = self.tensor("lm_head.weight"), self.tensor(f"{EMBEDDING}.weight")
+            if not _are_equal(head, table):
+                raise ModelError(
+                    f"{self.name} has an lm_head.weight that differs from {EMBEDDING}.weight, but the config "
+                    "ties them. Tie the weights, or set tie_word_embeddings to false."
+                )
+
+    def _check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         if missing := [name for name in shapes if name not in self._entries]:
-            raise ModelError(f"{self.name} lacks {_some(missing)}. {remedy}")
-        shapes.setdefault("lm_head.weight", shapes[f"{EMBEDDING}.weight"])
+            raise ModelError(f"{self.name} lacks {_some(missing)}. {_SAME_MODEL}")
         given = self._entries
         if unknown := [name for name in given if name not in shapes]:
             raise ModelError(
-                f"{self.name} holds {_some(unknown)}, for which the config has no place. {remedy}"
+                f"{self.name} holds {_some(unknown)}, for which the config has no place. {_SAME_MODEL}"
             )
         for name, entry in given.items():
             if entry.shape != shapes[name]:
                 raise ModelError(
                     f"{self.name} has {name} with shape {list(entry.shape)}, but the config needs "
-                    f"{list(shapes[name])}. {remedy}"
+                    f"{list(shapes[name])}. {_SAME_MODEL}"
                 )
             if entry.dtype not in _DTYPES:
                 raise ModelError(
                     f"{self.name} has {name} in {entry.dtype}. Save it in bfloat16, float16 or float32."
-                )
-        if config.tie_word_embeddings and "lm_head.weight" in given:
-            head, table = self.tensor("lm_head.weight"), self.tensor(f"{EMBEDDING}.weight")
-            if _place(head) != _place(table) and not np.array_equal(as_array(head), as_array(table)):
-                raise ModelError(
-                    f"{self.name} has an lm_head.weight that differs from {EMBEDDING}.weight, but the config "
-                    "ties them. Tie the weights, or set tie_word_embeddings to false."
                 )
 
 
@@ -136,8 +175,7 @@ def check_tensor(name: str, tensor: Any) -> None:
         raise ModelError(f"{name} is a {type(tensor).__name__}; give a NumPy array or a torch tensor.")
 
 
-def check_adapters(adapters: Adapters, config: ModelConfig) -> None:
-    shapes = weight_shapes(config) if adapters else {}
+def check_adapters(adapters: Adapters, shapes: Mapping[str, tuple[int, ...]]) -> None:
     for name, (a, b, scale) in adapters.items():
         if not is_matrix(name, shapes.get(name, ())):
             raise ModelError(f"An adapter names {name}, which is no matrix of this model. Check the name.")
@@ -210,6 +248,14 @@ def _fetch(entry: _Entry) -> Any:
         return np.asarray(entry.source.get_tensor(entry.key))
     except (SafetensorError, OSError) as error:
         raise _unreadable(entry.path, error) from None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if _place(first) == _place(second):
+        return True
+    if hasattr(first, "data_ptr") and hasattr(second, "data_ptr") and first.device == second.device:
+        return bool((first == second).all())  # Tensors on a GPU stay there.
+    return np.array_equal(as_array(first), as_array(second))
 
 
 def _place(tensor: Any) -> object:

@@ -10,10 +10,11 @@ from trueroll.core import ModelError
 from trueroll.core.arithmetic import BFLOAT16, INT16, Arithmetic
 from trueroll.core.params import refusal
 from trueroll.host.model_files import ModelFiles
-from trueroll.models.families import FAMILIES, MULTIMODAL
+from trueroll.models.families import FAMILIES, MULTIMODAL, MULTIMODAL_PREFIXES
 from trueroll.models.reader import Reader
 from trueroll.models.settings import Settings
-from trueroll.models.specs import Architecture
+from trueroll.models.specs import Architecture, TowerSpec
+from trueroll.models.tower_families import TOWERS
 
 # Settings that would change the forward pass, and the one value of each that is implemented.
 _FIXED = {
@@ -29,7 +30,7 @@ _FIXED = {
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(Architecture):
-    """Two configs are equal if they describe the same function of the weights."""
+    """Two configs are equal if they describe the same function of the weights, on text."""
 
     vocab_size: int
     hidden_size: int
@@ -41,6 +42,9 @@ class ModelConfig(Architecture):
     model_type: str = field(compare=False)  # Of a multimodal checkpoint, that of its text part.
     max_position_embeddings: int = field(compare=False)
     eos_token_ids: tuple[int, ...] = field(compare=False)
+    tower: TowerSpec | None = field(default=None, compare=False)
+    # Why a config with a vision tower has no `tower`. Text does not go through the tower, so it still runs.
+    tower_refusal: str | None = field(default=None, compare=False)
 
     @classmethod
     def load(cls, model: str | Path) -> Self:
@@ -68,6 +72,12 @@ class ModelConfig(Architecture):
         vocab_size = read.size("vocab_size", 2**23 - 1)
         places = (read, whole, Settings(generation or {}, name))
         eos = dict.fromkeys(token for settings in places for token in settings.ids("eos_token_id"))
+        tower, tower_refusal = None, None
+        if read_tower := TOWERS.get(config["model_type"]):
+            try:
+                tower = read_tower(whole, read, architecture)
+            except ModelError as error:
+                tower_refusal = str(error)
         return cls(
             **{setting.name: getattr(architecture, setting.name) for setting in fields(architecture)},
             model_type=model_type,
@@ -80,6 +90,8 @@ class ModelConfig(Architecture):
             tie_word_embeddings=bool(whole.get("tie_word_embeddings", read.flag("tie_word_embeddings"))),
             max_position_embeddings=max(read.reaches),
             eos_token_ids=tuple(token for token in eos if 0 <= token < vocab_size),
+            tower=tower,
+            tower_refusal=tower_refusal,
         )
 
     def arithmetic(self, dtype: str | None) -> Arithmetic:
@@ -90,7 +102,14 @@ class ModelConfig(Architecture):
         return arithmetic
 
     def check_same(self, other: "ModelConfig", name: str) -> None:
-        """Refuse `other`, the config of `name`, unless it describes the same function."""
+        """Refuse `other`, the config of `name`, unless it describes the same function.
+
+        Towers are compared only if both have one, since a trainer may hold the text model alone.
+        """
+        if self.tower and other.tower:
+            for key, ours in vars(self.tower).items():
+                if (theirs := getattr(other.tower, key)) != ours:
+                    raise _other_model(name, f"the tower's {key}", f"{theirs!s:.60}", f"{ours!s:.60}")
         if other == self:
             return
         for (key, ours), (_, theirs) in zip(self._settings(), other._settings(), strict=False):
@@ -142,8 +161,9 @@ def _family_of(config: Settings) -> str:
         config.unimplemented("model_type", value, ", ".join([*FAMILIES, *MULTIMODAL]))
     family = FAMILIES[model_type]
     heads = ("ForConditionalGeneration", "ForCausalLM") if given in MULTIMODAL else ("ForCausalLM",)
-    if architectures and architectures not in [[family.prefix + head] for head in heads]:
-        config.unimplemented("architectures", architectures, family.prefix + heads[0])
+    prefix = MULTIMODAL_PREFIXES.get(given, family.prefix)
+    if architectures and architectures not in [[prefix + head] for head in heads]:
+        config.unimplemented("architectures", architectures, prefix + heads[0])
     code = config.get("auto_map")
     theirs = code.get("AutoModelForCausalLM") if isinstance(code, Mapping) else None
     if theirs and not (family.own_code and str(theirs).endswith(f".{family.prefix}ForCausalLM")):

@@ -46,6 +46,12 @@ class Ops(Protocol[T]):
         Reads the router's weight (and e_score_correction_bias), and the experts' gate_up_proj and down_proj.
         """
 
+    def with_features(self, x: T, level: int) -> T:
+        """Level 0 of an image's features replaces the rows of its tokens; a later level is added to them.
+
+        x is not read again.
+        """
+
     def outputs(self, x: T) -> T:
         """The rows of the tokens that need logits. x is not read again."""
 
@@ -64,10 +70,18 @@ class Ops(Protocol[T]):
         """x * sigmoid(gates), which are as wide as x or of width 1."""
 
 
-def forward(ops: Ops[T], config: ModelConfig, run_layer: Callable[..., T] | None = None) -> T:
-    """The hidden states that the output layer reads: [outputs, hidden]. A trainer may wrap `layer`."""
+def forward(
+    ops: Ops[T], config: ModelConfig, run_layer: Callable[..., T] | None = None, *, images: bool = False
+) -> T:
+    """The hidden states that the output layer reads: [outputs, hidden]. A trainer may wrap `layer`.
+
+    Without `images`, no token may stand for a part of an image, and `with_features` is never called.
+    """
+    levels = 1 + len(config.tower.deepstack) if images and config.tower else 0
     h = _scaled(ops, ops.embed(EMBEDDING), config.embedding_scale)
     for index in range(config.num_hidden_layers):
+        if index < levels:
+            h = ops.with_features(h, index)
         h = (run_layer or layer)(ops, config, index, h)
     return _scaled(ops, ops.rms_norm(h, "model.norm"), config.output_scale)
 

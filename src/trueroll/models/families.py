@@ -9,6 +9,9 @@ from trueroll.models.reader import FULL, LINEAR, SLIDING, Mlps, Reader
 from trueroll.models.rope import kind_of
 from trueroll.models.specs import Architecture, AttentionSpec, DeltaSpec, ExpertsSpec, MlpSpec
 
+# The tower's spec reads these. A text token has the same position in all three of M-RoPE's sections.
+_MROPE = ("mrope_section", "mrope_interleaved")
+
 
 class Family(NamedTuple):
     prefix: str  # Of its classes in transformers.
@@ -161,6 +164,20 @@ def _qwen3_moe(read: Reader) -> Architecture:
     return read.stack(read.alike(attention), _sparse_layers(read, experts))
 
 
+def _qwen3_vl(read: Reader) -> Architecture:
+    return read.stack(read.full(_qwen3_vl_attention(read)), read.mlp())
+
+
+def _qwen3_vl_moe(read: Reader) -> Architecture:
+    read.require({"norm_topk_prob": True})
+    experts = read.experts("num_experts", "moe_intermediate_size", renormalize=True)
+    return read.stack(read.full(_qwen3_vl_attention(read)), _sparse_layers(read, experts))
+
+
+def _qwen3_vl_attention(read: Reader) -> AttentionSpec:
+    return read.attention(read.rope(ignored=_MROPE), head_norms=True, **read.biases())
+
+
 def _qwen3_next(read: Reader) -> Architecture:
     experts = _with_shared_expert(read, renormalize=read.flag("norm_topk_prob"))
     return _hybrid(read, _sparse_layers(read, experts), interleaved=True)
@@ -192,8 +209,7 @@ def _with_shared_expert(read: Reader, renormalize: bool) -> ExpertsSpec:
 
 def _hybrid(read: Reader, mlp: Mlps, interleaved: bool = False) -> Architecture:
     read.require({"attn_output_gate": True, "output_gate_type": "swish", "use_sliding_window": False})
-    # A text token has the same position in all three of M-RoPE's sections.
-    rope = read.rope(partial=True, ignored=("mrope_section", "mrope_interleaved"))
+    rope = read.rope(partial=True, ignored=_MROPE)
     attention = read.attention(rope, head_norms=True, gated=True, **read.biases())
     delta = read.delta(interleaved=interleaved)
     specs: dict[str, AttentionSpec | DeltaSpec] = {FULL: attention, LINEAR: delta}
@@ -208,6 +224,7 @@ def _usual(positions: int, eos: int | None = None, **rest: Any) -> dict[str, Any
 
 
 _QWEN = _usual(32768, num_key_value_heads=32, sliding_window=4096)
+_QWEN_VL = _usual(128000, rope_theta=5e5)
 _MISTRAL = _usual(131072, 2, num_key_value_heads=8)
 _OLMO = _usual(2048, 50279, rms_norm_eps=1e-5)
 _HYBRID = _usual(32768, num_key_value_heads=2, head_dim=256, partial_rotary_factor=0.25, norm_topk_prob=True)
@@ -236,9 +253,21 @@ FAMILIES = {
     "granitemoe": Family("GraniteMoe", _granite_moe, _usual(2048, 2)),
     "glm4_moe": Family("Glm4Moe", _glm4_moe, _GLM),
     "qwen3_moe": Family("Qwen3Moe", _qwen3_moe, _QWEN | {"num_key_value_heads": 4}),
+    "qwen3_vl_text": Family("Qwen3VL", _qwen3_vl, _QWEN_VL | {"num_key_value_heads": 32, "head_dim": 128}),
+    "qwen3_vl_moe_text": Family("Qwen3VLMoe", _qwen3_vl_moe, _QWEN_VL | {"num_key_value_heads": 16}),
     "qwen3_next": Family("Qwen3Next", _qwen3_next, _HYBRID),
     "qwen3_5_text": Family("Qwen3_5", _qwen3_5, _HYBRID | {"num_key_value_heads": 4}),
     "qwen3_5_moe_text": Family("Qwen3_5Moe", _qwen3_5_moe, _HYBRID),
 }
 # The types of multimodal checkpoints, and the family of their text_config.
-MULTIMODAL = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+# Of their classes in transformers, where it is not that of the text's family.
+MULTIMODAL_PREFIXES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}

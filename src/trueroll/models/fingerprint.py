@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from trueroll.core import ModelError
 from trueroll.models.config import ModelConfig
+from trueroll.models.tower_weights import tower_shapes
 from trueroll.models.weights import weight_shapes
 
 
@@ -41,11 +42,34 @@ class Fingerprint:
         windows, frequencies = [spec.window for spec in attention], attention[0].rope_frequencies
         constants = [config.num_attention_heads, config.rms_norm_eps, *windows, *frequencies]
         digest = hashlib.sha256(np.array(constants, "<f4").tobytes())
-        for name, value in _unusual(config):
+        return self._finish(digest, _unusual(config))
+
+    def tower_hexdigest(self) -> str:
+        """In place of `hexdigest`, if the tensors that were added are the tower's."""
+        spec = self._config.tower
+        assert spec and self.digests.keys() == tower_shapes(spec).keys()
+        settings = (
+            "heads",
+            "merge",
+            "norm_eps",
+            "placeholder_id",
+            "rope_frequencies",
+            "deepstack",
+            "decoder_rope_axes",
+        )
+        return self._finish(hashlib.sha256(), ((name, getattr(spec, name)) for name in settings))
+
+    def _finish(self, digest: Any, settings: Iterator[tuple[str, Any]]) -> str:
+        for name, value in settings:
             digest.update(name.encode() + np.array(value, "<f4").tobytes())
         for name in sorted(self.digests):
             digest.update(name.encode() + self.digests[name])
-        return digest.hexdigest()[:32]
+        return str(digest.hexdigest()[:32])
+
+
+def image_fingerprint(decoder: str, tower: str) -> str:
+    """Of the weights behind a rollout with images, from the fingerprints of the two parts."""
+    return hashlib.sha256(f"{decoder} {tower}".encode()).hexdigest()[:32]
 
 
 def _unusual(config: ModelConfig) -> Iterator[tuple[str, Any]]:

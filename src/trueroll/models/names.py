@@ -6,7 +6,9 @@ from typing import NamedTuple
 _RENAMED = (
     # The text part of a multimodal model.
     (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-    (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^(model\.)?(language|text)_model\.(model\.)?", "model."),
+    # Its tower.
+    (r"^(visual|vision_model|connector)\.", r"model.\1."),
     # Granite MoE.
     (r"\.block_sparse_moe\.input_linear\.weight$", ".block_sparse_moe.experts.gate_up_proj"),
     (r"\.block_sparse_moe\.output_linear\.weight$", ".block_sparse_moe.experts.down_proj"),
@@ -14,8 +16,9 @@ _RENAMED = (
     # Mixtral.
     (r"\.block_sparse_moe\.(gate\.|experts\.\d)", r".mlp.\1"),
 )
-# Vision, multi-token prediction, and RoPE's frequencies, which follow from the config.
-_UNUSED = re.compile(r"^(model\.)?(visual|vision_tower|multi_modal_projector|mtp)\.|\.inv_freq$")
+# Gemma's tower, multi-token prediction, and RoPE's frequencies, which follow from the config.
+_UNUSED = re.compile(r"^(model\.)?(vision_tower|multi_modal_projector|mtp)\.|\.inv_freq$")
+_TOWER = ("model.visual.", "model.vision_model.", "model.connector.")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,5})\.(gate_proj|up_proj|down_proj|w1|w2|w3)\.weight")
 
 
@@ -26,12 +29,17 @@ class ExpertPart(NamedTuple):
 
 
 def canonical(name: str) -> str | None:
-    """The name in `weight_shapes`, or None for a tensor that text does not go through."""
+    """The name in `weight_shapes` or `tower_shapes`, or None for a tensor that nothing goes through."""
     if _UNUSED.search(name):
         return None
     for pattern, replacement in _RENAMED:
         name = re.sub(pattern, replacement, name)
     return name
+
+
+def in_tower(name: str) -> bool:
+    """`name` is canonical."""
+    return name.startswith(_TOWER)
 
 
 def expert_part(name: str) -> ExpertPart | None:

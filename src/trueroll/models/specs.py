@@ -111,3 +111,43 @@ class Architecture:
         """The layers that route. Their specs are equal."""
         specs = enumerate(layer.mlp for layer in self.layers)
         return {index: spec for index, spec in specs if isinstance(spec, ExpertsSpec)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerSpec:
+    """A vision tower, and how its features enter the decoder."""
+
+    kind: Literal[
+        "siglip", "qwen"
+    ]  # SmolVLM's, which sees square tiles; or Qwen3-VL's, which sees a whole image.
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    output_size: int  # The decoder's hidden size.
+    patch_shape: tuple[int, ...]  # Channels, any frames, height and width.
+    merge: int  # A square of merge x merge patches becomes one token.
+    table_side: int  # The learned positions are those of a square of patches, this many on a side.
+    norm_eps: float
+    placeholder_id: int  # The token whose embedding a feature replaces.
+    rope_frequencies: tuple[float, ...] = ()  # As an AttentionSpec's.
+    deepstack: tuple[
+        int, ...
+    ] = ()  # The features of layer deepstack[i] are added after the decoder's layer i.
+    # M-RoPE: the axis (0 time, 1 row, 2 column) that each of the decoder's frequencies reads. Empty without it.
+    decoder_rope_axes: tuple[int, ...] = ()
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.heads
+
+    @property
+    def rope_axes(self) -> tuple[int, ...]:
+        """The first half of the tower's frequencies read a patch's row, and the second half its column."""
+        half = len(self.rope_frequencies) // 2
+        return (1,) * half + (2,) * half
+
+    @property
+    def feature_width(self) -> int:
+        """A token's features lie side by side in levels: the one that replaces its embedding, then DeepStack's."""
+        return (1 + len(self.deepstack)) * self.output_size

@@ -77,17 +77,17 @@ def _attention(config: ModelConfig, layer: str, spec: AttentionSpec) -> Shapes:
         yield f"{layer}.self_attn.q_norm.weight", (dim if spec.head_norms else queries,)
         yield f"{layer}.self_attn.k_norm.weight", (dim if spec.head_norms else keys,)
     widths = [2 * queries if spec.gated else queries, keys, keys]
-    yield from _linears(
+    yield from linear_shapes(
         projections(layer, spec), [sum(widths)] if spec.fused else widths, hidden, spec.qkv_bias
     )
-    yield from _linears([f"{layer}.self_attn.o_proj"], [hidden], queries, spec.output_bias)
+    yield from linear_shapes([f"{layer}.self_attn.o_proj"], [hidden], queries, spec.output_bias)
 
 
 def _delta(hidden: int, layer: str, spec: DeltaSpec) -> Shapes:
     module, heads = f"{layer}.linear_attn", spec.value_heads
     qkv, z = spec.conv_width, spec.output_width
     widths = [qkv + z, 2 * heads] if spec.interleaved else [qkv, z, heads, heads]
-    yield from _linears(projections(layer, spec), widths, hidden)
+    yield from linear_shapes(projections(layer, spec), widths, hidden)
     yield f"{module}.conv1d.weight", (qkv, 1, spec.conv_size)
     yield f"{module}.A_log", (heads,)
     yield f"{module}.dt_bias", (heads,)
@@ -97,10 +97,10 @@ def _delta(hidden: int, layer: str, spec: DeltaSpec) -> Shapes:
 
 def _mlp(hidden: int, layer: str, spec: MlpSpec) -> Shapes:
     inner = spec.intermediate_size
-    yield from _linears(
+    yield from linear_shapes(
         projections(layer, spec), [2 * inner] if spec.fused else [inner] * 2, hidden, spec.bias
     )
-    yield from _linears([f"{layer}.{spec.module}.down_proj"], [hidden], inner, spec.bias)
+    yield from linear_shapes([f"{layer}.{spec.module}.down_proj"], [hidden], inner, spec.bias)
 
 
 def _experts(hidden: int, layer: str, spec: ExpertsSpec) -> Shapes:
@@ -115,7 +115,7 @@ def _experts(hidden: int, layer: str, spec: ExpertsSpec) -> Shapes:
         yield f"{layer}.{spec.shared_gate}.weight", (1, hidden)
 
 
-def _linears(modules: list[str], widths: list[int], inputs: int, bias: bool = False) -> Shapes:
+def linear_shapes(modules: list[str], widths: list[int], inputs: int, bias: bool = False) -> Shapes:
     for module, outputs in zip(modules, widths, strict=True):
         yield f"{module}.weight", (outputs, inputs)
         if bias:

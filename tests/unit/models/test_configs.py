@@ -32,7 +32,7 @@ def test_published_extras_change_nothing(name, extras):
     ("name", "change", "named"),
     [
         ("granitemoe", {"model_type": "granitemoehybrid"}, "model_type to granitemoehybrid"),
-        ("qwen3_moe", {"model_type": "qwen3_vl_moe"}, "model_type to qwen3_vl_moe"),
+        ("qwen3_moe", {"model_type": "qwen3_omni_moe"}, "model_type to qwen3_omni_moe"),
         ("qwen3_moe", {"layer_types": ["sliding_attention"] * 3}, "layer_types"),
         ("gemma3", {"architectures": ["Gemma3TextModel"]}, "Gemma3TextModel"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),

@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.devices.base import Batch, Cache, Device, Floats, Model
+from trueroll.devices.base import Batch, Cache, Device, Floats, Model, Tower
 from trueroll.devices.cpu.cache import CpuCache
 from trueroll.devices.cpu.kernels import Kernels, check_heads, page_size
 from trueroll.devices.cpu.layers import Matrix
 from trueroll.devices.cpu.packing import CpuPacker
 from trueroll.devices.cpu.program import build_program
+from trueroll.devices.cpu.tower import CpuTowerOps
+from trueroll.devices.packing import pack_tower
 from trueroll.devices.sampler import Sampler
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, tower
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
+from trueroll.models.views import View
 from trueroll.models.weights import output_layer
 
 
@@ -47,6 +50,21 @@ class CpuDevice(Device):
             packed=_Packed(program, head),
             base=base,
             buffers=weights.buffers,
+        )
+
+    def load_tower(
+        self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
+    ) -> Tower:
+        assert config.tower
+        packer = CpuPacker(config, base, adapter, arithmetic, self.kernels, config.tower)
+        weights = pack_tower(packer, config.tower)
+        return Tower(fingerprint=packer.fingerprint.tower_hexdigest(), packed=weights, base=base)
+
+    def encode(self, model: Model, view: View) -> Floats:
+        spec = model.config.tower
+        assert spec and model.tower
+        return tower.forward(
+            CpuTowerOps(self.kernels, model.arithmetic, spec, model.tower.packed), spec, view
         )
 
     def new_cache(self, model: Model, pages: int, window_pages: int, slots: int) -> Cache:

@@ -18,7 +18,8 @@ from trueroll.devices.cpu.layers import Matrix, native, native_dtype
 from trueroll.devices.draws import DRAW, Bitmasks, Sampled
 from trueroll.devices.prefix_tree import PrefixTree, begin_level
 from trueroll.host.resources import usable_cores
-from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig
+from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig, TowerSpec
+from trueroll.models.tower import GELU_POLYNOMIALS, Gelu
 
 MAX_THREADS = 1024
 # Of int16; see native/exact_sums.h.
@@ -126,11 +127,21 @@ class Kernels:
             first += len(part)
         return finite
 
-    def linear(self, x: Floats, matrix: Matrix, out: Floats | None = None) -> Floats:
-        """x @ weights.T + bias"""
+    def linear(
+        self, x: Floats, matrix: Matrix, out: Floats | None = None, *, add: Floats | None = None
+    ) -> Floats:
+        """(x @ weights.T + bias) + add"""
         out = np.empty((len(x), matrix.packed.outputs), np.float32) if out is None else out
-        self.context.linear(x, matrix.packed, out)
+        if add is not None:
+            out[:] = add
+        self.context.linear(x, matrix.packed, out, add is not None)
         return out
+
+    def embed(self, ids: Ints, table: Matrix) -> Floats:
+        """The table's rows, as `pack` rounded them."""
+        y = np.empty((len(ids), table.packed.inputs), np.float32)
+        self.context.embed(table.packed, ids, y)
+        return y
 
     def merge_lora(self, weight: NDArray[Any], a: NDArray[Any], b: NDArray[Any], scale: float) -> Floats:
         """weight + (b @ a) * scale in float32, before any rounding to the model's dtype."""
@@ -151,6 +162,32 @@ class Kernels:
     def rms_norm(self, x: Floats, weight: Floats, eps: float, arithmetic: Arithmetic) -> Floats:
         y = np.empty(x.shape, np.float32)
         self.context.rms_norm(native_dtype(arithmetic), x, self.vector(weight, arithmetic), eps, y)
+        return y
+
+    def layer_norm(
+        self, x: Floats, weight: Floats, bias: Floats, eps: float, arithmetic: Arithmetic
+    ) -> Floats:
+        y, vectors = (
+            np.empty(x.shape, np.float32),
+            (self.vector(weight, arithmetic), self.vector(bias, arithmetic)),
+        )
+        self.context.layer_norm(native_dtype(arithmetic), x, *vectors, eps, y)
+        return y
+
+    def gelu(self, x: Floats, kind: Gelu, arithmetic: Arithmetic, out: Floats | None = None) -> Floats:
+        """`out` may be x."""
+        out = np.empty(x.shape, np.float32) if out is None else out
+        self.context.gelu(native_dtype(arithmetic), GELU_POLYNOMIALS[kind], x, out)
+        return out
+
+    def attend_both_ways(
+        self, qkv: Floats, positions: Ints, spec: TowerSpec, arithmetic: Arithmetic
+    ) -> Floats:
+        """A tower's attention over one view. It overwrites qkv."""
+        pages = math.ceil(len(qkv) / page_size(arithmetic))
+        cache = native.Cache(pages, 1, spec.heads, spec.head_dim, native_dtype(arithmetic))
+        y = np.empty((len(qkv), spec.hidden_size), np.float32)
+        self.context.attend_both_ways(cache, layers.tower_attention(spec), positions, qkv, y)
         return y
 
     def swiglu(self, x: Floats, activation: str, arithmetic: Arithmetic) -> Floats:

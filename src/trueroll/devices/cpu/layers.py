@@ -1,5 +1,6 @@
 """The C++ core, and a model's specs in its terms."""
 
+import math
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from trueroll.core import TruerollError
 from trueroll.core.arithmetic import Arithmetic
 from trueroll.devices.base import Floats
-from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
+from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig, TowerSpec
 
 try:
     native: Any = import_module("trueroll.devices.cpu._native")
@@ -35,10 +36,16 @@ def native_dtype(arithmetic: Arithmetic) -> Any:
 def attention(config: ModelConfig, spec: AttentionSpec, place: int, head_norms: Sequence[Floats]) -> Any:
     """`place` is the layer's in its store. `head_norms` are the query's and the key's, or none."""
     norms = [norm.tolist() for norm in head_norms] or [[], []]
-    heads, rope = config.num_attention_heads, native.Rope(spec.rope_frequencies, spec.rope_factor)
+    axes = config.tower.decoder_rope_axes if config.tower else ()
+    heads, rope = config.num_attention_heads, native.Rope(spec.rope_frequencies, spec.rope_factor, axes)
     return native.AttentionLayer(
         place, heads, spec.window, rope, spec.score_divisor, *norms, config.rms_norm_eps
     )
+
+
+def tower_attention(spec: TowerSpec) -> Any:
+    rope = native.Rope(spec.rope_frequencies, 1, spec.rope_axes)
+    return native.AttentionLayer(0, spec.heads, 0, rope, math.sqrt(spec.head_dim), [], [], 0)
 
 
 def delta_shape(spec: DeltaSpec) -> Any:

@@ -10,7 +10,7 @@ from trueroll.devices.base import Floats
 from trueroll.devices.cpu.kernels import Kernels, weight_memory
 from trueroll.devices.packing import Checks, Names, Packer
 from trueroll.host.resources import require_memory
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, TowerSpec
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
 from trueroll.models.checkpoint import as_array
@@ -27,10 +27,11 @@ class CpuPacker(Packer):
         adapter: Adapter,
         arithmetic: Arithmetic,
         kernels: Kernels,
+        tower: TowerSpec | None = None,
     ) -> None:
-        super().__init__(config, base, adapter)
+        super().__init__(config, base, adapter, tower)
         reused = {name for names in self._shared_matrices if self._is_shared(names) for name in names}
-        require_memory(self._checkpoint.held_bytes(config, arithmetic, reused), "the weights")
+        require_memory(self._checkpoint.held_bytes(self._shapes.keys() - reused, arithmetic), "the weights")
         self._arithmetic, self._kernels = arithmetic, kernels
         matrix_shapes = [shape for name, shape in self._shapes.items() if is_matrix(name, shape)]
         self._memory = weight_memory(matrix_shapes, arithmetic)

@@ -17,7 +17,7 @@ from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 def build_program(config: ModelConfig, weights: Packer, arithmetic: Arithmetic, kernels: Kernels) -> Any:
     program = native.Program(kernels.context, native_dtype(arithmetic))
     builder = _ProgramBuilder(program, config, weights)
-    program.finish(builder.rows(decoder.forward(builder, config)))
+    program.finish(builder.rows(decoder.forward(builder, config, images=True)))
     return program
 
 
@@ -96,6 +96,11 @@ class _ProgramBuilder:
         inputs = (self._operand(x), self.rows(logits))
         matrices = layers.experts(*self._weights.expert_matrices(experts))
         return self._call(self._program.experts, *inputs, layers.router(spec, bias), matrices)
+
+    def with_features(self, x: _Value, level: int) -> _Value:
+        y = self._overwrite(x)
+        self._program.with_features(y.number, level)
+        return _Value(y)
 
     def outputs(self, x: _Value) -> _Value:
         y = self._overwrite(x)

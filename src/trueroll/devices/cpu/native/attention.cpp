@@ -24,13 +24,22 @@ void cos_sin(float angle, float& cosine, float& sine) {
 
 }  // namespace
 
-Rope::Rope(std::vector<float> frequencies, float factor) : frequencies_(std::move(frequencies)), factor_(factor) {
+Rope::Rope(std::vector<float> frequencies, float factor, std::vector<int> axes)
+    : frequencies_(std::move(frequencies)), factor_(factor), axes_(std::move(axes)) {
+  if (axes_.empty()) axes_.resize(frequencies_.size());
+  require(axes_.size() == frequencies_.size(), "RoPE needs an axis for each frequency");
+  for (int axis : axes_) require(axis >= 0 && axis < kAxes, "an axis is out of range");
   for (float frequency : frequencies_) require(frequency >= 0 && frequency <= 4, "a frequency is out of range");
   require(std::isfinite(factor), "RoPE's factor is out of range");
 }
 
 void Rope::turn(int position, float* y) const {
-  for (int i = 0; i < pairs(); ++i) cos_sin(float(position) * frequencies_[i], y[i], y[pairs() + i]);
+  const int32_t on_every_axis[kAxes] = {position, position, position};
+  turn(on_every_axis, y);
+}
+
+void Rope::turn(const int32_t* position, float* y) const {
+  for (int i = 0; i < pairs(); ++i) cos_sin(float(position[axes_[i]]) * frequencies_[i], y[i], y[pairs() + i]);
   for (int i = 0; i < 2 * pairs(); ++i) y[i] *= factor_;
 }
 
@@ -57,6 +66,9 @@ Attention::Attention(Context& context, Cache& cache, const Batch& batch, PageTab
     : context_(context), cache_(cache), batch_(batch), tables_(std::move(tables)) {
   if (cache.layers == 0) return;
   require(tables_.size() == batch.sequences.size(), "a batch needs one page table per sequence");
+  require(batch.positions.empty() || batch.positions.size() == size_t(batch.tokens) * kAxes,
+          "the positions have the wrong shape");
+  for (int32_t position : batch.positions) require(position >= 0 && position < kMaxPosition, "a position is out of range");
   for (size_t index = 0; index < tables_.size(); ++index) {
     const Sequence& s = batch.sequences[index];
     std::vector<int32_t>& pages = tables_[index];
@@ -74,7 +86,9 @@ const float* Attention::turns(const Rope& rope) {
   require(rope.pairs() <= cache_.dim / 2, "RoPE has more frequencies than the head dimension has pairs");
   table.resize(slots_.size() * cache_.dim);
   context_.each_row(Dtype::kFloat32, batch_.tokens, cache_.dim * 4, [&](int row) {
-    rope.turn(slots_[row].position, table.data() + size_t(row) * cache_.dim);
+    float* turn = table.data() + size_t(row) * cache_.dim;
+    if (batch_.positions.empty()) rope.turn(slots_[row].position, turn);
+    else rope.turn(&batch_.positions[size_t(row) * kAxes], turn);
   });
   return table.data();
 }
@@ -88,7 +102,8 @@ std::vector<Attention::Task> Attention::cut(bool outputs_only, int group) const 
   for (size_t index = 0; index < tables_.size(); ++index) {
     const Sequence& s = batch_.sequences[index];
     for (int i = outputs_only ? s.count - s.outputs : 0; i < s.count; i += most) {
-      const Span span{tables_[index].data(), s.start + i, std::min(most, s.count - i), s.row + i, y_row};
+      const int least_end = batch_.causal ? 0 : s.start + s.count;
+      const Span span{tables_[index].data(), s.start + i, std::min(most, s.count - i), s.row + i, y_row, least_end};
       const int before = span.position / cache_.page_size;
       y_row += span.count;
       if (!tasks.empty() && tasks.back().tokens + span.count <= most) {
@@ -197,7 +212,7 @@ void Attention::each_stretch(const Task& task, int group, const Visit& visit) co
   int row = 0;
   for (const Span& span : task.spans) {
     const int32_t* next = &span == &task.spans.back() ? nullptr : (&span)[1].pages + shared;
-    visit(row, span.count * group, span.pages, shared_keys, span.position + span.count, next);
+    visit(row, span.count * group, span.pages, shared_keys, span.end(), next);
     row += span.count * group;
   }
 }
@@ -209,7 +224,7 @@ void Attention::attend_exactly(const AttentionLayer& layer, const Task& task, in
   const int dim = cache_.dim, group = layer.heads / cache_.heads;
   const float scale = float(0x1.71547652b82fep0 / layer.score_divisor);  // Scores are in bits: log2(e).
   each_query(task, head, group, [&](int row, const Span& span, int token, int offset) {
-    const int end = span.position + token + 1;
+    const int end = span.end(token);
     exact.set_query(qkv.row(span.row + token) + offset, dim, scale, layer.first_key(end), end, q, row);
   });
   each_stretch(task, group, [&](int top, int rows, const int32_t* pages, int begin, int end, const int32_t* next) {
@@ -236,7 +251,7 @@ void Attention::attend_in_chains(const AttentionLayer& layer, const Task& task, 
   const int dim = cache_.dim, group = layer.heads / cache_.heads, rows = task.tokens * group;
   const char* keys = cache_.keys(layer.index, head);
   int longest = 0;
-  for (const Span& span : task.spans) longest = std::max(longest, span.position + span.count);
+  for (const Span& span : task.spans) longest = std::max(longest, span.end());
 
   Operand &queries = local.queries, &weights = local.weights;
   queries.shape(isa, dtype, rows, dim);
@@ -266,9 +281,9 @@ void Attention::attend_in_chains(const AttentionLayer& layer, const Task& task, 
   });
   const float scale = 1.f / float(layer.score_divisor);
   each_query(task, head, group, [&](int row, const Span& span, int token, int) {
-    const int end = span.position + token + 1;
+    const int end = span.end(token);
     totals[row] = isa.softmax(dtype, scores + row * score_stride, layer.first_key(end), end,
-                              parts_of(span.position + span.count, kBlock), scale, weights.at(row), weights.stride);
+                              parts_of(span.end(), kBlock), scale, weights.at(row), weights.stride);
   });
   each_stretch(task, group, [&](int top, int count, const int32_t* pages, int begin, int end, const int32_t*) {
     for (int panel = 0; panel * kPanel < dim; ++panel) {

@@ -1,4 +1,4 @@
-// Causal attention over paged KV, with the head norms and RoPE that come before it.
+// Attention over paged KV, with the head norms and RoPE that come before it.
 //
 // In arithmetic 1, a score is one chain over the head dimension. A weight is exp((score - the row's maximum) /
 // the divisor). An output is one chain of weight x value over key position, divided by the row sum of the weights.
@@ -19,17 +19,20 @@ constexpr int page_size(Dtype dtype) { return dtype == Dtype::kInt16 ? kExactPag
 
 class Rope {
  public:
-  Rope(std::vector<float> frequencies, float factor);
+  // `axes` says which axis of a position each frequency reads. If it is empty, all read the first.
+  Rope(std::vector<float> frequencies, float factor, std::vector<int> axes = {});
   int pairs() const { return int(frequencies_.size()); }
   // Writes the cosines and then the sines by which a position turns, times the factor.
-  void turn(int position, float* y) const;
+  void turn(const int32_t* position, float* y) const;
+  void turn(int position, float* y) const;  // The same on every axis.
   bool operator<(const Rope& other) const {
-    return std::tie(factor_, frequencies_) < std::tie(other.factor_, other.frequencies_);
+    return std::tie(factor_, frequencies_, axes_) < std::tie(other.factor_, other.frequencies_, other.axes_);
   }
 
  private:
   std::vector<float> frequencies_;
   float factor_;
+  std::vector<int> axes_;
 };
 
 // The KV pages of some layers, or of none.
@@ -87,6 +90,9 @@ class Attention {
   struct Span {  // Consecutive queries of one sequence.
     const int32_t* pages;
     int position, count, row, y_row;
+    int least_end;  // The keys that all of them see: none in causal attention, or else the whole sequence.
+    int end(int token) const { return std::max(least_end, position + token + 1); }  // Of the keys that a query sees.
+    int end() const { return end(count - 1); }
   };
   struct Task {  // Spans whose first `shared` pages are the same, and wholly before their queries.
     std::vector<Span> spans;

@@ -5,6 +5,7 @@
 namespace trueroll {
 
 constexpr int kMaxPosition = 1 << 24;  // Positions must be exact in fp32.
+constexpr int kAxes = 3;               // Of a position in M-RoPE: time, row and column.
 
 struct Sequence {
   int start, count;  // It feeds positions [start, start + count),
@@ -24,6 +25,8 @@ struct Batch {
 
   std::vector<Sequence> sequences;
   std::vector<int> output_rows;
+  std::vector<int32_t> positions;  // [token][kAxes], for RoPE. If empty, a token's index is its position on every axis.
+  bool causal = true;              // If not, every query sees all the keys of its sequence.
   int tokens = 0;
 };
 

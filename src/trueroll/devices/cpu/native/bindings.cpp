@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <numeric>
 
 #include "gradients.h"
 #include "program.h"
@@ -90,20 +91,36 @@ const Operand& operand_of(Context& context, Dtype dtype, const In& x) {
 }
 
 void run(Program& program, Ints token_ids, Ints starts, Ints counts, Ints outputs, Table pages, Table window_pages,
-         std::optional<Ints> slots, std::optional<Array<int32_t, 3>> routing, Cache& cache, Cache& window_cache,
-         States& states, Out y) {
+         std::optional<Ints> slots, std::optional<Array<int32_t, 3>> routing, std::optional<Table> positions,
+         std::optional<Ints> feature_rows, std::optional<In> features, Cache& cache, Cache& window_cache, States& states,
+         Out y) {
   require(!routing || routing->shape(0) == token_ids.size(), "the routing has the wrong shape");
   NoGil released;
-  const Batch batch = batch_of(starts, counts, outputs);
+  Batch batch = batch_of(starts, counts, outputs);
+  if (positions) batch.positions = copy_of(*positions);
   Attention full(program.context(), cache, batch, tables_of(pages));
   Attention windowed(program.context(), window_cache, batch, tables_of(window_pages));
   Step step{copy_of(token_ids), batch, full, windowed, {}, states, nullptr, 0, 0, rows_of(y)};
   if (slots) step.slots = copy_of(*slots);
+  if (feature_rows) step.feature_rows = copy_of(*feature_rows);
+  if (features) step.features = rows_of(*features);
   if (routing) {
     step.routing = routing->data();
     step.routed_layers = length(routing->shape(1)), step.per_token = length(routing->shape(2));
   }
   program.run(step);
+}
+
+// The rows of qkv are one sequence, in which every query sees every key. They are rotated in place.
+void attend_both_ways(Context& context, Cache& cache, const AttentionLayer& layer, Table positions, Out qkv, Out y) {
+  require(cache.layers == 1 && layer.window == 0, "attention both ways takes a cache of one layer, and no window");
+  NoGil released;
+  Batch batch;
+  batch.add(0, rows_of(qkv).count, 0);
+  batch.positions = copy_of(positions), batch.causal = false;
+  std::vector<int32_t> pages(cache.pages);
+  std::iota(pages.begin(), pages.end(), 0);
+  Attention(context, cache, batch, {pages}).run(layer, rows_of(qkv), false, rows_of(y));
 }
 
 template <class T>
@@ -184,6 +201,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<std::shared_ptr<Memory>, int, int, Dtype, bool, bool>())
       .def_static("bytes", &Matrix::bytes)
       .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs)
       .def("place_float32", &place<float>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOptionalOut)
       .def("place_bfloat16", &place<uint16_t>, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), kOptionalOut);
 
@@ -198,7 +216,7 @@ NB_MODULE(_native, m) {
       .def("copy", &States::copy);
 
   using Floats = std::vector<float>;
-  nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float>());
+  nb::class_<Rope>(m, "Rope").def(nb::init<Floats, float, std::vector<int>>());
   nb::class_<AttentionLayer>(m, "AttentionLayer").def(nb::init<int, int, int, Rope, double, Floats, Floats, float>());
   nb::class_<DeltaShape>(m, "DeltaShape")
       .def(nb::init<int, int, int, int, int>())
@@ -215,11 +233,33 @@ NB_MODULE(_native, m) {
         }
         require(false, "this CPU lacks that instruction set");
       })
-      .def("linear", [](Context& self, In x, const Matrix& w, Out y) {
+      .def("linear", [](Context& self, In x, const Matrix& w, Out y, bool add) {
         NoGil released;
         const Operand& operand = operand_of(self, w.dtype, x);
-        linear(self, operand, {{&w, 0, operand.rows}}, false, rows_of(y));
+        linear(self, operand, {{&w, 0, operand.rows}}, add, rows_of(y));
+      }, nb::arg(), nb::arg(), kOut, nb::arg() = false)
+      .def("embed", [](Context& self, const Matrix& table, Ints ids, Out y) {
+        const Rows out = rows_of(y);
+        require(ids.size() == y.shape(0) && out.width == table.inputs && !table.gated, "the output has the wrong shape");
+        for (size_t i = 0; i < ids.size(); ++i) require(ids(i) >= 0 && ids(i) < table.outputs, "there is no such row");
+        NoGil released;
+        self.each_row(table.dtype, out.count, out.width, [&](int row) { table.get(ids(row), out.row(row)); });
       }, nb::arg(), nb::arg(), kOut)
+      .def("layer_norm", [](Context& self, Dtype dtype, In x, Vector weight, Vector bias, float eps, Out y) {
+        require(weight.size() == x.shape(1) && bias.size() == x.shape(1), "the norm has the wrong size");
+        NoGil released;
+        layer_norm(self, dtype, rows_of(x), weight.data(), bias.data(), eps, rows_of(y));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("gelu", [](Context& self, Dtype dtype, std::vector<float> polynomial, In x, Out y) {
+        const Rows in = rows_of(x), out = rows_of(y);
+        require(in.count == out.count && in.width == out.width, "the output has the wrong shape");
+        require(!polynomial.empty(), "the polynomial has no terms");
+        NoGil released;
+        self.each_row(dtype, in.count, in.width, [&](int row) {
+          self.isa.gelu(in.row(row), polynomial.data(), length(polynomial.size()), in.width, out.row(row));
+        });
+      }, nb::arg(), nb::arg(), nb::arg(), kOut)
+      .def("attend_both_ways", &attend_both_ways, nb::arg(), nb::arg(), nb::arg(), kOut, kOut)
       .def("scale_and_add", &add_weights<float>, kOut, nb::arg(), nb::arg().noconvert())
       .def("scale_and_add", &add_weights<uint16_t>, kOut, nb::arg(), nb::arg().noconvert())
       .def("rms_norm", [](Context& self, Dtype dtype, In x, Vector weight, float eps, Out y) {
@@ -339,8 +379,10 @@ NB_MODULE(_native, m) {
       .def("scale", &Program::scale)
       .def("add", &Program::add)
       .def("gate", &Program::gate)
+      .def("with_features", &Program::with_features)
       .def("keep_outputs", &Program::keep_outputs)
       .def("finish", &Program::finish)
       .def("run", &run, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().noconvert().none(), nb::arg(), nb::arg(), nb::arg(), kOut);
+           nb::arg().noconvert().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(),
+           kOut);
 }

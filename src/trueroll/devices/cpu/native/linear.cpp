@@ -219,6 +219,20 @@ void rms_norm(Context& context, Dtype dtype, Rows x, const float* weight, float 
   });
 }
 
+void layer_norm(Context& context, Dtype dtype, Rows x, const float* weight, const float* bias, float eps, Rows y) {
+  require(y.count == x.count && y.width == x.width && x.width > 0, "the output has the wrong shape");
+  require(y.data != x.data || x.count == 0, "a layer norm needs an output of its own");
+  context.each_row(dtype, x.count, x.width, [&, width = x.width](int row) {
+    const float* in = x.row(row);
+    float* out = y.row(row);
+    std::copy_n(in, width, out);
+    const float mean = tree_sum(out, width) / float(width);
+    for (int i = 0; i < width; ++i) out[i] = in[i] - mean;
+    context.rms_norm(dtype, out, weight, width, eps, out);
+    for (int i = 0; i < width; ++i) out[i] += bias[i];
+  });
+}
+
 void scale_and_add(Context& context, Rows y, float scale, const void* weights, bool weights_bf16) {
   context.each_row(Dtype::kInt16, y.count, y.width, [&](int row) {  // Denormals are kept, in every arithmetic.
     auto add = [out = y.row(row), width = y.width, scale](const auto& weight) {

@@ -69,6 +69,8 @@ float tree_sum(float* x, int n);
 void sigmoid(const Primitives&, const float* x, int n, float* y);  // x and y lie apart.
 void gate(Context&, Dtype, Rows x, Rows gates, Rows y);  // The gates are as wide as x, or of width 1.
 void rms_norm(Context&, Dtype, Rows x, const float* weight, float eps, Rows y);
+// The RMS norm of x less its mean, plus the bias. The mean's sum is a `tree_sum`.
+void layer_norm(Context&, Dtype, Rows x, const float* weight, const float* bias, float eps, Rows y);
 // y = y * scale + weights, in two roundings. The weights are fp32 or bf16, and shaped like y.
 void scale_and_add(Context&, Rows y, float scale, const void* weights, bool weights_bf16);
 // `norm`, if given, is the weight of an RMS norm to apply first.

@@ -226,6 +226,15 @@ void gate(const float* x, const float* gates, int n, float* y) {
   }
 }
 
+void gelu(const float* x, const float* polynomial, int terms, int n, float* y) {
+  for (int i = 0; i < n; i += kWidth) {
+    const Vec value = load(x + i, n - i);
+    Vec sum = splat(polynomial[0]);
+    for (int term = 1; term < terms; ++term) sum = fused(value * value, sum, splat(polynomial[term]));
+    store(y + i, n - i, times_sigmoid(value, value * sum));
+  }
+}
+
 void add_scaled(const float* x, float factor, int n, float* y) {
   for (int i = 0; i < n; i += kWidth) store(y + i, n - i, fused(load(x + i, n - i), splat(factor), load(y + i, n - i)));
 }
@@ -402,7 +411,7 @@ uint64_t mass(const float* z, int n, float peak) {
 
 extern const Primitives TABLE;
 const Primitives TABLE = {
-    kTileRows, kPairs ? 2 : 4, tile<>, finish, finish_gated, swiglu, gate, add_scaled, add_products, decays, recur,
+    kTileRows, kPairs ? 2 : 4, tile<>, finish, finish_gated, swiglu, gate, gelu, add_scaled, add_products, decays, recur,
     to_operand, round_bf16, to_column, to_row, widen, finite, checksum, rms_norm, rotate, divide, softmax,
     restrict_to, peaks, at_least, exp_below, mass,
 };

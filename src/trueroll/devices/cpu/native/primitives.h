@@ -63,6 +63,8 @@ struct Primitives {
   void (*finish_gated)(Dtype, Activation, const float* tile, int rows, const float* bias, char* operand, size_t stride);
   void (*swiglu)(Activation, const float* gate, const float* up, int n, float* y);
   void (*gate)(const float* x, const float* gates, int n, float* y);  // x * sigmoid(gates); NaN at an infinite gate.
+  // x * sigmoid(x * p(x * x)). The polynomial's highest coefficient comes first.
+  void (*gelu)(const float* x, const float* polynomial, int terms, int n, float* y);
   void (*add_scaled)(const float* x, float factor, int n, float* y);  // y += x * factor, with one rounding,
   void (*add_products)(const float* x, const float* factors, int n, float* y);  // and with a factor for each.
   void (*decays)(const float* a, const float* a_log, const float* dt_bias, int n, float* y);

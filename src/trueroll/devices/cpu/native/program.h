@@ -19,6 +19,8 @@ struct Step {
   int32_t* routing;  // If not null: [token][routed_layers][per_token].
   int routed_layers, per_token;
   Rows result;
+  std::vector<int32_t> feature_rows = {};  // The tokens that stand for a part of an image,
+  Rows features = {};                      // and a row for each, with its levels side by side.
 };
 
 // Values live in numbered buffers: fp32 rows, and operands for matmuls. Shapes are checked as it runs.
@@ -154,6 +156,22 @@ class Program {
     append({x, gates}, y, [=](Step&) {
       const Rows in = rows(x);
       trueroll::gate(*context_, dtype_, in, rows(gates), reshape(y, in.count, in.width));
+    });
+  }
+
+  // In place. Level 0 replaces the rows of an image's tokens, and a later level is added to them.
+  void with_features(int x, int level) {
+    calls_.push_back([=](Step& step) {
+      const Rows h = rows(x), features = step.features;
+      require(features.count == int(step.feature_rows.size()), "the features have the wrong shape");
+      require(!features.count || (level >= 0 && level < features.width / h.width), "the features have the wrong shape");
+      for (int i = 0; i < features.count; ++i) {
+        require(step.feature_rows[i] >= 0 && step.feature_rows[i] < h.count, "there is no such row");
+        const float* from = features.row(i) + level * h.width;
+        float* to = h.row(step.feature_rows[i]);
+        if (level == 0) std::copy_n(from, h.width, to);
+        else std::transform(to, to + h.width, from, to, std::plus());
+      }
     });
   }
 
