@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from trueroll.core.messages import Message
+from trueroll.core.parts import Part
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -13,22 +14,29 @@ def fold_system(messages: Sequence[Message]) -> list[Message]:
     Directly after a reply it opens the next user or tool message instead, or else is a user message.
     """
     folded: list[Message] = []
-    waiting: list[str] = []
+    waiting: list[Message] = []
     for message in messages:
         if message.role in SYSTEM_ROLES and folded:
             if folded[-1].role == "assistant":
-                waiting.append(message.content)
+                waiting.append(message)
             else:
-                folded[-1] = _with_text(folded[-1], folded[-1].content, message.content)
+                folded[-1] = _joined(folded[-1], folded[-1], message)
             continue
         if waiting and message.role == "assistant":
-            folded.append(_with_text(Message("user"), *waiting))
+            folded.append(_joined(Message("user"), *waiting))
         elif waiting:
-            message = _with_text(message, *waiting, message.content)
+            message = _joined(message, *waiting, message)
         folded.append(message)
         waiting = []
-    return [*folded, _with_text(Message("user"), *waiting)] if waiting else folded
+    return [*folded, _joined(Message("user"), *waiting)] if waiting else folded
 
 
-def _with_text(message: Message, *texts: str) -> Message:
-    return message._replace(parts=("\n\n".join(texts),))
+def _joined(holder: Message, *messages: Message) -> Message:
+    """`holder` with the contents of these messages. Each image keeps its place among the texts."""
+    parts: list[Part] = []
+    for message in messages:
+        first, *others = message.parts if message.images else (message.content,)
+        if parts and isinstance(parts[-1], str) and isinstance(first, str):
+            first = f"{parts.pop()}\n\n{first}"
+        parts += (first, *others)
+    return holder._replace(parts=tuple(parts))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, zip_longest
+from typing import Any
 
 from trueroll.chat.codec import ESCAPE
 from trueroll.chat.formats import thinking_marks
@@ -17,20 +18,22 @@ from trueroll.chat.template import Conversation
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.chat.vocabulary import any_of
 from trueroll.core import Request, RequestError, Sample, SamplingParams
-from trueroll.core.messages import Message, read_message
+from trueroll.core.messages import Message, images_of, read_message
 
 _CACHED_ARGUMENTS = 2048  # Characters.
 
 
-def gist(message: Message, marks: tuple[str, str] | None) -> tuple[tuple[str, ...], str]:
+def gist(message: Message, marks: tuple[str, str] | None) -> tuple[tuple[Any, ...], str]:
     """What identifies a message, and apart from that its reasoning, which clients often leave out.
 
     For an assistant's, whatever an honest client may change on the way is ignored: the spacing and key
     order of arguments, call ids, outer whitespace, and whether the reasoning is a field or inline.
     """
     if message.role != "assistant":
-        return (message.role, message.name, message.tool_call_id, *message.parts), ""
-    content, reasoning = "".join(message.parts).strip(), message.reasoning
+        # An image's digest stands in a list, so that no text can be taken for it.
+        parts = [part if isinstance(part, str) else [part.digest] for part in message.parts]
+        return (message.role, message.name, message.tool_call_id, *parts), ""
+    content, reasoning = "".join(message.texts).strip(), message.reasoning
     if marks and not reasoning and (marks[1] in content or content.startswith(marks[0])):
         thought, _, content = content.partition(marks[1])
         reasoning = thought.removeprefix(marks[0])
@@ -86,9 +89,12 @@ class PrefixCheck:
                 text = self._conversation.text(messages[:index])
             except RequestError:
                 continue
-            if not outline.startswith(_outline(text.replace(ESCAPE, ""))):  # Far cheaper than tokenising.
+            images = images_of(messages[:index])
+            plain = text.partition(self._placeholder())[0] if images else text
+            if not outline.startswith(_outline(plain.replace(ESCAPE, ""))):  # Far cheaper than tokenising.
                 continue
-            opening = self._as_bytes(self._tokenizer.encode(text, add_special_tokens=False))
+            rendered = self._tokenizer.encode(text, add_special_tokens=False)
+            opening = self._as_bytes(self._tokenizer.expand(rendered, images).token_ids)
             if self._bytes.startswith(opening):
                 found, failed_at = self._walk(len(opening), replies[first:])
                 if found:
@@ -115,7 +121,14 @@ class PrefixCheck:
         closer = any_of(self._terminators.values()).search(seam.gap)
         anchor = self._tokenizer.token_id(closer[0]) if closer else None
         text = seam.tail[closer.end() :] if closer else seam.tail
-        return self._as_bytes(encode_after(self._tokenizer, anchor, text))
+        rendered, images = (
+            encode_after(self._tokenizer, anchor, text),
+            images_of(conversation.messages[index:]),
+        )
+        return self._as_bytes(self._tokenizer.expand(rendered, images).token_ids)
+
+    def _placeholder(self) -> str:
+        return self._tokenizer.token_text(self._tokenizer.require_image_processor().placeholder_id)
 
     def _is_reply(self, index: int, start: int, end: int) -> bool:
         first, last = bisect_left(self._offsets, start), bisect_left(self._offsets, end)

@@ -122,6 +122,7 @@ class PartialSample:
         piece = piece or Sample(
             index=self.index,
             prompt_token_ids=self.request.prompt_ids,
+            prompt_images=self.request.images,
             token_ids=[],
             logprobs=[],
             logprobs_mode=params.logprobs_mode or self._info.logprobs_mode,

@@ -23,7 +23,7 @@ from trueroll.chat.template import (
 )
 from trueroll.chat.vocabulary import any_of
 from trueroll.core import RequestError
-from trueroll.core.messages import Message
+from trueroll.core.messages import Message, images_of
 
 _MARKED = Message("assistant", (MARK,))
 _SHORT = 12  # Conversations of up to this many messages are rendered whole.
@@ -51,7 +51,9 @@ class Seams:
         a render.
         """
         messages = conversation.messages
-        before, new = self._before(messages, index, whole), messages[index + 1 :]
+        new = messages[index + 1 :]
+        may_number_images = conversation.has_images and bool(images_of(new))  # As Qwen's "Picture 2: ".
+        before = self._before(messages, index, whole or may_number_images)
         masked = [message._replace(parts=(OTHER_MARK,)) for message in new]
         for stand_in in _stand_ins(messages[index]):
             try:
@@ -87,7 +89,10 @@ class Seams:
         messages = conversation.messages
         system, tools = self._moved
         moved = (tools and conversation.tools) or (system and messages[0].role in ("system", "developer"))
-        return bool(moved) and any(message.role == "user" for message in messages[index + 1 :])
+        if not moved:
+            return False
+        new = messages[index + 1 :]
+        return any(message.role == "user" for message in new) or self._template.moves_images(new)
 
     def before_added_token(self, text: str) -> str:
         return self._added.split(text, maxsplit=1)[0]

@@ -17,7 +17,8 @@ from trueroll.chat.seams import Seam, seams_of
 from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.tokenizer import Tokenizer
 from trueroll.chat.vocabulary import any_of
-from trueroll.core.messages import Message, Tools
+from trueroll.core import ImageSpan, RequestError
+from trueroll.core.messages import Message, Tools, images_of
 from trueroll.core.params import check_choice
 from trueroll.core.token_ids import PromptIds
 
@@ -30,6 +31,7 @@ class Spliced(NamedTuple):
     prefix_length: int = 0  # How many leading ids were kept from earlier turns.
     fork: str | None = None  # Why the earlier ids could not be kept.
     warnings: tuple[str, ...] = ()
+    images: tuple[ImageSpan, ...] = ()  # Those of all the turns.
 
 
 def check_policy(reasoning: str) -> None:
@@ -57,8 +59,8 @@ def next_prompt(
 
 
 def afresh(tokenizer: Tokenizer, conversation: Conversation, fork: str | None = None) -> Spliced:
-    ids = tokenizer.encode(conversation.text(), add_special_tokens=False)
-    return Spliced(tuple(ids), 0, fork, conversation.warnings)
+    ids, images = tokenizer.encode_conversation(conversation)
+    return Spliced(tuple(ids), 0, fork, conversation.warnings, images)
 
 
 def last_reasoning(conversation: Conversation, index: int) -> int | None:
@@ -88,10 +90,12 @@ def splice(
     one that has ended it is a message of its own.
     """
     template, seams = conversation.template, seams_of(conversation.template)
+    if (kept_images := _kept_images(tokenizer, conversation, index, previous)) is None:
+        return afresh(tokenizer, conversation, "placeholder_mismatch")
     if conversation.continue_final and index == len(conversation.messages) - 1:
         if previous[-1] in terminators(tokenizer, template):
             return afresh(tokenizer, conversation, "reopened")
-        return Spliced(previous, len(previous), None, conversation.warnings)
+        return Spliced(previous, len(previous), None, conversation.warnings, kept_images)
     if reasoning_index is not None and seams.drops_reasoning(conversation, reasoning_index):
         return afresh(tokenizer, conversation, "reasoning_dropped")
     if seams.moves_preamble(conversation, index):
@@ -105,8 +109,35 @@ def splice(
     if seam is None or (joint := _join(tokenizer, template, seam, previous, addition)) is None:
         return afresh(tokenizer, conversation, "no_splice_point")
     text, warnings = joint
-    added = encode_after(tokenizer, previous[-1], text)
-    return Spliced(previous + tuple(added), len(previous), None, conversation.warnings + warnings)
+    rendered = encode_after(tokenizer, previous[-1], text)
+    added = tokenizer.expand(rendered, images_of(conversation.messages[index + 1 :]), len(previous))
+    return Spliced(
+        previous + tuple(added.token_ids),
+        len(previous),
+        None,
+        conversation.warnings + warnings,
+        kept_images + added.images,
+    )
+
+
+def _kept_images(
+    tokenizer: Tokenizer, conversation: Conversation, index: int, previous: PromptIds
+) -> tuple[ImageSpan, ...] | None:
+    """Where the images up to the reply at `index` lie in `previous`. None if the placeholders differ.
+
+    Every request brings all its images, so their places need not be remembered. A placeholder that stands for
+    no image is one that the model sampled before the conversation had any.
+    """
+    if not conversation.has_images:
+        return ()
+    try:
+        return (
+            tokenizer.require_image_processor()
+            .locate(previous, images_of(conversation.messages[:index]))
+            .images
+        )
+    except RequestError:
+        return None
 
 
 def terminators(tokenizer: Tokenizer, template: ChatTemplate) -> dict[int, str]:

@@ -10,11 +10,12 @@ from typing import Any
 from trueroll.chat.calls import shown_id
 from trueroll.chat.codec import ESCAPE
 from trueroll.chat.folding import SYSTEM_ROLES, fold_system
+from trueroll.chat.images import STAND_IN, move_result_images
 from trueroll.chat.markers import escaper
 from trueroll.chat.renderer import TemplateError, render
-from trueroll.chat.vocabulary import Vocabulary, any_of
+from trueroll.chat.vocabulary import Escaper, Vocabulary, any_of
 from trueroll.core import ModelError, RequestError
-from trueroll.core.messages import Message, ToolCall, Tools
+from trueroll.core.messages import Message, ToolCall, Tools, text_part
 
 # Stand-ins for text whose place in a render is wanted. No client can know them.
 MARK, OTHER_MARK, _END_MARK = (f"m{secrets.token_hex(12)}" for _ in range(3))
@@ -50,8 +51,14 @@ class ChatTemplate:
         vocabulary: Vocabulary,
         parse_control_tokens: bool,
         own_renderer: Callable[..., str] | None = None,
+        placeholders: Sequence[str] = (),
     ) -> None:
-        """`own_renderer` is an apply_chat_template from the model's own, trusted code."""
+        """`own_renderer` is an apply_chat_template from the model's own, trusted code.
+
+        `placeholders` spell the tokens that stand for an image and, after it, a video.
+        """
+        self._placeholders = placeholders
+        self._escape_placeholders = Escaper(placeholders)
         self.source = source
         self.vocabulary = vocabulary
         self._parse_control_tokens = parse_control_tokens
@@ -69,12 +76,32 @@ class ChatTemplate:
         tools: Tools = None,
         variables: Mapping[str, Any] | None = None,
         generate: bool = True,
+        has_images: bool = False,
     ) -> str:
-        """Text for `Vocabulary.encode`: control tokens in user and tool text are escaped."""
+        """Text for `Vocabulary.encode`: control tokens in user and tool text are escaped.
+
+        `has_images` is said of the whole conversation. No text in it then becomes a placeholder, in any role.
+        """
         if self.folds_system(messages):
             messages = fold_system(messages)
+        if has_images and self.moves_images(messages):
+            messages = move_result_images(messages)
         shown = [self._shown(message, bool(tools)) for message in messages]
+        if has_images:
+            shown, tools, variables = _map_texts(self._escape_placeholders, [shown, tools, variables])
         return self._run(shown, tools, variables, generate)
+
+    def moves_images(self, messages: Sequence[Message]) -> bool:
+        """Whether a tool's result has an image, and the template would not show it there."""
+        in_results = any(message.role == "tool" and message.images for message in messages)
+        return in_results and not self._shows_result_images
+
+    @cached_property
+    def _shows_result_images(self) -> bool:
+        call, result = tool_exchange()
+        messages = (user(), call, result._replace(parts=(MARK, STAND_IN)))
+        text = self._probe(*map(self._shown, messages))
+        return MARK in text and text.count(self._placeholders[0]) == 1
 
     def folds_system(self, messages: Sequence[Message]) -> bool:
         """Whether a system message comes after the first message, and the template would not show it."""
@@ -142,8 +169,11 @@ class ChatTemplate:
         guarded = role in ("user", "tool") and not self._parse_control_tokens
         escape: Callable[[str], str] = partial(self._escape, role, has_tools) if guarded else str
         content: Any
-        if self._needs_parts or (len(message.parts) > 1 and self._reads_parts):
-            content = [{"type": "text", "text": escape(part)} for part in message.parts or ("",)]
+        if self._needs_parts or message.images or (len(message.parts) > 1 and self._reads_parts):
+            content = [
+                text_part(escape(part)) if isinstance(part, str) else {"type": "image"}
+                for part in message.parts or ("",)
+            ]
         else:
             content = escape(message.content)
         shown = {"role": role, "content": content}
@@ -210,6 +240,14 @@ class ChatTemplate:
         return as_text and not as_object
 
 
+def _map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_texts(change, key): _map_texts(change, entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_texts(change, entry) for entry in value]
+    return change(value) if isinstance(value, str) else value
+
+
 @dataclass(frozen=True)
 class Conversation:
     """All that a prompt is rendered from."""
@@ -221,17 +259,20 @@ class Conversation:
     generate: bool = True  # End with the header of a new assistant turn.
     continue_final: bool = False  # End inside the last message.
     warnings: tuple[str, ...] = ()
+    has_images: bool = False
 
     def text(self, messages: Sequence[Message] | None = None) -> str:
         """The render, or that of other messages under the same settings."""
         messages = self.messages if messages is None else messages
-        if not self.continue_final:
-            return self.template.render(messages, self.tools, self.variables, self.generate)
-        *earlier, last = messages[-1].parts or ("",)
-        marked = [*messages[:-1], messages[-1]._replace(parts=(*earlier, f"{last}{_END_MARK} "))]
-        text, found, rest = self.template.render(marked, self.tools, self.variables, False).rpartition(
-            _END_MARK
+        render = partial(
+            self.template.render, tools=self.tools, variables=self.variables, has_images=self.has_images
         )
+        if not self.continue_final:
+            return render(messages, generate=self.generate)
+        *earlier, last = messages[-1].parts or ("",)
+        ending = (f"{last}{_END_MARK} ",) if isinstance(last, str) else (last, f"{_END_MARK} ")
+        marked = [*messages[:-1], messages[-1]._replace(parts=(*earlier, *ending))]
+        text, found, rest = render(marked, generate=False).rpartition(_END_MARK)
         if not found:
             raise RequestError(
                 "The chat template leaves out the last message, so it cannot be continued.",

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from trueroll.chat.formats import merges_reasoning
+from trueroll.chat.images import messages_with_images, outline_messages
 from trueroll.chat.loading import load
 from trueroll.chat.notations import has_unknown_notation
 from trueroll.chat.template import ChatTemplate, Conversation
 from trueroll.chat.vocabulary import Vocabulary
 from trueroll.chat.warnings import WARNINGS
-from trueroll.core import ModelError, RequestError
-from trueroll.core.messages import Message, Tools, check_tools, read_messages
+from trueroll.core import Image, ModelError, Prompt, RequestError
+from trueroll.core.messages import Message, Tools, check_tools, images_of
 from trueroll.host.model_files import ModelFiles, read_text
+from trueroll.vision import ImageLimits, ImageProcessor, takes_no_images
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +42,17 @@ class Tokenizer(Vocabulary):
         self.stop_ids = frozenset((*files.stated_eos_ids(), *own_eos))  # Ids on which the model ends a turn.
         own = chat_template is None
         self.response_template: dict[str, Any] | None = config.get("response_template") if own else None
-        sources = _own_templates(files, config) if chat_template is None else _given_template(chat_template)
+        self.image_processor = ImageProcessor.load(files)  # None if the model takes no images.
+        placeholder_ids = self.image_processor.placeholder_ids if self.image_processor else ()
+        placeholders = [self.token_text(token) for token in placeholder_ids]
+        if chat_template is None:
+            sources = _own_templates(files, config, has_processor=self.image_processor is not None)
+        else:
+            sources = _given_template(chat_template)
         self._templates = {
-            name: ChatTemplate(source, self, parse_control_tokens, _own_renderer(loaded.pretrained))
+            name: ChatTemplate(
+                source, self, parse_control_tokens, _own_renderer(loaded.pretrained), placeholders
+            )
             for name, source in sources.items()
             if name in ("default", "tool_use")
         }
@@ -83,7 +93,33 @@ class Tokenizer(Vocabulary):
 
     def render(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> list[int]:
         """The prompt's ids, as transformers' apply_chat_template gives them. Options: see `conversation`."""
-        return self.encode(self.conversation(messages, tools, **options).text(), add_special_tokens=False)
+        return list(self.prompt(messages, tools, **options).token_ids)
+
+    def prompt(self, messages: Sequence[Any], tools: Tools = None, **options: Any) -> Prompt:
+        """The ids of `render`, with the place of each image among them."""
+        return self.encode_conversation(self.conversation(messages, tools, **options))
+
+    def encode_conversation(self, conversation: Conversation) -> Prompt:
+        ids = self.encode(conversation.text(), add_special_tokens=False)
+        return self.expand(ids, images_of(conversation.messages) if conversation.has_images else ())
+
+    def expand(self, rendered_ids: Sequence[int], images: Sequence[Image], offset: int = 0) -> Prompt:
+        """A template's ids, with each placeholder expanded. `offset` is added to the spans."""
+        if not images:
+            return Prompt(rendered_ids)
+        processor = self.require_image_processor()
+        if (shown := rendered_ids.count(processor.placeholder_id)) != len(images):
+            raise RequestError(
+                f"The chat template writes {shown} image placeholder(s) for {len(images)} image(s). Send the "
+                "images in user messages, or give --chat-template with one that shows them all.",
+                "messages",
+            )
+        return processor.expand(rendered_ids, images, offset)
+
+    def require_image_processor(self, where: str = "messages") -> ImageProcessor:
+        if self.image_processor is None:
+            raise takes_no_images(self.name, where)
+        return self.image_processor
 
     def conversation(
         self,
@@ -93,10 +129,18 @@ class Tokenizer(Vocabulary):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        image_limits: ImageLimits | None = None,
     ) -> Conversation:
-        """Check a request for a prompt. add_generation_prompt is on unless the last message is continued."""
-        read, tools = read_messages(messages), check_tools(tools)
-        self.check_length(sum(len(part) for message in read for part in message.parts))
+        """Check a request for a prompt. add_generation_prompt is on unless the last message is continued.
+
+        This blocks while it fetches and decodes the messages' images.
+        """
+        (read, sources), tools = outline_messages(messages), check_tools(tools)
+        self.check_length(sum(len(part) for message in read for part in message.texts))
+        if has_images := bool(images_of(read)):
+            self.require_image_processor()
+        if sources:
+            read = messages_with_images(messages, sources, image_limits or ImageLimits())
         if continue_final_message and add_generation_prompt:
             raise RequestError(
                 "continue_final_message needs add_generation_prompt to be false.", "continue_final_message"
@@ -116,7 +160,9 @@ class Tokenizer(Vocabulary):
             )
         generate = not continue_final_message and add_generation_prompt is not False
         warnings = self._warnings(template, read, tools)
-        return Conversation(template, read, tools, variables, generate, continue_final_message, warnings)
+        return Conversation(
+            template, read, tools, variables, generate, continue_final_message, warnings, has_images
+        )
 
     def _warnings(self, template: ChatTemplate, messages: Sequence[Message], tools: Tools) -> tuple[str, ...]:
         """Names for what is lost of this conversation or its reply. Each is logged once."""
@@ -145,17 +191,20 @@ def _own_renderer(pretrained: Any) -> Callable[..., str] | None:
     return None if apply is None or apply.__module__.startswith("transformers.") else apply
 
 
-def _own_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
+def _own_templates(files: ModelFiles, config: Mapping[str, Any], has_processor: bool) -> dict[str, str]:
     if path := files.find("chat_template.jinja"):
         for_tools = files.find("additional_chat_templates/tool_use.jinja")
         return {"default": _read(path)} | ({"tool_use": _read(for_tools)} if for_tools else {})
-    entry = config.get("chat_template") or []
+    # A processor's template knows of images, and the tokenizer's may not.
+    of_processor = files.read_json("chat_template.json") if has_processor else {}
+    entry = of_processor.get("chat_template") or config.get("chat_template") or []
     try:
         named = [{"name": "default", "template": entry}] if isinstance(entry, str) else entry
         return {template["name"]: "" + template["template"] for template in named}
     except (TypeError, KeyError):
+        holder = "chat_template.json" if of_processor.get("chat_template") else "tokenizer_config.json"
         raise ModelError(
-            f"chat_template in the tokenizer_config.json of {files.name!r} is neither Jinja nor a list of "
+            f"chat_template in the {holder} of {files.name!r} is neither Jinja nor a list of "
             "named templates. Repair it or give --chat-template."
         ) from None
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
-from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend, with_flag_groups
+from trueroll.cli.options import EngineFlags, ImageFlags, UpstreamFlags, open_backend, with_flag_groups
 from trueroll.core import Backend, DataError, RequestError
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ def collect(
     out: Annotated[Path, Option(help="The JSONL file to write.")],
     run: RunFlags,
     sampling: SamplingFlags,
+    images: ImageFlags,
     engine: EngineFlags,
     upstreams: UpstreamFlags,
     limit: Annotated[int | None, Option(min=1, help="Take only the first tasks.")] = None,
@@ -86,6 +87,7 @@ def collect(
         **asdict(run),
         sampling={name: value for name, value in asdict(sampling).items() if value is not None},
         routed_experts=engine.enable_return_routed_experts,
+        image_limits=images.limits(),
     )
     if engine.skip_tokenizer_init:
         raise RequestError(
@@ -109,7 +111,9 @@ def collect(
         engine = replace(engine, enable_return_routed_experts=False)
     world = World(env, reward)
     columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
-    task_file = TaskFile(tasks, **columns, encoding=encoding, limit=limit, check=world.check)
+    task_file = TaskFile(
+        tasks, **columns, encoding=encoding, limit=limit, check=world.check, image_limits=options.image_limits
+    )
     with Output(out, resume=resume, overwrite=overwrite) as output:
         if reward is not None and isinstance(world.reward, Rule) and not task_file.answered:
             raise DataError(f"--reward {reward} needs answers, and {tasks} has none. Give --answer-column.")

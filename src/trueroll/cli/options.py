@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from typing import TYPE_CHECKING, Annotated, Any, cast
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from trueroll.chat import Tokenizer
     from trueroll.core import Backend, LogprobsMode
     from trueroll.engine import Engine
+    from trueroll.vision import ImageLimits
 
 FILES_HELP = "Rollouts of trueroll or NeMo Gym: JSONL files, stores, or folders of them."
 RUN_HELP = (
@@ -115,6 +117,35 @@ def named_adapters(modules: list[str] | None) -> list[tuple[str, str]]:
             raise refusal("--lora-modules", given, "NAME=PATH")
         pairs.append((name, path))
     return pairs
+
+
+@dataclass(frozen=True)
+class ImageFlags:
+    """The fields of `ImageLimits`. None leaves the default."""
+
+    max_images: Annotated[int | None, Option(min=0, help="Most images in one prompt. Default: 256.")] = None
+    max_image_bytes: Annotated[int | None, Option(min=1, help="Of one image file. Default: 20 MiB.")] = None
+    max_image_pixels: Annotated[
+        int | None, Option(min=1, help="An image's width times its height. Default: 2^25.")
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, Option(help="A host from which image URLs are fetched; repeatable. Default: none.")
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, Option(help="A folder whose files may be named as images.")
+    ] = None
+
+    def limits(self) -> "ImageLimits":
+        from trueroll.vision import ImageLimits
+
+        folder, hosts = self.allowed_local_media_path, tuple(self.allowed_media_domains or ())
+        if folder is not None and not os.path.isdir(os.path.expanduser(folder)):
+            raise refusal("--allowed-local-media-path", folder, "a folder")
+        for host in hosts:
+            if not host or "/" in host or "*" in host or host.count(":") == 1:
+                raise refusal("--allowed-media-domains", host, "one host's whole name, such as example.com")
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return ImageLimits(**given | {"allowed_media_domains": hosts})
 
 
 @dataclass(frozen=True)

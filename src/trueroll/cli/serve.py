@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from trueroll.cli.options import EngineFlags, UpstreamFlags, open_backend, with_flag_groups
+from trueroll.cli.options import EngineFlags, ImageFlags, UpstreamFlags, open_backend, with_flag_groups
 from trueroll.control.base import Control
 from trueroll.control.operations import Collective
 from trueroll.core import Backend, BackendError, RequestError
@@ -98,6 +98,7 @@ def serve(
     model: Annotated[str, Argument(help="A Hugging Face name or a folder; may be a PEFT adapter.")],
     server: ServerFlags,
     episodes: EpisodeFlags,
+    images: ImageFlags,
     engine: EngineFlags,
     upstreams: UpstreamFlags,
 ) -> None:
@@ -124,7 +125,7 @@ def serve(
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        runner.run(_serve(model, server, episodes, replace(engine, logprobs_mode=mode), upstreams))
+        runner.run(_serve(model, server, episodes, images, replace(engine, logprobs_mode=mode), upstreams))
 
 
 def _transfer_backend(config: str | None) -> Collective | None:
@@ -152,7 +153,12 @@ def _control_of(backend: Backend, transfer_backend: Collective | None, server: S
 
 
 async def _serve(
-    model: str, server: ServerFlags, flags: EpisodeFlags, engine: EngineFlags, upstreams: UpstreamFlags
+    model: str,
+    server: ServerFlags,
+    flags: EpisodeFlags,
+    images: ImageFlags,
+    engine: EngineFlags,
+    upstreams: UpstreamFlags,
 ) -> None:
     from trueroll.episodes import Episodes
     from trueroll.rollouts import Recorder
@@ -163,6 +169,7 @@ async def _serve(
         served_model_names=tuple(server.served_model_name or (model,)),
         weight_transfer_backend=_transfer_backend(server.weight_transfer_config),
         recording=flags.record is not None,
+        image_limits=images.limits(),
     )
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(bind(server.host, server.port))

@@ -12,6 +12,7 @@ from trueroll.collect.answers.statements import open_mark
 from trueroll.collect.calls import RolloutCalls, without_signals
 from trueroll.collect.conventions import Attempt, Verdict, verdict
 from trueroll.collect.environment import Environment, invalid_arguments
+from trueroll.collect.images import content_with_images, shows_images
 from trueroll.collect.options import REQUEST_SETTINGS, RunOptions
 from trueroll.collect.policy import Policy, Reply
 from trueroll.collect.rewards import Rule
@@ -20,6 +21,7 @@ from trueroll.collect.timeouts import StalledError
 from trueroll.collect.world import World
 from trueroll.core import ContextLengthError, DataError
 from trueroll.core.items import Json, text_of, to_flat_tools, to_items
+from trueroll.core.parts import holds_image
 from trueroll.rollouts import Turn, episode_rows
 from trueroll.rollouts.rows import gym_row
 
@@ -123,14 +125,23 @@ class Agent:
                 for call in calls
             ]
         said = await self._ask(self._env.step) if isinstance(self._env, Environment) else None
-        said = [{"role": "user", "content": said}] if isinstance(said, str) else said or []
+        said = (
+            [{"role": "user", "content": said}] if isinstance(said, str) or shows_images(said) else said or []
+        )
         if not isinstance(said, list) or not all(isinstance(entry, dict) for entry in said):
-            raise DataError(f"step returned {said!r:.60}; return text, a list of messages or None")
+            raise DataError(f"step returned {said!r:.60}; return text, images, a list of messages or None")
         if any(entry.get("role") == "assistant" for entry in said):
             raise DataError("step returned an assistant message; only the model writes those")
-        return said
+        return [await self._with_images_read(entry) for entry in said]
 
-    async def _call(self, name: str, arguments: str) -> str:
+    async def _with_images_read(self, message: Json) -> Json:
+        content = message.get("content")
+        if not (holds_image(message) or shows_images(content)):
+            return message
+        parts = await content_with_images(content, self._run.image_limits, "what step returned")
+        return message | {"content": parts}
+
+    async def _call(self, name: str, arguments: str) -> str | list[Json]:
         try:
             parsed = json.loads(arguments)
         except (ValueError, RecursionError) as error:
@@ -138,6 +149,8 @@ class Agent:
         if name not in self._policy.tools:
             return _UNKNOWN_TOOL
         result = await self._calls.call(self._env.call, name, parsed)
+        if shows_images(result):
+            return await content_with_images(result, self._run.image_limits, f"the result of {name}")
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
     async def _score(self, ending: Json) -> Verdict:

@@ -57,7 +57,7 @@ def lookup(row: Mapping[str, Any], name: str) -> Cell | None:
     holder = lookup(row, outer) if dot else None
     if holder is None:
         return None
-    inside = _decoded(holder) if isinstance(holder.value, str) else holder.value
+    inside = decoded(holder) if isinstance(holder.value, str) else holder.value
     found = lookup(inside, inner) if isinstance(inside, Mapping) else None
     return found and Cell(name, found.value)
 
@@ -65,16 +65,16 @@ def lookup(row: Mapping[str, Any], name: str) -> Cell | None:
 def decode_cells(row: Json) -> Json:
     """Only the columns whose meaning we know: an answer such as [2, 5] is text, and so may other data be."""
     return {
-        name: _decoded(Cell(name, value)) if column_key(name) in _JSON_COLUMNS else value
+        name: decoded(Cell(name, value)) if column_key(name) in _JSON_COLUMNS else value
         for name, value in row.items()
     }
 
 
-def _decoded(cell: Cell) -> Any:
+def decoded(cell: Cell) -> Any:
     """Takes JSON, and Python's notation, in which pandas saves a list to CSV."""
     if isinstance(cell.value, list):  # The datasets library stores a list of objects as one text for each.
         return [
-            _decoded(Cell(cell.column, entry)) if isinstance(entry, str) else entry for entry in cell.value
+            decoded(Cell(cell.column, entry)) if isinstance(entry, str) else entry for entry in cell.value
         ]
     if not isinstance(cell.value, str) or not _OPENS_JSON.match(cell.value):
         return cell.value
@@ -143,9 +143,9 @@ class Columns:
 def _with_messages(cell: Cell) -> Cell:
     """Decodes a prompt that spells a list of messages. Other JSON in a prompt is meant for the model."""
     if isinstance(cell.value, list) or (isinstance(cell.value, str) and _OPENS_MESSAGES.match(cell.value)):
-        decoded = _decoded(cell)
-        if any(isinstance(entry, dict) and "role" in entry for entry in decoded):
-            return Cell(cell.column, decoded)
+        entries = decoded(cell)
+        if any(isinstance(entry, dict) and "role" in entry for entry in entries):
+            return Cell(cell.column, entries)
     return cell
 
 

@@ -24,7 +24,7 @@ class Environment:
         """Called once, before any other method."""
 
     def call(self, name: str, arguments: Json) -> Any:
-        """A declared tool's result: text as it is, anything else as JSON."""
+        """A declared tool's result. Text and images, alone or in a list, are shown; all else as JSON."""
         # A task may declare tools too, but only the class can name a method.
         if name not in (tool["name"] for tool in to_flat_tools(self.tools)):
             raise NotImplementedError(f"{type(self).__name__} does not declare the tool {name!r}")
@@ -36,7 +36,7 @@ class Environment:
         return method(**arguments)
 
     def step(self, messages: list[Json]) -> Any:
-        """After a reply with no tool call: the user's next message (text, or messages), or None to end."""
+        """After a reply with no tool call: the user's next message (text, images or messages), or None."""
 
     def reward(self, messages: list[Json]) -> Any:
         """A number, an object with `reward` and further keys for the row, or None to leave it unscored."""

@@ -13,6 +13,7 @@ from trueroll.core.params import refusal
 from trueroll.protocols.responses import ResponsesRequest
 from trueroll.protocols.sampling import SamplingFields
 from trueroll.protocols.wire import schema_refusal
+from trueroll.vision import ImageLimits
 
 # From a setting's name in a Responses request to its name in SamplingParams.
 REQUEST_SETTINGS = {"max_output_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
@@ -35,6 +36,7 @@ class RunOptions:
     # These never change a row.
     concurrency: int | None = None  # Rollouts in flight. None: four times what the backend runs at once.
     retries: int = 2
+    image_limits: ImageLimits = field(default_factory=ImageLimits)
     timeout: float = 600  # In seconds, for each call of an environment or a reward.
 
     def __post_init__(self) -> None:

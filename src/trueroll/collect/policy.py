@@ -1,8 +1,10 @@
 """The model's side of a task: messages in, recorded turns out."""
 
+import asyncio
 import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from trueroll.chat import Tokenizer, add_text, next_prompt
@@ -13,6 +15,7 @@ from trueroll.collect.timeouts import loop_use
 from trueroll.core import Backend, BackendError, Request, Sample
 from trueroll.core.items import Json, to_chat_tools
 from trueroll.core.messages import read_message
+from trueroll.core.parts import holds_image
 from trueroll.rollouts import Turn
 
 
@@ -62,17 +65,22 @@ class Policy:
         params = replace(self._params, n=len(repeats), seed=seed)
         chat = ChatTurn(call, params, self._tokenizer, self._backend.info)
 
-        prompt = next_prompt(
+        make_prompt = partial(
+            next_prompt,
             self._tokenizer,
             call.messages,
             call.tools,
             previous=None if parent is None else (*parent.prompt_token_ids, *parent.token_ids),
             reasoning=self._run.reasoning,
+            image_limits=self._run.image_limits,
             **call.template_options(),
         )
+        has_images = any(map(holds_image, messages))  # To decode them would hold up the other rollouts.
+        prompt = await asyncio.to_thread(make_prompt) if has_images else make_prompt()
         request = chat.request(
             prompt.token_ids,
             prompt.prefix_length,
+            images=prompt.images,
             sample_index=repeats.start,
             affinity_key=affinity_key(self._run, self._task),
             return_routed_experts=self._run.routed_experts,

@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import re
 import sqlite3
 import weakref
 from collections import Counter
@@ -23,9 +22,9 @@ from trueroll.collect.columns import (
     Columns,
     column_key,
     decode_cells,
-    is_missing,
     lookup,
 )
+from trueroll.collect.images import TaskImages, with_images
 from trueroll.collect.options import TaskOptions
 from trueroll.collect.tables import TableRow, table_rows
 from trueroll.core import DataError, RequestError
@@ -34,7 +33,6 @@ from trueroll.core.items import (
     Json,
     extra_body_of,
     json_object,
-    non_text,
     text_of,
     to_flat_tools,
     to_items,
@@ -42,12 +40,15 @@ from trueroll.core.items import (
     with_ids,
 )
 from trueroll.core.messages import Message, read_messages
+from trueroll.core.parts import ImageReader, holds_image
+from trueroll.rollouts.images import SPANS_KEY
 from trueroll.rollouts.jsonfile import Broken
 from trueroll.rollouts.rows import NewerFormatError, check_format
+from trueroll.vision import ImageLimits
 
 _MAX_DEPTH = 100
 _SURROGATE = "its text holds half of a surrogate pair, which is no character"
-_MEDIA_COLUMN = re.compile(r"(image|video|audio)(_url|_path|_file)?s?|multi_modal_(data|inputs)")
+_TOKEN_KEYS = (*ALL_TOKEN_FIELDS, SPANS_KEY)
 # What a collector or a verifier adds to a task.
 _RESULT_KEYS = (
     "response",
@@ -100,6 +101,7 @@ class TaskFile:
         encoding: str | None = None,
         limit: int | None = None,
         check: Callable[[Task], None] = lambda task: None,
+        image_limits: ImageLimits | None = None,
     ) -> None:
         self.path = Path(path)
         self.count = 0
@@ -108,6 +110,8 @@ class TaskFile:
         self._prompt_columns: Counter[str] = Counter()  # How many tasks took each.
         self._answer_columns: Counter[str] = Counter()
         self.prefilled = 0
+        self.with_images = 0
+        self._images = TaskImages(self.path, image_limits or ImageLimits())
         self._digest = hashlib.sha256()
         self._db = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._db.close)
@@ -142,6 +146,8 @@ class TaskFile:
 
         facts = [f"prompts from {listed(self._prompt_columns)}"]
         facts.append(f"answers from {listed(self._answer_columns)}" if self.answered else "no answers")
+        if self.with_images:
+            facts.append(f"images in {self.with_images:,}")
         if self.prefilled:
             facts.append(f"a last assistant message is continued ({self.prefilled:,})")
         return f"{self.count:,} task{'s' * (self.count != 1)} in {self.path}: {', '.join(facts)}."
@@ -165,7 +171,11 @@ class TaskFile:
             if (index := self._index(raw, digest := _identity(row, raw))) is None:
                 return
             task = Task(index, place, row, text_prompt=isinstance(prompt.value, str))
-            if not any(text_of(said["content"]) or said.get("tool_calls") for said in task.messages):
+            messages = task.messages
+            has_images = any(map(holds_image, messages))
+            if not (
+                has_images or any(text_of(said["content"]) or said.get("tool_calls") for said in messages)
+            ):
                 raise DataError("the prompt is empty (an environment that writes its own needs Gym's agent)")
             check(task)
             text = json.dumps(row, ensure_ascii=False, default=_as_json).encode()
@@ -183,6 +193,7 @@ class TaskFile:
         self._digest.update(_digest([index, row]))
         self.count += 1
         self._prompt_columns[prompt.column] += 1
+        self.with_images += has_images
         self.prefilled += task.prefill is not None
         if answer is not None:
             self.answered += 1
@@ -214,31 +225,34 @@ class TaskFile:
             row |= decode_cells({request.column: request.value})
         else:
             row = decode_cells(row)
-            _refuse_media(row)
         prompt, answer = self._columns.prompt(row), self._columns.answer(row, header)
         row.pop(prompt.column, None)
-        given = prompt.value if column_key(prompt.column) == REQUEST else _take_request(row, prompt)
+        if column_key(prompt.column) == REQUEST:
+            clean = _clean_request(prompt.value)
+            if isinstance(clean["input"], list):
+                self._images.embed(clean["input"])
+        else:
+            clean = _clean_request(self._take_request(row, prompt))
         for name in [name for name in row if column_key(name) in ("answer", REQUEST)]:
             del row[name]
         if answer is not None:
             row["answer"] = answer.value
-        return {REQUEST: _clean_request(given), **row}, prompt, answer
+        return {REQUEST: clean, **row}, prompt, answer
 
-
-def _refuse_media(row: Json) -> None:
-    for name, value in row.items():
-        if _MEDIA_COLUMN.fullmatch(column_key(name)) and value and not is_missing(value):
-            raise DataError(f"it has {name!r}, and multimodal tasks are not supported")
-
-
-def _take_request(row: Json, prompt: Cell) -> Json:
-    """A plain row's request, into which its tools move."""
-    request: Json = {"input": _input(prompt)}
-    if tools := lookup(row, "tools"):
-        request["tools"] = row.pop(tools.column)
-    if kwargs := lookup(row, "chat_template_kwargs"):  # TRL's column. Gym's metadata holds only text.
-        request["metadata"] = {"chat_template_kwargs": json.dumps(json_object(*kwargs))}
-    return request
+    def _take_request(self, row: Json, prompt: Cell) -> Json:
+        """A plain row's request, into which its images and its tools move."""
+        messages = _prompt_messages(prompt)
+        # A Gym row's other columns belong to the environment, even if --prompt-column names one of them.
+        column = None if lookup(row, REQUEST) else self._images.take_column(row)
+        if column and column[1]:
+            messages = with_images(messages, *column)
+        items = to_items(_chat_messages(messages, self._images.read)) if messages else []
+        request: Json = {"input": with_ids(items, "task")}
+        if tools := lookup(row, "tools"):
+            request["tools"] = row.pop(tools.column)
+        if kwargs := lookup(row, "chat_template_kwargs"):  # TRL's column. Gym's metadata holds only text.
+            request["metadata"] = {"chat_template_kwargs": json.dumps(json_object(*kwargs))}
+        return request
 
 
 def _check_depth(row: Json) -> None:
@@ -256,19 +270,17 @@ def _is_rollout(raw: Json) -> bool:
     return raw.get(REQUEST) is not None and (raw.get("response") is not None or "_ng_failure_class" in raw)
 
 
-def _input(prompt: Cell) -> list[Json]:
+def _prompt_messages(prompt: Cell) -> list[Any]:
     if isinstance(prompt.value, list):
-        return with_ids(to_items(_chat_messages(prompt.value)), "task") if prompt.value else []
+        return prompt.value
     if not isinstance(prompt.value, str) or not prompt.value.strip():
         raise DataError(f"{prompt.column} is {prompt.value!r:.40}, not text or a list of messages")
-    return [{"type": "message", "role": "user", "content": prompt.value}]
+    return [{"role": "user", "content": prompt.value}]
 
 
-def _chat_messages(given: list[Any]) -> list[Message]:
+def _chat_messages(given: list[Any], read_image: ImageReader) -> list[Message]:
     """As the chat route reads them. In a row, though, an assistant's parts join with nothing between."""
-    read = read_messages(given)
-    if found := non_text("messages", given):
-        raise DataError(f"{found}, and multimodal tasks are not supported")
+    read = read_messages(given, read_image)
     for place, (first, second) in enumerate(pairwise(read)):
         only_adds_calls = not (second.content or second.reasoning)
         if first.role == second.role == "assistant" and not only_adds_calls:
@@ -292,7 +304,7 @@ def _clean_request(request: object) -> Json:
     to_messages(clean["input"])  # Refuses the kinds of item that a row cannot hold.
     if isinstance(clean["input"], list):
         clean["input"] = [
-            {key: value for key, value in item.items() if value is not None and key not in ALL_TOKEN_FIELDS}
+            {key: value for key, value in item.items() if value is not None and key not in _TOKEN_KEYS}
             for item in clean["input"]
         ]
     if "tools" in clean:
@@ -303,7 +315,7 @@ def _clean_request(request: object) -> Json:
 def _as_json(value: object) -> str:
     """For Parquet's dates and decimals."""
     if isinstance(value, bytes):
-        raise DataError("it holds binary data, and multimodal tasks are not supported")
+        raise DataError("it holds binary data outside a column named `image` or `images`")
     return str(value)
 
 

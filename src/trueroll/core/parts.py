@@ -15,7 +15,7 @@ ImageReader = Callable[[Any, str], Image]
 IMAGE_KEYS = ("image", "images", "image_url")
 MEDIA_KEYS = (*IMAGE_KEYS, "audio", "audios", "input_audio", "video", "videos", "video_url")
 AS_A_PART = "send each image as a part of a message's content"
-NO_OTHER_MEDIA = "this server takes text and images only"
+NO_OTHER_MEDIA = "only text and images are taken"
 
 _MEDIA_KEY_SET = frozenset(MEDIA_KEYS)
 _IMAGE_TYPES = ("image_url", "input_image", "computer_screenshot", "image", "image_pil")
@@ -30,6 +30,12 @@ def is_image_part(part: object) -> bool:
     if kind := part.get("type"):
         return kind in _IMAGE_TYPES
     return not part.get("text") and any(part.get(key) is not None for key in ("image_url", "image"))
+
+
+def holds_image(message: Mapping[str, Any]) -> bool:
+    """For a chat message that has not been read yet."""
+    content = message.get("content")
+    return isinstance(content, list | tuple) and any(map(is_image_part, content))
 
 
 def image_source(part: Mapping[str, Any]) -> Any:

@@ -1,6 +1,13 @@
 """Episodes: chat messages become prompts that extend what was really sampled. See docs/multi-turn.md."""
 
 from trueroll.episodes.episodes import ClosedEpisodeError, Episodes, LostEpisodeError, UnknownEpisodeError
-from trueroll.episodes.prompt import Prompt, TurnRef
+from trueroll.episodes.prompt import PlannedPrompt, TurnRef
 
-__all__ = ["ClosedEpisodeError", "Episodes", "LostEpisodeError", "Prompt", "TurnRef", "UnknownEpisodeError"]
+__all__ = [
+    "ClosedEpisodeError",
+    "Episodes",
+    "LostEpisodeError",
+    "PlannedPrompt",
+    "TurnRef",
+    "UnknownEpisodeError",
+]

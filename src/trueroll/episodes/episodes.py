@@ -20,7 +20,7 @@ from trueroll.episodes.history import History, vocabulary_key
 from trueroll.episodes.index import TurnIndex
 from trueroll.episodes.node import Node
 from trueroll.episodes.planner import Planner
-from trueroll.episodes.prompt import Prompt, TurnRef
+from trueroll.episodes.prompt import PlannedPrompt, TurnRef
 from trueroll.episodes.report import Report, overview
 from trueroll.rollouts import Recorder, Turn
 from trueroll.rollouts.packing import INT32, Ids
@@ -34,6 +34,7 @@ MAX_ID_LENGTH = 256
 _LOST_IDS_KEPT = 100_000
 # Without a record, the order in which episodes are evicted: closed, then unnamed, and each oldest first.
 _EVICTION_ORDER = "closed DESC, named, last_turn"
+_REWRITES = ("edited", "compaction", "unknown_history")  # Forks that a dropped image may explain.
 
 
 class UnknownEpisodeError(RequestError):
@@ -102,7 +103,7 @@ class Episodes:
         stop: Sequence[str] = (),
         peek: bool = False,
         **options: Any,
-    ) -> Prompt:
+    ) -> PlannedPrompt:
         """The prompt for these messages. `peek` leaves no trace; `options` are Tokenizer.conversation's.
 
         `stop` lets a reply that ended at a stop string be checked against ids from another server.
@@ -117,7 +118,7 @@ class Episodes:
 
     def commit(
         self,
-        prompt: Prompt,
+        prompt: PlannedPrompt,
         sample: Sample,
         params: SamplingParams,
         info: BackendInfo,
@@ -161,7 +162,7 @@ class Episodes:
             self._recorder.finish(name)
         return TurnRef(name, turn.id, fork)
 
-    def release(self, prompt: Prompt) -> None:
+    def release(self, prompt: PlannedPrompt) -> None:
         """If no sample was committed, the turn that the prompt went on from is free again.
 
         It takes no lock, so that an event loop can call it.
@@ -292,20 +293,24 @@ class Episodes:
             turns, spool = written or self._recorder.rows(stored)
             return Report(stored, turns, spool)
 
-    def _place(self, prompt: Prompt, stored: StoredEpisode | None) -> tuple[Node | None, str | None]:
+    def _place(self, prompt: PlannedPrompt, stored: StoredEpisode | None) -> tuple[Node | None, str | None]:
         """A turn's parent and fork. Its episode may have been closed or evicted during sampling."""
         parent = prompt._parent
         if stored is not None and stored.closed:
             return None, "closed"
         if parent is not None and (stored is None or stored.number != parent.number):
             return None, "evicted"
-        branch = None if stored is None else self._index.branch_reason(stored, prompt._history, parent)
-        if prompt.fork == "unknown_history":  # The vaguest reason gives way to any other.
-            return parent, branch or prompt.fork
-        return parent, prompt.fork or branch
+        if stored is None:
+            return parent, prompt.fork
+        branch = self._index.branch_reason(stored, prompt._history, parent)
+        is_vague = prompt.fork in (None, "unknown_history")  # The vaguest reason gives way to any other.
+        fork = (branch or prompt.fork) if is_vague else prompt.fork
+        if fork in _REWRITES and self._index.drops_image(stored, prompt._history):
+            return parent, "image_dropped"
+        return parent, fork
 
     def _add_turn(
-        self, name: str, turn: Turn, ids: Ids, prompt: Prompt, reply: Message, base: Node | None
+        self, name: str, turn: Turn, ids: Ids, prompt: PlannedPrompt, reply: Message, base: Node | None
     ) -> None:
         prompt_ids: Any = ids[: len(turn.prompt_token_ids)]  # An array spares converting each id again.
         with self._recorder.transaction():

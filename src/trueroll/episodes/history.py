@@ -12,7 +12,7 @@ from trueroll.chat.formats import thinking_marks
 from trueroll.chat.prefix_check import gist
 from trueroll.chat.template import Conversation
 from trueroll.core import RequestError
-from trueroll.core.messages import Message, Tools
+from trueroll.core.messages import Message, Tools, images_of
 from trueroll.episodes.echo import addition
 from trueroll.episodes.node import Lineage, Node, TemplateInputs
 from trueroll.rollouts.jsonfile import dumps
@@ -38,6 +38,9 @@ class History:
             index for index, message in enumerate(self.messages) if message.role == "assistant"
         ]
         self._marks = thinking_marks(conversation.template)
+        # The start of each image's digest, which is enough to name the cause of a fork.
+        images = images_of(self.messages) if conversation.has_images else ()
+        self.image_names = [image.digest[:12] for image in images]
         self.keys = [first_key]  # keys[n] stands for the first n messages.
         self.reasoning: dict[int, str] = {}
         places: dict[str, str] = {}  # A client may rename calls, so a result is known by its call's place.

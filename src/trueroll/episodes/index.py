@@ -78,6 +78,14 @@ class TurnIndex:
         last_reasoning = index if own_reasoning else inherited.last_reasoning
 
         stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
+        stored_reply = {
+            "message": reply.to_json(),
+            "stop": stop,
+            "ended": turn.finish_reason == "stop" and not stop,
+        }
+        if history.image_names:
+            earlier_replies = sum(place < index for place in history.reply_indices)
+            stored_reply |= {"images": history.image_names, "earlier_replies": earlier_replies}
         inputs = history.template_inputs
         if base is not None and base.template_digest == inputs.digest:
             inputs_key = base.template_inputs_key
@@ -91,9 +99,7 @@ class TurnIndex:
             inputs.digest,
             inputs_key,
             dumps({"inherits": base is not None, "added": list(added.items()), "last": last_reasoning}),
-            dumps(
-                {"message": reply.to_json(), "stop": stop, "ended": turn.finish_reason == "stop" and not stop}
-            ),
+            dumps(stored_reply),
         )
         return Lineage(ids, {**inherited.reasoning, **added}, last_reasoning)
 
@@ -183,6 +189,17 @@ class TurnIndex:
         if last_reply_index is None:
             return "sub_agent"
         return "compaction" if len(history.messages) < last_reply_index else "edited"
+
+    def drops_image(self, episode: StoredEpisode, history: History) -> bool:
+        """Whether the messages go past the latest turn under their preamble, without an image that it saw."""
+        statement = (
+            "SELECT reply FROM open_turns WHERE episode = ? AND preamble_key = ? ORDER BY id DESC LIMIT 1"
+        )
+        latest = loads(self._store.value(statement, episode.number, history.preamble_key) or b"{}")
+        seen = latest.get("images")
+        if not seen or len(history.reply_indices) <= latest["earlier_replies"]:
+            return False
+        return bool(history.image_names[: len(seen)] != seen)
 
     def _nodes(self, column: str, key: bytes, scope: str | None) -> list[Node]:
         if scope is None:

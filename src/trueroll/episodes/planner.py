@@ -31,7 +31,7 @@ from trueroll.core.token_ids import PromptIds, TokenIds
 from trueroll.episodes.history import History
 from trueroll.episodes.index import Match, TurnIndex
 from trueroll.episodes.node import Lineage, Node, TemplateInputs
-from trueroll.episodes.prompt import Prompt
+from trueroll.episodes.prompt import PlannedPrompt
 from trueroll.rollouts.store import NO_IDS
 
 _REQUIRED = "required_prefix_token_ids"
@@ -63,7 +63,7 @@ class Planner:
 
     def plan(
         self, history: History, episode: str | None, required: Any, stop: Sequence[str], peek: bool
-    ) -> Prompt:
+    ) -> PlannedPrompt:
         """`required` are ids that the prompt must begin with. Unless this is a peek, it claims its parent."""
         if required is not None and not isinstance(required, list | tuple):
             required = token_id_tuple(_REQUIRED, required)
@@ -99,11 +99,12 @@ class Planner:
         except BaseException:
             self._index.claims.pop(prompt_id, None)
             raise
-        return Prompt(
+        return PlannedPrompt(
             token_ids=spliced.token_ids,
             prefix_length=spliced.prefix_length,
             fork=spliced.fork or prefix.fork,
             warnings=spliced.warnings + prefix.warnings,
+            images=spliced.images,
             _history=history,
             _scope=episode,
             _parent=prefix.parent,

@@ -1,8 +1,11 @@
 """What a caller holds between asking for a prompt and recording the reply."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trueroll.core import ImageSpan
+from trueroll.core.messages import Message
 from trueroll.core.token_ids import PromptIds
 from trueroll.episodes.history import History
 from trueroll.episodes.node import Node
@@ -16,11 +19,12 @@ class TurnRef(NamedTuple):
 
 
 @dataclass(eq=False, kw_only=True)
-class Prompt:
+class PlannedPrompt:
     token_ids: PromptIds
     prefix_length: int  # How many leading ids were kept from earlier turns.
     fork: str | None  # As far as it is known before sampling.
     warnings: tuple[str, ...]
+    images: tuple[ImageSpan, ...]
 
     _history: History = field(repr=False)
     _scope: str | None
@@ -28,6 +32,11 @@ class Prompt:
     _parent_ids: Ids = field(repr=False)  # Empty without a parent.
     _id: str  # Unique. It is among the index's claims, unless this is a peek.
     _addition: str = ""  # What the client added to the parent's reply.
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """As they were read, with each image's bytes."""
+        return self._history.messages
 
     @property
     def remembered(self) -> int:

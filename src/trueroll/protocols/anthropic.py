@@ -11,7 +11,7 @@ from pydantic import Field
 from trueroll.core import RequestError, Sample
 from trueroll.core.call import ModelCall, ToolMode
 from trueroll.core.items import TOKEN_FIELDS
-from trueroll.core.messages import REFUSED_ON_A_MESSAGE, ToolCall
+from trueroll.core.messages import REFUSED_ON_A_MESSAGE, ToolCall, image_part, text_part
 from trueroll.core.params import refusal
 from trueroll.protocols.billing import without_billing_line
 from trueroll.protocols.conversation import ConversationRequest, check_callers
@@ -42,6 +42,37 @@ class _Text(Wire):
     type: Literal["text"]
     text: str
 
+    def to_chat(self) -> Json:
+        return text_part(self.text)
+
+
+class _Base64Source(Wire):
+    type: Literal["base64"]
+    data: str
+    media_type: str = ""  # The bytes tell the format.
+
+
+class _UrlSource(Wire):
+    type: Literal["url"]
+    url: str
+
+
+class _FileSource(Wire):
+    type: Literal["file"]
+
+
+class _Image(Wire):
+    type: Literal["image"]
+    source: Annotated[_Base64Source | _UrlSource | _FileSource, Field(discriminator="type")]
+
+    def to_chat(self) -> Json:
+        source = self.source
+        if isinstance(source, _FileSource):
+            raise RequestError(
+                "An image names a file, and this server stores none. Send it as base64.", "messages"
+            )
+        return image_part(source.url if isinstance(source, _UrlSource) else f"data:;base64,{source.data}")
+
 
 class _Thinking(Wire):
     type: Literal["thinking", "redacted_thinking"]
@@ -66,7 +97,7 @@ class _ToolReference(Wire):
 class _ToolResult(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[_Text | _ToolReference, Field(discriminator="type")]] = ""
+    content: str | list[Annotated[_Text | _Image | _ToolReference, Field(discriminator="type")]] = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
@@ -77,21 +108,21 @@ class _ToolResult(Wire):
     def to_chat(self, tools: Mapping[str, Json]) -> Json:
         """A reference to a tool stands for its definition, so that loading one changes no earlier prompt."""
 
-        def text(block: _Text | _ToolReference) -> _Text:
-            if isinstance(block, _Text):
+        def shown(block: _Text | _Image | _ToolReference) -> _Text | _Image:
+            if not isinstance(block, _ToolReference):
                 return block
             if block.tool_name not in tools:
                 raise refusal("tool_reference.tool_name", block.tool_name, "the name of one of the tools")
             return _Text(type="text", text=json.dumps(tools[block.tool_name], ensure_ascii=False))
 
-        content = self.content if isinstance(self.content, str) else list(map(text, self.content))
+        content = self.content if isinstance(self.content, str) else list(map(shown, self.content))
         if self.failed and not content:  # No template has a place for the flag, and silence reads as success.
             content = "Error"
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": _chat_content(content)}
 
 
-def _chat_content(content: str | Sequence[_Text]) -> str | list[Json]:
-    return content if isinstance(content, str) else [{"type": "text", "text": part.text} for part in content]
+def _chat_content(content: str | Sequence[_Text | _Image]) -> str | list[Json]:
+    return content if isinstance(content, str) else [block.to_chat() for block in content]
 
 
 class _OutputConfig(Wire):
@@ -101,7 +132,7 @@ class _OutputConfig(Wire):
     refused: ClassVar = {"task_budget": "state the budget in the system prompt"}
 
 
-_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
 
 
 class _Message(Wire):
@@ -134,7 +165,7 @@ def _chat_messages(messages: Iterable[_Message], tools: Mapping[str, Json]) -> I
     for role, group in groupby(messages, lambda message: message.role):
         turn = list(group)
         blocks = [block for message in turn for block in message.blocks]
-        allowed = (_Text, _Thinking, _ToolUse) if role == "assistant" else (_Text, _ToolResult)
+        allowed = (_Text, _Thinking, _ToolUse) if role == "assistant" else (_Text, _Image, _ToolResult)
         if misplaced := [block.type for block in blocks if not isinstance(block, allowed)]:
             raise RequestError(f"A {role} message cannot hold a {misplaced[0]} block.", "messages")
         if role == "assistant":
@@ -142,8 +173,8 @@ def _chat_messages(messages: Iterable[_Message], tools: Mapping[str, Json]) -> I
         elif not blocks:
             yield {"role": role, "content": ""}
         else:
-            for kind, run in groupby(blocks, type):
-                if kind is _ToolResult:
+            for are_results, run in groupby(blocks, lambda block: isinstance(block, _ToolResult)):
+                if are_results:
                     yield from (result.to_chat(tools) for result in run)
                 else:
                     yield {"role": role, "content": _chat_content(list(run))}

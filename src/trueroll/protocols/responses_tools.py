@@ -1,7 +1,8 @@
 """The kinds of tool that only Responses has, as the plain functions that a chat template knows.
 
 A namespace's tools are named NAMESPACE__NAME. A custom tool, which takes free text, is a function of one
-string. Tools that OpenAI itself would run are left out.
+string. A computer call in the input is a call of the function `computer`, and its screenshot is the result.
+Tools that OpenAI itself would run are left out.
 """
 
 import json
@@ -100,6 +101,15 @@ def _as_function_item(item: Mapping[str, Any]) -> Json:
     plain = dict(item)
     if item.get("type") == "custom_tool_call_output":
         plain["type"] = "function_call_output"
+    if item.get("type") == "computer_call_output":
+        plain |= {"type": "function_call_output", "output": [item.get("output")]}
+    if item.get("type") == "computer_call":
+        actions = {key: item[key] for key in ("action", "actions") if item.get(key) is not None}
+        plain |= {
+            "type": "function_call",
+            "name": "computer",
+            "arguments": json.dumps(actions, ensure_ascii=False),
+        }
     if item.get("type") == "custom_tool_call":
         arguments = json.dumps({"input": item.get("input")}, ensure_ascii=False)
         plain |= {"type": "function_call", "arguments": arguments}

@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from trueroll.chat import ReplyParser
 from trueroll.chat.turn import ChatTurn
 from trueroll.chat.warnings import WARNINGS
 from trueroll.core import Request, RequestError, Sample
-from trueroll.core.messages import read_messages
+from trueroll.core.parts import holds_image
 from trueroll.core.request import CheckedIds
-from trueroll.episodes import Prompt
+from trueroll.episodes import PlannedPrompt
 from trueroll.host.threads import DaemonThreads
 from trueroll.protocols.conversation import ConversationRequest
 from trueroll.protocols.openai import ParsedPiece
@@ -29,10 +30,11 @@ class ServedTurn:
         self._body, self._info = body, service.backend.info
         self._tokenizer = service.require_tokenizer(body.history_field)
         self._episodes = service.require_episodes()
+        self._image_limits = service.settings.image_limits
         self._call = call = body.to_call()
         self._episode = episode or call.episode
         self._record_is_readable = service.settings.recording or self._episode is not None
-        self._prompt: Prompt | None = None  # Stays None if the client gave the prompt as ids.
+        self._prompt: PlannedPrompt | None = None  # Stays None if the client gave the prompt as ids.
         self._parsers: dict[int, ReplyParser] = {}  # By sample index.
         if call.prompt_ids is not None and (self._episode or body.required_prefix_token_ids):
             raise RequestError(
@@ -51,9 +53,10 @@ class ServedTurn:
         call = self._call
         masks = self._record_is_readable and self._info.returns_masks and call.prompt_ids is None
         params = self._body.to_params(return_sampling_mask=masks, **call.overrides)
-        self._turn = ChatTurn(call, params, self._tokenizer, self._info)
-        self._turn.warnings += warnings
+        call = replace(call, warnings=[*call.warnings, *warnings])
         if call.prompt_ids is not None:
+            self._check_no_images()
+            self._turn = ChatTurn(call, params, self._tokenizer, self._info)
             self._request = self._turn.request(tuple(call.prompt_ids), 0, **options)
             yield self._request
             return
@@ -62,10 +65,17 @@ class ServedTurn:
         begun = self._begin(peek=False)
         try:
             self._prompt = prompt = await asyncio.shield(begun)
+            self._turn = ChatTurn(
+                replace(call, messages=prompt.messages), params, self._tokenizer, self._info
+            )
             self._check_template(prompt)
             # The backend has admitted or sampled the ids of earlier turns.
             checked = CheckedIds(prompt.token_ids, prompt.remembered, self._info.vocab_size - 1)
-            options = options | {"affinity_key": prompt.episode_of(0), "checked": checked}
+            options = options | {
+                "affinity_key": prompt.episode_of(0),
+                "checked": checked,
+                "images": prompt.images,
+            }
             self._request = self._turn.request(prompt.token_ids, prompt.prefix_length, **options)
             yield self._request
         finally:
@@ -75,7 +85,16 @@ class ServedTurn:
         """Fills in what the text says. A sample is recorded before its last piece is returned."""
         return self._read(parsed) if parsed.whole is None else await asyncio.to_thread(self._read, parsed)
 
-    def _check_template(self, prompt: Prompt) -> None:
+    def _check_no_images(self) -> None:
+        """Given ids replace the messages, so the model would not see an image in those."""
+        if any(map(holds_image, self._call.messages)):
+            raise RequestError(
+                "input_ids or nvext.token_data replaces the messages, and these hold an image. Leave out the "
+                "ids, or send them with the images to /generate or /inference/v1/generate.",
+                "messages",
+            )
+
+    def _check_template(self, prompt: PlannedPrompt) -> None:
         call = self._call
         if "reasoning_not_parsed" in prompt.warnings and not call.include_reasoning:
             raise RequestError(
@@ -85,7 +104,7 @@ class ServedTurn:
         if "template_ignores_tools" not in prompt.warnings or call.tool_mode != "auto" or call.answer_format:
             return  # The template shows the tools, none may be called, or a grammar names them.
         # Some agents describe their tools in the system prompt as well.
-        text = "\n".join(message.content for message in read_messages(call.messages))
+        text = "\n".join(message.content for message in prompt.messages)
         for tool in call.listed_tools:
             if (name := tool["function"]["name"]) not in text:
                 raise RequestError(
@@ -95,7 +114,7 @@ class ServedTurn:
                     "tools",
                 )
 
-    def _begin(self, peek: bool) -> asyncio.Future[Prompt]:
+    def _begin(self, peek: bool) -> asyncio.Future[PlannedPrompt]:
         body, call = self._body, self._call
         stop = call.overrides.get("stop", body.stop)
         return asyncio.wrap_future(
@@ -107,11 +126,12 @@ class ServedTurn:
                 required_prefix=body.required_prefix_token_ids,
                 stop=[stop] if isinstance(stop, str) else stop,
                 peek=peek,
+                image_limits=self._image_limits,
                 **call.template_options(),
             )
         )
 
-    def _release(self, begun: asyncio.Future[Prompt]) -> None:
+    def _release(self, begun: asyncio.Future[PlannedPrompt]) -> None:
         if not begun.cancelled() and begun.exception() is None:
             self._episodes.release(begun.result())
 

@@ -4,6 +4,7 @@ import ipaddress
 from dataclasses import dataclass, field
 
 from trueroll.control.operations import Collective
+from trueroll.vision import ImageLimits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class Settings:
     enable_memory_saver: bool = False
     base_gpu_id: int = 0
     limits: Limits = Limits()
+    image_limits: ImageLimits = field(default_factory=ImageLimits)
 
     @property
     def loopback(self) -> bool:

@@ -104,7 +104,7 @@ def _model_info(service: Service) -> Json:
         "weight_version": info.weight_version,
         "is_generation": True,
         "preferred_sampling_params": None,
-        "has_image_understanding": False,
+        "has_image_understanding": bool(service.backend.info.placeholder_ids),
         "has_audio_understanding": False,
     }
 
