@@ -135,7 +135,7 @@ def test_only_completions_has_a_default_output_limit(server):
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
         (CHAT, {"modalities": ["audio"]}, "modalities"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "only text"),
+        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "is empty"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": [DIM], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "'g'"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),

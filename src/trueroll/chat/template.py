@@ -264,15 +264,16 @@ class Conversation:
     def text(self, messages: Sequence[Message] | None = None) -> str:
         """The render, or that of other messages under the same settings."""
         messages = self.messages if messages is None else messages
-        render = partial(
-            self.template.render, tools=self.tools, variables=self.variables, has_images=self.has_images
-        )
+
+        def rendered(shown: Sequence[Message], generate: bool) -> str:
+            return self.template.render(shown, self.tools, self.variables, generate, self.has_images)
+
         if not self.continue_final:
-            return render(messages, generate=self.generate)
+            return rendered(messages, self.generate)
         *earlier, last = messages[-1].parts or ("",)
         ending = (f"{last}{_END_MARK} ",) if isinstance(last, str) else (last, f"{_END_MARK} ")
         marked = [*messages[:-1], messages[-1]._replace(parts=(*earlier, *ending))]
-        text, found, rest = render(marked, generate=False).rpartition(_END_MARK)
+        text, found, rest = rendered(marked, generate=False).rpartition(_END_MARK)
         if not found:
             raise RequestError(
                 "The chat template leaves out the last message, so it cannot be continued.",

@@ -159,7 +159,7 @@ def test_messages_are_read_in_every_form_that_clients_send(templated):
     [
         (
             [user([{"type": "image_url", "image_url": {"url": "x"}}])],
-            r"messages\[0\].content\[0\].*image_url",
+            "takes no images",
         ),
         ([user([{"type": "input_audio"}])], "input_audio"),
         ([], "at least one"),
