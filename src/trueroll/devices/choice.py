@@ -41,7 +41,7 @@ def open_device(
 
     if INTERPRETED and _triton_is_older_than(_OLDEST_INTERPRETER):
         raise RequestError(
-            f"Triton's interpreter gives the exact bits only from {_OLDEST_INTERPRETER} on, and this is Triton "
+            f"Triton's interpreter is exact only from {_OLDEST_INTERPRETER} on, and this is Triton "
             f"{version('triton')}. Upgrade it, or unset TRITON_INTERPRET: a GPU needs only {_OLDEST_TRITON}.",
             "device",
         )
@@ -72,8 +72,8 @@ def _require_packages(feature: str) -> None:
         raise MissingExtraError(feature, "cuda") from None
     if is_too_old:
         raise RequestError(
-            f"{feature} needs Triton {_OLDEST_TRITON} or newer, and {version('triton')} is installed. In a clone "
-            "of trueroll, run: pip install '.[cuda]'",
+            f"{feature} needs Triton {_OLDEST_TRITON} or newer, and {version('triton')} is installed. "
+            "In a clone of trueroll, run: pip install '.[cuda]'",
             "device",
         )
 

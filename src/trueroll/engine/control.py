@@ -1,4 +1,4 @@
-"""The engine's side of the control plane. Buckets are staged on the host, and only a whole model swaps in."""
+"""The engine's side of the control plane. Buckets are staged, and only a whole model swaps in."""
 
 import asyncio
 import os
@@ -14,6 +14,7 @@ from trueroll.core import ModelError, PauseMode, RequestError
 from trueroll.core.items import Json
 from trueroll.engine.engine import Engine
 from trueroll.engine.loop import NO_WEIGHTS
+from trueroll.engine.transfer.gpu_room import GpuRoom
 from trueroll.engine.transfer.receiver import Receiver, read_safetensors
 from trueroll.engine.transfer.staging import Arrays
 from trueroll.host.resources import out_of_memory_message
@@ -45,7 +46,7 @@ class EngineControl(Control):
         super().__init__(Updates(), _PATIENCE)
         self._engine = engine
         self._transfer_backend = transfer_backend
-        self._receiver = Receiver(engine.model.device.torch_device)
+        self._receiver = Receiver(GpuRoom.of(engine.model))
         self._staged: WeakKeyDictionary[Update, _Staged] = WeakKeyDictionary()
         self._snapshot: dict[str, str] | None = None
         self._expects_adapters = bool(engine.info.adapters)

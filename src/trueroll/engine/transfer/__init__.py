@@ -1,1 +1,1 @@
-"""Weights that arrive in buckets, from Python or from a trainer's broadcasts. Only `groups` needs torch."""
+"""Weights that arrive in buckets, from Python or from a trainer's broadcasts. Only broadcasts need torch."""

@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trueroll.control.operations import Rendezvous
+from trueroll.engine.transfer.group import Group
 from trueroll.host.resources import require_memory
 from trueroll.host.worker_process import WorkerEndedError, WorkerProcess
 
 _KEPT_BYTES = 2**28  # Fresh pages are slow to fill, so this much shared memory stays between broadcasts.
 
 
-class GlooGroup:
+class GlooGroup(Group):
     def __init__(self, where: Rendezvous) -> None:
         if hasattr(os, "memfd_create"):  # Unlike /dev/shm, it has no small limit in a container.
             self._file = open(os.memfd_create("trueroll-broadcast"), "r+b")  # noqa: SIM115

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trueroll.engine.transfer.groups import open_store
+from trueroll.engine.transfer.store import open_store
 
 _group: Any = None
 

@@ -4,7 +4,7 @@ The sender never says, so both sides must work out the same spans from the same 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -24,18 +24,26 @@ _DTYPES = {
 }
 
 
+def _as_array(raw: NDArray[np.uint8], tensor: TensorSpec) -> NDArray[Any]:
+    return np.require(raw.view(_dtype(tensor)).reshape(tensor.shape), requirements="A")
+
+
 class Layout(NamedTuple):
     tensors: Sequence[TensorSpec]
     offsets: list[int]  # Of each tensor, and last the buffer's size.
     broadcasts: list[tuple[int, int]]  # Each one's start and end.
 
-    def unpack(self, buffer: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+    @property
+    def size(self) -> int:
+        return self.offsets[-1]
+
+    def unpack(self, buffer: Any, view: Callable[[Any, TensorSpec], Any] = _as_array) -> dict[str, Any]:
+        """`view` makes a tensor of its bytes. The default is for a NumPy buffer."""
         arrays = {}
         for tensor, start in zip(self.tensors, self.offsets, strict=False):
             if tensor.name in arrays:
                 raise ModelError(f"The bucket has {tensor.name} twice. Send each tensor once.")
-            view = buffer[start : start + _size(tensor)].view(_dtype(tensor)).reshape(tensor.shape)
-            arrays[tensor.name] = np.require(view, requirements="A")
+            arrays[tensor.name] = view(buffer[start : start + _size(tensor)], tensor)
         return arrays
 
 

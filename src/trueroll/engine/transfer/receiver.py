@@ -4,33 +4,24 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
 import safetensors
-from numpy.typing import NDArray
 
 from trueroll.control.operations import Bucket, Rendezvous
 from trueroll.core import MissingExtraError, ModelError, RequestError
 from trueroll.core.params import refusal
 from trueroll.engine.transfer import layout
 from trueroll.engine.transfer.gloo import GlooGroup
+from trueroll.engine.transfer.gpu_room import GpuRoom
+from trueroll.engine.transfer.group import Group, GroupError
 from trueroll.engine.transfer.literals import tensors_by_dtype
 from trueroll.engine.transfer.staging import Arrays
 from trueroll.host.resources import require_memory
 
 _SAFETENSORS_DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _MAX_COUNT = 2**26  # Of layers, or of the bytes that describe a layer.
-
-
-class Group(Protocol):
-    """Raises RuntimeError when the trainer leaves or is late, and is then good only for `close`."""
-
-    def receive(self, out: NDArray[np.uint8], source_rank: int = 0) -> None:
-        """Fill `out`, in host memory, from that rank's next broadcast."""
-
-    def close(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -43,8 +34,8 @@ class _Membership:
 class Receiver:
     """Calls block, and may come from any thread."""
 
-    def __init__(self, torch_device: Any) -> None:
-        self._torch_device = torch_device
+    def __init__(self, room: GpuRoom | None) -> None:
+        self._room = room
         self._groups: dict[str, _Membership] = {}
         self._lock = threading.Lock()  # It is never held while waiting for a trainer.
 
@@ -56,15 +47,16 @@ class Receiver:
             if rendezvous.backend == "gloo":
                 group = GlooGroup(rendezvous)
             else:
-                from trueroll.engine.transfer.groups import join_nccl
+                from trueroll.engine.transfer.nccl import join_nccl
 
-                group = join_nccl(rendezvous, self._torch_device)
+                group = join_nccl(rendezvous, self._room)
         except ImportError:
             raise MissingExtraError("Receiving weights by broadcast", "train") from None
         except (RuntimeError, OSError) as error:
             raise ModelError(
                 f"Could not join the group at {rendezvous.host}:{rendezvous.port} ({_first_line(error)}). "
                 "Check that the trainer waits there as rank 0, with the same world size and backend."
+                + _remedy(error)
             ) from None
         with self._lock:
             self._groups[rendezvous.name] = _Membership(rendezvous, group)
@@ -97,7 +89,7 @@ class Receiver:
         except RuntimeError as error:
             raise ModelError(
                 f"A broadcast in the group {name!r} failed ({_first_line(error)}). The old weights stay. "
-                "Make the group again, and send the whole update."
+                "Make the group again, and send the whole update." + _remedy(error)
             ) from None
         finally:
             with self._lock:
@@ -127,7 +119,7 @@ class Receiver:
                 planned = layout.chunked(tensors, member.where.chunk_bytes)
             else:
                 planned = layout.separate(tensors)
-            return _receive(member.group, planned, source_rank)
+            return member.group.receive_tensors(planned, source_rank)
 
     def receive_layers(self, group: str) -> Arrays:
         """A whole model, as prime-rl sends it.
@@ -142,15 +134,8 @@ class Receiver:
                 member.group.receive(description)
                 for same_dtype in tensors_by_dtype(description.tobytes()):
                     require_memory(layout.total_bytes(same_dtype), "the layer's weights")
-                    tensors |= _receive(member.group, layout.concatenated(same_dtype))
+                    tensors |= member.group.receive_tensors(layout.concatenated(same_dtype))
         return tensors
-
-
-def _receive(group: Group, planned: layout.Layout, source_rank: int = 0) -> Arrays:
-    buffer = np.empty(planned.offsets[-1], np.uint8)
-    for start, end in planned.broadcasts:
-        group.receive(buffer[start:end], source_rank)
-    return planned.unpack(buffer)
 
 
 def _receive_count(group: Group) -> int:
@@ -175,6 +160,10 @@ def read_safetensors(body: bytes) -> Arrays:
             raise ModelError(f"{name} is in {entry['dtype']}. Send it in bfloat16, float16 or float32.")
         arrays[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
     return arrays
+
+
+def _remedy(error: Exception) -> str:
+    return f" {error.remedy}" if isinstance(error, GroupError) else ""
 
 
 def _first_line(error: Exception) -> str:
