@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.collecting import read_jsonl, write_jsonl
+from tests.support.image_turns import showing, turn_seeing
+from tests.support.images import png
 from tests.support.isolated import offline
 from tests.support.turns import turn_after
 from trueroll.core import Mask
@@ -75,6 +77,10 @@ def test_gyms_own_types_validate_our_rows_and_keep_their_tokens(folder):
         turn_after(root, 1), mask=Mask.from_rows([range(5000)] * 3), tools=to_flat_tools([{"name": "f"}])
     )
     rows = episode_rows([root, wide, turn_after(root, 2)], episode="unscored")
+    screenshot = {"role": "tool", "tool_call_id": "c", "content": showing(png(1))["content"]}
+    seeing = turn_seeing(None, 0, png(0))
+    shown = replace(turn_seeing(seeing, 1, png(1)), context=to_items([screenshot]))
+    rows += episode_rows([seeing, shown], episode="images", reward=1.0)
     for path in (*folder.glob("*.ours.jsonl"), *ROOT.glob("tests/unit/rollouts/format-*.jsonl")):
         rows += read_jsonl(path)
     control = rows[-1] | {"response": rows[-1]["response"] | {"created_at": None}}

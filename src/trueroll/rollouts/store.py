@@ -5,7 +5,7 @@ A turn is stored as what it adds to its parent, so a store grows with the tokens
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from trueroll.core import DataError, Image, ImageSpan, Routing
+from trueroll.core import DataError, Routing
 from trueroll.core.items import TOKEN_FIELDS, Json
 from trueroll.rollouts.database import Database, DatabaseReader
 from trueroll.rollouts.image_tables import ImageTables, agreeing_length
@@ -273,16 +273,6 @@ class Store:
         """A turn's prompt and output."""
         statement = "SELECT id, parent, kept, prompt_ids, token_ids FROM turns WHERE episode = ? AND id <= ?"
         return _IdTree(self.query(statement, number, turn_id)).ids(turn_id)
-
-    def images(self, number: int, turn_id: int, known: Iterable[Image] = ()) -> tuple[ImageSpan, ...]:
-        """The spans in a turn's prompt. An image that is among the `known` is not read again."""
-        spans = self._images.span_tree(number).spans(turn_id)
-        images = {image.digest: image for image in known} if spans else {}
-        for missing in {span.digest for span in spans} - images.keys():
-            images[missing] = self._images.image(missing)
-        return tuple(
-            ImageSpan(images[span.digest], span.start, span.end, span.pixels_digest) for span in spans
-        )
 
     def turns(self, episode: StoredEpisode) -> list[RowTurn]:
         """Each reads its arrays only when a row asks for its token fields."""

@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from tests.support.collecting import write_jsonl
-from tests.support.image_turns import STOCK_FAMILIES, showing, stock_model, turn_seeing
+from tests.support.image_turns import showing, stock_model, turn_seeing
 from tests.support.images import png
 from tests.support.rows import gym_row, run
+from tests.support.towers import DISTINCT_TOWERS
 from trueroll.core import Image, SamplingParams
 from trueroll.core.parts import data_url
 from trueroll.host.model_files import ModelFiles
@@ -18,12 +19,12 @@ from trueroll.rollouts import episode_rows
 from trueroll.train import RolloutBatch, replay_logits
 from trueroll.vision import ImageProcessor
 
-IMAGE, OTHER = png(0, 96, 64), png(1, 96, 64)
+IMAGE, OTHER = png(0, 48, 32), png(1, 48, 32)
 
 
-@pytest.fixture(scope="module", params=STOCK_FAMILIES)
-def model(request, tmp_path_factory):
-    return stock_model(request.param, tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="module", params=DISTINCT_TOWERS)
+def model(request):
+    return stock_model(request.param)
 
 
 @pytest.fixture(scope="module")

@@ -103,11 +103,6 @@ def test_any_tree_with_images_comes_back_from_a_store_and_from_its_rows(shape):
     assert rows == plain_rows(turns)
     read = {turn.id: turn.images for row in rows for turn in Rollout.from_row(row).turns}
     assert read == {turn.id: turn.images for turn in turns}
-    with Recorder() as recorder:
-        numbers = [recorder.add_turn("e", turn) for turn in turns]
-        assert [recorder.store.images(numbers[0], turn.id, [A]) for turn in turns] == [
-            t.images for t in turns
-        ]
 
 
 def test_a_store_keeps_each_image_once_until_its_last_episode_goes(tmp_path):

@@ -8,9 +8,10 @@ import pytest
 import torch
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
-from tests.support.image_turns import PLACEHOLDER, STOCK_FAMILIES, showing, stock_model, turn_seeing
+from tests.support.image_turns import PLACEHOLDER, showing, stock_model, turn_seeing
 from tests.support.images import png
 from tests.support.rows import gym_row
+from tests.support.towers import DISTINCT_TOWERS
 from tests.support.turns import turn_after
 from trueroll.core import DataError, Image, ImageSpan, RequestError, Sample, SamplingParams
 from trueroll.host.model_files import ModelFiles
@@ -19,12 +20,12 @@ from trueroll.rollouts.parquet import write_parquet
 from trueroll.train import RolloutBatch, replay_logits
 from trueroll.vision import ImageProcessor, decode
 
-WIDE, TALL, SQUARE = png(0, 160, 64), png(1, 64, 128), png(2, 96, 96)
+WIDE, TALL, SQUARE = png(0, 40, 16), png(1, 16, 32), png(2, 24, 24)
 
 
-@pytest.fixture(scope="module", params=STOCK_FAMILIES)
-def model(request, tmp_path_factory):
-    return stock_model(request.param, tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="module", params=DISTINCT_TOWERS)
+def model(request):
+    return stock_model(request.param)
 
 
 @pytest.fixture
