@@ -10,10 +10,13 @@ import pytest
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from tests.support.images import QWEN_SETTINGS
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny import SMOL
 from trueroll.chat import Tokenizer, add_text, parse_reply
 from trueroll.core import Request, Sample, SamplingParams
+from trueroll.core.messages import image_part, text_part
+from trueroll.core.parts import data_url
 from trueroll.host.model_files import ModelFiles
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -52,8 +55,11 @@ _FAMILY_STOPS = {
 }
 
 
-def write_tokenizer(folder, template, *, smol=False, adds_bos=False, **config):
-    """The template's markers on top of single bytes, or on top of SmolLM2's vocabulary."""
+def write_tokenizer(folder, template, *, smol=False, adds_bos=False, vision=False, **config):
+    """The template's markers on top of single bytes, or on top of SmolLM2's vocabulary.
+
+    With `vision`, a template of Qwen's gets Qwen's image processor, at 4 ids for a small image.
+    """
     source = (TEMPLATES / f"{template}.jinja").read_text()
     if smol:
         backend = tokenizers.Tokenizer.from_file(str(ModelFiles(SMOL).require("tokenizer.json")))
@@ -78,6 +84,10 @@ def write_tokenizer(folder, template, *, smol=False, adds_bos=False, **config):
         json.dumps({"eos_token_id": [backend.token_to_id(stop) for stop in stops]})
     )
     (folder / "chat_template.jinja").write_text(source)
+    if vision:
+        ids = {f"{kind}_token_id": backend.token_to_id(f"<|{kind}_pad|>") for kind in ("image", "video")}
+        (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_vl", "vision_config": {}} | ids))
+        (folder / "preprocessor_config.json").write_text(json.dumps(QWEN_SETTINGS))
     return folder
 
 
@@ -124,6 +134,11 @@ def assistant(text, **fields):
     return {"role": "assistant", "content": text, **fields}
 
 
+def content(*parts):
+    """Texts and `Image`s, as chat's parts."""
+    return [text_part(part) if isinstance(part, str) else image_part(data_url(part)) for part in parts]
+
+
 def call(arguments, name="dim", call_id="call00001"):
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
@@ -158,7 +173,11 @@ class Agent:
         ids = self.tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
         request = Request(prompt.token_ids, SamplingParams(stop=stop))
         finish = "stop" if ids and ids[-1] in self.tokenizer.stop_ids else "length"
-        sample = add_text(sample_of(ids, finish, request.prompt_ids, index=index), self.tokenizer, request)
+        sample = add_text(
+            sample_of(ids, finish, request.prompt_ids, index=index, prompt_images=prompt.images),
+            self.tokenizer,
+            request,
+        )
         message = parse_reply(self.tokenizer, request, sample, tools)
         self.committed = sample, request.params, INFO, message
         self.ref = self.episodes.commit(prompt, *self.committed)

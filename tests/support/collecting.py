@@ -69,9 +69,9 @@ def trueroll(capsys):
 
 @pytest.fixture
 def collect(trueroll, monkeypatch, tmp_path):
-    def run(tasks, backend, *flags, template=None, out="out.jsonl", seed=0):
+    def run(tasks, backend, *flags, template=None, words=None, out="out.jsonl", seed=0):
         async def open_backend(*_):
-            return backend, tokenizer(template)
+            return backend, words or tokenizer(template)
 
         monkeypatch.setattr(command, "open_backend", open_backend)
         tasks = tasks if isinstance(tasks, Path) else write_jsonl(tmp_path / "tasks.jsonl", tasks)

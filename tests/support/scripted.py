@@ -62,6 +62,7 @@ class ScriptedBackend(Backend):
         return Sample(
             index=index,
             prompt_token_ids=request.prompt_ids,
+            prompt_images=request.images,
             token_ids=ids,
             logprobs=logprobs,
             logprobs_mode=params.logprobs_mode or self.info.logprobs_mode,

@@ -123,6 +123,7 @@ class PartialSample:
             index=self.index,
             prompt_token_ids=self.request.prompt_ids,
             prompt_images=self.request.images,
+            banned_placeholder_ids=self._info.placeholder_ids if self.request.images else (),
             token_ids=[],
             logprobs=[],
             logprobs_mode=params.logprobs_mode or self._info.logprobs_mode,

@@ -14,17 +14,6 @@ from trueroll.core.messages import read_messages
 from trueroll.core.token_ids import PromptIds
 
 
-def check_takes_images(tokenizer: Tokenizer, info: BackendInfo) -> None:
-    tokenizer.require_image_processor()
-    if not info.placeholder_ids:
-        backend = "trueroll's engine" if info.bit_exact else f"this {info.kind} upstream"
-        raise RequestError(
-            f"The model {info.model!r} reads images, but not through {backend}. Send only text, or sample "
-            "from a vLLM or SGLang server of it with --upstream.",
-            "messages",
-        )
-
-
 class ChatTurn:
     """The caller brings the prompt's ids, since only it knows which earlier turn they go on from."""
 
@@ -47,8 +36,6 @@ class ChatTurn:
     def request(self, prompt_ids: PromptIds, prefix_length: int, **options: Any) -> Request:
         """The first `prefix_length` ids were kept from earlier turns. `options` are fields of Request."""
         self._check_calls_can_be_read()
-        if options.get("images"):
-            check_takes_images(self._tokenizer, self._info)
         if self._info.chat_only and self._call.prompt_ids is None:
             options["conversation"] = self._conversation(prompt_ids[:prefix_length])
         grammar = self._grammar(prompt_ids)

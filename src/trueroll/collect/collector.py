@@ -13,7 +13,6 @@ from itertools import groupby
 from typing import TypeVar
 
 from trueroll.chat import Tokenizer
-from trueroll.chat.turn import check_takes_images
 from trueroll.collect.agent import Agent, stamps
 from trueroll.collect.options import RunOptions
 from trueroll.collect.output import Output
@@ -72,7 +71,7 @@ class Collector:
     async def run(self, backend: Backend, tokenizer: Tokenizer) -> Summary:
         self._backend, self._tokenizer = backend, tokenizer
         if self._tasks.with_images:
-            check_takes_images(tokenizer, backend.info)
+            tokenizer.require_image_processor()
         self._run.require(_model_settings(backend, tokenizer))
         if (evidence := backend.pin_weights()) is not None:
             self._run.require_upstream_weights(evidence)
