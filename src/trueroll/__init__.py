@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trueroll.core import Request, Sample, SamplingParams, TruerollError
+    from trueroll.core import Image, Prompt, Request, Sample, SamplingParams, TruerollError
     from trueroll.engine import Engine
     from trueroll.sampling import LogitsProcessor
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "LogitsProcessor", "Request", "Sample", "SamplingParams", "TruerollError"]
+__all__ = ["Engine", "Image", "LogitsProcessor", "Prompt", "Request", "Sample", "SamplingParams", "TruerollError"]
 
 _HOMES = {"Engine": "engine", "LogitsProcessor": "sampling"}
 

@@ -1,7 +1,7 @@
-"""What bias, min_tokens and the penalties do to a logit: written once, for every device and the trainer.
+"""What bans, bias and the penalties do to a logit: written once, for every device and the trainer.
 
-    vllm:    min_tokens, bias                                   | processors | repetition, frequency, presence
-    sglang:  min_tokens, frequency, presence, repetition, bias  | processors
+    vllm:    bans, bias                                   | processors | repetition, frequency, presence
+    sglang:  bans, frequency, presence, repetition, bias  | processors
 
 Each operation is one float32 + - * /, rounded once, so NumPy and torch give the same bits on any machine.
 """
@@ -17,7 +17,7 @@ NO_BIAS = -0.0  # Adding +0.0 would turn a logit of -0.0 into +0.0.
 class LogitEdits(NamedTuple):
     """Arrays that broadcast against the logits to be edited. Each logit belongs to one id in one draw."""
 
-    banned: Array  # A stop id, before min_tokens.
+    banned: Array  # One of banned_token_ids; or a stop id, before min_tokens.
     bias: Array
     repeated: Array  # Whether the repetition penalty covers the id.
     output_count: Array  # How often the id is in the output so far.

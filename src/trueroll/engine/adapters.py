@@ -27,7 +27,7 @@ class ServedWeights:
     """Any thread may read it. One at a time may change it."""
 
     def __init__(self, model: Model, version: str, paths: Mapping[str, str | Path]) -> None:
-        self.base = Weights(model, WeightsLabel(version, model.fingerprint))
+        self.base = Weights(model, WeightsLabel.of(version, model))
         self._live: dict[str, _Live] = {}  # Replaced whole, so that a reader never sees it change.
         self._loads: Counter[str] = Counter()
         if not isinstance(paths, Mapping):
@@ -69,7 +69,7 @@ class ServedWeights:
             weights.loads = self._loads[name]
             swap({weights: model})
         else:
-            label = WeightsLabel(adapter_label(self.base.label.version, self._loads[name]), model.fingerprint)
+            label = WeightsLabel.of(adapter_label(self.base.label.version, self._loads[name]), model)
             weights = Weights(model, label, self._loads[name])
         self._live = self._live | {name: _Live(str(path), adapter, weights)}
 

@@ -24,6 +24,7 @@ from trueroll.core import (
     LogprobsMode,
     ModelError,
     PauseMode,
+    Prompt,
     Request,
     RequestError,
     Sample,
@@ -39,9 +40,10 @@ from trueroll.devices.selftest import require_exact
 from trueroll.engine import sleep
 from trueroll.engine.adapters import ServedWeights
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
+from trueroll.engine.images import ImageInputs, ImageIntake, last_features
 from trueroll.engine.limits import Capacity, check_sizes
 from trueroll.engine.loop import NO_WEIGHTS, EngineLoop
-from trueroll.engine.prompts import Params, Prompts, PromptType, to_requests
+from trueroll.engine.prompts import Params, Prompts, PromptType, has_images, request_of, to_requests
 from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.scheduling import Scheduler
 from trueroll.engine.step import ModelRunner
@@ -53,6 +55,7 @@ from trueroll.sampling.plugins import Plugin, find_processors
 from trueroll.sampling.processors import Logits, ProcessorConfig
 from trueroll.sampling.state import SamplingSpec
 from trueroll.sampling.thinking import ThinkingBudget
+from trueroll.vision import ImageLimits
 
 _LOGITS_CHUNK = 128  # Tokens.
 
@@ -85,6 +88,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         mask_memory_mb: int | None = None,
         lora_modules: Mapping[str, str | Path] | None = None,
         enable_return_routed_experts: bool = False,
+        image_limits: ImageLimits | None = None,
     ) -> None:
         check_sizes(
             max_model_len=max_model_len,
@@ -114,11 +118,14 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         batched_tokens = max_num_batched_tokens or opened.default_batched_tokens
         require_exact(opened)
         loaded = Model.load(model, arithmetic, opened)
-        self.tokenizer = tokenizer = (
+        tokenizer = (
             None
             if skip_tokenizer_init
             else Tokenizer.load(model, chat_template, parse_control_tokens, trust_remote_code)
         )
+        if tokenizer and image_limits:
+            tokenizer = tokenizer.with_image_limits(image_limits)
+        self.tokenizer, self._images = tokenizer, ImageIntake(model, loaded)
         self._served = ServedWeights(loaded, weight_version, lora_modules or {})  # Before the cache is sized.
         capacity = Capacity.plan(loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens)
         routing = RoutingPages(loaded, capacity.pools.pages.count) if enable_return_routed_experts else None
@@ -157,9 +164,9 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         # A processor sees one token of each sample in a step, which leaves no room for drafts.
         drafts = 0 if processors else speculative_tokens
         runner = ModelRunner(self._served.base, scheduler, self._plugins, drafts, routing)
-        self.loop = EngineLoop(runner, grammars)
+        self.loop = EngineLoop(runner, grammars, self._images)
         self._updating = threading.Lock()
-        self._labels = Labels(weight_version, loaded.fingerprint)
+        self._labels = Labels(weight_version, _identity(loaded))
         weakref.finalize(self, self.loop.close)  # Also at exit, lest the thread be in a kernel then.
 
     def __exit__(self, *exception: object) -> None:
@@ -180,14 +187,19 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     def generate(
         self, prompts: Prompts, params: Params = None, *, lora_name: str | None = None
     ) -> list[Sample]:
-        """Samples with text, by prompt and then by index. A prompt is ids, text, messages or a Request."""
+        """Samples with text, by prompt and then by index. 
+
+        A prompt is ids, text, messages (which may hold images), a `Prompt` or a `Request`.
+        """
         groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
         return self._with_text(groups, self._wait(groups))
 
     async def agenerate(
         self, prompts: Prompts, params: Params = None, *, lora_name: str | None = None
     ) -> list[Sample]:
-        groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
+        read = partial(to_requests, prompts, params, self.tokenizer, lora_name)
+        requests = await asyncio.to_thread(read) if has_images(prompts) else read()
+        groups = [self._group(request) for request in requests]
         return self._with_text(groups, await self._await(groups))
 
     def astream(
@@ -201,31 +213,39 @@ class Engine(Backend, AbstractContextManager["Engine"]):
 
     def score(
         self,
-        prompt_ids: Sequence[int],
+        prompt_ids: Sequence[int] | Prompt,
         output_ids: Sequence[int],
         params: SamplingParams | None = None,
         *,
         lora_name: str | None = None,
+        ban_placeholders: bool = True,
     ) -> Sample:
-        """The logprobs and masks that `generate` gives these output ids, bit for bit; -inf outside a mask."""
-        request = Request(prompt_ids, params or SamplingParams(), lora_name=lora_name)
-        return self.score_batch([(request, output_ids)])[0]
+        """The logprobs and masks that `generate` gives these output ids, bit for bit; -inf outside a mask.
 
-    def score_batch(self, items: Iterable[tuple[Request, Sequence[int]]]) -> list[Sample]:
+        After a prompt with images, `generate` bans the placeholders. Without `ban_placeholders`, this does not.
+        """
+        request = request_of(prompt_ids, params or SamplingParams(), lora_name)
+        return self.score_batch([(request, output_ids)], ban_placeholders=ban_placeholders)[0]
+
+    def score_batch(self, items: Iterable[tuple[Request, Sequence[int]]], *, ban_placeholders: bool = True) -> list[Sample]:
         """`score` for many (request, output ids). `n`, `max_tokens` and stops play no part."""
-        groups = [self._group(request, self._checked_output(request, ids)) for request, ids in items]
+        groups = [self._group(request, self._checked_output(request, ids), ban_placeholders) for request, ids in items]
         return self._wait(groups)
 
     def logits(
-        self, prompt_ids: Sequence[int], output_ids: Sequence[int], *, lora_name: str | None = None
+        self, prompt_ids: Sequence[int] | Prompt, output_ids: Sequence[int], *, lora_name: str | None = None
     ) -> Iterator[Logits]:
         """The model's own logits before each output id, as float32 [rows, vocabulary] chunks."""
-        request = Request(prompt_ids, SamplingParams(max_tokens=0))
+        request = request_of(prompt_ids, SamplingParams(max_tokens=0))
         tokens = np.array([*request.prompt_ids, *self._checked_output(request, output_ids)][:-1], np.int32)
         self.require_weights()
         if "weights" in self.loop.asleep:
             raise RequestError("The engine's weights are asleep. Call wake_up first.")
         model, device = self._served[lora_name].model, self.model.device
+        images, features_of = None, last_features(model)
+        if request.images:
+            self._images.check(model)
+            images = self._images.prepare(request)
         pages = np.arange(len(tokens) // model.page_size + 1, dtype=np.int32)
         cache = device.new_cache(model, len(pages), window_pages=len(pages), slots=1)
         for start in range(0, len(tokens), _LOGITS_CHUNK):
@@ -233,6 +253,10 @@ class Engine(Backend, AbstractContextManager["Engine"]):
             rows = np.clip(start + len(fed) - len(request.prompt_ids) + 1, 0, len(fed))
             starts, counts, wanted = np.array([[start], [len(fed)], [rows]], np.int32)
             batch = Batch(fed, starts, counts, wanted, pages[None], slots=np.zeros(1, np.int32))
+            if images:
+                inputs = ImageInputs(batch)
+                inputs.add(0, images, features_of)
+                batch = inputs.batch(model)
             outputs = device.forward(model, cache, batch)
             if rows:
                 yield device.sampler.download(device.logits(model, outputs))
@@ -250,7 +274,8 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         Without a `version`, or with one that other weights have had, the label gets a count: "7+1". Requests
         frozen by `pause` follow that pause's mode, and others `running`. `adapters` maps a weight's name to
         LoRA's (A, B, scale). Live adapters are merged into the new weights, and change with them. Named
-        tensors must hold every parameter, and buffers that they leave out keep their values.
+        tensors must hold every parameter, and buffers that they leave out keep their values. Weights with
+        none of a vision tower's tensors keep the tower that is in use.
         """
         check_choice("running", running, PauseMode)
         if version is not None:
@@ -258,7 +283,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         with self._updating:
             model = self.model.with_weights(weights, adapters=adapters)
             models = self._served.merged_into(model)
-            self._swap(models, self._labels.assign(version, model.fingerprint), running)
+            self._swap(models, self._labels.assign(version, _identity(model)), running)
 
     def relabel(self, version: str) -> None:
         """Give the weights in use another version."""
@@ -293,9 +318,16 @@ class Engine(Backend, AbstractContextManager["Engine"]):
                 raise RequestError("Requests are waiting for weights that are asleep. Unload it afterwards.")
             self._served.remove(name)
 
-    def fingerprint(self, lora_name: str | None = None) -> str:
-        """That of the base or of an adapter, as a sample's `weight_versions` give it."""
-        return self._served[lora_name].label.fingerprint
+    def fingerprint(self, lora_name: str | None = None, *, images: bool = False) -> str:
+        """That of the base or of an adapter, as a sample's `weight_versions` give it.
+
+        With `images`, it is that of a sample whose prompt has images, which covers the vision tower too.
+        """
+        weights = self._served[lora_name]
+        if not images:
+            return weights.label.fingerprint
+        self._images.check(weights.model)
+        return _identity(weights.model)
 
     def _swap(self, models: Mapping[Weights, Model], label: str, running: PauseMode) -> None:
         self.loop.call(self.loop.swap, models, label, running, after_drain=running == "wait")
@@ -352,9 +384,16 @@ class Engine(Backend, AbstractContextManager["Engine"]):
 
     @property
     def info(self) -> BackendInfo:
-        info, (version, fingerprint), paths = self._info, self._served.base.label, self._served.paths
-        if (info.weight_version, info.fingerprint, info.adapters) != (version, fingerprint, paths):
-            self._info = info = replace(info, weight_version=version, fingerprint=fingerprint, adapters=paths)
+        info, label, paths = self._info, self._served.base.label, self._served.paths
+        if (info.weight_version, info.fingerprint, info.image_fingerprint) != label or info.adapters != paths:
+            self._info = info = replace(
+                info,
+                weight_version=label.version,
+                fingerprint=label.fingerprint,
+                image_fingerprint=label.image_fingerprint,
+                placeholder_ids=self._images.placeholder_ids(self.model),
+                adapters=paths,
+            )
         return info
 
     async def stream(self, request: Request) -> AsyncGenerator[Sample, None]:
@@ -395,20 +434,26 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         await self._command(self.loop.resume)
 
     async def reset_prefix_cache(self, *, running: bool = False) -> None:
-        """With `running`, running requests compute their KV again too."""
+        """With `running`, running requests compute their KV again too. Images' features are dropped."""
         scheduler = self.loop.scheduler
         await self._command(scheduler.invalidate if running else scheduler.clear_cache)
+        await self._command(self.loop.runner.features.clear)
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.close)
 
     # Admission and waiting.
 
-    def _group(self, request: Request, forced_ids: Sequence[int] | None = None) -> SequenceGroup:
+    def _group(self, request: Request, forced_ids: Sequence[int] | None = None, ban_placeholders: bool = True) -> SequenceGroup:
         info, params = self._info, request.params
         if forced_ids is None:
             request.check_fits(info.vocab_size, info.max_model_len, info.length_flag)
         weights = self._served[request.lora_name]
+        banned: tuple[int, ...] = ()
+        if request.images:
+            self._images.check(weights.model)
+            banned = self._images.placeholder_ids(weights.model) if ban_placeholders else ()
+            request = replace(request, params=params.banning(banned))
         if request.return_routed_experts and not info.returns_routed_experts:
             wanted = "false: this engine runs no mixture of experts"
             if info.routing_shape:
@@ -429,7 +474,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         spec = SamplingSpec(
             request, info.logprobs_mode, info.vocab_size, info.eos_token_ids, forced_ids, self.mask_budget
         )
-        return SequenceGroup(spec, info, self.tokenizer, weights)
+        return SequenceGroup(spec, info, self.tokenizer, weights, banned)
 
     def _checked_output(self, request: Request, output_ids: Sequence[int]) -> tuple[int, ...]:
         ids, info = token_id_tuple("output_ids", output_ids), self._info
@@ -470,6 +515,11 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         requests = [group.request for group in groups for _ in range(group.size)]
         pairs = zip(samples, requests, strict=True)
         return [add_text(sample, self.tokenizer, request) for sample, request in pairs]
+
+
+def _identity(model: Model) -> str:
+    """The fingerprint of all its weights."""
+    return model.image_fingerprint or model.fingerprint
 
 
 def _check_version(version: object) -> None:

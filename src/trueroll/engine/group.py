@@ -5,19 +5,20 @@ import threading
 import uuid
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from trueroll.chat import TextStream, Tokenizer
-from trueroll.core import Alternatives, BackendInfo, FinishReason, Sample, TruerollError, WeightSpan
+from trueroll.core import Alternatives, BackendInfo, FinishReason, Request, Sample, TruerollError, WeightSpan
 from trueroll.devices import Model, Outputs
 from trueroll.engine.routing import RoutingPages
 from trueroll.engine.scheduling import Sequence
 from trueroll.engine.scheduling.pages import root_key
+from trueroll.models.prompt_images import PromptImages
 from trueroll.sampling.state import SampleState, SamplingSpec
 
 _Progress = tuple[int, FinishReason | None, int | str | None]  # Output length, finish reason, stop reason.
@@ -26,6 +27,15 @@ _Progress = tuple[int, FinishReason | None, int | str | None]  # Output length, 
 class WeightsLabel(NamedTuple):
     version: str
     fingerprint: str
+    image_fingerprint: str | None
+
+    @classmethod
+    def of(cls, version: str, model: Model) -> Self:
+        return cls(version, model.fingerprint, model.image_fingerprint)
+
+    def fingerprint_for(self, request: Request) -> str:
+        """Only a prompt with images goes through the tower."""
+        return (self.image_fingerprint if request.images else None) or self.fingerprint
 
 
 @dataclass(eq=False)
@@ -43,8 +53,9 @@ class SequenceGroup:
     """A request's n samples."""
 
     def __init__(
-        self, spec: SamplingSpec, info: BackendInfo, tokenizer: Tokenizer | None, weights: Weights
+        self, spec: SamplingSpec, info: BackendInfo, tokenizer: Tokenizer | None, weights: Weights, banned_placeholder_ids: tuple[int, ...] = (),
     ) -> None:
+        self.banned_placeholder_ids = banned_placeholder_ids
         self.spec, self.info, self.tokenizer, self.weights = spec, info, tokenizer, weights
         self.request = request = spec.request
         params, forced_ids = request.params, spec.forced_ids
@@ -55,6 +66,9 @@ class SequenceGroup:
         if not params.ignore_eos:
             self.stop_ids.update(info.eos_token_ids)
             self.own_eos = tokenizer.eos_token_id if tokenizer else next(iter(info.eos_token_ids), None)
+
+        self.images: PromptImages | None = None  # Set before it starts, once they have been resized.
+        self.last_features: tuple[Hashable, Outputs] | None = None  # Of the view that its prefill has reached.
 
         self.prompt_logprobs: list[Alternatives | None] | None = None
         self.logits_from = spec.prompt_length - 1
@@ -73,7 +87,8 @@ class SequenceGroup:
         self.in_scheduler = False
         self.has_run = False
         self.unfinished = self.size
-        self.grammar_work: set[Future[Any]] = set()  # On other threads; cancelled when the group ends.
+        # Grammars and images, on other threads. It is cancelled when the group ends.
+        self.background_work: set[Future[Any]] = set()
         self.error: TruerollError | None = None
         self.event: threading.Event | asyncio.Event = threading.Event()
         self.event_loop: asyncio.AbstractEventLoop | None = None
@@ -95,7 +110,7 @@ class SequenceGroup:
         """Once it has ended and nobody reads on. Its sequences point back at it, and hold the masks."""
         self.sequences.clear()
         self.spec.mask_account.close()
-        self.unread = None
+        self.unread = self.images = self.last_features = None
         vars(self).pop("parent", None)
 
     def new_pieces(self) -> Iterator[Sample]:
@@ -142,6 +157,9 @@ class SampleSequence(Sequence):
         self.page_keys = [
             root_key(self.group.request.cache_salt, weights.cache_id + weights.label.fingerprint)
         ]
+        if images := self.group.images:
+            tower = weights.label.image_fingerprint
+            self.images = tuple((span.start, f"{tower} {span.pixels_digest}") for span in images.spans)
 
     def fork(self, index_in_group: int) -> "SampleSequence":
         return SampleSequence(self.group, index_in_group)
@@ -198,18 +216,20 @@ class SampleSequence(Sequence):
         """All that has not been delivered yet. Its positions count from its own first token."""
         start = self.delivered[0]
         self.delivered = end, finish_reason, stop_reason = self.progress
-        spans = []
+        spans, request, images = [], self.group.request, self.group.images
         for (first, weights), (following, _) in pairwise([*self._weights_from, (end, None)]):
             low, high = max(first, start) - start, min(following, end) - start
             if weights and low < high:
-                spans.append(WeightSpan(weights.version, low, high, weights.fingerprint))
+                spans.append(WeightSpan(weights.version, low, high, weights.fingerprint_for(request)))
         first_stale = end if self._stale_kv_start is None else max(self._stale_kv_start, start)
         routing = self._routing if finish_reason else None
         return self.state.piece(
             start,
             end,
             weight_versions=spans,
-            lora_name=self.group.request.lora_name,
+            prompt_images=images.spans if images else request.images,
+            banned_placeholder_ids=self.group.banned_placeholder_ids,
+            lora_name=request.lora_name,
             dtype=self.group.info.dtype,
             logits_processors=self.group.info.logits_processors,
             stale_kv_start=first_stale - start if first_stale < end else None,

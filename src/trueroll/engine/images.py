@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +31,9 @@ class ImageIntake:
 
     def placeholder_ids(self, model: Model) -> tuple[int, ...]:
         """Empty if this model takes no images."""
-        return self._processor.placeholder_ids if self._processor and model.tower else ()
+        if not (self._processor and model.tower):
+            return ()
+        return tuple(token for token in self._processor.placeholder_ids if token < model.config.vocab_size)
 
     def check(self, model: Model) -> None:
         """Refuse images unless this model takes them."""
@@ -99,11 +101,16 @@ class ImageFeatures:
         # As with KV, the salt keeps one client from timing what another has sent.
         key = (model.tower.fingerprint, group.request.cache_salt, placed.key)
         if group.last_features is None or group.last_features[0] != key:
-            group.last_features = key, self._cache.get(key, partial(encode, model, placed))
+            group.last_features = key, self._cache.get(key, partial(_encode, model, placed))
         return group.last_features[1]
 
 
-def encode(model: Model, placed: PlacedView) -> Outputs:
+def last_features(model: Model) -> Callable[[PlacedView], Outputs]:
+    """For one prompt that is fed in order, off the engine thread: it keeps only the last view's features."""
+    return lru_cache(1)(partial(_encode, model))
+
+
+def _encode(model: Model, placed: PlacedView) -> Outputs:
     assert model.config.tower
     return model.device.encode(model, placed.view(model.config.tower))
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from trueroll.control.labels import adapter_label
-from trueroll.core import BackendError, BackendStats, Grammar, OverloadedError, PauseMode, TruerollError
+from trueroll.core import BackendError, BackendStats, OverloadedError, PauseMode, TruerollError
 from trueroll.devices import Model
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights, WeightsLabel
+from trueroll.engine.images import ImageIntake
 from trueroll.engine.step import ModelRunner, StepResult
 from trueroll.host.resources import out_of_memory_message
 from trueroll.sampling.grammar import GrammarCompiler
@@ -29,7 +30,8 @@ NO_WEIGHTS = "The engine's weights were discarded, as a sleep at level 2 does. U
 
 
 class EngineLoop:
-    def __init__(self, runner: ModelRunner, grammars: GrammarCompiler | None) -> None:
+    def __init__(self, runner: ModelRunner, grammars: GrammarCompiler | None, images: ImageIntake) -> None:
+        self._images = images
         self.runner, self.scheduler, self._grammars = runner, runner.scheduler, grammars
         self.after_step: Callable[[], None] | None = None  # Called on this thread; to measure or to hold it.
         self.failure: str | None = None
@@ -63,32 +65,41 @@ class EngineLoop:
     def running(self, groups: list[SequenceGroup]) -> Iterator[None]:
         """Start them in the same step, so that they share what prefix they have. Leaving aborts them."""
         try:
-            with self._open():  # From now on they can be aborted, though a grammar may still be compiling.
+            with self._open():  # From now on they can be aborted, though they may not be ready yet.
                 self._groups.update(dict.fromkeys(groups))
-            ready = [group for group in groups if not group.request.params.grammar]
+            ready = [group for group in groups if not _needs_preparing(group)]
             self.post(lambda: self._deferred.update({group: None for group in ready if group.unfinished}))
-            for group in groups:
-                if grammar := group.request.params.grammar:
-                    self._start_once_compiled(group, grammar)
+            for group in filter(_needs_preparing, groups):
+                self._start_once_prepared(group)
             yield
         finally:  # After Ctrl-C, or if a request has failed.
             self._cancel(groups)
 
-    def _start_once_compiled(self, group: SequenceGroup, grammar: Grammar) -> None:
-        """Returns at once. A grammar that does not compile fails the group."""
-        assert self._grammars
-        compiling = self._grammars.submit(grammar, group.request.prompt_ids[group.spec.output_start :])
+    def _start_once_prepared(self, group: SequenceGroup) -> None:
+        """Returns at once. A grammar that does not compile, or an image that is refused, fails the group."""
+        request = group.request
+        stores: dict[Future[Any], Callable[[Any], None]] = {}  # Where the result of each goes.
+        if request.params.grammar:
+            assert self._grammars
+            compiling = self._grammars.submit(request.params.grammar, request.prompt_ids[group.spec.output_start :])
+            stores[compiling] = partial(setattr, group.spec.constraints, "matcher")
+        if request.images:
+            stores[self._images.submit(request)] = partial(setattr, group, "images")
 
-        def admit() -> None:
-            assert group.spec.constraints
-            if error := compiling.exception():
+        def take(work: Future[Any]) -> None:
+            if error := work.exception():
                 assert isinstance(error, TruerollError)
                 self._end(group, error)
-            else:
-                group.spec.constraints.matcher = compiling.result()
+                return
+            stores[work](work.result())
+            if not group.background_work:
                 self._deferred[group] = None
 
-        self.post(lambda: self._after_grammar_work(group, compiling, admit))
+        def await_all() -> None:
+            for work in stores:
+                self._after_work(group, work, partial(take, work))
+
+        self.post(await_all)
 
     def _cancel(self, groups: Iterable[SequenceGroup]) -> None:
         """Nobody will read them any more, whether or not they have ended."""
@@ -160,7 +171,7 @@ class EngineLoop:
         """`version` is the base's label. Requests on other weights go on undisturbed."""
         mode = self._pause if self._frozen else running
         for weights, model in models.items():
-            label = WeightsLabel(adapter_label(version, weights.loads), model.fingerprint)
+            label = WeightsLabel.of(adapter_label(version, weights.loads), model)
             self._swap(weights, model, label, mode)
         if self.runner.base in models:
             self.scheduler.clear_cache()
@@ -173,19 +184,25 @@ class EngineLoop:
         def runs_on_them(sequence: SampleSequence) -> bool:
             return sequence.group.weights is weights
 
+        def is_changed(sequence: SampleSequence) -> bool:
+            """If the weights that it goes through are the same, its KV is still valid."""
+            request = sequence.group.request
+            return runs_on_them(sequence) and label.fingerprint_for(request) != old.fingerprint_for(request)
+
+        old = weights.label
         if mode == "abort":
             self._end_where(lambda group: group.in_scheduler and group.weights is weights)
-        changed = model.fingerprint != weights.label.fingerprint
-        if changed or mode != "keep":  # If the weights are the same, the KV is still valid.
-            self.scheduler.invalidate(keep_running=mode == "keep", only=runs_on_them)
-            # Prompt logprobs never mix two sets of weights: a prefill that was under way starts anew.
-            for sequence in filter(runs_on_them, self.scheduler.waiting):
-                if not sequence.output_length and len(sequence.group.sequences) == 1:
-                    sequence.logits_from = sequence.group.logits_from
+        is_disturbed = is_changed if mode == "keep" else runs_on_them
+        self.scheduler.invalidate(keep_running=mode == "keep", only=is_disturbed)
+        # Prompt logprobs never mix two sets of weights: a prefill that was under way starts anew.
+        for sequence in filter(is_disturbed, self.scheduler.waiting):
+            if not sequence.output_length and len(sequence.group.sequences) == 1:
+                sequence.logits_from = sequence.group.logits_from
+        if _tower_of(model) != _tower_of(weights.model):
+            self.runner.features.clear()
         weights.model, weights.label = model, label
-        if changed:
-            for sequence in filter(runs_on_them, self.scheduler.running + self.scheduler.waiting):
-                sequence.key_pages_by_weights()
+        for sequence in filter(is_changed, self.scheduler.running + self.scheduler.waiting):
+            sequence.key_pages_by_weights()
 
     # The thread.
 
@@ -283,20 +300,20 @@ class EngineLoop:
         assert sequence.state.constraints
         if sequence.group.unfinished and (prefetch := sequence.state.constraints.prefetch_grammar()):
             sequence.blocked = True
-            self._after_grammar_work(sequence.group, prefetch, partial(setattr, sequence, "blocked", False))
+            self._after_work(sequence.group, prefetch, partial(setattr, sequence, "blocked", False))
 
-    def _after_grammar_work(
+    def _after_work(
         self, group: SequenceGroup, work: Future[Any], command: Callable[[], None]
     ) -> None:
         """Run `command` between steps once `work` is done. If the group ends first, `work` is cancelled."""
 
         def go_on() -> None:
-            group.grammar_work.discard(work)
+            group.background_work.discard(work)
             if group.unfinished:
                 command()
 
         if group.unfinished:
-            group.grammar_work.add(work)
+            group.background_work.add(work)
             work.add_done_callback(lambda _: self._post_if_open(go_on))
         else:
             work.cancel()
@@ -330,9 +347,9 @@ class EngineLoop:
         self._retire(group)
 
     def _retire(self, group: SequenceGroup) -> None:
-        group.unfinished = 0
-        while group.grammar_work:
-            group.grammar_work.pop().cancel()
+        group.unfinished, group.last_features = 0, None
+        while group.background_work:
+            group.background_work.pop().cancel()
         self._to_wake.add(group)
         with self._posted:
             self._groups.pop(group, None)
@@ -351,6 +368,14 @@ class EngineLoop:
                 event_loop.call_soon_threadsafe(_set_events, groups)
             except RuntimeError:  # That loop is closed, so nobody is left to read.
                 self._cancel(groups)
+
+
+def _needs_preparing(group: SequenceGroup) -> bool:
+    return bool(group.request.params.grammar or group.request.images)
+
+
+def _tower_of(model: Model) -> str | None:
+    return model.tower.fingerprint if model.tower else None
 
 
 def _set_events(groups: list[SequenceGroup]) -> None:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from trueroll.chat import Tokenizer
-from trueroll.core import Request, RequestError, SamplingParams
+from trueroll.core import Prompt, Request, RequestError, SamplingParams
 from trueroll.core.errors import needs_tokenizer
 from trueroll.core.params import refusal
 
-PromptType = str | Sequence[int] | Sequence[Mapping[str, Any]] | Request
+PromptType = str | Sequence[int] | Sequence[Mapping[str, Any]] | Prompt | Request
 Prompts = PromptType | Iterable[PromptType]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -35,7 +35,22 @@ def to_requests(
     return [replace(request, lora_name=lora_name) for request in requests]
 
 
+def request_of(prompt: Sequence[int] | Prompt, params: SamplingParams, lora_name: str | None = None) -> Request:
+    token_ids, images = prompt if isinstance(prompt, Prompt) else (prompt, ())
+    return Request(token_ids, params, images=images, lora_name=lora_name)
+
+
+def has_images(prompts: Any) -> bool:
+    """Whether `to_requests` may have to read an image: whether any message has parts."""
+    if isinstance(prompts, Mapping):
+        return not isinstance(prompts.get("content"), str | None)
+    is_nested = isinstance(prompts, list | tuple) and bool(prompts) and isinstance(prompts[0], list | tuple | Mapping | str)
+    return is_nested and any(map(has_images, prompts))
+
+
 def _listed(value: Any) -> Any:
+    if isinstance(value, Prompt):  # It is a tuple, but no list of prompts.
+        return value
     if hasattr(value, "tolist"):  # A NumPy array or a torch tensor.
         return value.tolist()
     return (
@@ -52,10 +67,10 @@ def _to_request(prompt: Any, params: Any, tokenizer: Tokenizer | None) -> Reques
         if params is not None:
             raise RequestError("A Request carries its own params; leave the second argument out.", "params")
         return prompt
-    if not isinstance(prompt, str | list):
+    if not isinstance(prompt, str | list | Prompt):
         raise refusal("prompt", prompt, "text, a list of token ids or a list of chat messages")
     if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
         if tokenizer is None:
             raise needs_tokenizer("A prompt of text or messages", "prompt")
-        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.render(prompt)
-    return Request(prompt, SamplingParams() if params is None else params)
+        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.prompt(prompt)
+    return request_of(prompt, SamplingParams() if params is None else params)

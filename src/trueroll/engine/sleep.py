@@ -45,7 +45,7 @@ def wake(loop: EngineLoop, served: Iterable[Weights], tags: frozenset[str]) -> N
 
 
 def discard_weights(loop: EngineLoop, served: Iterable[Weights]) -> None:
-    """What is left of a model is enough to pack the next."""
+    """What is left of a model is enough to pack the next. Its tower stays, since an update may have none."""
     for weights in served:
         weights.model = replace(weights.model, packed=None, base=None)
     loop.runner.release_cache()

@@ -22,6 +22,7 @@ from trueroll.devices.base import Ints
 from trueroll.devices.draws import Indices
 from trueroll.engine.drafts import add_drafts
 from trueroll.engine.group import SampleSequence, Weights, WeightsLabel
+from trueroll.engine.images import ImageFeatures
 from trueroll.engine.routing import RoutingPages
 from trueroll.engine.scheduling import Copy, Plan, Pools, Scheduler
 from trueroll.sampling.drawing import DueDraws, draw_tokens, score_prompt
@@ -48,6 +49,7 @@ class ModelRunner:
     ) -> None:
         self.scheduler = scheduler
         self.base = base
+        self.features = ImageFeatures()
         self.token_counts: Counter[str] = Counter()  # By their names in BackendStats.
         self._plugins, self._speculative_tokens = plugins, speculative_tokens
         self._device, self._routing = base.model.device, routing
@@ -58,6 +60,7 @@ class ModelRunner:
         """The next step makes a new one, and computes again whatever KV it needs."""
         self.scheduler.invalidate()
         self._cache = None
+        self.features.clear()
         self._device.return_memory()
 
     def take_cache(self) -> Cache:
@@ -78,6 +81,7 @@ class ModelRunner:
     def close(self) -> None:
         """A stopped engine may stay referenced, and its KV pool may be most of a GPU."""
         self._cache = None
+        self.features.clear()
 
     def step(self) -> StepResult | None:
         """None if every sequence is blocked."""
@@ -88,14 +92,24 @@ class ModelRunner:
             add_drafts(self.scheduler, plan, self._speculative_tokens)
         result = StepResult([], [])
         # Adapters are merged, so each needs a pass of its own. All run in every step, and none can starve.
-        for weights, part in plan.split(attrgetter("group.weights")).items():
-            batch = _batch(part, self.scheduler.pools)
+        parts = plan.split(attrgetter("group.weights"))
+        batches = [self._inputs(weights.model, part) for weights, part in parts.items()]
+        if self.base.model.tower and (failed := [seq for seq in plan.sequences if seq.state.error]):
+            self.scheduler.invalidate()  # The plan has published pages that will now never be written.
+            return StepResult([], failed)
+        for (weights, part), batch in zip(parts.items(), batches, strict=True):
             outputs = self._forward(weights.model, part, batch)
             drawn, finished_undrawn = self._draw(weights.model, part, batch, outputs)
             updated, finished = self._commit(weights.label, part, drawn, finished_undrawn)
             result.updated.extend(updated)
             result.finished.extend(finished)
         return result
+
+    def _inputs(self, model: Model, plan: _Plan) -> Batch:
+        batch = _batch(plan, self.scheduler.pools)
+        if model.tower and any(sequence.images for sequence in plan.sequences):
+            return self.features.add_to(batch, model, plan)
+        return batch
 
     def _forward(self, model: Model, plan: _Plan, batch: Batch) -> Outputs | None:
         cache = self.take_cache()

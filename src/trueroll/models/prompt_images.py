@@ -1,8 +1,7 @@
 """A prompt's images, resized, with the tokens that take their features. The engine and the trainer share it."""
 
 from bisect import bisect_right
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,7 +11,8 @@ from trueroll.models.views import Ints, View, token_positions, views_of
 from trueroll.vision import ImageProcessor, Pixels
 
 
-class PlacedView(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class PlacedView:
     """A view whose patches are made only if the tower has to run: they are four times the size of its pixels."""
 
     pixels: Pixels

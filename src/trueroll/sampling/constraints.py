@@ -1,4 +1,4 @@
-"""Grammars, allowed ids, bias, min_tokens and penalties, as the arrays of a DrawBatch."""
+"""Grammars, allowed and banned ids, bias, min_tokens and penalties, as the arrays of a DrawBatch."""
 
 from array import array
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from trueroll.sampling.grammar import Matcher
 
 # A sample has an entry for each id whose logit may change.
 _ENTRY = np.dtype(
-    [("id", "i4"), ("bias", "f4"), ("output_count", "f4"), ("in_prompt", "?"), ("is_stop", "?")], align=True
+    [("id", "i4"), ("bias", "f4"), ("output_count", "f4"), ("in_prompt", "?"), ("is_stop", "?"), ("is_banned", "?")], align=True
 )
 
 
@@ -42,12 +42,14 @@ class Constraints:
         prompt = np.array(request.prompt_ids[: self.output_start] if covers_prompt else (), np.int32)
         stops = np.array(list(stop_ids) if params.min_tokens else (), np.int32)
         biased = np.array(list(params.logit_bias), np.int32)
-        ids = np.unique(np.concatenate([prompt, stops, biased]))
+        banned = np.array(params.banned_token_ids, np.int32)
+        ids = np.unique(np.concatenate([prompt, stops, biased, banned]))
         self.entries = np.zeros(len(ids), _ENTRY)
         self.entries["id"], self.entries["bias"] = ids, NO_BIAS
         self.entries["bias"][ids.searchsorted(biased)] = list(params.logit_bias.values())
         self.entries["in_prompt"][ids.searchsorted(prompt)] = True
         self.entries["is_stop"][ids.searchsorted(stops)] = True
+        self.entries["is_banned"][ids.searchsorted(banned)] = True
 
 
 class ConstraintState:
@@ -87,7 +89,7 @@ class ConstraintState:
     def _count(self, token: int) -> None:
         if token not in self._entry_of_id:
             self._entry_of_id[token] = len(self._entry_of_id)
-            self.entries += np.array((token, NO_BIAS, 0, False, False), _ENTRY).tobytes()
+            self.entries += np.array((token, NO_BIAS, 0, False, False, False), _ENTRY).tobytes()
         np.frombuffer(self.entries, _ENTRY)["output_count"][self._entry_of_id[token]] += 1
 
     def _match(self, matcher: Matcher, token: int) -> None:
@@ -133,7 +135,7 @@ class BatchConstraints:
         settings = np.repeat(np.array(self._settings, np.float32).T, sizes, axis=1)
         too_short, sglang, repetition, frequency, presence = settings
         edits = LogitEdits(
-            banned=entries["is_stop"] & (too_short > 0),
+            banned=entries["is_banned"] | (entries["is_stop"] & (too_short > 0)),
             bias=entries["bias"],
             repeated=entries["in_prompt"] | (entries["output_count"] > 0),
             output_count=entries["output_count"],

@@ -94,10 +94,10 @@ def digest(arrays: Arrays) -> str:
 
 def sums_at_the_bound(multiply: Multiply) -> Arrays:
     """Each block of a row of x is parallel to that of one row of weights, so their sum is nearly ±2**24."""
-    block = _uniform("block", 136, 128)
+    block = uniform("block", 136, 128)
     block[::2] *= abs(block[::2]) * abs(block[::2])  # Outliers, which become integers above 2048.
     weights = np.stack([np.roll(block, shift, 1) for shift in range(6)], 1)
-    x = (weights * np.sign(_uniform("signs", 136, 6, 1)))[:130]
+    x = (weights * np.sign(uniform("signs", 136, 6, 1)))[:130]
     return [multiply(x.reshape(len(x), -1), weights.reshape(len(weights), -1))]
 
 
@@ -107,7 +107,7 @@ def draws(device: Device) -> Arrays:
         defaults = {"seed": 2**63 + number, "position": 9, "temperature": 1, "top_p": 1, "forced": -1}
         for name, value in {**defaults, "row": number // 2, **own}.items():
             settings[name][number] = value
-    logits = _uniform("logits", len(_DRAWS) // 2, 5000) * _uniform("spread", 5000) * np.float32(12)
+    logits = uniform("logits", len(_DRAWS) // 2, 5000) * uniform("spread", 5000) * np.float32(12)
     sampled = device.sampler.sample(device.sampler.upload(logits), settings)
     return [sampled.tokens.astype(np.int32), sampled.logprobs, sampled.mask_ids, sampled.mask_logprobs]
 
@@ -165,7 +165,7 @@ class ModelCases:
 def _load(device: Device, settings: dict[str, Any]) -> Model:
     config = ModelConfig.from_dict(settings)
     tensors = {
-        name: _uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
+        name: uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
         for name, shape in weight_shapes(config).items()
     }
     return device.load(config, INT16, BaseWeights(Checkpoint.from_memory(tensors)), Adapter())
@@ -183,7 +183,7 @@ def _step(model: Model, cache: Cache, *feeds: _Feed) -> Floats:
     return model.device.sampler.download(model.device.logits(model, outputs))
 
 
-def _uniform(name: str, *shape: int) -> Floats:
+def uniform(name: str, *shape: int) -> Floats:
     """In (-1, 1), and never 0."""
     integers = np.frombuffer(hashlib.shake_128(name.encode()).digest(2 * math.prod(shape)), "<i2")
     return ((integers.reshape(shape) + 0.5) / 2**15).astype(np.float32)

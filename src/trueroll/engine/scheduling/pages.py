@@ -17,6 +17,11 @@ def page_key(previous: bytes, tokens: "array[int]") -> bytes:
     return sha256(b"page" + previous + tokens.tobytes()).digest()
 
 
+def image_key(previous: bytes, start: int, identity: str) -> bytes:
+    """Stands in for `previous` before the page in which an image starts, since ids do not tell images apart."""
+    return sha256(b"image" + previous + ascii((start, identity)).encode()).digest()
+
+
 class PagePool:
     """A page costs memory only once used, so past `max_idle` idle pages the oldest goes before a new one."""
 

@@ -35,6 +35,8 @@ class Sequence(ABC):
         self.slot: int | None = None  # Its linear-attention state, after `num_computed` tokens.
         self.resume_points: tuple[int, ...] = ()  # Page edges that later requests are likely to go on from.
         self.page_keys: list[bytes] = []  # Its owner puts a root key first. page_keys[i + 1] names page i.
+        # Where each image starts, and a name for its features. Its owner sets them with the root key.
+        self.images: tuple[tuple[int, str], ...] = ()
         self.num_published = 0  # Pages offered to the prefix cache so far.
         self.has_stale_kv = False  # Computed by earlier weights. It must never enter the prefix cache.
         self.blocked = False  # Keeps its pages and sits out steps: its next token cannot be drawn yet.

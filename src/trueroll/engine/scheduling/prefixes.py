@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from trueroll.engine.scheduling.pages import PagePool, Pools, page_key
+from trueroll.engine.scheduling.pages import PagePool, Pools, image_key, page_key
 from trueroll.engine.scheduling.plan import Copy, Sequence
 
 
@@ -159,10 +159,18 @@ class PrefixCache:
         """Names its first `tokens` tokens."""
         full, is_partial = divmod(tokens, self._size)
         key = self._page_key(sequence, full - 1)
-        return page_key(key, sequence.tokens[full * self._size : tokens]) if is_partial else key
+        return _extended(key, sequence, full * self._size, tokens) if is_partial else key
 
     def _page_key(self, sequence: Sequence, number: int) -> bytes:
         keys, size = sequence.page_keys, self._size
         while len(keys) <= number + 1:
-            keys.append(page_key(keys[-1], sequence.tokens[(len(keys) - 1) * size : len(keys) * size]))
+            keys.append(_extended(keys[-1], sequence, (len(keys) - 1) * size, len(keys) * size))
         return keys[number + 1]
+
+
+def _extended(key: bytes, sequence: Sequence, start: int, end: int) -> bytes:
+    """From the key of its first `start` tokens to that of its first `end`."""
+    for image_start, identity in sequence.images:
+        if start <= image_start < end:
+            key = image_key(key, image_start, identity)
+    return page_key(key, sequence.tokens[start:end])

@@ -178,7 +178,7 @@ class Scheduler(Generic[S]):
             sample.order = parent.order._replace(index_in_group=index)
             sample.num_computed = sample.logits_from = parent.num_computed
             sample.num_cached, sample.num_published = parent.num_cached, parent.num_published
-            sample.page_keys = parent.page_keys[:]
+            sample.page_keys, sample.images = parent.page_keys[:], parent.images
             self._memory.fork(parent, sample, plan.copies)
         else:
             sample = self.waiting.pop(0)  # The parent itself.
