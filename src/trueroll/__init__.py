@@ -9,7 +9,16 @@ if TYPE_CHECKING:
     from trueroll.sampling import LogitsProcessor
 
 __version__ = "0.1.0"
-__all__ = ["Engine", "Image", "LogitsProcessor", "Prompt", "Request", "Sample", "SamplingParams", "TruerollError"]
+__all__ = [
+    "Engine",
+    "Image",
+    "LogitsProcessor",
+    "Prompt",
+    "Request",
+    "Sample",
+    "SamplingParams",
+    "TruerollError",
+]
 
 _HOMES = {"Engine": "engine", "LogitsProcessor": "sampling"}
 

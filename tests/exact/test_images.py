@@ -10,7 +10,6 @@ import pytest
 from tests.exact.test_updates import interrupt, resumed
 from tests.support.adapters import write_adapter
 from tests.support.engines import all_bits, bits, load_weights, prompt, seeded, small_engine
-from tests.support.families import family_folder
 from tests.support.images import png
 from tests.support.towers import (
     DISTINCT_TOWERS,
@@ -21,6 +20,7 @@ from tests.support.towers import (
     tower_folder,
     tower_processor,
     tower_tensors,
+    write_text_model,
 )
 from trueroll import Image, Prompt, Request, Sample
 from trueroll.core import ModelError, OverloadedError, RequestError
@@ -83,7 +83,8 @@ def tower_passes(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, "int16") for name in DISTINCT_TOWERS), ("idefics3", "bfloat16"), ("qwen3_vl_moe", "float32")]
+    ("name", "dtype"),
+    [*((name, "int16") for name in DISTINCT_TOWERS), ("idefics3", "bfloat16"), ("qwen3_vl_moe", "float32")],
 )
 def test_batches_chunks_groups_the_cache_and_preemption_change_nothing(name, dtype):
     requests = mixed_requests(name)
@@ -97,7 +98,9 @@ def test_batches_chunks_groups_the_cache_and_preemption_change_nothing(name, dty
     # Every image but the smallest is longer than a chunk.
     with engine_of(name, dtype=dtype, kv_cache_tokens=384, max_num_batched_tokens=23) as engine:
         assert all_bits(engine.generate(requests)) == all_bits(alone)
-        scored = engine.score_batch(zip(each_alone(requests), [sample.token_ids for sample in alone], strict=True))
+        scored = engine.score_batch(
+            zip(each_alone(requests), [sample.token_ids for sample in alone], strict=True)
+        )
         assert [sample.logprobs for sample in scored] == [sample.logprobs for sample in alone]
         assert engine.stats().kv_tokens_used == 0
 
@@ -170,13 +173,13 @@ def test_a_placeholder_is_never_sampled_after_an_image_and_the_sample_says_so():
 
 def test_text_has_the_bits_and_the_fingerprint_of_the_text_model(tmp_path):
     request = Request(text(70), seeded(max_tokens=6))
-    with small_engine(family_folder("qwen3_5"), dtype="int16") as engine:
+    with small_engine(write_text_model(tmp_path, "qwen3_5"), dtype="int16") as engine:
         with pytest.raises(RequestError, match="takes no images"):
             engine.generate(asking("qwen3_5", CAT))
         assert engine.info.placeholder_ids == ()
-    alone = write_text_model(tmp_path, "qwen3_5")
-    with small_engine(alone, dtype="int16") as engine:
-        assert engine.generate(request) == cold("qwen3_5", [request]) == cold("qwen3_5", [request], tower_seed=1)
+        assert (
+            engine.generate(request) == cold("qwen3_5", [request]) == cold("qwen3_5", [request], tower_seed=1)
+        )
 
 
 def test_an_update_without_a_tower_keeps_the_tower_and_one_with_a_tower_replaces_it():
@@ -198,7 +201,9 @@ def test_an_update_without_a_tower_keeps_the_tower_and_one_with_a_tower_replaces
         assert served == [engine.info.image_fingerprint, engine.info.fingerprint]
     for samples, (seed, tower_seed) in zip(results, [(0, 0), (1, 0), (1, 1)], strict=True):
         assert all_bits(samples) == all_bits(cold(name, requests, seed=seed, tower_seed=tower_seed))
-    with_image, plain = ([sample.weight_versions[0] for sample in samples] for samples in zip(*results, strict=True))
+    with_image, plain = (
+        [sample.weight_versions[0] for sample in samples] for samples in zip(*results, strict=True)
+    )
     assert [span.version for span in with_image] == ["default", "1", "1+1"]
     assert len({span.fingerprint for span in with_image}) == 3
     assert plain[0].fingerprint != plain[1].fingerprint == plain[2].fingerprint
@@ -220,7 +225,9 @@ def test_a_sample_that_straddles_an_update_of_the_tower_alone(mode):
 def test_an_adapter_of_the_tower_has_features_of_its_own_and_outlasts_an_update_without_one(tmp_path):
     name, module = "qwen3_vl", "base_model.model.model.visual.blocks.0.attn.proj"
     random = np.random.default_rng(0)
-    factors = {f"{module}.lora_{f}.weight": random.random(s, np.float32) for f, s in (("A", (4, 48)), ("B", (48, 4)))}
+    factors = {
+        f"{module}.lora_{f}.weight": random.random(s, np.float32) for f, s in (("A", (4, 48)), ("B", (48, 4)))
+    }
     adapter = write_adapter(tmp_path, tower_folder(name), targets=(), extra=factors)
     request = asking(name, text(3), CAT)
     with small_engine(adapter, dtype="int16") as engine:

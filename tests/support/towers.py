@@ -111,6 +111,13 @@ def write_tower(folder, name, *, seed=0, tower_seed=0):
     return str(folder)
 
 
+def write_text_model(folder, name):
+    """The same decoder, as a text-only checkpoint."""
+    (folder / "config.json").write_text(json.dumps(tower_config(name)["text_config"]))
+    save_file(decoder_tensors(name), folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
 @cache
 def tower_folder(name, seed=0, tower_seed=0):
     """Written once for the process, so leave it as it is."""

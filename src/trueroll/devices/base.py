@@ -69,6 +69,11 @@ class Device(ABC):
     commits_kv_on_use = True  # A page costs memory only once it is written.
     torch_device: Any = "cpu"  # Where its logits are, for those who use torch.
 
+    @property
+    def runs_towers(self) -> bool:
+        """A device that does overrides `load_tower` and `encode`. Any other runs only the text of a model."""
+        return type(self).load_tower is not Device.load_tower
+
     @abstractmethod
     def load(
         self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
@@ -77,13 +82,13 @@ class Device(ABC):
 
     def load_tower(
         self, config: ModelConfig, arithmetic: Arithmetic, base: BaseWeights, adapter: Adapter
-    ) -> "Tower | None":
-        """As `load`, for the config's tower. None if the device has no kernels for one."""
-        return None
+    ) -> "Tower":
+        """As `load`, for the config's tower."""
+        raise NotImplementedError(f"{self.name} runs no towers")
 
     def encode(self, model: "Model", view: View) -> Outputs:
         """The features of the view's tokens, [tokens, feature_width]: a new array, which the caller may keep."""
-        raise NotImplementedError(f"{self.name} loads no tower")
+        raise NotImplementedError(f"{self.name} runs no towers")
 
     def kv_room(self, model: "Model", batched_tokens: int) -> Room:
         """The most that a KV cache may take, beside steps of this many tokens."""
@@ -170,7 +175,24 @@ class Model:
     def load(model: str | Path, arithmetic: Arithmetic, device: Device) -> "Model":
         """`model` may be a PEFT adapter, which is merged into the base that it names."""
         config = ModelConfig.load(model)
-        return _load(device, config, arithmetic, *_open(ModelFiles(model), config), kept=None)
+        return Model.pack(device, config, arithmetic, *_open(ModelFiles(model), config))
+
+    @staticmethod
+    def pack(
+        device: Device,
+        config: ModelConfig,
+        arithmetic: Arithmetic,
+        base: BaseWeights,
+        adapter: Adapter,
+        kept: Tower | None = None,
+    ) -> "Model":
+        """The decoder, and any tower. `kept` is the tower to go on with if the base has none."""
+        model, tower = device.load(config, arithmetic, base, adapter), kept
+        if config.tower and device.runs_towers and base.checkpoint().has_tower:
+            tower = device.load_tower(config, arithmetic, base.of_tower, adapter)
+        elif kept and adapter.part(tower=True):
+            tower = device.load_tower(config, arithmetic, kept.base, adapter)
+        return replace(model, tower=tower)
 
     def with_weights(self, source: str | Path | NamedTensors, adapters: Adapters | None = None) -> "Model":
         """The same architecture with a folder's weights, or with named arrays or torch tensors.
@@ -188,29 +210,12 @@ class Model:
         if adapters and adapter:
             raise ModelError(f"{source} is an adapter already. Leave out `adapters`, or give its base.")
         adapter = Adapter(adapters) if adapters else adapter
-        return _load(self.device, self.config, self.arithmetic, base, adapter, kept=self.tower)
+        return Model.pack(self.device, self.config, self.arithmetic, base, adapter, kept=self.tower)
 
     def with_adapter(self, adapter: Adapter) -> "Model":
         """Its base with this adapter, in place of any that it has. The two share what neither changes."""
         assert self.base
-        return _load(self.device, self.config, self.arithmetic, self.base, adapter, kept=self.tower)
-
-
-def _load(
-    device: Device,
-    config: ModelConfig,
-    arithmetic: Arithmetic,
-    base: BaseWeights,
-    adapter: Adapter,
-    kept: Tower | None,
-) -> Model:
-    """`kept` is the tower to go on with if the base has none."""
-    model = device.load(config, arithmetic, base, adapter)
-    if config.tower and base.checkpoint().has_tower:
-        return replace(model, tower=device.load_tower(config, arithmetic, base.of_tower, adapter))
-    if kept and adapter.part(tower=True):
-        return replace(model, tower=device.load_tower(config, arithmetic, kept.base, adapter))
-    return replace(model, tower=kept)
+        return Model.pack(self.device, self.config, self.arithmetic, self.base, adapter, kept=self.tower)
 
 
 def _open(files: ModelFiles, config: ModelConfig) -> tuple[BaseWeights, Adapter]:

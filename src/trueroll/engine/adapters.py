@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,9 +84,15 @@ class ServedWeights:
         models = {self.base: base}
         for name, live in self._live.items():
             try:
-                models[live.weights] = base.with_adapter(live.adapter)
+                models[live.weights] = self._merged(base, live)
             except ModelError as error:
                 raise ModelError(f"The adapter {name!r} does not merge into these weights. {error}") from None
         assert base.base
         base.base.drop_tensors()
         return models
+
+    def _merged(self, base: Model, live: _Live) -> Model:
+        if base.tower is not self.base.model.tower:
+            return base.with_adapter(live.adapter)
+        # The update has kept the tower, whose tensors may be gone. The adapter's own is still right.
+        return replace(base.with_adapter(live.adapter.part(tower=False)), tower=live.weights.model.tower)

@@ -47,6 +47,7 @@ from trueroll.engine.prompts import Params, Prompts, PromptType, has_images, req
 from trueroll.engine.routing import RoutingPages, routing_shape
 from trueroll.engine.scheduling import Scheduler
 from trueroll.engine.step import ModelRunner
+from trueroll.engine.transfer.gpu_room import GpuRoom
 from trueroll.engine.transfer.staging import StagedUpdate
 from trueroll.host.resources import mask_budget
 from trueroll.models import ModelConfig, NamedTensors
@@ -116,7 +117,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
             wanted = f"false for this {config.model_type} model, which has no experts"
             raise refusal("enable_return_routed_experts", True, wanted)
         batched_tokens = max_num_batched_tokens or opened.default_batched_tokens
-        require_exact(opened)
+        require_exact(opened, tower=config.tower is not None)
         loaded = Model.load(model, arithmetic, opened)
         tokenizer = (
             None
@@ -187,7 +188,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     def generate(
         self, prompts: Prompts, params: Params = None, *, lora_name: str | None = None
     ) -> list[Sample]:
-        """Samples with text, by prompt and then by index. 
+        """Samples with text, by prompt and then by index.
 
         A prompt is ids, text, messages (which may hold images), a `Prompt` or a `Request`.
         """
@@ -227,9 +228,14 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         request = request_of(prompt_ids, params or SamplingParams(), lora_name)
         return self.score_batch([(request, output_ids)], ban_placeholders=ban_placeholders)[0]
 
-    def score_batch(self, items: Iterable[tuple[Request, Sequence[int]]], *, ban_placeholders: bool = True) -> list[Sample]:
+    def score_batch(
+        self, items: Iterable[tuple[Request, Sequence[int]]], *, ban_placeholders: bool = True
+    ) -> list[Sample]:
         """`score` for many (request, output ids). `n`, `max_tokens` and stops play no part."""
-        groups = [self._group(request, self._checked_output(request, ids), ban_placeholders) for request, ids in items]
+        groups = [
+            self._group(request, self._checked_output(request, ids), ban_placeholders)
+            for request, ids in items
+        ]
         return self._wait(groups)
 
     def logits(
@@ -295,7 +301,9 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     def begin_update(self, *, version: str | None = None, running: PauseMode = "recompute") -> StagedUpdate:
         """`update_weights` for tensors that come in buckets. Nothing changes until it is committed."""
         check_choice("running", running, PauseMode)
-        return StagedUpdate(partial(self.update_weights, version=version, running=running))
+        return StagedUpdate(
+            partial(self.update_weights, version=version, running=running), GpuRoom.of(self.model)
+        )
 
     def add_adapter(
         self, name: str, path: str | Path, *, replace: bool = False, running: PauseMode = "recompute"
@@ -444,7 +452,9 @@ class Engine(Backend, AbstractContextManager["Engine"]):
 
     # Admission and waiting.
 
-    def _group(self, request: Request, forced_ids: Sequence[int] | None = None, ban_placeholders: bool = True) -> SequenceGroup:
+    def _group(
+        self, request: Request, forced_ids: Sequence[int] | None = None, ban_placeholders: bool = True
+    ) -> SequenceGroup:
         info, params = self._info, request.params
         if forced_ids is None:
             request.check_fits(info.vocab_size, info.max_model_len, info.length_flag)

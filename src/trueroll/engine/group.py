@@ -53,7 +53,12 @@ class SequenceGroup:
     """A request's n samples."""
 
     def __init__(
-        self, spec: SamplingSpec, info: BackendInfo, tokenizer: Tokenizer | None, weights: Weights, banned_placeholder_ids: tuple[int, ...] = (),
+        self,
+        spec: SamplingSpec,
+        info: BackendInfo,
+        tokenizer: Tokenizer | None,
+        weights: Weights,
+        banned_placeholder_ids: tuple[int, ...] = (),
     ) -> None:
         self.banned_placeholder_ids = banned_placeholder_ids
         self.spec, self.info, self.tokenizer, self.weights = spec, info, tokenizer, weights
@@ -68,7 +73,9 @@ class SequenceGroup:
             self.own_eos = tokenizer.eos_token_id if tokenizer else next(iter(info.eos_token_ids), None)
 
         self.images: PromptImages | None = None  # Set before it starts, once they have been resized.
-        self.last_features: tuple[Hashable, Outputs] | None = None  # Of the view that its prefill has reached.
+        self.last_features: tuple[Hashable, Outputs] | None = (
+            None  # Of the view that its prefill has reached.
+        )
 
         self.prompt_logprobs: list[Alternatives | None] | None = None
         self.logits_from = spec.prompt_length - 1

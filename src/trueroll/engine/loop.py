@@ -81,7 +81,9 @@ class EngineLoop:
         stores: dict[Future[Any], Callable[[Any], None]] = {}  # Where the result of each goes.
         if request.params.grammar:
             assert self._grammars
-            compiling = self._grammars.submit(request.params.grammar, request.prompt_ids[group.spec.output_start :])
+            compiling = self._grammars.submit(
+                request.params.grammar, request.prompt_ids[group.spec.output_start :]
+            )
             stores[compiling] = partial(setattr, group.spec.constraints, "matcher")
         if request.images:
             stores[self._images.submit(request)] = partial(setattr, group, "images")
@@ -302,9 +304,7 @@ class EngineLoop:
             sequence.blocked = True
             self._after_work(sequence.group, prefetch, partial(setattr, sequence, "blocked", False))
 
-    def _after_work(
-        self, group: SequenceGroup, work: Future[Any], command: Callable[[], None]
-    ) -> None:
+    def _after_work(self, group: SequenceGroup, work: Future[Any], command: Callable[[], None]) -> None:
         """Run `command` between steps once `work` is done. If the group ends first, `work` is cancelled."""
 
         def go_on() -> None:

@@ -35,7 +35,9 @@ def to_requests(
     return [replace(request, lora_name=lora_name) for request in requests]
 
 
-def request_of(prompt: Sequence[int] | Prompt, params: SamplingParams, lora_name: str | None = None) -> Request:
+def request_of(
+    prompt: Sequence[int] | Prompt, params: SamplingParams, lora_name: str | None = None
+) -> Request:
     token_ids, images = prompt if isinstance(prompt, Prompt) else (prompt, ())
     return Request(token_ids, params, images=images, lora_name=lora_name)
 
@@ -44,7 +46,11 @@ def has_images(prompts: Any) -> bool:
     """Whether `to_requests` may have to read an image: whether any message has parts."""
     if isinstance(prompts, Mapping):
         return not isinstance(prompts.get("content"), str | None)
-    is_nested = isinstance(prompts, list | tuple) and bool(prompts) and isinstance(prompts[0], list | tuple | Mapping | str)
+    is_nested = (
+        isinstance(prompts, list | tuple)
+        and bool(prompts)
+        and isinstance(prompts[0], list | tuple | Mapping | str)
+    )
     return is_nested and any(map(has_images, prompts))
 
 

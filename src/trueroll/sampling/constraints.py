@@ -15,7 +15,15 @@ from trueroll.sampling.grammar import Matcher
 
 # A sample has an entry for each id whose logit may change.
 _ENTRY = np.dtype(
-    [("id", "i4"), ("bias", "f4"), ("output_count", "f4"), ("in_prompt", "?"), ("is_stop", "?"), ("is_banned", "?")], align=True
+    [
+        ("id", "i4"),
+        ("bias", "f4"),
+        ("output_count", "f4"),
+        ("in_prompt", "?"),
+        ("is_stop", "?"),
+        ("is_banned", "?"),
+    ],
+    align=True,
 )
 
 

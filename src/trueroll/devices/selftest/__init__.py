@@ -22,6 +22,7 @@ from trueroll.devices.selftest.cases import (
     family_steps,
     sums_at_the_bound,
 )
+from trueroll.devices.selftest.towers import TOWERS, tower_steps
 
 
 class Check(NamedTuple):
@@ -55,7 +56,15 @@ def checks(device: Device, short: bool = False) -> Iterator[Check]:
         yield Check("a large batch", DIGESTS["large"], model.large_batch)
     for model_type, (name, *_) in families.items():
         yield Check(name, DIGESTS[model_type], partial(family_steps, device, model_type))
+    if not short:
+        yield from tower_checks(device)
     yield Check("the sampler", DIGESTS["sampler"], partial(draws, device))
+
+
+def tower_checks(device: Device) -> Iterator[Check]:
+    if device.runs_towers:
+        for model_type, (name, *_, pinned) in TOWERS.items():
+            yield Check(name, pinned, partial(tower_steps, device, model_type))
 
 
 def describe(device: Device) -> str:
@@ -67,15 +76,24 @@ def describe(device: Device) -> str:
     return describe_gpu(device)
 
 
-def require_exact(device: Device) -> None:
-    """Run the short form on a GPU, unless it has passed with this driver, this Triton and these kernels."""
+def require_exact(device: Device, *, tower: bool = False) -> None:
+    """Run the short form on a GPU, unless it has passed with this driver, this Triton and these kernels.
+
+    Only a model with a `tower` waits for the towers' checks.
+    """
     if device.name == "cpu":
         return
+    _require(device, "text", checks(device, short=True))
+    if tower and device.runs_towers:
+        _require(device, "towers", tower_checks(device))
+
+
+def _require(device: Device, part: str, due: Iterator[Check]) -> None:
     description = describe(device)
-    passed = _record_of(description)
+    passed = _record_of(f"{description}, {part}")
     if os.path.exists(passed):  # Unlike Path.exists, False in a folder that may not be read.
         return
-    for check in checks(device, short=True):
+    for check in due:
         if not check.passes():
             raise BackendError(
                 f"{device.name} fails the self-test ({check.name}), so its rollouts would not be exact. "

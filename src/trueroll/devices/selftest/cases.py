@@ -164,11 +164,15 @@ class ModelCases:
 
 def _load(device: Device, settings: dict[str, Any]) -> Model:
     config = ModelConfig.from_dict(settings)
+    return device.load(config, INT16, random_weights(weight_shapes(config)), Adapter())
+
+
+def random_weights(shapes: dict[str, tuple[int, ...]]) -> BaseWeights:
     tensors = {
         name: uniform(name, *shape) / np.float32(4) + np.float32(len(shape) == 1)  # Norms are near 1.
-        for name, shape in weight_shapes(config).items()
+        for name, shape in shapes.items()
     }
-    return device.load(config, INT16, BaseWeights(Checkpoint.from_memory(tensors)), Adapter())
+    return BaseWeights(Checkpoint.from_memory(tensors))
 
 
 def _step(model: Model, cache: Cache, *feeds: _Feed) -> Floats:

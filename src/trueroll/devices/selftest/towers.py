@@ -21,8 +21,13 @@ _QWEN = {"hidden_size": 144, "num_heads": 2, "depth": 1, "out_hidden_size": 136}
 _QWEN |= {"num_position_embeddings": 25, "deepstack_visual_indexes": [0]}
 # Values are a check's name, the view's rows and columns of patches, the vision_config and the digest.
 TOWERS: dict[str, tuple[str, tuple[int, int], dict[str, Any], str]] = {
-    "idefics3": ("a tower of tiles", (12, 12), _SIGLIP, "DIGEST1"),
-    "qwen3_vl": ("a tower with 2-D RoPE, M-RoPE and DeepStack", (10, 14), _QWEN, "DIGEST2"),
+    "idefics3": ("a tower of tiles", (12, 12), _SIGLIP, "1e8f552068f0d6bd72eff63d44236606"),
+    "qwen3_vl": (
+        "a tower with 2-D RoPE, M-RoPE and DeepStack",
+        (10, 14),
+        _QWEN,
+        "8c1148faf782bc83aeb983c4fd653919",
+    ),
 }
 
 
