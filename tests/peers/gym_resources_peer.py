@@ -80,12 +80,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start_gym(stack, python, site, folder, model_url):
+def start_gym(stack, python, site, folder, model_url, environments=ENVIRONMENTS):
     """Returns each server's URL."""
     model = {"base_url": f"{model_url}/v1", "api_key": "unused", "model": "scripted"}
     model |= {"return_token_id_information": True, "uses_reasoning_parser": False}
     servers = {"model": ("responses_api_models", "vllm_model", model)}
-    for name, package in ENVIRONMENTS.items():
+    for name, package in environments.items():
         agent = {
             "max_steps": MAX_TURNS,
             "resources_server": {"type": "resources_servers", "name": name},

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.chat_models import write_tokenizer
+from tests.support.chat_models import write_seeing_model, write_tokenizer
+from tests.support.images import png
 from tests.support.isolated import QUIET, loopback_only
 from tests.support.served import serve_process
 from tests.support.tiny import write_tiny_model
@@ -30,6 +31,7 @@ pytestmark = [
 
 TASK = "Make greet.txt say goodbye, and write notes.txt."
 PROCESSOR = ("--logits-processors", "tests.peers.scripted_model:Script")
+SCREEN = png(0, 160, 120)
 EDIT, WRITE = "sed -i s/hello/goodbye/ greet.txt", "echo done > notes.txt"
 
 
@@ -49,6 +51,12 @@ def claude_code(url, work):
     command = [AGENTS / "node_modules/.bin/claude", "-p", TASK, "--allowedTools", "Bash,Read,Edit,Write"]
     quiet = {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "DISABLE_TELEMETRY": "1"}
     return steps, command, {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "unused"} | quiet
+
+
+def claude_code_looking(url, work):
+    steps, command, settings = claude_code(url, work)
+    steps[2] = [("Read", {"file_path": str(work / "screen.png")}), ("Bash", {"command": "ls"})]
+    return steps, command, settings
 
 
 def codex_command(url, *flags):
@@ -163,13 +171,28 @@ def replies(agent, work, template):
     "agent", [claude_code, codex, codex_as_gpt, mini_swe_agent, smolagents_code, smolagents_tools]
 )
 def test_six_turns_are_one_exact_row(agent, template, through_gateway, tmp_path):
-    model, work, home = (tmp_path / name for name in ("model", "work", "home"))
-    work.mkdir(), home.mkdir()
-    (work / "greet.txt").write_text("hello\n")
+    model = tmp_path / "model"
     tokenizer = Tokenizer.load(write_tokenizer(model, template, smol=True))
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     ends = {"vocab_size": 49200, "eos_token_id": tokenizer.token_id("<|im_end|>")}
     write_tiny_model(model, max_position_embeddings=2**16, **shape, **ends)
+    run_six_turns(agent, model, template, through_gateway, tmp_path)
+
+
+@pytest.mark.parametrize("through_gateway", [False, True])
+def test_claude_code_reads_a_png_in_the_middle_of_one_exact_row(through_gateway, tmp_path):
+    write_seeing_model(tmp_path / "model", "qwen3_5_think", smol=True)
+    rollout = run_six_turns(
+        claude_code_looking, tmp_path / "model", "qwen3_5_think", through_gateway, tmp_path
+    )
+    assert [[span.image for span in turn.images] for turn in rollout.turns] == [[]] * 3 + [[SCREEN]] * 3
+
+
+def run_six_turns(agent, model, template, through_gateway, tmp_path):
+    work, home = tmp_path / "work", tmp_path / "home"
+    work.mkdir(), home.mkdir()
+    (work / "greet.txt").write_text("hello\n")
+    (work / "screen.png").write_bytes(SCREEN.data)
     script, path = tmp_path / "script.json", tmp_path / "rollouts.jsonl"
     script.write_text(json.dumps({"model": str(model), "replies": replies(agent, work, template)}))
     scripted = {"TRUEROLL_SCRIPT": str(script)}
@@ -206,3 +229,4 @@ def test_six_turns_are_one_exact_row(agent, template, through_gateway, tmp_path)
         verify = [sys.executable, "-m", "trueroll", "verify", path, "--model", model, "--json", *PROCESSOR]
         report = subprocess.run(verify, env=os.environ | scripted, capture_output=True, text=True)
         assert json.loads(report.stdout)["verdict"] == "exact", report.stdout
+    return rollout

@@ -8,16 +8,20 @@ from pathlib import Path
 
 import pytest
 import tokenizers
+from safetensors.numpy import save_file
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from tests.support.families import random_tensors
 from tests.support.images import QWEN_SETTINGS
 from tests.support.scripted import ScriptedBackend
 from tests.support.tiny import SMOL
+from tests.support.towers import tower_config, tower_tensors, write_tower
 from trueroll.chat import Tokenizer, add_text, parse_reply
 from trueroll.core import Request, Sample, SamplingParams
 from trueroll.core.messages import image_part, text_part
 from trueroll.core.parts import data_url
 from trueroll.host.model_files import ModelFiles
+from trueroll.models import ModelConfig
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 ORIGINALS = sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
@@ -89,6 +93,24 @@ def write_tokenizer(folder, template, *, smol=False, adds_bos=False, vision=Fals
         (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_vl", "vision_config": {}} | ids))
         (folder / "preprocessor_config.json").write_text(json.dumps(QWEN_SETTINGS))
     return folder
+
+
+def write_seeing_model(folder, template, name="qwen3_5", **options):
+    """A tiny random Qwen with a vision tower, which chats under this template. Returns its tokenizer."""
+    folder = write_tokenizer(folder, template, vision=True, **options)
+    tokenizer = Tokenizer.load(folder)
+    ids = dict(
+        zip(("image_token_id", "video_token_id"), tokenizer.image_processor.placeholder_ids, strict=True)
+    )
+    text = {"vocab_size": tokenizer.vocab_size, "eos_token_id": tokenizer.token_id("<|im_end|>")}
+    write_tower(folder, name)
+    config = tower_config(name) | ids
+    config["text_config"] |= text | {"max_position_embeddings": 2**16}
+    (folder / "config.json").write_text(json.dumps(config))
+    decoder = random_tensors(ModelConfig.from_dict(config), seed=0)
+    decoder = {key.replace("model.", "model.language_model.", 1): value for key, value in decoder.items()}
+    save_file(decoder | tower_tensors(name), folder / "model.safetensors", {"format": "pt"})
+    return Tokenizer.load(folder)
 
 
 def like_llama_2(normalized=False):

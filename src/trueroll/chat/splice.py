@@ -102,6 +102,8 @@ def splice(
         return afresh(tokenizer, conversation, "template_rewrites_history")
     ending = terminators(tokenizer, template).get(previous[-1], "")
     shown = conversation
+    if conversation.has_images:
+        addition = template.escape_placeholders(addition)
     if addition and ending:
         before, after = conversation.messages[: index + 1], conversation.messages[index + 1 :]
         shown = replace(conversation, messages=[*before, Message("assistant", (addition.strip(),)), *after])

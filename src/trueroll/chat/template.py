@@ -58,7 +58,7 @@ class ChatTemplate:
         `placeholders` spell the tokens that stand for an image and, after it, a video.
         """
         self._placeholders = placeholders
-        self._escape_placeholders = Escaper(placeholders)
+        self.escape_placeholders = Escaper(placeholders)
         self.source = source
         self.vocabulary = vocabulary
         self._parse_control_tokens = parse_control_tokens
@@ -88,7 +88,7 @@ class ChatTemplate:
             messages = move_result_images(messages)
         shown = [self._shown(message, bool(tools)) for message in messages]
         if has_images:
-            shown, tools, variables = _map_texts(self._escape_placeholders, [shown, tools, variables])
+            shown, tools, variables = _map_texts(self.escape_placeholders, [shown, tools, variables])
         return self._run(shown, tools, variables, generate)
 
     def moves_images(self, messages: Sequence[Message]) -> bool:

@@ -145,7 +145,8 @@ class ImageFlags:
             if not host or "/" in host or "*" in host or host.count(":") == 1:
                 raise refusal("--allowed-media-domains", host, "one host's whole name, such as example.com")
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        return ImageLimits(**given | {"allowed_media_domains": hosts})
+        given["allowed_media_domains"] = hosts
+        return ImageLimits(**given)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,9 @@ class ServerFlags:
     peer: Annotated[
         list[str] | None, Option(help="URL of another gateway over the same upstreams; repeatable.")
     ] = None
+    max_body_mb: Annotated[
+        int, Option(min=1, max=1024, help="Size of a request, in MiB. A chat's holds all its images so far.")
+    ] = 64
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that running requests get after SIGTERM, before an abort.")
     ] = 30.0
@@ -163,12 +166,14 @@ async def _serve(
     from trueroll.episodes import Episodes
     from trueroll.rollouts import Recorder
     from trueroll.server import Runner, Service, Settings, bind
+    from trueroll.server.settings import Limits
 
     settings = Settings(
         **{name: value for name, value in vars(server).items() if name in Settings.__dataclass_fields__},
         served_model_names=tuple(server.served_model_name or (model,)),
         weight_transfer_backend=_transfer_backend(server.weight_transfer_config),
         recording=flags.record is not None,
+        limits=Limits(body_bytes=server.max_body_mb * 2**20),
         image_limits=images.limits(),
     )
     async with AsyncExitStack() as stack:

@@ -73,6 +73,7 @@ class Collector:
         if self._tasks.with_images:
             tokenizer.require_image_processor()
         self._run.require(_model_settings(backend, tokenizer))
+        self._run.require_tower(backend.info.image_fingerprint)
         if (evidence := backend.pin_weights()) is not None:
             self._run.require_upstream_weights(evidence)
         self._output.begin(self.summary)

@@ -40,7 +40,7 @@ class TaskImages:
             source = source.get("bytes") or image_source(source)
         limits = self._limits
         if isinstance(source, str) and not _URL.match(source) and "." in source:  # Base64 has no dot.
-            source = self._folder / source
+            source = self._folder / source.strip()
             is_beside = "\0" not in str(source) and source.resolve().is_relative_to(self._folder.resolve())
             if is_beside:
                 limits = replace(limits, allowed_local_media_path=self._folder)
@@ -144,7 +144,7 @@ async def content_with_images(result: Any, limits: ImageLimits, where: str) -> l
     images = await read_images([(source, where) for source in found], limits)
     for index, image in zip(places, images, strict=True):
         parts[index] = image_part(data_url(image))
-    return [part if isinstance(part, Mapping) and "type" in part else _as_text(part) for part in parts]
+    return [part if isinstance(part, dict) and "type" in part else _as_text(part) for part in parts]
 
 
 def _as_text(value: Any) -> Json:

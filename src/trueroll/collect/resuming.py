@@ -31,6 +31,11 @@ class RunRecord:
                     raise self._refusal("the tasks (or --limit) have changed")
                 raise self._refusal(f"{key} was {earlier} and is now {value}")
 
+    def require_tower(self, image_fingerprint: str | None) -> None:
+        """A run from before a model's vision tower was read has only text, so any tower may finish it."""
+        if image_fingerprint and (self._is_new or "image_weights" in self.entries):
+            self.require({"image_weights": image_fingerprint})
+
     def require_code(self, files: dict[str, Path], allow_change: bool) -> None:
         """`files` are those that --reward and --env name."""
         for flag, path in files.items():
@@ -53,6 +58,8 @@ class RunRecord:
         if fingerprint := earlier.get("fingerprint"):
             if fingerprint != evidence["fingerprint"]:
                 raise self._refusal(f"{changed} fingerprint")
+            if earlier.get("image_fingerprint") not in (None, evidence.get("image_fingerprint")):
+                raise self._refusal(f"{changed} vision tower's fingerprint")
             return
         canary = earlier.get("canary")
         if canary and not _same_scores(canary, evidence["canary"]):

@@ -89,7 +89,8 @@ def _add_to_reply(reply: Json, name: str, kind: object, item: Mapping[str, Any])
 def _with_instructions(messages: list[Json], instructions: object) -> list[Json]:
     if not isinstance(instructions, str):
         raise refusal("instructions", instructions, "a string")
-    texts, images = [instructions], []
+    texts = [instructions]
+    images: list[Json] = []
     while messages and messages[0]["role"] in ("system", "developer"):
         content = messages.pop(0)["content"]
         texts.append(text_of(content))

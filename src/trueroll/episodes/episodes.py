@@ -147,7 +147,7 @@ class Episodes:
                 params,
                 info,
                 reply=reply.to_json(),
-                context=[each.to_json() for each in context],
+                context=[each if each.images else each.to_json() for each in context],
                 tools=history.template_inputs.tools,
                 id=0 if stored is None or stored.closed else stored.turn_count,
                 parent=parent.id if parent else None,

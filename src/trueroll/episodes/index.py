@@ -78,7 +78,7 @@ class TurnIndex:
         last_reasoning = index if own_reasoning else inherited.last_reasoning
 
         stop = turn.stop_reason if isinstance(turn.stop_reason, str) else None
-        stored_reply = {
+        stored_reply: dict[str, Any] = {
             "message": reply.to_json(),
             "stop": stop,
             "ended": turn.finish_reason == "stop" and not stop,

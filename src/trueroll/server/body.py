@@ -44,7 +44,7 @@ async def read_json(http: Request, limits: Limits) -> Json:
 
 
 async def read_bytes(http: Request, limit: int) -> bytes:
-    too_large = f"The body is over {limit} bytes; split the request."
+    too_large = f"The body is over {limit} bytes; split the request, or raise --max-body-mb."
     if int(http.headers.get("content-length", 0)) > limit:
         raise StatusError(413, too_large)
     body = io.BytesIO()

@@ -95,6 +95,14 @@ def test_another_servers_ids_are_kept_if_they_hold_these_images(tokenizer):
     assert (prompt.prefix_length, prompt.fork) == (0, "edited")
 
 
+def test_a_placeholder_that_an_agent_adds_to_a_cut_reply_stays_text(tokenizer):
+    agent = Agent(tokenizer, Episodes(tokenizer))
+    reply = agent.ask(first := [user(content(SHOTS[0]))], "I see")
+    prompt = agent.episodes.begin([*first, reply | {"content": "I see <|image_pad|>"}, user("On.")])
+    assert_goes_on(prompt, agent.ids, SHOTS[:1])
+    assert tokenizer.image_processor.placeholder_id not in prompt.token_ids[prompt.prefix_length :]
+
+
 def test_a_placeholder_sampled_before_the_first_image_forks_and_becomes_text(tokenizer):
     agent = Agent(tokenizer, Episodes(tokenizer), episode="e")
     reply = agent.ask([user("Q")], f"a<|image_pad|>b{END}")
