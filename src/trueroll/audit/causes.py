@@ -70,7 +70,8 @@ class Diagnosis:
             self._name(Cause("other_pixels", f"At {problem}."))
 
     def observe(self, span: Span, gaps: NDArray[np.float64], scorer: Scorer) -> None:
-        recorded, ours = span.weights.fingerprint, scorer.fingerprint
+        recorded = span.weights.fingerprint
+        ours = scorer.image_fingerprint if span.turn.images else scorer.fingerprint
         if recorded and ours and recorded != ours:
             prints = f"has the fingerprint {recorded}; the model given for it has {ours}"
             self._name(Cause("other_weights", f"Version {span.version!r} (line {span.line}) {prints}."))

@@ -60,10 +60,11 @@ class Checkpoints:
         for _, adapter in self._adapters:
             ModelFiles(adapter).require(ADAPTER_CONFIG)
         self._open: dict[Source, Scorer] = {}
-        self._fingerprints: dict[Source, str | None] = {}
+        self._fingerprints: dict[Source, tuple[str | None, str | None]] = {}  # For text, and with images.
         self._image_processors: dict[str, ImageProcessor | None] = {}
         # The file's first weights, by adapter and base.
-        self._first: dict[object, tuple[str, str | None]] = {}
+        self._first_versions: dict[object, str] = {}
+        self._first_prints: dict[object, str | None] = {}  # Also by whether the turn has images.
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -88,17 +89,17 @@ class Checkpoints:
             paths = [path for given, path in self._adapters if given == name]
             candidates = [Source(base, dtype, path) for path in paths for base in bases]
         key = (name, base_version if base_version in self._named else None)
+        is_first = version == self._first_versions.setdefault(key, version)
+        if is_first:
+            first_print = self._first_prints.setdefault((key, bool(span.turn.images)), fingerprint)
+            is_first = fingerprint in (None, first_print)
         for source in dict.fromkeys(candidates + whole) if fingerprint else ():
             if source not in self._fingerprints:
                 self.open(source)
-            if self._fingerprints[source] == fingerprint:
-                self._first.setdefault(key, (version, fingerprint))
+            if fingerprint in self._fingerprints[source]:
                 return source
         # Failing that, a single candidate stands for the first weights in the file, and for no others.
-        first_version, first_print = self._first.setdefault(key, (version, fingerprint))
-        if len(candidates) == 1 and version == first_version and fingerprint in (None, first_print):
-            return candidates[0]
-        return None
+        return candidates[0] if len(candidates) == 1 and is_first else None
 
     def open(self, key: Source) -> Scorer:
         """Valid until the next call."""
@@ -106,7 +107,7 @@ class Checkpoints:
             if len(self._open) == _KEPT_OPEN:
                 self._open.pop(next(iter(self._open))).close()
             scorer = self._load(*key)
-            self._fingerprints[key] = scorer.fingerprint
+            self._fingerprints[key] = scorer.fingerprint, scorer.image_fingerprint
         self._open[key] = scorer
         return scorer
 

@@ -132,6 +132,7 @@ class Scorer(ABC):
     kernels: Kernels
     eos_token_ids: tuple[int, ...]
     fingerprint: str | None = None
+    image_fingerprint: str | None = None  # That of turns with images, which covers the vision tower too.
     logits_processors: tuple[str, ...] = ()
 
     @abstractmethod
@@ -193,6 +194,8 @@ class EngineScorer(Scorer):
         self.kernels = self._engine.kernels
         self.eos_token_ids = info.eos_token_ids
         self.fingerprint = self._engine.fingerprint(adapter)
+        if info.image_fingerprint is not None:
+            self.image_fingerprint = self._engine.fingerprint(adapter, images=True)
         self.logits_processors = info.logits_processors
 
     def close(self) -> None:
@@ -206,7 +209,8 @@ class EngineScorer(Scorer):
 
     def _score_all(self, spans: Sequence[Span]) -> list[Sample]:
         whole = [(self._request(span), span.token_ids) for span in spans if span.given_mask is None]
-        scored = iter(self._engine.score_batch(whole) if whole else ())
+        # A turn that was sampled with a ban on placeholders has it among its settings.
+        scored = iter(self._engine.score_batch(whole, ban_placeholders=False) if whole else ())
         return [next(scored) if span.given_mask is None else self._within_given_mask(span) for span in spans]
 
     def _within_given_mask(self, span: Span) -> Sample:

@@ -20,6 +20,7 @@ from trueroll.core import (
     WeightSpan,
 )
 from trueroll.core.items import JSON_TYPES, TOKEN_FIELDS, Json, to_flat_tools, to_items
+from trueroll.core.messages import Message
 from trueroll.core.token_ids import TokenIds
 from trueroll.rollouts.arrays import id_array
 from trueroll.rollouts.images import check_spans
@@ -96,7 +97,7 @@ class Turn:
         info: BackendInfo,
         *,
         reply: Mapping[str, Any] | None = None,
-        context: Sequence[Mapping[str, Any]] = (),
+        context: Sequence[Message | Mapping[str, Any]] = (),
         tools: Sequence[Mapping[str, Any]] | None = None,
         **place: Any,
     ) -> Self:

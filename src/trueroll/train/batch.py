@@ -80,7 +80,9 @@ class RolloutBatch:
     _dtypes: frozenset[str]  # The dtypes that the turns were sampled in. It is empty without `strict`.
     _strict: bool
     _starts: tuple[int, ...]  # Of each sequence, in the flattened batch.
-    _image_processor: ImageProcessor | None = field(repr=False)
+    _image_processor: ProcessorSource | None = field(
+        repr=False
+    )  # As given, so that the batch can be pickled.
     _sampler_name: str | None  # The model that the first sequence with images names.
 
     @classmethod
@@ -192,7 +194,7 @@ class RolloutBatch:
             _dtypes=dtypes,
             _strict=strict,
             _starts=tuple(starts),
-            _image_processor=processor,
+            _image_processor=image_processor,
             _sampler_name=next((row.turns[-1].model for row in rows if row.images), None),
             _turns=placed,
             _edits=EditIndex.of(
@@ -265,7 +267,7 @@ class RolloutBatch:
 
     def image_processor(self, model: Any = None) -> ImageProcessor:
         """The one that gives each image the ids that it has, and the pixels that the sampler saw."""
-        processor = self._image_processor or found_processor(model, self._sampler_name)
+        processor = given_processor(self._image_processor) or found_processor(model, self._sampler_name)
         sequences = self.input_ids[self.attention_mask].cpu().split(self.lengths.tolist())
         for origin, ids, spans in zip(self.origins.tolist(), sequences, self.images, strict=True):
             if fault := image_fault(Prompt(ids.tolist(), spans), processor, pixels=self._strict):

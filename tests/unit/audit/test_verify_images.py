@@ -10,12 +10,14 @@ import torch
 from tests.support.collecting import write_jsonl
 from tests.support.image_turns import showing, stock_model, turn_seeing
 from tests.support.images import png
-from tests.support.rows import gym_row, run
-from tests.support.towers import DISTINCT_TOWERS
+from tests.support.rows import gym_row, run, sampled_rows, tokens_of
+from tests.support.towers import DISTINCT_TOWERS, image_prompt, tower_folder
+from trueroll import Engine
 from trueroll.core import Image, SamplingParams
 from trueroll.core.parts import data_url
 from trueroll.host.model_files import ModelFiles
 from trueroll.rollouts import episode_rows
+from trueroll.rollouts.images import encoded
 from trueroll.train import RolloutBatch, replay_logits
 from trueroll.vision import ImageProcessor
 
@@ -89,3 +91,35 @@ def test_a_changed_image_and_a_damaged_one_are_named(turn, verify):
     first, second = (problem["detail"] for problem in report["problems"])
     assert (report["verdict"], causes(report)) == ("failed", [])
     assert "is missing or was changed" in first and "cannot be decoded" in second
+
+
+@pytest.fixture(scope="module")
+def engine_rows(model):
+    """Two of text, and then two with an image."""
+    prompts = [[5, 6], image_prompt(model.config.model_type, [5], IMAGE, [6])]
+    with Engine(model.name_or_path, threads=1, skip_tokenizer_init=True) as engine:
+        return sampled_rows(engine, SamplingParams(n=2, max_tokens=6, seed=0, ignore_eos=True), prompts)
+
+
+def test_the_engines_rows_with_images_are_exact_and_hold_the_ban(engine_rows, verify):
+    report = verify(engine_rows, "--scorer", "engine")
+    assert (report["verdict"], report["draws_checked"]) == ("exact", 24)
+    unbanned = json.loads(json.dumps(engine_rows[2]))
+    del unbanned["trueroll"]["turns"][0]["settings"]["banned_token_ids"]
+    assert verify([unbanned], "--scorer", "engine")["first_difference"]["kind"] == "logprob"
+
+
+def test_another_tower_is_other_weights_for_the_rows_with_images_only(model, engine_rows, verify):
+    folder = tower_folder(model.config.model_type, tower_seed=1)
+    report = verify(engine_rows, "--scorer", "engine", folder=folder)
+    assert (causes(report), report["gap"]["equal"], report["first_difference"]["line"]) == (
+        ["other_weights"],
+        12,
+        3,
+    )
+
+
+def test_an_image_that_was_swapped_with_its_hash_is_found_by_its_pixels(engine_rows, verify):
+    row = json.loads(json.dumps(engine_rows[2]))
+    tokens_of(row)["prompt_images"][0] |= {"sha256": OTHER.digest, "data": encoded(OTHER)}
+    assert causes(verify([row], "--scorer", "engine")) == ["other_pixels"]

@@ -1,6 +1,7 @@
 """`model_inputs` gives a stock model of transformers what its own processor would, in every layout."""
 
 import json
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import torch
 from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
 
 from tests.support.image_turns import PLACEHOLDER, showing, stock_model, turn_seeing
-from tests.support.images import png
+from tests.support.images import png, smolvlm_folder
 from tests.support.rows import gym_row
 from tests.support.towers import DISTINCT_TOWERS
 from tests.support.turns import turn_after
@@ -135,6 +136,7 @@ def test_another_servers_images_are_located_only_where_the_ids_fit(
     ):
         RolloutBatch.from_rollouts([row], **options)
     batch = RolloutBatch.from_rollouts([row], image_processor=model.name_or_path, **options)
+    batch = pickle.loads(pickle.dumps(batch))
     assert same_inputs(batch.model_inputs(), RolloutBatch.from_rollouts(rows[2:]).model_inputs(model))
     (path := tmp_path / "r.jsonl").write_text(json.dumps(row))
     assert trueroll("export", path, "--out", tmp_path / "r.parquet", "--model", model.name_or_path)[0] == 0
@@ -177,3 +179,10 @@ def test_a_damaged_image_and_a_stray_placeholder_are_named(model, processor):
             batch.model_inputs(model)
     with pytest.raises(RequestError, match="image_processor=MODEL"):
         batch.model_inputs()
+
+
+def test_without_a_model_the_settings_are_those_of_the_one_that_the_rows_name(tmp_path):
+    folder = smolvlm_folder(tmp_path, do_image_splitting=False)
+    turn = turn_seeing(None, 0, WIDE, processor=ImageProcessor.load(ModelFiles(folder)))
+    batch = RolloutBatch.from_rollouts(episode_rows([replace(turn, model=str(folder))], episode="e"))
+    assert batch.model_inputs()["pixel_values"].shape == (1, 1, 3, 512, 512)
