@@ -2,7 +2,8 @@
 
     python -m tests.exact.digests           check the tiny models on the instruction set in TRUEROLL_ISA
     python -m tests.exact.digests --real    and SmolLM2-135M-Instruct
-    python -m tests.exact.digests --real --pin
+    python -m tests.exact.digests --images  and the tiny models with a vision tower, which need Pillow
+    python -m tests.exact.digests --real --images --pin
 
 Pin only a new model or a new Arithmetic: where a digest changes, stored rollouts stop verifying.
 """
@@ -41,6 +42,12 @@ TINY = {
 TINY_CASES = [(name, dtype) for name in TINY for dtype in DTYPES if name != "long" or dtype == "int16"]
 TINY_CASES += [(name, dtype) for name in FAMILIES for dtype in ("int16", "float32")]
 REAL_CASES = [("real", dtype) for dtype in DTYPES]
+IMAGE_CASES = [
+    (f"{name} with images", dtype)
+    for name in ("idefics3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    for dtype in ("int16", "float32")
+]
+IMAGE_CASES += [("idefics3 with images", "bfloat16")]
 PROMPT_LENGTHS = {"real": (35, 9, 1, 6, 4), "long": (1000, 1060, 1, 64, 20)}  # A segment ends at 1,024.
 PROMPT_LENGTHS |= dict.fromkeys(FAMILIES, (75, 60, 1, 6, 4))  # Short, since emulated CPUs run them too.
 SETTINGS = (
@@ -54,6 +61,8 @@ SETTINGS = (
 
 def digest(name, dtype, isa=None):
     """Of the ids, logprobs and masks of a few rollouts. `name` is a key of TINY or FAMILIES, or "real"."""
+    if (name, dtype) in IMAGE_CASES:
+        return image_digest(name.removesuffix(" with images"), dtype, isa)
     with tempfile.TemporaryDirectory() as folder:
         if name in TINY:
             model = write_tiny_model(folder, **TINY[name])
@@ -66,8 +75,26 @@ def digest(name, dtype, isa=None):
                 SamplingParams(seed=seed, max_tokens=new, ignore_eos=True, **settings)
                 for seed, settings in enumerate(SETTINGS)
             ]
-            samples = engine.generate(prompts, params)
-    total = hashlib.sha256()
+            return _digest_of(engine.generate(prompts, params))
+
+
+def image_digest(name, dtype, isa):
+    """Also of the fingerprints, and of the resized pixels. The last prompt is text."""
+    from tests.support.images import png
+    from tests.support.towers import image_prompt, tower_folder
+
+    prompts = [image_prompt(name, [5, 6], png(0, 90, 50), [7], png(1, 16, 40), [8]), [5, 6, 7, 8]]
+    with small_engine(tower_folder(name), dtype=dtype, isa=isa, threads=None) as engine:
+        samples = engine.generate(
+            prompts, SamplingParams(seed=0, max_tokens=6, ignore_eos=True, **SETTINGS[0])
+        )
+    names = [sample.weight_versions[0].fingerprint for sample in samples]
+    names += [span.pixels_digest for span in samples[0].prompt_images]
+    return _digest_of(samples, " ".join(names))
+
+
+def _digest_of(samples, names=""):
+    total = hashlib.sha256(names.encode())
     for sample in samples:
         scored = [entry.chosen.logprob for entry in sample.prompt_logprobs or () if entry]
         total.update(json.dumps([sample.token_ids, sample.sampling_mask]).encode())
@@ -82,11 +109,14 @@ def pinned():
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--real", action="store_true", help="also run the real model")
+    parser.add_argument("--images", action="store_true", help="also run the towers")
     parser.add_argument("--dtype", choices=DTYPES, help="only this one")
     parser.add_argument("--pin", action="store_true", help="write what this machine computes")
     flags = parser.parse_args()
     pins, differs = pinned(), False
-    for name, dtype in TINY_CASES + REAL_CASES if flags.real else TINY_CASES:
+    for name, dtype in (
+        TINY_CASES + (REAL_CASES if flags.real else []) + (IMAGE_CASES if flags.images else [])
+    ):
         if flags.dtype not in (None, dtype):
             continue
         key, found = f"{name} {dtype}", digest(name, dtype)

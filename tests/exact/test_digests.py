@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.exact.digests import REAL_CASES, TINY_CASES, digest, pinned
+from tests.exact.digests import IMAGE_CASES, REAL_CASES, TINY_CASES, digest, pinned
 from tests.support.families import FAMILIES
 from trueroll.core.arithmetic import DTYPES
 from trueroll.devices.cpu import available_isas
@@ -11,7 +11,7 @@ CASES = [pytest.param(*case, marks=[pytest.mark.slow] if case[0] in FAMILIES els
 
 
 @pytest.mark.parametrize("isa", available_isas())
-@pytest.mark.parametrize(("name", "dtype"), CASES)
+@pytest.mark.parametrize(("name", "dtype"), CASES + IMAGE_CASES)
 def test_tiny_models_give_the_pinned_bits(name, dtype, isa):
     assert digest(name, dtype, isa) == pinned()[f"{name} {dtype}"]
 
@@ -28,4 +28,4 @@ def test_the_real_model_gives_them_on_the_other_vector_units(dtype, isa):
 
 
 def test_the_digests_tell_models_and_dtypes_apart():
-    assert len(set(pinned().values())) == len(TINY_CASES + REAL_CASES)
+    assert len(set(pinned().values())) == len(TINY_CASES + REAL_CASES + IMAGE_CASES)

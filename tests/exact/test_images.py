@@ -189,7 +189,7 @@ def test_an_update_without_a_tower_keeps_the_tower_and_one_with_a_tower_replaces
         results = [engine.generate(requests)]
         engine.update_weights(decoder_tensors(name, 1), version="1")
         results.append(engine.generate(requests))
-        with pytest.raises(ModelError, match="lacks model.visual"):
+        with pytest.raises(ModelError, match=r"lacks model\.visual"):
             engine.update_weights(decoder_tensors(name) | dict(list(tower_tensors(name).items())[1:]))
         engine.update_weights(decoder_tensors(name, 1) | tower_tensors(name, 1), version="1")
         results.append(engine.generate(requests))
