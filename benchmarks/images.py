@@ -2,8 +2,9 @@
 
     python benchmarks/images.py [--their-dtype float32] [--no-splitting] [--quick]
 
-The two sides take turns, and each round has a new image, so nothing is cached. Both start from the picture and
-the message, and both give 8 samples with their logprobs. The figure is the median of the rounds' ratios.
+The two sides take turns, and each round has a new image, so nothing is cached. Both start from the picture
+and the message, and give 8 samples with their logprobs. transformers is called as it comes, with
+`num_return_sequences`, so it prefills the prompt for each sample. The figure is the median of the ratios.
 """
 
 import argparse

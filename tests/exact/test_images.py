@@ -1,4 +1,4 @@
-"""Prompts with images keep their bits however they are batched, cached or interrupted, and whatever else runs."""
+"""Prompts with images keep their bits however they are batched, cached or interrupted."""
 
 import asyncio
 from dataclasses import replace

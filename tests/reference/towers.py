@@ -1,4 +1,4 @@
-"""The ops that a vision tower adds, in every arithmetic. Its matmuls and attention are the arithmetic's own."""
+"""The ops that a vision tower adds. Its matmuls and attention are the arithmetic's own."""
 
 from collections.abc import Callable, Sequence
 

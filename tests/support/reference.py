@@ -1,4 +1,4 @@
-"""`decoder.Ops` over one whole sequence, and `tower.TowerOps`, in NumPy: the bits that every device must give."""
+"""`decoder.Ops` over one whole sequence, and `TowerOps`, in NumPy: the bits that every device must give."""
 
 from functools import partial
 

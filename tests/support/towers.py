@@ -1,4 +1,4 @@
-"""A tiny model of each family with a vision tower, with its image settings. Its weights' bits never change."""
+"""A tiny model of each family with a vision tower, and its image settings. Its weights' bits never change."""
 
 import json
 import tempfile

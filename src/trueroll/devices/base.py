@@ -87,7 +87,7 @@ class Device(ABC):
         raise NotImplementedError(f"{self.name} runs no towers")
 
     def encode(self, model: "Model", view: View) -> Outputs:
-        """The features of the view's tokens, [tokens, feature_width]: a new array, which the caller may keep."""
+        """The features of the view's tokens, [tokens, feature_width], in a new array."""
         raise NotImplementedError(f"{self.name} runs no towers")
 
     def kv_room(self, model: "Model", batched_tokens: int) -> Room:

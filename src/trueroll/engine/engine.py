@@ -223,7 +223,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     ) -> Sample:
         """The logprobs and masks that `generate` gives these output ids, bit for bit; -inf outside a mask.
 
-        After a prompt with images, `generate` bans the placeholders. Without `ban_placeholders`, this does not.
+        After a prompt with images, `generate` bans the placeholders. So does this, by default.
         """
         request = request_of(prompt_ids, params or SamplingParams(), lora_name)
         return self.score_batch([(request, output_ids)], ban_placeholders=ban_placeholders)[0]

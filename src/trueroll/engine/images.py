@@ -45,13 +45,15 @@ class ImageIntake:
             )
         if self._processor is None:
             raise RequestError(
-                f"The engine takes no images for {self._name!r}. It runs the vision towers of SmolVLM, Idefics3, "
-                "Qwen3-VL and Qwen3.5. Send only text, or run the model on vLLM or SGLang and pass --upstream.",
+                f"The engine takes no images for {self._name!r}. It runs the vision towers of SmolVLM, "
+                "Idefics3, Qwen3-VL and Qwen3.5. Send only text, or run the model on vLLM or SGLang and pass "
+                "--upstream.",
                 "images",
             )
         raise RequestError(
             f"The engine holds no vision tower for {self._name!r}: the checkpoint has none, or the device "
-            f"{model.device.name} has no kernels for one. Load the whole model with --device cpu, or send only text.",
+            f"{model.device.name} has no kernels for one. Load the whole model with --device cpu, or "
+            "send only text.",
             "images",
         )
 
@@ -96,7 +98,7 @@ class ImageFeatures:
         return inputs.batch(model)
 
     def _features(self, model: Model, group: SequenceGroup, placed: PlacedView) -> Outputs:
-        """The group holds its last view's too, since the cache may have no room for them until the next chunk."""
+        """The group holds its last view's too, as the cache may drop them before the next chunk."""
         assert model.tower
         # As with KV, the salt keeps one client from timing what another has sent.
         key = (model.tower.fingerprint, group.request.cache_salt, placed.key)

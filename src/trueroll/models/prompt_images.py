@@ -1,4 +1,4 @@
-"""A prompt's images, resized, with the tokens that take their features. The engine and the trainer share it."""
+"""A prompt's images, resized, with the tokens that take their features: for the engine and the trainer."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from trueroll.vision import ImageProcessor, Pixels
 
 @dataclass(frozen=True, eq=False)
 class PlacedView:
-    """A view whose patches are made only if the tower has to run: they are four times the size of its pixels."""
+    """Its patches are made only if the tower has to run, as they are four times the size of its pixels."""
 
     pixels: Pixels
     number: int  # Among its image's views.
@@ -79,8 +79,8 @@ def _check_spans(processor: ImageProcessor, prompt: Prompt) -> None:
     for number, (given, found) in enumerate(zip(prompt.images, located.images, strict=True)):
         if (given.start, given.end) != (found.start, found.end):
             raise RequestError(
-                f"Image {number} has the span [{given.start}, {given.end}), but its ids are at [{found.start}, "
-                f"{found.end}). Make the prompt with this model's tokenizer.",
+                f"Image {number} has the span [{given.start}, {given.end}), but its ids are at "
+                f"[{found.start}, {found.end}). Make the prompt with this model's tokenizer.",
                 "images",
             )
 
@@ -92,8 +92,8 @@ def _placed(spec: TowerSpec, pixels: Pixels, placeholders: Ints) -> list[PlacedV
         views, patches = 1, len(pixels.resized)
     if len(placeholders) * spec.merge**2 != views * patches:
         raise ModelError(
-            f"The image processor gives an image {len(placeholders)} placeholders, but the vision tower gives it "
-            f"{views * patches // spec.merge**2} features. preprocessor_config.json and config.json must come from "
-            "the same model."
+            f"The image processor gives an image {len(placeholders)} placeholders, but the vision tower "
+            f"gives it {views * patches // spec.merge**2} features. preprocessor_config.json and config.json "
+            "must come from the same model."
         )
     return [PlacedView(pixels, number, tokens) for number, tokens in enumerate(np.split(placeholders, views))]

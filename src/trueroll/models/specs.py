@@ -117,9 +117,8 @@ class Architecture:
 class TowerSpec:
     """A vision tower, and how its features enter the decoder."""
 
-    kind: Literal[
-        "siglip", "qwen"
-    ]  # SmolVLM's, which sees square tiles; or Qwen3-VL's, which sees a whole image.
+    # SmolVLM's sees square tiles, and Qwen's a whole image.
+    kind: Literal["siglip", "qwen"]
     layers: int
     hidden_size: int
     intermediate_size: int
@@ -131,10 +130,9 @@ class TowerSpec:
     norm_eps: float
     placeholder_id: int  # The token whose embedding a feature replaces.
     rope_frequencies: tuple[float, ...] = ()  # As an AttentionSpec's.
-    deepstack: tuple[
-        int, ...
-    ] = ()  # The features of layer deepstack[i] are added after the decoder's layer i.
-    # M-RoPE: the axis (0 time, 1 row, 2 column) that each of the decoder's frequencies reads. Empty without it.
+    # The features of layer deepstack[i] are added after the decoder's layer i.
+    deepstack: tuple[int, ...] = ()
+    # With M-RoPE: the axis (0 time, 1 row, 2 column) that each of the decoder's frequencies reads.
     decoder_rope_axes: tuple[int, ...] = ()
 
     @property
@@ -149,5 +147,5 @@ class TowerSpec:
 
     @property
     def feature_width(self) -> int:
-        """A token's features lie side by side in levels: the one that replaces its embedding, then DeepStack's."""
+        """A token's levels of features, side by side: what replaces its embedding, then DeepStack's."""
         return (1 + len(self.deepstack)) * self.output_size

@@ -23,8 +23,8 @@ from trueroll.models.views import View, patch_positions, table_taps
 T = TypeVar("T")  # [rows, width], in float32
 Gelu = Literal["tanh", "erf"]
 
-# Either GELU is x * sigmoid(x * p(x * x)). These are the coefficients of p, the highest first. The one for erf
-# is a fit, which stays within 1e-7 of x * Phi(x).
+# Either GELU is x * sigmoid(x * p(x * x)). These are the coefficients of p, the highest first. The one for
+# erf is a fit, which stays within 1e-7 of x * Phi(x).
 GELU_POLYNOMIALS: dict[Gelu, tuple[float, ...]] = {
     "tanh": (0.07135481627, 1.595769122),
     "erf": (
@@ -57,7 +57,7 @@ class TowerOps(Protocol[T]):
         """x is not read again."""
 
     def attention(self, qkv: T, positions: NDArray[np.int32]) -> T:
-        """Every query sees every key. Both are first rotated by `positions`, [rows, 3]. qkv is not read again."""
+        """Every query sees every key, once both are rotated by `positions`. qkv is not read again."""
 
     def merge(self, x: T, count: int) -> T:
         """Each `count` rows side by side, as one: a reshape."""

@@ -35,7 +35,8 @@ class Tap(NamedTuple):
 def views_of(spec: TowerSpec, pixel_values: Floats, grid: Sequence[int] = ()) -> list[View]:
     """The views of one image, from what transformers' processor gives for it.
 
-    SmolVLM's `pixel_values` are [tiles, 3, height, width]. Qwen's are patches, and `grid` is (1, rows, columns).
+    SmolVLM's `pixel_values` are [tiles, 3, height, width]. Qwen's are patches, of a `grid` that is
+    (1, rows, columns).
     """
     if spec.kind == "qwen":
         _, rows, columns = map(int, grid)
@@ -49,7 +50,7 @@ def views_of(spec: TowerSpec, pixel_values: Floats, grid: Sequence[int] = ()) ->
         raise _unfit(pixel_values)
     along_a_side = (side // spec.merge, spec.merge, size)
     tiles = pixel_values[:, :, : side * size, : side * size].reshape(-1, 3, *along_a_side, *along_a_side)
-    # To [tile, token's row, token's column, patch's row, patch's column, channel, pixel's row, pixel's column].
+    # The axes become: the tile, the token's row and column, the patch's, the channel, and the pixel's.
     patches = tiles.transpose(0, 2, 5, 3, 6, 1, 4, 7).reshape(len(tiles), side * side, -1)
     return [View(np.ascontiguousarray(tile, np.float32), side, side) for tile in patches]
 
@@ -73,19 +74,25 @@ def table_taps(spec: TowerSpec, rows: int, columns: int) -> list[Tap]:
 
 
 def token_positions(spec: TowerSpec, length: int, images: Iterable[tuple[int, int, int]]) -> Ints:
+    """`rotary_positions`, for images whose rows and columns are counted in patches."""
+    merge = spec.merge
+    return rotary_positions(
+        length, ((first, rows // merge, columns // merge) for first, rows, columns in images)
+    )
+
+
+def rotary_positions(length: int, images: Iterable[tuple[int, int, int]]) -> Ints:
     """M-RoPE's time, row and column for each of a sequence's tokens: [length, 3].
 
-    Each image is the index of its first placeholder, and its rows and columns of patches. Text counts up on
+    Each image is the index of its first placeholder, and its rows and columns of tokens. Text counts up on
     all three axes. An image keeps the time at which it starts, and counts its rows and columns from there.
     Text then goes on from the largest of those, plus one.
     """
     positions = np.repeat(np.arange(length, dtype=np.int32)[:, None], 3, axis=1)
-    for first, patch_rows, patch_columns in images:
-        rows, columns = patch_rows // spec.merge, patch_columns // spec.merge
+    for first, rows, columns in images:
         end = first + rows * columns
-        positions[first:end] = (
-            positions[first, 0] + np.indices((1, rows, columns)).reshape(3, -1).T[: length - first]
-        )
+        within_image = np.indices((1, rows, columns)).reshape(3, -1).T
+        positions[first:end] = positions[first, 0] + within_image[: length - first]
         positions[end:] -= rows * columns - max(rows, columns)
     return positions
 

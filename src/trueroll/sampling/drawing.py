@@ -161,8 +161,8 @@ def _record_report(state: SampleState, reported: Reported) -> None:
 
 def _nothing_left() -> RequestError:
     return RequestError(
-        "No token can be drawn: the request's restrictions (allowed or banned ids, minimum length, grammar, bias, "
-        "logits processors) leave no finite logit, or one that is NaN or infinite. Relax one of them."
+        "No token can be drawn: the request's restrictions (allowed or banned ids, minimum length, grammar, "
+        "bias, logits processors) leave no finite logit, or one that is NaN or infinite. Relax one of them."
     )
 
 

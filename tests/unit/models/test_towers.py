@@ -31,7 +31,7 @@ OUTPUT = list(range(10, 30))
 
 
 def two_images(name):
-    """The first is wide and the second tall. Each stretches the position table one way, and shrinks it the other."""
+    """One is wide and one tall. Each stretches the table of positions one way, and shrinks it the other."""
     return image_prompt(name, [5, 6, 7], png(0, 80, 16), [8, 9], png(1, 16, 72), [3])
 
 

@@ -103,6 +103,14 @@ def test_min_tokens_hides_every_stop_id_even_with_ignore_eos():
     assert sample.sampling_mask == [[0, 3], [0, 3], [0, 1, 2, 3, 4]]
 
 
+@pytest.mark.parametrize("convention", ["vllm", "sglang"])
+def test_a_banned_id_stays_hidden_whatever_its_bias(convention):
+    settings = {"logit_bias": {1: 50}, "presence_penalty": -1, "min_p": 0.01, "convention": convention}
+    sample = score(np.zeros(4), [0, 1, 0], banned_token_ids=[1, 3], **settings)
+    assert sample.sampling_mask == [[0, 2]] * 3
+    assert sample.logprobs[1] == -math.inf
+
+
 def test_masks_and_logprobs_match_transformers_processors():
     torch = pytest.importorskip("torch")
     from transformers.generation import logits_process as hf

@@ -18,7 +18,7 @@ def page_key(previous: bytes, tokens: "array[int]") -> bytes:
 
 
 def image_key(previous: bytes, start: int, identity: str) -> bytes:
-    """Stands in for `previous` before the page in which an image starts, since ids do not tell images apart."""
+    """Stands in for `previous` before the page in which an image starts. Ids do not tell images apart."""
     return sha256(b"image" + previous + ascii((start, identity)).encode()).digest()
 
 
