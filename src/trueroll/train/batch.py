@@ -262,16 +262,15 @@ class RolloutBatch:
         inputs = {"input_ids": self.input_ids, "position_ids": self.position_ids, "use_cache": False}
         if any(self.images):
             processor = self.image_processor(model)
+            # Text may hold a placeholder, which a stock model would take for part of another's image.
+            self._check_images(processor, [place for place, spans in enumerate(self.images) if not spans])
             inputs |= image_inputs(processor, self.images, self.input_ids, self.position_ids, self._starts)
         return inputs if self.packed else inputs | {"attention_mask": self.attention_mask.long()}
 
     def image_processor(self, model: Any = None) -> ImageProcessor:
         """The one that gives each image the ids that it has, and the pixels that the sampler saw."""
         processor = given_processor(self._image_processor) or found_processor(model, self._sampler_name)
-        sequences = self.input_ids[self.attention_mask].cpu().split(self.lengths.tolist())
-        for origin, ids, spans in zip(self.origins.tolist(), sequences, self.images, strict=True):
-            if fault := image_fault(Prompt(ids.tolist(), spans), processor, pixels=self._strict):
-                raise DataError(f"In rollout {origin}, {fault.detail}. {_IMAGE_REMEDIES[fault.kind]}.")
+        self._check_images(processor, [place for place, spans in enumerate(self.images) if spans])
         return processor
 
     def to(self, device: torch.device | str) -> Self:
@@ -280,6 +279,15 @@ class RolloutBatch:
             k: v.to(device) for k, v in values.items() if isinstance(v, Tensor | EditIndex)
         }
         return replace(self, **moved)
+
+    def _check_images(self, processor: ImageProcessor, sequences: Iterable[int]) -> None:
+        ids, lengths = self.input_ids.flatten().cpu(), self.lengths.tolist()
+        for place in sequences:
+            start = self._starts[place]
+            prompt = Prompt(ids[start : start + lengths[place]].tolist(), self.images[place])
+            if fault := image_fault(prompt, processor, pixels=self._strict):
+                origin = int(self.origins[place])
+                raise DataError(f"In rollout {origin}, {fault.detail}. {_IMAGE_REMEDIES[fault.kind]}.")
 
     def _check_packing(self, model: Any) -> None:
         """In transformers, attention tells packed sequences apart, but linear attention does not."""

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from trueroll.chat.local import local_tokenizer
 from trueroll.core import ImageSpan, Prompt, RequestError
 from trueroll.core.params import refusal
 from trueroll.host.model_files import ModelFiles
+from trueroll.models.views import rotary_positions
 from trueroll.vision import ImageProcessor
 
 ProcessorSource = ImageProcessor | str | PathLike[str]
@@ -68,20 +68,15 @@ def image_inputs(
         indices = position_ids.flatten().cpu().numpy()
         rotary = np.tile(indices, (3, 1))
         for spans, start, end in zip(images, starts, [*starts[1:], len(indices)], strict=True):
-            _place_images(rotary[:, start:end], spans, processor)
+            grids = [_token_grid(span, processor) for span in spans]
+            rotary[:, start:end] = rotary_positions(end - start, grids).T
         # transformers tells packed sequences apart by the first of these four, and rotates by the others.
         arrays["position_ids"] = np.vstack([indices, rotary]).reshape(4, -1, width)
     return {name: torch.from_numpy(array).to(input_ids.device) for name, array in arrays.items()}
 
 
-def _place_images(
-    positions: NDArray[np.int64], spans: Sequence[ImageSpan], processor: ImageProcessor
-) -> None:
-    """Turns one sequence's indices into M-RoPE's time, row and column."""
-    for span in spans:
-        rows, columns = processor.grid(span.image)
-        merged = math.isqrt(rows * columns // (span.end - span.start))
-        rows, columns = rows // merged, columns // merged
-        first = positions[0, span.start]
-        positions[:, span.start : span.end] = first + np.indices((1, rows, columns)).reshape(3, -1)
-        positions[:, span.end :] -= rows * columns - max(rows, columns)
+def _token_grid(span: ImageSpan, processor: ImageProcessor) -> tuple[int, int, int]:
+    """The image's first token, and its rows and columns of tokens. Each token is a square of patches."""
+    rows, columns = processor.grid(span.image)
+    side = math.isqrt(rows * columns // (span.end - span.start))
+    return span.start, rows // side, columns // side

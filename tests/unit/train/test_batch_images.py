@@ -177,6 +177,9 @@ def test_a_damaged_image_and_a_stray_placeholder_are_named(model, processor):
         batch = RolloutBatch.from_samples([sample_of(seeing), sample_of(turn)], SamplingParams())
         with pytest.raises(DataError, match=f"In rollout 1, .*{said}"):
             batch.model_inputs(model)
+    assert (
+        batch.image_processor(model).placeholder_id == PLACEHOLDER
+    )  # Only a stock model minds the stray one.
     with pytest.raises(RequestError, match="image_processor=MODEL"):
         batch.model_inputs()
 
