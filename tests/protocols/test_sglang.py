@@ -179,7 +179,7 @@ def test_stops_and_defaults_are_sglangs(smol_tokenizer):
 @pytest.mark.parametrize(
     ("request_body", "field"),
     [
-        *((body(**{name: "x"}), name) for name in NativeRequest.refused),
+        *((body(**{name: "x"}), name) for name, remedy in NativeRequest.refused.items() if remedy),
         *((body({name: "x"}), name) for name in NativeSampling.refused),
         (body({"seed": 1}), "seed"),
         (body({"top_k": 0}), "top_k"),

@@ -51,3 +51,12 @@ def smolvlm_folder(folder: Path, weights=False, **settings) -> Path:
         else:
             (folder / name).symlink_to(files.require(name))
     return folder
+
+
+def qwen_folder(folder: Path, image_id=7, **settings) -> Path:
+    """All that a processor reads of a Qwen model. The id after `image_id` is the video's."""
+    ids = {"image_token_id": image_id, "video_token_id": image_id + 1}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "vision_config": {}} | ids))
+    (folder / "preprocessor_config.json").write_text(json.dumps(QWEN_SETTINGS | settings))
+    return folder

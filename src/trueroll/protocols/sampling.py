@@ -6,11 +6,14 @@ from typing import Annotated, Any, ClassVar, NoReturn
 
 from pydantic import AfterValidator, ValidationInfo
 
-from trueroll.core import Grammar, RequestError, SamplingParams
+from trueroll.core import Grammar, Prompt, RequestError, SamplingParams
 from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.protocols.wire import Json, Wire
 
 USE_A_PROCESSOR = "start the server with a logits processor that does this (--logits-processors)"
+USE_THE_MODELS_SETTINGS = (
+    "images are resized as the model's preprocessor_config.json says, so change that file"
+)
 
 
 def _refuse_budget(tokens: int, info: ValidationInfo) -> NoReturn:
@@ -31,6 +34,11 @@ def one_grammar(grammars: Mapping[str, Grammar | None]) -> Grammar | None:
     if len(given) > 1:
         raise RequestError(f"{' and '.join(given)} each constrain the output; keep one.", next(iter(given)))
     return next(iter(given.values()), None)
+
+
+def expanded_output_start(output_start: int | None, num_sent_ids: int, prompt: Prompt) -> int | None:
+    """A client counts `output_start` in the ids that it sent. Every image lies before that position."""
+    return None if output_start is None else output_start + len(prompt.token_ids) - num_sent_ids
 
 
 def joined_salt(cache_salt: str | None, extra_key: str | None) -> str | None:

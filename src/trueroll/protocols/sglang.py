@@ -5,13 +5,23 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from trueroll.core import BackendInfo, ContextLengthError, Grammar, Request, RequestError, SamplingParams
+from trueroll.core import (
+    BackendInfo,
+    ContextLengthError,
+    Grammar,
+    Prompt,
+    Request,
+    RequestError,
+    SamplingParams,
+)
 from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.core.params import refusal
 from trueroll.protocols.sampling import (
     USE_A_PROCESSOR,
+    USE_THE_MODELS_SETTINGS,
     CommonSampling,
     RefusedBudget,
+    expanded_output_start,
     joined_salt,
     json_grammar,
     one_grammar,
@@ -23,7 +33,7 @@ VERSION = "1.0.1"  # The release whose protocol this matches.
 # SamplingParams' names for the fields that SGLang spells otherwise.
 NATIVE_NAMES = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens", "seed": "sampling_seed"}
 _SLIME_MASKS = "return_top_p_token_ids"
-_PROMPTS = ("input_ids", "text")
+_PROMPTS = ("input_ids", "text", "image_data")
 
 
 def error_body(fault: Fault) -> Json:
@@ -103,11 +113,23 @@ class NativePrompt:
     slime_masks: bool  # The fields that slime's patch of SGLang adds.
 
 
+class ImageData(Wire):
+    url: str
+
+    refused: ClassVar = dict.fromkeys(
+        ("max_dynamic_patch", "max_long_side_pixel", "preprocess_kwargs"), USE_THE_MODELS_SETTINGS
+    )
+
+
+ImageSource = str | ImageData
+
+
 class NativeRequest(Wire):
     """In a batch, a field that may be a list takes one value for all prompts or one for each."""
 
     input_ids: list[int] | list[list[int]] | None = None
     text: str | list[str] | None = None
+    image_data: ImageSource | list[ImageSource | list[ImageSource | None] | None] = []
     sampling_params: NativeSampling | list[NativeSampling] = NativeSampling()
     rid: Name | list[Name] | None = None
     stream: bool = False
@@ -141,6 +163,18 @@ class NativeRequest(Wire):
         "lora_id": "use lora_path",
         "session_params": "send the whole prompt; its prefix is cached",
         **MEDIA_FIELDS,
+        **dict.fromkeys(("images", "multi_modal_data", "mm_payload"), "send the images in image_data"),
+        "image_data": "",
+        **dict.fromkeys(
+            (
+                "images_config",
+                "mm_processor_kwargs",
+                "min_dynamic_patch",
+                "max_dynamic_patch",
+                "image_max_dynamic_patch",
+            ),
+            USE_THE_MODELS_SETTINGS,
+        ),
         "positional_embed_overrides": "send input_ids",
         **dict.fromkeys(
             ("return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
@@ -185,18 +219,39 @@ class NativeRequest(Wire):
             raise RequestError("The prompt is empty; give it at least one token.", "input_ids")
         return given if self.batched else [given]
 
+    def image_sources(self, count: int) -> list[list[tuple[str, str]]]:
+        """For each of the `count` prompts, its images with their places in the request.
+
+        In a batch, a list has an entry for each prompt, and a lone image goes to all of them.
+        """
+        given = self.image_data
+        if not (self.batched and given and isinstance(given, list)):
+            return [_listed_sources(given, "image_data")] * count
+        if len(given) != count:
+            raise RequestError(
+                f"image_data has {len(given)} entries for {count} prompts; match them.", "image_data"
+            )
+        return [_listed_sources(entry, f"image_data[{index}]") for index, entry in enumerate(given)]
+
     def prompts(
-        self, token_ids: Sequence[Sequence[int]], info: BackendInfo, key: str | None
+        self,
+        token_ids: Sequence[Sequence[int]],
+        expanded: Sequence[Prompt],
+        info: BackendInfo,
+        key: str | None,
     ) -> list[NativePrompt]:
-        """`token_ids` are the `inputs`, tokenized; `key` is the affinity key from the headers."""
+        """`token_ids` are the `inputs`, tokenized, and `expanded` the same with their images.
+
+        `key` is the affinity key from the headers.
+        """
         if self.return_flat_raw_sampling_mask_b64 and not self.return_flat_raw_sampling_mask:
             raise refusal("return_flat_raw_sampling_mask", False, "true, to have its base64 form")
         if self.return_flat_raw_sampling_mask and self.stream:
             raise refusal("return_flat_raw_sampling_mask", True, "false when streaming")
         made: dict[Hashable, SamplingParams] = {}  # Large settings are not copied for each prompt.
         try:
-            alone = zip(token_ids, self._split(len(token_ids)), strict=True)
-            return [self._prompt(ids, own, info, key, made) for ids, own in alone]
+            alone = zip(token_ids, expanded, self._split(len(token_ids)), strict=True)
+            return [self._prompt(prompt, len(ids), own, info, key, made) for ids, prompt, own in alone]
         except RequestError as error:
             if (name := NATIVE_NAMES.get(error.param or "")) is None:
                 raise
@@ -219,12 +274,14 @@ class NativeRequest(Wire):
 
     def _prompt(
         self,
-        ids: Sequence[int],
+        prompt: Prompt,
+        num_sent_ids: int,
         own: Any,
         info: BackendInfo,
         key: str | None,
         made: dict[Hashable, SamplingParams],
     ) -> NativePrompt:
+        ids = prompt.token_ids
         sampling, start, top = own.sampling_params, own.logprob_start_len, own.top_logprobs_num
         if own.sampling_logprobs_mode and not own.return_sampling_mask:
             raise refusal("return_sampling_mask", False, "true, or leave out sampling_logprobs_mode")
@@ -258,9 +315,10 @@ class NativeRequest(Wire):
         request = Request(
             ids,
             params,
+            images=prompt.images,
             request_id=own.rid,
             sample_index=self.sample_index,
-            output_start=self.output_start,
+            output_start=expanded_output_start(self.output_start, num_sent_ids, prompt),
             cache_salt=joined_salt(own.cache_salt, own.extra_key),
             priority=-self.priority,  # In SGLang, higher goes first.
             affinity_key=key or self.routing_key or self.session_id,
@@ -269,3 +327,13 @@ class NativeRequest(Wire):
             keep_mask_order=mask == "selected",
         )
         return NativePrompt(request, sampling, own.return_logprob, mask, slime_masks)
+
+
+def _listed_sources(given: Any, where: str) -> list[tuple[str, str]]:
+    if isinstance(given, list):
+        return [
+            source
+            for index, entry in enumerate(given)
+            for source in _listed_sources(entry, f"{where}[{index}]")
+        ]
+    return [] if given is None else [(given if isinstance(given, str) else given.url, where)]

@@ -12,22 +12,30 @@ from trueroll.core import (
     Candidate,
     Convention,
     LogprobsMode,
+    Prompt,
     Request,
     RequestError,
     Sample,
     WeightSpan,
 )
-from trueroll.core.messages import MEDIA_FIELDS, TEXT_ONLY
+from trueroll.core.messages import MEDIA_FIELDS
 from trueroll.core.params import refusal
+from trueroll.core.parts import unsupported_part
 from trueroll.core.result import ChosenOnly
 from trueroll.protocols.routing import vllm_experts
-from trueroll.protocols.sampling import SamplingFields, StreamOptions
+from trueroll.protocols.sampling import (
+    USE_THE_MODELS_SETTINGS,
+    SamplingFields,
+    StreamOptions,
+    expanded_output_start,
+)
 from trueroll.protocols.wire import Fault, Json, Name, Wire, id_rows, split_rows, wire_logprob, wire_logprobs
 
 # The release whose protocol this matches. TRL turns masks off below 0.28.0.
 VERSION = "0.36.0"
 REQUEST_ID_PREFIX = "generate-tokens-"
 
+_AS_CONTENT_PARTS = 'send each image in content_parts, as {"type": "image_url", "url": "data:..."}'
 _ERROR_TYPES = {
     400: "BadRequestError",
     401: "AuthenticationError",
@@ -47,11 +55,20 @@ class TokenSampling(SamplingFields):
     logprobs: int | None = None
     prompt_logprob_start: int = 0
     detokenize: bool = True
+    banned_token_ids: list[int] = []  # Ours.
+
+
+class ContentPart(Wire):
+    """vLLM's `uuid` is not needed, since an image is known by the digest of its bytes."""
+
+    type: Name
+    url: str | None = None
 
 
 class GenerateRequest(Wire):
     token_ids: list[int]
     sampling_params: TokenSampling = TokenSampling()
+    content_parts: list[ContentPart] = []
     model: Name | None = None
     request_id: Name | None = None
     stream: bool = False
@@ -73,13 +90,29 @@ class GenerateRequest(Wire):
 
     refused: ClassVar = {
         **MEDIA_FIELDS,
-        **dict.fromkeys(("features", "content_parts"), TEXT_ONLY),
+        **dict.fromkeys(("images", "image_data", "multi_modal_data", "mm_payload"), _AS_CONTENT_PARTS),
+        # Features are tensors that vLLM has made of an image, and a record needs the file itself.
+        **dict.fromkeys(("features", "return_prompt_features", "encode_media_fragment"), _AS_CONTENT_PARTS),
+        **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), USE_THE_MODELS_SETTINGS),
         **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), "send the whole request to one server"),
     }
 
+    def image_sources(self) -> list[tuple[str, str]]:
+        """Each image's URL, with its place in the request."""
+        sources = []
+        for index, part in enumerate(self.content_parts):
+            where = f"content_parts[{index}]"
+            if part.type != "image_url":
+                raise unsupported_part(part.type, where, "content_parts")
+            if not part.url:
+                raise RequestError(f"{where} has no url; {_AS_CONTENT_PARTS}.", "content_parts")
+            sources.append((part.url, where))
+        return sources
+
     def to_request(
-        self, request_id: str, *, masks: bool, affinity_key: str | None, lora_name: str | None
+        self, prompt: Prompt, request_id: str, *, masks: bool, affinity_key: str | None, lora_name: str | None
     ) -> Request:
+        """`prompt` is `token_ids` with its images."""
         sampling = self.sampling_params
         if sampling.stop and not sampling.detokenize:
             raise RequestError("stop strings need text; set detokenize to true.", "stop")
@@ -89,22 +122,39 @@ class GenerateRequest(Wire):
             prompt_logprobs_start=sampling.prompt_logprob_start,
             return_sampling_mask=masks or self.return_sampling_mask,
             return_mask_logprobs=self.return_mask_logprobs,
+            banned_token_ids=sampling.banned_token_ids,
             logprobs_mode=self.logprobs_mode,
             convention=self.convention,
         )
         if params.grammar and not self.reasoning_ended:
             raise refusal("reasoning_ended", False, "true: a grammar holds from the first token here")
         return Request(
-            self.token_ids,
+            prompt.token_ids,
             params,
+            images=prompt.images,
             request_id=request_id,
             sample_index=self.sample_index,
-            output_start=self.output_start,
+            output_start=expanded_output_start(self.output_start, len(self.token_ids), prompt),
             cache_salt=self.cache_salt,
             priority=self.priority,
             affinity_key=affinity_key,
             lora_name=lora_name,
         )
+
+
+def prompt_fields(request: Request, placeholder_ids: Sequence[int]) -> Json:
+    """What `return_token_ids` adds to a reply: the expanded ids, and where each image lies in them."""
+    ids = request.prompt_ids
+    if not request.images:
+        return {"prompt_token_ids": ids}
+    ranges = []
+    for span in request.images:
+        is_embed = [token in placeholder_ids for token in ids[span.start : span.end]]
+        ranges.append(
+            {"offset": span.start, "length": len(is_embed), "is_embed": None if all(is_embed) else is_embed}
+        )
+    hashes = [span.image.digest for span in request.images]
+    return {"prompt_token_ids": ids, "mm_placeholders": {"image": ranges}, "mm_hashes": {"image": hashes}}
 
 
 def chosen_first(scores: Alternatives) -> list[Candidate]:

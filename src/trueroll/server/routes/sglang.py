@@ -11,6 +11,7 @@ from trueroll.protocols.sglang import NativeRequest, error_body
 from trueroll.protocols.sglang_reply import Replies
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.routes.images import with_images
 from trueroll.server.routes.peers import repeat_on_peers
 
 router = protocol_router(error_body)
@@ -25,7 +26,8 @@ async def generate(body: NativeRequest, service: Served, http: HttpRequest) -> R
     if body.return_text_in_logprobs:
         service.require_tokenizer("return_text_in_logprobs")
     inputs = [await service.encode_prompt(prompt, "text") for prompt in inputs]
-    prompts = body.prompts(inputs, service.backend.info, http.headers.get("x-smg-routing-key"))
+    expanded = await with_images(service, inputs, body.image_sources(len(inputs)), "image_data")
+    prompts = body.prompts(inputs, expanded, service.backend.info, http.headers.get("x-smg-routing-key"))
     replies = Replies(body, service.backend.info, service.token_text)
     several = body.batched or body.n > 1
     deltas = service.settings.incremental_streaming_output or body.incremental_streaming_output

@@ -13,6 +13,7 @@ from trueroll.core.params import refusal
 from trueroll.protocols import vllm
 from trueroll.protocols.wire import Json, Wire
 from trueroll.server.frame import Served, event_stream, protocol_router, reply
+from trueroll.server.routes.images import with_images
 from trueroll.server.routes.peers import repeat_on_peers
 from trueroll.server.service import Service
 
@@ -24,7 +25,7 @@ async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: Htt
     text = body.output_mode == "text"
     if text:
         service.require_tokenizer("output_mode")
-    request = _request(body, service, http, masks=service.settings.return_sampling_mask)
+    request = await _request(body, service, http, masks=service.settings.return_sampling_mask)
     if body.stream:
         return await event_stream(_chunks(body, request, service), vllm.error_body)
     stream = service.generate([request], streaming=False, text=text, sends_masks=True)
@@ -39,10 +40,12 @@ async def generate_tokens(body: vllm.GenerateRequest, service: Served, http: Htt
             "choices": [vllm.choice(body, request, sample, sample.weight_versions) for sample in samples],
             "usage": vllm.usage(len(request.prompt_ids), generated, samples[0].cached_tokens),
             "prompt_logprobs": vllm.prompt_logprobs(samples[0], service.token_text),
-            "prompt_token_ids": request.prompt_ids if body.return_token_ids else None,
+            "prompt_token_ids": None,
+            "mm_placeholders": None,
             "logprobs_mode": samples[0].logprobs_mode,
         }
         | dict.fromkeys(_NEVER_FILLED)
+        | _prompt_fields(body, request, service)
     )
 
 
@@ -51,7 +54,7 @@ async def generate_for_skyrl(body: vllm.GenerateRequest, service: Served, http: 
     """SkyRL's route for a mixture of experts: the same, with the routing as it packs it."""
     if body.stream:
         raise refusal("stream", True, "false, or use /inference/v1/generate")
-    request = _request(body, service, http, masks=False)
+    request = await _request(body, service, http, masks=False)
     choices = []
     async for progress in service.generate([request], streaming=False, text=False):
         sample = progress.piece
@@ -60,10 +63,14 @@ async def generate_for_skyrl(body: vllm.GenerateRequest, service: Served, http: 
     return reply({"choices": choices})
 
 
-def _request(body: vllm.GenerateRequest, service: Service, http: HttpRequest, *, masks: bool) -> Request:
+async def _request(
+    body: vllm.GenerateRequest, service: Service, http: HttpRequest, *, masks: bool
+) -> Request:
     service.check_prompt_length(body.token_ids)
+    (prompt,) = await with_images(service, [body.token_ids], [body.image_sources()], "content_parts")
     name = http.headers.get("x-request-id") or body.request_id or uuid.uuid4().hex
     return body.to_request(
+        prompt,
         vllm.REQUEST_ID_PREFIX + name,
         masks=masks,
         affinity_key=http.headers.get("x-session-id"),
@@ -71,9 +78,12 @@ def _request(body: vllm.GenerateRequest, service: Service, http: HttpRequest, *,
     )
 
 
+def _prompt_fields(body: vllm.GenerateRequest, request: Request, service: Service) -> Json:
+    return vllm.prompt_fields(request, service.backend.info.placeholder_ids) if body.return_token_ids else {}
+
+
 _NEVER_FILLED = (
     "prompt_token_id_logprobs",
-    "mm_placeholders",
     "metrics",
     "kv_transfer_params",
     "ec_transfer_params",
@@ -85,7 +95,7 @@ async def _chunks(
 ) -> AsyncGenerator[Json, None]:
     options = body.stream_options
     head = {"request_id": request.request_id, "output_mode": body.output_mode}
-    once: Json = {"prompt_token_ids": request.prompt_ids} if body.return_token_ids else {}
+    once = _prompt_fields(body, request, service)
     generated = cached = 0
     stream = service.generate([request], streaming=True, text=body.output_mode == "text", sends_masks=True)
     async with aclosing(stream):
