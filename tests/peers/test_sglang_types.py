@@ -13,8 +13,11 @@ import zipfile
 import pytest
 
 from tests.support.fake_upstream import body_of, client_of, request, run, sglang_event
+from tests.support.images import png, qwen_folder
 from trueroll.core import Grammar
 from trueroll.gateway.clients.sglang import SglangClient
+from trueroll.host.model_files import ModelFiles
+from trueroll.vision import ImageProcessor
 
 WHEEL = os.environ.get("TRUEROLL_SGLANG_WHEEL")
 pytestmark = pytest.mark.skipif(not WHEEL, reason="set TRUEROLL_SGLANG_WHEEL")
@@ -86,3 +89,15 @@ async def test_control_requests_use_its_routes_and_fields():
     for route, body in fake.calls:
         assert f'"{route}"' in source("srt/entrypoints/http_server.py")
         assert body.keys() <= fields("srt/managers/io_struct.py", inputs[route])
+
+
+def test_a_request_with_images_passes_the_schema_and_no_field_is_dropped(api, tmp_path):
+    processor = ImageProcessor.load(ModelFiles(qwen_folder(tmp_path)))
+    ids, spans = processor.expand([5, 7, 6, 7], [png(0), png(1)])
+    asked = request(ids, images=spans, banned_token_ids=processor.placeholder_ids)
+    body = json.loads(json.dumps(body_of(SglangClient, asked, image_processor=processor)))
+    parsed = api.GenerateRequest.from_json_value(body).to_json_value()
+    assert (parsed["image_data"], parsed["return_prompt_token_ids"]) == (body["image_data"], True)
+    assert parsed["sampling_params"]["logit_bias"] == {"7": -1e30, "8": -1e30}
+    assert body.keys() <= fields("srt/managers/io_struct.py", "GenerateReqInput")
+    assert "LOGIT_BIAS_ABS_MAX = 1e30" in source("srt/sampling/sampling_params.py")

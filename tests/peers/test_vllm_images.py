@@ -21,9 +21,9 @@ from trueroll.vision import data_url, decode
 pytestmark = [pytest.mark.skipif(not PYTHON, reason="set TRUEROLL_VLLM_PYTHON"), pytest.mark.timeout(1500)]
 
 FLAGS = (
-    "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024 --max-num-seqs 4 --enable-scale-out "
+    "--host 127.0.0.1 --enforce-eager --dtype float32 --max-model-len 1024 --max-num-seqs 4 "
     "--served-model-name smol --skip-mm-profiling --logprobs-mode processed_logprobs "
-    "--enable-prompt-tokens-details"
+    "--enable-scale-out --enable-prompt-tokens-details"
 )
 TWO_TILES = {"size": {"longest_edge": 1024}}  # A wide image is two tiles, and a third for the whole.
 WIDE, OTHER = png(0, 96, 32), png(1, 96, 32)

@@ -71,7 +71,8 @@ class Evidence:
     """What an upstream shows of itself. None stands for what it does not tell."""
 
     version: str | None = None
-    fingerprint: str | None = None
+    fingerprint: str | None = None  # Of all its weights, a vision tower's too.
+    text_fingerprint: str | None = None  # Of the decoder alone, as text rollouts record it.
     processes: frozenset[str] | None = None  # Those that hold the weights. A restart changes them.
     refusals: int = 0  # How often it has refused a connection so far.
     paused: bool = False

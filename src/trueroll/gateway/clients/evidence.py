@@ -72,7 +72,13 @@ async def _trueroll(connection: Connection) -> dict[str, Any]:
         case {"trueroll": {"backend": {"weight_version": version, "fingerprint": fingerprint}} as ours}:
             processes = frozenset([ours["instance"]]) if "instance" in ours else None
             paused = ours.get("stats", {}).get("paused")
-            return given(version=version, fingerprint=fingerprint, processes=processes, paused=paused)
+            return given(
+                version=version,
+                fingerprint=ours["backend"].get("image_fingerprint") or fingerprint,
+                text_fingerprint=fingerprint,
+                processes=processes,
+                paused=paused,
+            )
     return {}
 
 

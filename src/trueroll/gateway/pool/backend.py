@@ -268,7 +268,13 @@ class UpstreamPool(Backend):
     def pin_weights(self) -> dict[str, Any]:
         ledger = self._machine.ledger
         ledger.pinned = True
-        return {"fingerprint": ledger.fingerprint, "canary": ledger.canary}
+        text_fingerprints = {
+            member.seen.fingerprint: member.seen.text_fingerprint for member in self._members
+        }
+        text_fingerprint = text_fingerprints.get(ledger.fingerprint, ledger.fingerprint)
+        evidence = {"fingerprint": text_fingerprint, "canary": ledger.canary}
+        has_tower = text_fingerprint != ledger.fingerprint
+        return evidence | {"image_fingerprint": ledger.fingerprint} if has_tower else evidence
 
     async def aclose(self) -> None:
         await self.abort()

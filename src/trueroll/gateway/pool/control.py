@@ -189,7 +189,7 @@ class PoolControl(GatewayControl):
                 url=member.url,
                 weight_version=member.seen.version
                 or ("unknown" if member.weights_problem else self._machine.ledger.label),
-                fingerprint=member.seen.fingerprint,
+                fingerprint=member.seen.text_fingerprint,
                 problem=member.problem,
             )
             for member in self._members

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import cache
 
 from trueroll.core import Image, Prompt
+from trueroll.host.model_files import ModelFiles
 from trueroll.server.service import Service
-from trueroll.vision import read_images, takes_no_images
+from trueroll.vision import ImageProcessor, read_images, takes_no_images
 
 # Each of a prompt's images, with its place in the request.
 Sources = Sequence[tuple[str, str]]
@@ -17,7 +19,10 @@ async def with_images(
     """The prompts of one call, expanded. A client's ids may be short or expanded already."""
     if not any(source_lists):
         return list(map(Prompt, id_lists))
-    processor = service.require_tokenizer(field).image_processor
+    if service.tokenizer:
+        processor = service.tokenizer.image_processor
+    else:
+        processor = await asyncio.to_thread(_processor_of, service.backend.info.model)
     if processor is None:
         raise takes_no_images(service.model_name, field)
     limits = service.settings.image_limits
@@ -36,3 +41,9 @@ async def with_images(
         prompts.append(await asyncio.to_thread(processor.place, ids, own) if own else Prompt(ids))
         service.check_prompt_length(prompts[-1].token_ids)
     return prompts
+
+
+@cache
+def _processor_of(model: str) -> ImageProcessor | None:
+    """For a server that runs with --skip-tokenizer-init."""
+    return ImageProcessor.load(ModelFiles(model))
