@@ -3,11 +3,11 @@
 import asyncio
 import os
 import shutil
-import signal
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from urllib.parse import quote
 
 import aiohttp
+import psutil
 import pytest
 
 from tests.support.fake_upstream import run, until
@@ -158,24 +158,41 @@ async def test_a_gateway_that_is_killed_in_a_call_leaves_no_half_update_served(m
         assert await sample(service.front) == (1002, "2")
 
 
+async def overtake_a_stopped_leader(service, step):
+    """The leader is stopped in its load of `step`, and the survivor loads the next step.
+
+    Returns the leader's answer, or None if it was woken early, as when the machine's jobs are suspended and
+    continued. It may then finish its call in good time.
+    """
+    (leader, survivor), upstream = service.direct, service.upstream
+    pause, process = upstream.routes["/pause"], psutil.Process(service.processes[0].pid)
+
+    def pause_and_stop_the_leader(body):
+        upstream.routes["/pause"] = pause
+        process.suspend()
+        return pause(body)
+
+    upstream.routes["/pause"] = pause_and_stop_the_leader
+    stale = asyncio.create_task(leader(LOAD, json={"model_path": f"/{step}", "weight_version": str(step)}))
+    try:
+        await until(lambda: upstream.routes["/pause"] is pause or stale.done())
+        assert upstream.routes["/pause"] is pause, stale.result()
+        await ok(survivor, LOAD, model_path=f"/{step + 1}", weight_version=str(step + 1))
+        stood_still = process.status() == psutil.STATUS_STOPPED
+    finally:
+        process.resume()
+    answer = await stale
+    assert [await sample(send) for send in service.direct] == [(1001 + step, str(step + 1))] * 2
+    return answer if stood_still else None
+
+
 @run(seconds=200)
 async def test_a_gateway_that_stood_still_in_a_call_does_not_load_over_later_weights(model, tmp_path):
     async with two_gateways(model, tmp_path) as service:
-        (leader, survivor), upstream = service.direct, service.upstream
-        pause, process = upstream.routes["/pause"], service.processes[0]
-
-        def pause_and_stop_the_leader(body):
-            upstream.routes["/pause"] = pause
-            process.send_signal(signal.SIGSTOP)
-            return pause(body)
-
-        upstream.routes["/pause"] = pause_and_stop_the_leader
-        stale = asyncio.create_task(leader(LOAD, json={"model_path": "/1", "weight_version": "1"}))
-        try:
-            await until(lambda: upstream.routes["/pause"] is pause)
-            await ok(survivor, LOAD, model_path="/2", weight_version="2")
-        finally:
-            process.send_signal(signal.SIGCONT)
-        status, reply = await stale
-        assert [await sample(send) for send in service.direct] == [(1002, "2")] * 2
+        for step in (1, 3, 5, 7):
+            if answer := await overtake_a_stopped_leader(service, step):
+                break
+        else:
+            pytest.fail("Something else woke the stopped gateway each time.")
+        status, reply = answer
         assert status != 200 and "stood still" in str(reply)
