@@ -8,6 +8,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -45,6 +46,8 @@ class Family(ABC):
         try:
             self._processor = getattr(self._module, self.class_name).from_dict(settings)
             self._levels = self._normalised_levels()
+            with suppress(ValueError):  # A missing size fails here, and not as some image's fault.
+                self.grid(64, 64)
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(
                 f"Cannot read the image settings of {files.name!r}: {error}. Repair its "

@@ -20,6 +20,7 @@ _LONGEST_PATH = 4096
 _DEFAULTS = ImageLimits()
 # Few threads decode, since each may hold a picture of the largest size. Other work has threads of its own.
 _READERS = DaemonThreads(4, "trueroll-images")
+_FETCHERS = DaemonThreads(16, "trueroll-fetch")  # A blocking caller's thread may already run an event loop.
 
 
 def read_image(source: object, limits: ImageLimits = _DEFAULTS, where: str = "the request") -> Image:
@@ -29,7 +30,7 @@ def read_image(source: object, limits: ImageLimits = _DEFAULTS, where: str = "th
     This blocks while it fetches and decodes, so an event loop awaits `read_images` instead.
     """
     if isinstance(source, str) and _WEB_URL.match(source):
-        source = _READERS.submit(asyncio.run, download(source, limits, where)).result()
+        source = _FETCHERS.submit(asyncio.run, download(source, limits, where)).result()
     image = source if isinstance(source, Image) else Image(_bytes_of(source, limits, where))
     limits.check_bytes(len(image.data), where)
     # The size may come from the cache, where a reader with other limits has put it.
