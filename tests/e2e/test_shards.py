@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from tests.support.families import family_folder
+from tests.support.images import png
 from tests.support.tiny import write_tiny_model
-from tests.support.training import load, same_bits, with_lora
+from tests.support.towers import image_prompt, tower_folder, tower_processor
+from tests.support.training import load, load_with_tower, same_bits, with_lora
 from trueroll.train import ExactPolicy
 
 ROOT = Path(__file__).parents[2]
@@ -40,7 +42,37 @@ def check_rank(rank, store, folders):
         for ours, wanted in zip(sharded.parameters(), alone.parameters(), strict=True):
             if wanted.requires_grad:
                 torch.testing.assert_close(ours.grad.full_tensor(), wanted.grad / 2)
+    for lora in (False, True):
+        check_towers(rank, mesh, lora)
     dist.destroy_process_group()
+
+
+def backward_with_images(policy, images):
+    prompt = image_prompt("qwen3_vl", [3, 4], *(png(seed, 16, 24) for seed in range(images)), [5, 6])
+    arrays = tower_processor("qwen3_vl").model_inputs([prompt])
+    pixels = {key: torch.from_numpy(arrays[key]) for key in ("pixel_values", "image_grid_thw") if images}
+    logprobs = policy.score(torch.tensor([prompt.token_ids]), **pixels).logprobs
+    logprobs.sum().backward()
+    return logprobs
+
+
+def check_towers(rank, mesh, lora):
+    """The ranks have different numbers of images, and then one has none, and then neither has any."""
+    alone, sharded = (load_with_tower(tower_folder("qwen3_vl")).train() for _ in range(2))
+    if lora:
+        alone, sharded = (with_lora(model, target_modules=["proj", "o_proj"]) for model in (alone, sharded))
+    else:
+        sharded.gradient_checkpointing_enable()
+    for module in (*sharded.get_encoder("image").blocks, *sharded.get_decoder().layers, sharded):
+        fully_shard(module, mesh=mesh)
+    for counts in ((1, 2), (0, 1), (0, 0)):
+        logprobs = [backward_with_images(ExactPolicy(alone, threads=1), count) for count in counts]
+        assert same_bits(backward_with_images(ExactPolicy(sharded, threads=1), counts[rank]), logprobs[rank])
+    for ours, wanted in zip(sharded.parameters(), alone.parameters(), strict=True):
+        if wanted.requires_grad:
+            torch.testing.assert_close(ours.grad.full_tensor(), wanted.grad / 2, rtol=1e-4, atol=1e-4)
+    ours, wanted = (ExactPolicy(model, threads=1).merged_weights() for model in (sharded, alone))
+    assert ours.keys() == wanted.keys() and all(torch.equal(ours[name], wanted[name]) for name in wanted)
 
 
 def test_ranks_have_one_processs_bits_and_the_mean_of_its_gradients(tmp_path, tiny_model, monkeypatch):

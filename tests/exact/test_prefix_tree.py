@@ -48,7 +48,7 @@ def gradients_of(policy, samples_and_factors):
         batch = RolloutBatch.from_samples(samples, SHORT, packed=True)
         scores = policy(batch)
         assert same_bits(scores.logprobs, batch.logprobs)
-        ((scores.logprobs + scores.entropy) * torch.tensor(factors)[batch.sequence_ids]).sum().backward()
+        ((scores.logprobs + scores.entropy).cpu() * torch.tensor(factors)[batch.sequence_ids]).sum().backward()
     return {name: p.grad.clone() for name, p in policy.named_parameters() if p.requires_grad}
 
 
@@ -62,8 +62,10 @@ def check_against_unshared(policy, folder, dtype, prompts):
         policy, [([sample], [factor]) for sample, factor in zip(samples, factors, strict=True)]
     )
     errors = {name: float((shared[name] - alone[name]).norm() / alone[name].norm()) for name in alone}
-    # Only the order of float32 sums differs. A prefix that missed one branch's gradient would be off by 0.1.
-    assert max(errors.values()) < 2**-24 * 500, errors
+    # A prefix that missed one branch's gradient would be off by 0.1. On the CPU, only the order of float32 sums
+    # differs. A GPU rounds each row's gradient to bfloat16: once if the row is shared, or else for each branch.
+    tolerance = 2**-24 * 500 if policy._kernels.backward_dtype == torch.float32 else 2**-8 * 8
+    assert max(errors.values()) < tolerance, errors
 
 
 @pytest.mark.slow

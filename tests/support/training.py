@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.engines import device_for
 from tests.support.versions import skip_if_redefined
@@ -39,6 +39,10 @@ def load(folder, dtype=torch.float32, **options):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
     skip_if_redefined(model.config.model_type)
     return model
+
+
+def load_with_tower(folder, dtype=torch.float32):
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
 
 
 def policies_on(device):

@@ -53,8 +53,8 @@ class PagedTree(NamedTuple):
 
 
 class PrefixTree:
-    def __init__(self, sequences: Sequence[NDArray[Any]]) -> None:
-        """No sequence may be empty."""
+    def __init__(self, sequences: Sequence[NDArray[Any]], rope_positions: Sequence[Ints] = ()) -> None:
+        """No sequence may be empty. `rope_positions` are M-RoPE's for each, and must follow from the ids."""
         # In this order, a sequence shares the most with the one before it, and comes after its extensions.
         order = sorted(
             range(len(sequences)), key=lambda n: sequences[n].astype(">u4").tobytes(), reverse=True
@@ -75,6 +75,10 @@ class PrefixTree:
         self.paths = [paths[number] for number in range(len(sequences))]
         self.token_ids: Rows = np.concatenate(own_ids).astype(np.int64)
         self.positions: Rows = np.concatenate([np.arange(start, len(path)) for start, path in self.branches])
+        self.rope_positions: Ints | None = None  # [rows, 3], as `Batch.positions`.
+        if rope_positions:
+            self.rope_positions = np.empty((row_count, 3), np.int32)
+            self.rope_positions[np.concatenate(self.paths)] = np.concatenate(rope_positions)
 
     def __len__(self) -> int:
         return len(self.token_ids)

@@ -10,8 +10,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from trueroll.devices.base import Ints
 from trueroll.devices.prefix_tree import PrefixTree
-from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig
+from trueroll.models import AttentionSpec, DeltaSpec, ExpertsSpec, ModelConfig, TowerSpec
+from trueroll.models.tower import Gelu
 
 Product = Callable[[Tensor], Tensor]
 
@@ -65,6 +67,10 @@ class TensorKernels(Protocol):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def gelu(self, x: Tensor, kind: Gelu) -> Tensor: ...
+
     def swiglu(self, x: Tensor, activation: str) -> Tensor: ...
 
     def gate(self, x: Tensor, gates: Tensor) -> Tensor: ...
@@ -81,6 +87,9 @@ class TensorKernels(Protocol):
         """`weights` are conv1d's, A_log, dt_bias and the norm's."""
 
     def attention(self, config: ModelConfig, tree: PrefixTree) -> TreeAttention: ...
+
+    def attend_both_ways(self, qkv: Tensor, positions: Ints, spec: TowerSpec) -> Tensor:
+        """A tower's attention over one view."""
 
     def logprobs(self, logits: Tensor, temperatures: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's logprobs at its `columns`, and its entropy. -inf entries change neither."""

@@ -72,6 +72,19 @@ class TorchKernels:
         return d_x, (d_y * unit).sum(0)
 
 
+def rope_angles(positions: Tensor, frequencies: Sequence[float], axes: Sequence[int] = ()) -> Tensor:
+    """[rows, 1, frequencies]. `positions` are [rows], or [rows, 3] with the axis that each frequency reads."""
+    read = positions[:, None] if positions.ndim == 1 else positions[:, list(axes)]
+    return (read * torch.tensor(frequencies, dtype=torch.float32, device=positions.device))[:, None]
+
+
+def rotated(x: Tensor, angles: Tensor, factor: float = 1.0) -> Tensor:
+    """RoPE on [rows, heads, dim]."""
+    cos, sin, pairs = angles.cos() * factor, angles.sin() * factor, angles.shape[-1]
+    a, b, rest = x.tensor_split([pairs, 2 * pairs], -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
+
+
 def _finite(logprobs: Tensor) -> Tensor:
     """For a product with the probabilities, which must not be 0 * -inf."""
     return logprobs.clamp(min=-1e4)

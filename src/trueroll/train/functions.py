@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
 from trueroll.devices.tensor_kernels import Source, TensorKernels, TreeAttention
 from trueroll.models import AttentionSpec
@@ -66,6 +67,30 @@ def merged(kernels: TensorKernels, source: Source) -> Tensor:
     if source.a is None:
         return source.weight
     return Defined.apply(lambda *_: kernels.merged(source), definition, *matrices_of([source]))
+
+
+def embed(kernels: TensorKernels, source: Source, ids: Tensor, padding_id: int | None) -> Tensor:
+    """A table's rows with their adapter, rounded. Only those rows are merged."""
+    weight, _, a, b, scale = source
+
+    def rows(table: Tensor) -> Tensor:
+        return Lookup.apply(kernels, table, ids, padding_id)
+
+    looked_up = Source(rows(weight), None, a, None if b is None else rows(b), scale)
+    return Defined.apply(kernels.rounded, Tensor.float, merged(kernels, looked_up))
+
+
+def checkpointing(run_layer: Callable[..., Tensor], modules: Any) -> Callable[..., Tensor]:
+    """`run_layer`, with gradient checkpointing for each layer whose module in transformers asks for it."""
+
+    def run(ops: Any, spec: Any, index: int, *inputs: Any) -> Tensor:
+        module = modules[index]
+        is_wrapped = hasattr(module, "checkpoint_fn")  # By FSDP's activation checkpointing.
+        if (module.gradient_checkpointing or is_wrapped) and module.training and torch.is_grad_enabled():
+            return checkpoint(run_layer, ops, spec, index, *inputs, use_reentrant=False)
+        return run_layer(ops, spec, index, *inputs)
+
+    return run
 
 
 class Lookup(Function):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,12 @@ from trueroll.models import ModelConfig
 from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
 from trueroll.train.delta import gated_delta
 from trueroll.train.experts import mix, route
-from trueroll.train.functions import Attend, Defined, Linear, Lookup, RmsNorm, Swiglu, merged
+from trueroll.train.functions import Attend, Defined, Linear, RmsNorm, Swiglu, embed
+
+
+class Features(NamedTuple):
+    rows: Tensor  # The tree's rows that stand for a part of an image.
+    values: Tensor  # [rows, the tower's feature_width]
 
 
 class AutogradOps:
@@ -28,21 +34,16 @@ class AutogradOps:
         output_rows: Tensor,
         padding_id: int | None,
         router_logits: list[Tensor] | None,
+        features: Features | None,
     ) -> None:
         self._kernels, self._config, self._sources, self._tree = kernels, config, sources, tree
         self._token_ids, self._padding_id = torch.from_numpy(tree.token_ids).to(kernels.device), padding_id
-        self._output_rows = output_rows
+        self._output_rows, self._features = output_rows, features
         self._attention = kernels.attention(config, tree)
         self.router_logits = router_logits
 
     def embed(self, table: str) -> Tensor:
-        weight, _, a, b, scale = self._sources[f"{table}.weight"]
-
-        def rows(table: Tensor) -> Tensor:
-            return Lookup.apply(self._kernels, table, self._token_ids, self._padding_id)
-
-        source = Source(rows(weight), None, a, None if b is None else rows(b), scale)
-        return Defined.apply(self._kernels.rounded, Tensor.float, merged(self._kernels, source))
+        return embed(self._kernels, self._sources[f"{table}.weight"], self._token_ids, self._padding_id)
 
     def rms_norm(self, x: Tensor, norm: str) -> Tensor:
         return RmsNorm.apply(self._kernels, x, self._norm_weight(norm), self._config.rms_norm_eps)
@@ -79,6 +80,13 @@ class AutogradOps:
         ids, weights = route(self._kernels, logits, spec, bias)
         gate_up, down = self._sources[f"{experts}.gate_up_proj"], self._sources[f"{experts}.down_proj"]
         return mix(self._kernels, x, ids, weights, [gate_up, down])
+
+    def with_features(self, x: Tensor, level: int) -> Tensor:
+        assert self._features
+        rows, values = self._features
+        own = values.split(x.shape[1], 1)[level]
+        # On a GPU, index_add is atomic, and so would flush subnormal numbers to zero.
+        return x.index_copy(0, rows, x.index_select(0, rows) + own if level else own)
 
     def outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._output_rows)

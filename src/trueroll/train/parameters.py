@@ -7,9 +7,12 @@ from torch import Tensor, nn
 
 from trueroll.core import ModelError
 from trueroll.devices.tensor_kernels import Source
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, TowerSpec
 from trueroll.models.expert_lora import split_by_expert, version_transposes
+from trueroll.models.tower_weights import MODULES, stored_tower_shapes
 from trueroll.models.weights import EMBEDDING, bias_of, weight_shapes
+
+_TORCH_LAYERS = (nn.Linear, nn.Embedding, nn.LayerNorm, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def base_of(model: Any) -> Any:
@@ -19,13 +22,24 @@ def base_of(model: Any) -> Any:
             _refuse(f"uses PEFT's {type(config).__name__}", "Use LoraConfig")
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not (isinstance(base, nn.Module) and hasattr(base, "config") and hasattr(base, "lm_head")):
-        _refuse(f"is a {type(model).__name__}", "Load it with AutoModelForCausalLM")
+        _refuse(f"is a {type(model).__name__}", "Load it with AutoModelForCausalLM or AutoModelForImageTextToText")
     return base
 
 
 def text_model(base: Any) -> Any:
     """What holds the embedding and the layers."""
-    return getattr(base.model, "language_model", base.model)
+    return getattr(base.model, "language_model", getattr(base.model, "text_model", base.model))
+
+
+def tower_module(base: Any, config: ModelConfig) -> nn.Module | None:
+    """None if the model holds no tower that the engine runs, as when it was loaded as a language model."""
+    if config.tower is None:
+        return None
+    return getattr(base.model, MODULES[config.tower.kind].layers.split(".")[1], None)
+
+
+def tower_layers(base: Any, spec: TowerSpec) -> Any:
+    return _submodule(base, MODULES[spec.kind].layers)
 
 
 def padding_id(text: Any) -> int | None:
@@ -33,8 +47,14 @@ def padding_id(text: Any) -> int | None:
     return table.padding_idx
 
 
+def placeholder_ids(base: Any) -> list[int]:
+    """Those of an image and of a video."""
+    ids = (getattr(base.config, f"{kind}_token_id", None) for kind in ("image", "video"))
+    return [token for token in ids if token is not None]
+
+
 def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
-    """By tensor name, with the adapters that are active now. A bias goes with its weight."""
+    """The decoder's, by tensor name, with the adapters that are active now. A bias goes with its weight."""
     text, shapes = text_model(base), weight_shapes(config)
     _check_noiseless(text)
     sources = {"lm_head.weight": _source("lm_head", base.lm_head, "weight")}
@@ -49,10 +69,31 @@ def sources_of(base: Any, config: ModelConfig) -> dict[str, Source]:
                 "adapts or copies lm_head or embed_tokens, which its config ties",
                 "Leave both out of target_modules and modules_to_save, or untie them",
             )
-    for name, source in sources.items():
-        if source.weight.shape != shapes[name] or (source.bias is None) == (bias_of(name) in shapes):
-            _refuse(f"has a {name.removesuffix('.weight')} that differs from its config", "Repair the config")
+    _check_shapes(sources, shapes)
     return sources
+
+
+def tower_sources(base: Any, config: ModelConfig) -> dict[str, Source]:
+    """As `sources_of`, and empty without a tower. Text never reads them, so they are found only on demand."""
+    if config.tower is None or tower_module(base, config) is None:
+        return {}
+    if getattr(base.config.vision_config, "attention_dropout", 0):
+        _refuse("has attention dropout in its tower", "Set attention_dropout=0 in its vision_config")
+    shapes = stored_tower_shapes(config.tower)
+    paths = [name.removesuffix(".weight") for name in shapes if name.endswith(".weight")]
+    sources = {f"{path}.weight": _source(path, _submodule(base, path), "weight") for path in paths}
+    _check_shapes(sources, shapes)
+    return sources
+
+
+def as_matrices(source: Source) -> Source:
+    """A tower's convolution over patches is a matmul, and so is its LoRA. Any other Source stays as it is."""
+    weight, bias, a, b, scale = source
+    if weight.ndim <= 3:
+        return source
+    if a is None or b is None:
+        return Source(weight.flatten(1), bias)
+    return Source(weight.flatten(1), bias, a.flatten(1), b.flatten(1), scale)
 
 
 def device_of(sources: dict[str, Source]) -> torch.device:
@@ -70,6 +111,29 @@ def device_of(sources: dict[str, Source]) -> torch.device:
     return next(iter(names))
 
 
+def _check_shapes(sources: dict[str, Source], shapes: dict[str, tuple[int, ...]]) -> None:
+    for name, source in sources.items():
+        if source.weight.shape != shapes[name] or (source.bias is None) == (bias_of(name) in shapes):
+            _refuse(f"has a {name.removesuffix('.weight')} that differs from its config", "Repair the config")
+
+
+def _submodule(module: Any, path: str) -> Any:
+    """`modules_to_save` may name a module that holds others, such as the connector."""
+    for name in path.split("."):
+        module = getattr(_active_copy(module), name)
+    return module
+
+
+def _active_copy(module: Any) -> Any:
+    """Of a module that PEFT has copied for `modules_to_save`, the copy that is in use."""
+    if not hasattr(module, "modules_to_save"):
+        return module
+    active = [key for key in module.active_adapters if key in module.modules_to_save]
+    if active and not module.disable_adapters:
+        return module.modules_to_save[active[0]]
+    return module.original_module
+
+
 def _check_noiseless(text: nn.Module) -> None:
     for name, module in text.named_modules():
         if getattr(module, "attention_dropout", 0):
@@ -82,9 +146,7 @@ def _check_noiseless(text: nn.Module) -> None:
 
 def _source(name: str, module: Any, parameter: str) -> Source:
     if hasattr(module, "modules_to_save"):
-        active = [key for key in module.active_adapters if key in module.modules_to_save]
-        chosen = module.modules_to_save[active[0]] if active and not module.disable_adapters else None
-        return _source(name, chosen or module.original_module, parameter)
+        return _source(name, _active_copy(module), parameter)
     if hasattr(module, "lora_A"):  # With target_parameters, wrappers nest, each for one parameter.
         source = _source(name, module.base_layer, parameter)
         is_target = getattr(module, "parameter_name", "weight") == parameter
@@ -98,7 +160,7 @@ def _source(name: str, module: Any, parameter: str) -> Source:
 
 
 def _is_stock(module: nn.Module) -> bool:
-    if isinstance(module, nn.Linear | nn.Embedding | nn.Conv1d) or type(module).__name__.endswith("RMSNorm"):
+    if isinstance(module, _TORCH_LAYERS) or type(module).__name__.endswith("RMSNorm"):
         return True
     return any(kind.__module__.startswith("transformers.models.") for kind in type(module).__mro__)
 

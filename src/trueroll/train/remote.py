@@ -121,16 +121,17 @@ class RemoteEngine:
             raise RequestError(
                 f"The server at {url} has logits processors, which cannot be replayed. Start it without."
             )
+        self.tokenizer = Tokenizer.load(model)
         self._profile = Profile(
             model=server["served_model_name"],
             max_model_len=backend["max_model_len"],
             vocab_size=backend["vocab_size"],
+            image_processor=self.tokenizer.image_processor,
             returns_masks=True,
             has_tokenizer=not server["skip_tokenizer_init"],
         )
         self.dtype = self._server.dtype
         self.eos_token_ids: tuple[int, ...] = tuple(backend["eos_token_ids"])
-        self.tokenizer = Tokenizer.load(model)
 
     def generate(self, requests: Sequence[Request], label: str) -> list[Sample]:
         """Every token must come from the weights with this label."""

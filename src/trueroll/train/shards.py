@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.fsdp import FSDPModule
@@ -57,6 +59,17 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def on_any_rank(flag: bool, module: nn.Module) -> bool:
+    """Whether any rank that holds a shard of this module sets the flag. All of those ranks must call it."""
+    shard = next((parameter for parameter in module.parameters() if isinstance(parameter, DTensor)), None)
+    if shard is None:
+        return flag
+    flags = torch.tensor(int(flag), device=shard.device)
+    for group in shard.device_mesh.get_all_groups():
+        dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+    return bool(flags)
 
 
 def whole(value: Any) -> Any:

@@ -14,13 +14,22 @@ from torch.distributed.tensor import DTensor
 
 from trueroll.core import BackendError, ModelError, PauseMode, RequestError, TruerollError
 from trueroll.core.params import check_choice, refusal
+from trueroll.devices.choice import open_device
+from trueroll.devices.cpu import Kernels
 from trueroll.devices.tensor_kernels import Source, TensorKernels
 from trueroll.models import ModelConfig
+from trueroll.models.adapter import Adapter
+from trueroll.models.base import BaseWeights
+from trueroll.models.checkpoint import Checkpoint
+from trueroll.models.fingerprint import image_fingerprint
+from trueroll.models.names import in_tower
 from trueroll.models.weights import bias_of
+from trueroll.train.parameters import as_matrices
 from trueroll.train.shards import whole
 
 if TYPE_CHECKING:
     from trueroll.engine import Engine
+    from trueroll.train.remote import Server
 
 _SERVER_TIMEOUT = 600.0  # Seconds, for each reply. A server waits as long for a silent trainer.
 
@@ -37,9 +46,11 @@ def sync_engine(
 ) -> str:
     """Returns the label that the weights got. The engine merges the adapter itself."""
     # Gather before anything can fail, so that one rank's error leaves no other rank waiting.
-    sources = {name: Source(*map(_whole_on_host, source)) for name, source in sources.items()}
+    sources = {name: as_matrices(Source(*map(_whole_on_host, source))) for name, source in sources.items()}
     _check_dtype("engine", engine.model.dtype, dtype)
     engine.model.config.check_same(config, "the policy's model")
+    if engine.model.config.tower is None:  # It was started from a checkpoint of the text model alone.
+        sources = {name: source for name, source in sources.items() if not in_tower(name)}
     tensors = {name: source.weight for name, source in sources.items()}
     tensors |= {bias_of(name): s.bias for name, s in sources.items() if s.bias is not None}
     adapters = {name: (s.a, s.b, s.scale) for name, s in sources.items() if s.a is not None}
@@ -53,6 +64,7 @@ def sync_server(
     config: ModelConfig,
     sources: Mapping[str, Source],
     kernels: TensorKernels,
+    host_kernels: Kernels,
     *,
     dtype: str,
     version: str | None,
@@ -72,7 +84,11 @@ def sync_server(
             server = Server(url, timeout=_SERVER_TIMEOUT)
             _check_dtype(f"server at {url}", server.dtype, dtype)
             server.check_architecture(config)
-            return server.update_weights(_merged(gathered, kernels), version, running)
+            tower: dict[str, Tensor] = {}
+            label = server.update_weights(_keeping_tower(_merged(gathered, kernels), tower), version, running)
+            if tower:
+                _check_tower(Server(url, timeout=_SERVER_TIMEOUT), label, config, tower, host_kernels)
+            return label
         finally:
             _finish_gathering(gathered)
 
@@ -97,6 +113,31 @@ def _check_dtype(sampler: str, sampler_dtype: str, policy_dtype: str) -> None:
         )
 
 
+def _keeping_tower(
+    tensors: Iterable[tuple[str, Tensor]], tower: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in tensors:
+        if in_tower(name):
+            tower[name] = tensor
+        yield name, tensor
+
+
+def _check_tower(
+    server: "Server", label: str, config: ModelConfig, tensors: dict[str, Tensor], kernels: Kernels
+) -> None:
+    """A server's architecture leaves out its tower's settings, such as the heads. Its fingerprint has them."""
+    served = server.backend.get("image_fingerprint")
+    if served is None or server.backend["weight_version"] != label:
+        return  # It runs no tower of its own, or another update has followed ours.
+    weights, arithmetic = BaseWeights(Checkpoint.from_memory(tensors)), config.arithmetic(server.dtype)
+    tower = open_device("cpu", kernels).load_tower(config, arithmetic, weights, Adapter())
+    if served != image_fingerprint(server.backend["fingerprint"], tower.fingerprint):
+        raise ModelError(
+            "The server took the weights, but its vision tower has other settings than the policy's, so their "
+            "logprobs would differ on images. Start it from the policy's checkpoint."
+        )
+
+
 def _whole_on_host(value: Any) -> Any:
     """A tensor that is not sharded stays on its device, where an engine can read it without a copy."""
     return whole(value).cpu() if isinstance(value, DTensor) else value
@@ -116,7 +157,7 @@ def _finish_gathering(gathered: Iterator[tuple[str, Source]]) -> None:
 def _merged(gathered: Iterable[tuple[str, Source]], kernels: TensorKernels) -> Iterator[tuple[str, Tensor]]:
     """Each tensor on the host, with its adapter merged as the engine would merge it."""
     for name, source in gathered:
-        yield name, kernels.merged(source).cpu()
+        yield name, kernels.merged(as_matrices(source)).reshape(source.weight.shape).cpu()
         if source.bias is not None:
             yield bias_of(name), source.bias.cpu()
 

@@ -1,15 +1,17 @@
 """The tokens that a pass scores, and the distribution that each was drawn from."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-from trueroll.core import RequestError
+from trueroll.core import RequestError, SamplingParams
 from trueroll.core.params import refusal
 from trueroll.core.request import check_vocabulary
 from trueroll.train.batch import RolloutBatch
-from trueroll.train.edits import EditIndex
+from trueroll.train.edits import EditIndex, PlacedTurn
 
 # Ids as [rows, tokens, k], padded with -1; or CSR over the flattened tokens, as offsets and ids.
 Masks: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -68,7 +70,7 @@ def read_tensors(
     vocab_size: int,
 ) -> tuple[Targets, Tensor, list[int]]:
     """From a trainer's tensors: the targets, which tokens are not padding, and each sequence's length."""
-    if not _holds_integers(input_ids) or input_ids.ndim != 2:
+    if not holds_integers(input_ids) or input_ids.ndim != 2:
         raise RequestError(
             f"input_ids is {_describe(input_ids)}. Give integers of shape [rows, tokens].", "input_ids"
         )
@@ -96,13 +98,43 @@ def read_tensors(
     return targets, real, firsts.diff(append=real.sum()[None]).tolist()
 
 
+def ban_placeholders(
+    targets: Targets,
+    real: Tensor,
+    lengths: list[int],
+    has_images: Sequence[bool],
+    placeholder_ids: Sequence[int],
+    *,
+    has_loss_mask: bool,
+) -> Targets:
+    """The sampler bans the placeholders in a sequence with images, so none of them is scored there either."""
+    ids, firsts = targets.input_ids, list(accumulate(lengths[:-1], initial=0))
+    beside_images = torch.zeros_like(real)
+    beside_images[real] = torch.tensor(has_images).repeat_interleave(torch.tensor(lengths)).to(real.device)
+    is_banned = beside_images & torch.isin(ids, ids.new_tensor(placeholder_ids))
+    if has_loss_mask and len(wrong := (targets.loss_mask & is_banned).nonzero()):
+        raise RequestError(
+            f"loss_mask{wrong[0].tolist()} is set, but that is an image's placeholder, which is never "
+            "sampled. Entry t describes token t: do not shift the mask.",
+            "loss_mask",
+        )
+    starts = real.flatten().nonzero()[firsts, 0].tolist()
+    plain, banning = SamplingParams(), SamplingParams().banning(placeholder_ids)
+    turns = [
+        PlacedTurn(banning if has else plain, start, start, start, masked=False)
+        for start, has in zip(starts, has_images, strict=True)
+    ]
+    edits = EditIndex.of(ids.masked_fill(~real, 0).flatten().cpu(), turns, ())
+    return targets._replace(loss_mask=targets.loss_mask & ~is_banned, edits=edits and edits.to(ids.device))
+
+
 def _sequence_starts(real: Tensor, position_ids: Tensor | None) -> Tensor:
     """A sequence starts at each row's first token, and wherever the positions start again."""
     row_starts = real & (real.cumsum(1) == 1)
     if position_ids is None:
         return row_starts
-    if not _holds_integers(position_ids) or position_ids.shape not in (real.shape, (1, real.shape[1])):
-        raise _misshapen("position_ids", position_ids, f"integers of shape {list(real.shape)}")
+    if not holds_integers(position_ids) or position_ids.shape not in (real.shape, (1, real.shape[1])):
+        raise misshapen("position_ids", position_ids, f"integers of shape {list(real.shape)}")
     positions = position_ids.to(real.device).expand_as(real)
     starts = row_starts | (real & (positions == 0))
     expected = torch.where(starts[real], 0, positions[real].roll(1) + 1)
@@ -123,7 +155,7 @@ def _temperatures(temperature: float | Tensor, scored: Tensor) -> Tensor:
     if values.ndim not in (0, 2) or any(
         n not in (1, m) for n, m in zip(values.shape, scored.shape, strict=False)
     ):
-        raise _misshapen(
+        raise misshapen(
             "temperature", values, f"a number, or shape {list(scored.shape)} or [{len(scored)}, 1]"
         )
     values = torch.where(scored, values, 1)
@@ -136,7 +168,7 @@ def _csr(masks: Masks | None, input_ids: Tensor, scored: Tensor, vocab_size: int
     count = input_ids.numel()
     if masks is None:
         return input_ids.new_zeros(count + 1), input_ids.new_zeros(0)
-    if isinstance(masks, tuple | list) and len(masks) == 2 and all(map(_holds_integers, masks)):
+    if isinstance(masks, tuple | list) and len(masks) == 2 and all(map(holds_integers, masks)):
         offsets, ids = (part.to(input_ids.device).flatten().long() for part in masks)
         if (
             len(offsets) != count + 1
@@ -170,15 +202,15 @@ def _csr(masks: Masks | None, input_ids: Tensor, scored: Tensor, vocab_size: int
 
 def _flags(name: str, mask: Tensor, input_ids: Tensor) -> Tensor:
     if not isinstance(mask, Tensor) or mask.shape != input_ids.shape:
-        raise _misshapen(name, mask, f"shape {list(input_ids.shape)}, as input_ids has")
+        raise misshapen(name, mask, f"shape {list(input_ids.shape)}, as input_ids has")
     if len(wrong := mask[(mask != 0) & (mask != 1)]):
         raise refusal(name, wrong[0].item(), "0 or 1 in each entry")
     return mask.to(input_ids.device, torch.bool)
 
 
 def _ids_per_token(name: str, ids: object, input_ids: Tensor) -> Tensor:
-    if not (isinstance(ids, Tensor) and _holds_integers(ids) and ids.shape[:-1] == input_ids.shape):
-        raise _misshapen(name, ids, f"integers of shape [{len(input_ids)}, {input_ids.shape[1]}, k]")
+    if not (isinstance(ids, Tensor) and holds_integers(ids) and ids.shape[:-1] == input_ids.shape):
+        raise misshapen(name, ids, f"integers of shape [{len(input_ids)}, {input_ids.shape[1]}, k]")
     return ids.to(input_ids.device, torch.long)
 
 
@@ -189,11 +221,11 @@ def _check_ids(name: str, ids: Tensor, vocab_size: int) -> None:
         check_vocabulary(name, int(ids.max()), vocab_size)
 
 
-def _holds_integers(value: object) -> bool:
+def holds_integers(value: object) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32, torch.int16)
 
 
-def _misshapen(name: str, value: object, wanted: str) -> RequestError:
+def misshapen(name: str, value: object, wanted: str) -> RequestError:
     return RequestError(f"{name} is {_describe(value)}. Give {wanted}.", name)
 
 

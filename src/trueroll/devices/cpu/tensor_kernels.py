@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.devices.base import Floats
+from trueroll.devices.base import Floats, Ints
 from trueroll.devices.cpu.kernels import Kernels
 from trueroll.devices.cpu.layers import Matrix, native
 from trueroll.devices.cpu.tree_attention import CpuTreeAttention
 from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.tensor_kernels import Product, Source, TensorKernels, TreeAttention
 from trueroll.devices.torch_kernels import TorchKernels
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, TowerSpec
 from trueroll.models.checkpoint import as_array
 
 
@@ -58,6 +58,8 @@ class CpuKernels(TensorKernels):
 
     rounded = _on_tensors(Kernels.rounded)
     rms_norm = _on_tensors(Kernels.rms_norm)
+    layer_norm = _on_tensors(Kernels.layer_norm)
+    gelu = _on_tensors(Kernels.gelu)
     swiglu = _on_tensors(Kernels.swiglu)
     gate = _on_tensors(Kernels.gate)
     route = _on_tensors(Kernels.route)
@@ -99,6 +101,10 @@ class CpuKernels(TensorKernels):
 
     def attention(self, config: ModelConfig, tree: PrefixTree) -> TreeAttention:
         return _Attention(CpuTreeAttention(self._kernels, self._arithmetic, config, tree))
+
+    def attend_both_ways(self, qkv: Tensor, positions: Ints, spec: TowerSpec) -> Tensor:
+        overwritten = _floats(qkv).copy()
+        return torch.from_numpy(self._kernels.attend_both_ways(overwritten, positions, spec, self._arithmetic))
 
     def logprobs(self, logits: Tensor, temperatures: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         logprobs, entropy = np.empty(columns.shape, np.float32), np.empty(len(logits), np.float32)

@@ -23,8 +23,9 @@ class CpuTreeAttention:
         paged = tree.paged(page_size(arithmetic))
         cache = kv_store(config, arithmetic, paged.page_count, layers=1)
         paths = np.concatenate([branch.path for branch in tree.branches], dtype=np.int32)
+        positions = None if tree.rope_positions is None else tree.rope_positions[paged.rows]
         self._native = layers.native.TreeAttention(
-            kernels.context, cache, paged.starts, paged.counts, paged.outputs, paged.pages, paths
+            kernels.context, cache, paged.starts, paged.counts, paged.outputs, paged.pages, paths, positions
         )
 
     def forward(self, qkv: Floats, spec: AttentionSpec, head_norms: Sequence[Floats]) -> Floats:

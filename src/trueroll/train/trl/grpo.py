@@ -30,10 +30,12 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
             turns = [conversation] if isinstance(conversation, Sample) else conversation
             for earlier, later in pairwise(turns):
                 prefix = (*earlier.prompt_token_ids, *earlier.token_ids)
-                if tuple(later.prompt_token_ids[: len(prefix)]) != prefix:
+                has_same_ids = tuple(later.prompt_token_ids[: len(prefix)]) == prefix
+                earlier_images = tuple(span for span in later.prompt_images if span.start < len(prefix))
+                if not has_same_ids or earlier_images != tuple(earlier.prompt_images):
                     raise DataError(
-                        "A turn's prompt does not begin with the ids of the turn before, and TRL takes one "
-                        "sequence per row. Build each prompt from the earlier prompt and output ids."
+                        "A turn's prompt does not begin with the ids and images of the turn before, and TRL "
+                        "takes one sequence per row. Build each prompt from the earlier prompt and output ids."
                     )
             prompt = list(turns[0].prompt_token_ids)
             completion = [*turns[-1].prompt_token_ids[len(prompt) :], *turns[-1].token_ids]

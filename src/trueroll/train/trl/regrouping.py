@@ -66,9 +66,12 @@ def micro_batches_of(
 
 def _order_by_prompt(rows: Rows, has_gradient: Sequence[bool]) -> list[int]:
     """Sorting also makes neighbours of prompts that begin alike, and of samples that do."""
-    prompts = [tuple(turns[0].prompt_token_ids) for turns in rows.turns]
+    sequences = rows.sharing_keys()
+    prompts = [
+        tuple(ids[: len(turns[0].prompt_token_ids)]) for ids, turns in zip(sequences, rows.turns, strict=True)
+    ]
     learning = {prompt for prompt, has in zip(prompts, has_gradient, strict=True) if has}
-    keys = [(prompt in learning, prompt, ids) for prompt, ids in zip(prompts, rows.token_ids(), strict=True)]
+    keys = [(prompt in learning, prompt, ids) for prompt, ids in zip(prompts, sequences, strict=True)]
     return sorted(range(len(rows)), key=keys.__getitem__)
 
 

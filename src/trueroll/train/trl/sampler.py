@@ -1,6 +1,5 @@
 """A trainer's engine or server: its samples, and the weights that it holds."""
 
-import hashlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -8,22 +7,19 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
 from accelerate.utils import gather_object
-from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from trueroll.core import Sample, SamplingParams
 from trueroll.engine import Engine
 from trueroll.engine.prompts import to_requests
-from trueroll.train.parameters import base_of, sources_of
+from trueroll.train.checksum import checksum
+from trueroll.train.parameters import base_of, sources_of, tower_sources
 from trueroll.train.policy import ExactPolicy
 from trueroll.train.remote import RemoteEngine
 from trueroll.train.shards import reshard
 from trueroll.train.trl.ranks import Ranks
 from trueroll.train.trl.settings import server_url
 
-_SUMMED_AT_ONCE = 2**20  # Entries of a weight. torch sums a copy of them, in int64.
 
 
 class _Synced(NamedTuple):
@@ -83,14 +79,14 @@ class Sampler:
         reads every weight, so it is kept only if the caller says that a sync at this step `may_repeat`.
         """
         may_hold = self._synced.step == step and self._synced.checksum is not None
-        checksum = _checksum(self._policy) if may_hold or may_repeat else None
+        current = _checksum(self._policy) if may_hold or may_repeat else None
         label = self._synced.label
         # A server is not asked, but `sample` refuses any other label from it.
         has_label = not isinstance(self.engine, Engine) or self.engine.info.weight_version == label
-        if not all(gather_object([may_hold and has_label and checksum == self._synced.checksum])):
+        if not all(gather_object([may_hold and has_label and current == self._synced.checksum])):
             self._synced = _Synced(-1, "", None)  # In case the update fails half way.
             label = self._policy.sync(self._target, version=str(step))
-        self._synced = _Synced(step, label, checksum if may_repeat else None)
+        self._synced = _Synced(step, label, current if may_repeat else None)
 
     def release_kv(self) -> None:
         """Makes room for the policy's pass, on a GPU that both use."""
@@ -106,23 +102,7 @@ class Sampler:
         return self._seeds[training][1]
 
 
-@torch.no_grad()
 def _checksum(policy: ExactPolicy) -> bytes:
-    """Of this rank's shards and the active adapter: the sums of each row's bits, and of each column's.
-
-    The sums must not wrap around. Negating or doubling a weight moves all its entries by one power of two.
-    """
     reshard(policy.model)
-    digest = hashlib.sha256()
-    for source in sources_of(base_of(policy.model), policy.config).values():
-        for value in source:
-            if not isinstance(value, Tensor):
-                digest.update(repr(value).encode())
-                continue
-            shard = value.to_local() if isinstance(value, DTensor) else value
-            integers = torch.int16 if shard.element_size() == 2 else torch.int32
-            bits = torch.atleast_2d(shard.detach()).flatten(1).view(integers)
-            for rows in bits.split(1 + _SUMMED_AT_ONCE // max(bits.shape[1], 1)):
-                wide = rows.long()
-                digest.update(torch.cat([wide.sum(0), wide.sum(1)]).cpu().numpy().tobytes())
-    return digest.digest()
+    base, config = base_of(policy.model), policy.config
+    return checksum((sources_of(base, config) | tower_sources(base, config)).values())

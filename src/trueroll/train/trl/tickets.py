@@ -38,6 +38,14 @@ class Rows:
     def token_ids(self) -> list[list[int]]:
         return [[*turns[-1].prompt_token_ids, *turns[-1].token_ids] for turns in self.turns]
 
+    def sharing_keys(self) -> list[list[int]]:
+        """The ids, but each image begins with a hash of its own. Rows share no more than these do."""
+        rows = self.token_ids()
+        for row, turns in zip(rows, self.turns, strict=True):
+            for span in turns[-1].prompt_images:
+                row[span.start] = -1 - int(span.image.digest[:7], 16)
+        return rows
+
     def spread(self, values: Tensor) -> Tensor:
         """From one value for each scored token, in order, to TRL's shape. The other entries are 0."""
         return values.new_zeros(self.scored.shape).masked_scatter(self.scored, values)

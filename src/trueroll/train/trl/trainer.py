@@ -15,12 +15,13 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import Trainer
 
-from trueroll.core import RequestError, Sample
+from trueroll.core import Sample
 from trueroll.core.params import refusal
 from trueroll.engine import Engine
 from trueroll.train.batch import RolloutBatch
 from trueroll.train.remote import RemoteEngine
 from trueroll.train.trl import settings
+from trueroll.train.trl.images import ImagePrompts
 from trueroll.train.trl.passes import plan_passes
 from trueroll.train.trl.regrouping import Inputs, MicroBatch, micro_batches_of
 from trueroll.train.trl.sampler import Sampler
@@ -57,6 +58,7 @@ class ExactTrainer(Trainer):
         given = given or settings.load_engine(self, self.policy.dtype, needs_text)
         self._sampler = Sampler(given, self.policy, self.args)
         self._tickets = Tickets()
+        self._image_prompts = ImagePrompts(self.model)
         self._old_logprobs_are_next = False
         self._micro_steps_left = 0  # In this optimiser step, and not yet in `_schedule`.
         # For each micro-step to come: the micro-batches of its pass, if any, and whether they need gradients.
@@ -76,7 +78,7 @@ class ExactTrainer(Trainer):
         return output
 
     def sample(self, prompts: Sequence[Any]) -> list[Sample]:
-        """One sample per prompt (ids, text or messages), with `sampling_params`."""
+        """One sample per prompt (ids, text, messages or a `Prompt`), with `sampling_params`."""
         return self._sampler.sample(prompts, self.state.global_step, self.sampling_params)
 
     # What each trainer says about its algorithm.
@@ -117,12 +119,19 @@ class ExactTrainer(Trainer):
         self._old_logprobs_are_next = self._asks_for_old_logprobs()
         return output
 
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], Any]:
+        prompt_ids, images = super()._tokenize_prompts(prompts)
+        if images:
+            prompt_ids = [self._image_prompts.expanded(*row) for row in zip(prompt_ids, images, strict=True)]
+        return prompt_ids, images
+
     def _sample_turn(self, prompt_ids: list[list[int]], images: Any) -> tuple[list[Sample], list[Any]]:
         """The samples, and their tickets."""
+        prompts: Sequence[Any] = prompt_ids
         if images:
-            raise RequestError("The engine reads text only. Remove the images.")
+            prompts = [self._image_prompts.located(*row) for row in zip(prompt_ids, images, strict=True)]
         with self._sampler.together(self.state.global_step):
-            samples = self.sample(prompt_ids)
+            samples = self.sample(prompts)
         return samples, [self._tickets.issue(sample, self.model.training) for sample in samples]
 
     # Logprobs.
@@ -149,7 +158,7 @@ class ExactTrainer(Trainer):
         size, indices = batch_size or len(rows), range(len(rows))
         chunks = [rows.take(indices[start : start + size]) for start in indices[::size]]
         results: list[Scored] = []
-        for run, _needs_gradient in plan_passes(rows.token_ids(), size, [False] * len(chunks)):
+        for run, _needs_gradient in plan_passes(rows.sharing_keys(), size, [False] * len(chunks)):
             results += self._score(model, chunks[run.start : run.stop], compute_entropy, compute_aux_loss)
         logprobs, entropies, aux_losses = zip(*results, strict=True)
         return Scored(
@@ -228,8 +237,8 @@ class ExactTrainer(Trainer):
         needs_gradient = [micro_batch.needs_gradient for micro_batch in micro_batches]
         # DDP reduces in the last backward pass. And Adam steps on a gradient of 0, but not on a missing one.
         needs_gradient[-1] |= not self._micro_steps_left
-        token_ids = [ids for micro_batch in micro_batches for ids in micro_batch.rows.token_ids()]
-        for run, backward in plan_passes(token_ids, len(micro_batches[0].rows), needs_gradient):
+        keys = [row for micro_batch in micro_batches for row in micro_batch.rows.sharing_keys()]
+        for run, backward in plan_passes(keys, len(micro_batches[0].rows), needs_gradient):
             self._schedule += [((), False)] * (len(run) - 1)
             self._schedule.append((micro_batches[run.start : run.stop], backward))
 

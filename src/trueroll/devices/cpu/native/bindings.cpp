@@ -352,9 +352,11 @@ NB_MODULE(_native, m) {
 
   nb::class_<TreeAttention>(m, "TreeAttention")
       .def("__init__", [](TreeAttention* self, std::shared_ptr<Context> context, std::shared_ptr<Cache> cache, Ints starts,
-                          Ints counts, Ints outputs, Table pages, Ints paths) {
-        new (self) TreeAttention(context, cache, batch_of(starts, counts, outputs), tables_of(pages), copy_of(paths));
-      })
+                          Ints counts, Ints outputs, Table pages, Ints paths, std::optional<Table> positions) {
+        Batch batch = batch_of(starts, counts, outputs);
+        if (positions) batch.positions = copy_of(*positions);
+        new (self) TreeAttention(context, cache, std::move(batch), tables_of(pages), copy_of(paths));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("forward", [](TreeAttention& self, const AttentionLayer& layer, In qkv, Out y) {
         NoGil released;
         self.forward(layer, rows_of(qkv), rows_of(y));
