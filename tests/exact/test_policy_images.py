@@ -197,7 +197,12 @@ def policy_inputs(name, prompt):
         ("qwen3_vl", "image_grid_thw", lambda _: None, r"shape \[images, 3\]"),
         ("qwen3_vl", "image_grid_thw", lambda _: torch.tensor([[2, 12, 12]]), "as still images"),
         ("idefics3", "pixel_attention_mask", torch.Tensor.tril, "hides a part of a tile"),
-        ("idefics3", "loss_mask", lambda _: torch.arange(len(prompts("idefics3")[0][0]))[None] > 0, "placeholder"),
+        (
+            "idefics3",
+            "loss_mask",
+            lambda _: torch.arange(len(prompts("idefics3")[0][0]))[None] > 0,
+            "placeholder",
+        ),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused(name, key, spoil, error):
@@ -256,7 +261,11 @@ def test_a_server_gets_the_tower_and_must_give_it_the_same_fingerprint(tmp_path)
     torch.testing.assert_close(stock_scores(policy.model, batch).logprobs, batch.logprobs, atol=0.1, rtol=0)
 
     edit_json(Path(write_tower(tmp_path, name), "config.json"), "vision_config", num_attention_heads=4)
-    with start(tmp_path) as engine, serving(engine) as server, pytest.raises(ModelError, match="other settings"):
+    with (
+        start(tmp_path) as engine,
+        serving(engine) as server,
+        pytest.raises(ModelError, match="other settings"),
+    ):
         policy.sync(server.url)
 
 

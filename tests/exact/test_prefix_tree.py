@@ -48,7 +48,9 @@ def gradients_of(policy, samples_and_factors):
         batch = RolloutBatch.from_samples(samples, SHORT, packed=True)
         scores = policy(batch)
         assert same_bits(scores.logprobs, batch.logprobs)
-        ((scores.logprobs + scores.entropy).cpu() * torch.tensor(factors)[batch.sequence_ids]).sum().backward()
+        (
+            (scores.logprobs + scores.entropy).cpu() * torch.tensor(factors)[batch.sequence_ids]
+        ).sum().backward()
     return {name: p.grad.clone() for name, p in policy.named_parameters() if p.requires_grad}
 
 

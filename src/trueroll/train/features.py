@@ -33,7 +33,9 @@ class TowerFeatures:
         self._kernels = kernels
         self._kept: BoundedCache[Tensor] = BoundedCache(_KEPT_BYTES, lambda features: features.nbytes)
 
-    def of(self, views: Sequence[ShownView], base: Any, spec: TowerSpec, shards: Mapping[str, Source]) -> Tensor:
+    def of(
+        self, views: Sequence[ShownView], base: Any, spec: TowerSpec, shards: Mapping[str, Source]
+    ) -> Tensor:
         """The views' features, end to end. `base` is the transformers model, and `shards` are its tower's."""
         sources = {name: as_matrices(Source(*map(whole, source))) for name, source in shards.items()}
         ops = AutogradTowerOps(self._kernels, spec, sources)

@@ -22,7 +22,9 @@ def base_of(model: Any) -> Any:
             _refuse(f"uses PEFT's {type(config).__name__}", "Use LoraConfig")
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not (isinstance(base, nn.Module) and hasattr(base, "config") and hasattr(base, "lm_head")):
-        _refuse(f"is a {type(model).__name__}", "Load it with AutoModelForCausalLM or AutoModelForImageTextToText")
+        _refuse(
+            f"is a {type(model).__name__}", "Load it with AutoModelForCausalLM or AutoModelForImageTextToText"
+        )
     return base
 
 

@@ -24,7 +24,16 @@ from trueroll.train.functions import checkpointing, merged
 from trueroll.train.head import Head, Scores
 from trueroll.train.master_weights import check_trainable, widen_trainable
 from trueroll.train.ops import AutogradOps, Features
-from trueroll.train.parameters import base_of, device_of, padding_id, placeholder_ids, sources_of, text_model, tower_module, tower_sources
+from trueroll.train.parameters import (
+    base_of,
+    device_of,
+    padding_id,
+    placeholder_ids,
+    sources_of,
+    text_model,
+    tower_module,
+    tower_sources,
+)
 from trueroll.train.sequences import Sequences, TreeImages, split_ids
 from trueroll.train.shards import WholeSources, class_name, on_any_rank, reshard
 from trueroll.train.sync import merged_on_host, sync_engine, sync_server
@@ -151,7 +160,14 @@ class ExactPolicy(nn.Module):
             return sync_engine(engine, config, sources, dtype=self.dtype, version=version, running=running)
         kernels = self._kernels_for(sources)
         return sync_server(
-            engine, config, sources, kernels, self._host_kernels, dtype=self.dtype, version=version, running=running
+            engine,
+            config,
+            sources,
+            kernels,
+            self._host_kernels,
+            dtype=self.dtype,
+            version=version,
+            running=running,
         )
 
     def merged_weights(self) -> dict[str, Tensor]:
@@ -180,7 +196,9 @@ class ExactPolicy(nn.Module):
 
     def _require_tower(self, config: ModelConfig) -> TowerSpec:
         if config.tower_refusal:
-            raise ModelError(f"The policy runs only the text model, so it takes no images. {config.tower_refusal}")
+            raise ModelError(
+                f"The policy runs only the text model, so it takes no images. {config.tower_refusal}"
+            )
         base = base_of(self.model)
         if config.tower is None or tower_module(base, config) is None:
             raise RequestError(

@@ -74,7 +74,9 @@ def _attend(qkv: Tensor, positions: NDArray[np.int32], spec: TowerSpec, dtype: t
     dim = spec.head_dim
     q, k, v = qkv.unflatten(1, (3, spec.heads, dim)).unbind(1)
     if spec.rope_frequencies:
-        angles = rope_angles(torch.tensor(positions, device=qkv.device), spec.rope_frequencies, spec.rope_axes)
+        angles = rope_angles(
+            torch.tensor(positions, device=qkv.device), spec.rope_frequencies, spec.rope_axes
+        )
         q, k = rotated(q, angles), rotated(k, angles)
     # torch's fused kernels, which never hold all the scores, take [batch, heads, tokens, a multiple of 8].
     q, k, v = (pad(x.transpose(0, 1)[None].to(dtype), (0, -dim % 8)) for x in (q, k, v))

@@ -14,10 +14,12 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from verl.utils import fsdp_utils, tensordict_utils
 from verl.utils.device import get_device_id
+from verl.utils.model import extract_multi_modal_inputs
 from verl.workers.engine.fsdp import FSDPEngineWithLMHead
 from verl.workers.engine.utils import postprocess_batch_func
 from verl.workers.utils.padding import no_padding_2_padding
 
+from trueroll.core import RequestError
 from trueroll.core.params import refusal
 from trueroll.train.master_weights import widen_trainable
 from trueroll.train.policy import ExactPolicy
@@ -30,6 +32,7 @@ _NEEDS_LOGITS = {
     "calculate_sum_pi_squared": "actor.calculate_sum_pi_squared",
     "distillation_use_topk": "distillation_loss.loss_settings.use_topk",
 }
+_MEDIA = {"pixel_values", "pixel_values_videos", "input_features"}  # Of images, videos and audio.
 
 
 class ExactEngine(FSDPEngineWithLMHead):
@@ -68,6 +71,12 @@ class ExactEngine(FSDPEngineWithLMHead):
         for option, setting in _NEEDS_LOGITS.items():
             if _option(data, option):
                 raise refusal(setting, True, "false, or use actor.strategy=fsdp2, which has the logits")
+        media = extract_multi_modal_inputs(data.get("multi_modal_inputs", []))
+        if names := sorted(media.keys() & _MEDIA):
+            raise RequestError(
+                f"The batch has {names[0]}, and strategy=trueroll takes only text. Use strategy=fsdp2.",
+                names[0],
+            )
         # verl's losses divide by the mini-batch's counts, so the gradient does not depend on the split.
         token_count = self._reduce(int(data["loss_mask"].sum()), dist.ReduceOp.SUM)
         ranks = self.get_data_parallel_size()

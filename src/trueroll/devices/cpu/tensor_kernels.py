@@ -104,7 +104,9 @@ class CpuKernels(TensorKernels):
 
     def attend_both_ways(self, qkv: Tensor, positions: Ints, spec: TowerSpec) -> Tensor:
         overwritten = _floats(qkv).copy()
-        return torch.from_numpy(self._kernels.attend_both_ways(overwritten, positions, spec, self._arithmetic))
+        return torch.from_numpy(
+            self._kernels.attend_both_ways(overwritten, positions, spec, self._arithmetic)
+        )
 
     def logprobs(self, logits: Tensor, temperatures: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         logprobs, entropy = np.empty(columns.shape, np.float32), np.empty(len(logits), np.float32)

@@ -21,7 +21,6 @@ from trueroll.train.trl.ranks import Ranks
 from trueroll.train.trl.settings import server_url
 
 
-
 class _Synced(NamedTuple):
     step: int
     label: str  # The sampler's name for the weights. It never gives other weights the same one.
