@@ -4,11 +4,12 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from tests.support import engines
+from tests.support import engines, simulator
 from tests.support.chat_models import smol, templated  # noqa: F401 (fixtures)
 from tests.support.clock import clock  # noqa: F401 (fixtures)
 from tests.support.collecting import collect, trueroll  # noqa: F401 (fixtures)
 from tests.support.tiny import write_tiny_model
+from trueroll.devices.base import Device
 from trueroll.host.model_files import ModelFiles
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -25,10 +26,14 @@ def pytest_addoption(parser):
         help="Leave out tests/e2e, tests/cuda and tests marked slow, and skip those that download.",
     )
     parser.addoption("--offline", action="store_true", help="Skip the tests that download.")
+    parser.addoption("--run-ahead", action="store_true", help="The CPU overlaps its steps as a GPU does.")
     parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="Where tests/exact runs int16.")
 
 
 def pytest_configure(config):
+    simulator.complete()
+    if config.getoption("run_ahead"):
+        Device.runs_ahead = True
     engines.INT16_DEVICE = config.getoption("device")
     if engines.INT16_DEVICE == "cuda" and not _INTERPRETER_ASKED_FOR:
         import torch

@@ -25,14 +25,15 @@ from tests.cuda.gpus import GPUS, tiles_of
 from tests.support.tiny import tiny_config
 from trueroll.devices import Batch
 from trueroll.devices.cpu import Kernels
-from trueroll.devices.cuda import delta, ops, paged
+from trueroll.devices.cuda import delta, ops, paged, tower
 from trueroll.devices.cuda.cache import PagedKv, States
+from trueroll.devices.cuda.draws import log_softmax
 from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.layout import Layout, lay_out
-from trueroll.devices.cuda.sampler import CudaSampler, log_softmax
+from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.cuda.tiles import gpu_of
-from trueroll.devices.draws import DRAW, Bitmasks
-from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig
+from trueroll.devices.draws import DRAW, Bitmasks, DrawBatch, Report
+from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig, TowerSpec
 
 NOWHERE = torch.device("meta")
 HIDDEN, INNER, VOCAB, HEADS, KV_HEADS, DIM = 4096, 12288, 151936, 32, 8, 128  # Qwen3-8B
@@ -85,11 +86,22 @@ def run_experts(tokens):
 
 def draw(rows):
     sampler, settings = CudaSampler(Kernels(threads=1), NOWHERE), np.zeros(rows, DRAW)
-    settings["top_p"] = 1
     sampler.restrict(empty(rows, VOCAB), Bitmasks(np.arange(rows), np.zeros((rows, VOCAB // 8), np.uint8)))
-    with mock.patch.object(sampler, "download", lambda results: np.full(results.shape, -1, np.int32)):  # NaN
-        sampler.sample(empty(rows, VOCAB), settings)
+    for top_k, top_p, mode in ((0, 1, "raw_logits"), (50, 1, "raw_logprobs"), (0, 0.9, "raw_logprobs")):
+        settings["temperature"], settings["top_k"], settings["top_p"] = 1, top_k, top_p
+        sampler.start(
+            empty(rows, VOCAB), np.arange(rows), DrawBatch(settings, [Report(mode, True, 5)] * rows)
+        )
     log_softmax(empty(rows, VOCAB))
+
+
+def read_an_image(rows):
+    """Qwen3-VL's tower."""
+    sizes = dict.fromkeys(("layers", "intermediate_size", "output_size", "merge", "table_side"), 1)
+    sizes |= {"hidden_size": 1152, "heads": 16, "rope_frequencies": (1.0,) * 36}
+    spec, x = TowerSpec(kind="qwen", patch_shape=(), norm_eps=0, placeholder_id=0, **sizes), empty(rows, 1152)
+    tower.gelu(tower.layer_norm(x, empty(1152), empty(1152), 1e-6), "erf")
+    tower.ViewAttention(spec, np.zeros((3000 + rows, 3), np.int32), NOWHERE)(empty(3000 + rows, 3 * 1152))
 
 
 def launch_all(extra):
@@ -116,6 +128,7 @@ def launch_all(extra):
         recur(rows, count)
         run_experts(rows * count)
     draw(rows)
+    read_an_image(rows)
 
 
 @triton.jit

@@ -26,7 +26,6 @@ SMALL = {"kv_cache_tokens": 2048, "gpu_memory_utilization": 0.5}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """More ids than a draw has candidates."""
     return write_tiny_model(tmp_path_factory.mktemp("model"), vocab_size=700, num_hidden_layers=1)
 
 
@@ -215,7 +214,7 @@ def test_a_stopped_engine_frees_its_kv_pool(model, monkeypatch, ending):
         if ending == "closed":
             engine.close()
         else:
-            monkeypatch.setattr(cuda_device, "forward", full)
+            monkeypatch.setattr(cuda_device.Graphs, "run", full)
             with pytest.raises(BackendError, match="ran out of memory while running the model"):
                 engine.generate([5, 6], seeded(max_tokens=1))
         assert not made
@@ -236,9 +235,9 @@ def test_the_kv_pool_leaves_room_for_work_and_for_a_weight_update():
         return found.free_bytes / 1e9, found.limit
 
     size, limit = room(0.9, 76)
-    assert 72 - 2 * weights - 3 < size < 72 - 2 * weights - 1 and limit == "--gpu-memory-utilization 0.9"
-    size, limit = room(0.9, 20)  # A trainer holds the rest.
-    assert 20 - weights - 3 < size < 20 - weights - 1 and "free memory, 20,000 MB" in limit
+    assert 72 - 3 * weights - 4 < size < 72 - 3 * weights - 1 and limit == "--gpu-memory-utilization 0.9"
+    size, limit = room(0.9, 15)  # A trainer holds the rest.
+    assert 15 - weights - 4 < size < 15 - weights - 1 and "free memory, 15,000 MB" in limit
     assert 1 < room(0.1, 76)[0] < 8 - weights  # Too tight for an update, but enough to serve.
     assert room(0.04, 76)[0] == 0
 

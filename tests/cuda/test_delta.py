@@ -14,7 +14,7 @@ from tests.support.tiny import tiny_config
 from trueroll.devices import Batch
 from trueroll.devices.cuda.cache import States
 from trueroll.devices.cuda.delta import cached_delta, gated_delta
-from trueroll.devices.cuda.layout import Layout, lay_out
+from trueroll.devices.cuda.layout import Layout, Padding, lay_out
 from trueroll.models import DeltaSpec, ModelConfig
 
 CONFIG = ModelConfig.from_dict(tiny_config())
@@ -57,9 +57,11 @@ def test_steps_go_on_from_a_slot_under_a_gpus_tiles(device, put, gpus, value_dim
     for start, count, slot in ((0, 1, 1), (1, 2, 1), (3, 5, 1), (8, 1, 0), (9, 1, 0)):
         if start == 8:
             states.copy(1, 0)
-        columns = np.int32([[start], [count], [count]])
+        columns = np.int32([[start], [count], [1]])
         batch = Batch(np.zeros(count, np.int32), *columns, np.int32([[0]]), slots=np.int32([slot]))
-        padded = 2 * (count == 1)  # Padding names slot 0 too, and must leave it alone.
+        padded = Padding(
+            count + 1, 2, is_decode=count == 1
+        )  # Padding names slot 0 too, and must leave it alone.
         layout = Layout.on_device(*lay_out(batch, CONFIG, gpus[0], padded), device.torch_device)
         rows = put(np.resize(x[start : start + count], (layout.shape.tokens, x.shape[1])))
         with tiles_of(gpus[0]):

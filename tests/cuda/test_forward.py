@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.cuda.gpus import tiles_of
 from tests.support.arrays import normal, same_bits
 from tests.support.families import FAMILIES, family_folder, family_tensors, write_family
 from tests.support.tiny import tiny_config, tiny_tensors, write_tiny_model
@@ -15,6 +16,7 @@ from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import BFLOAT16, FLOAT32, INT16
 from trueroll.devices import Batch, Model
 from trueroll.devices.cpu import CpuDevice
+from trueroll.models.adapter import Adapter
 
 MODELS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "dtype": np.float16},
@@ -101,7 +103,8 @@ def test_every_family_gives_the_cpus_logits_and_routing(tmp_path, cpu, device, f
     both.step((2, 1, 1, [3]), (tokens, 1, 1, [5, 2]), (0, 1, 1, [1]))  # Padding names page 0 and slot 0.
     if family == "qwen3_next":  # It has states and routing, which a replay must move on and return.
         both.step((tokens + 1, 1, 1, [5, 2]), (2, 1, 1, [0]), (3, 1, 1, [3]))
-    assert len(both.caches[1].graphs) == 1
+        both.step((4, 1, 1, [3]), (tokens + 2, 5, 0, [5, 2]), (3, 1, 1, [0]))
+        assert len(both.caches[1].graphs) == 2
 
 
 def test_each_expert_merges_its_own_adapter(cpu, device):
@@ -118,26 +121,37 @@ def test_each_expert_merges_its_own_adapter(cpu, device):
 def test_a_graph_replays_on_new_inputs_and_its_padding_stores_nothing(tiny_model, cpu, device):
     both = Both(tiny_model, cpu, device)
     graphs = both.caches[1].graphs
-    both.step(*[(0, 3, 0, [page]) for page in range(4)])
+    both.step(*[(0, 3, 0, [page]) for page in range(4)])  # A shape that comes once is not recorded.
     both.step(*[(3, 1, 1, [page]) for page in (3, 2, 1, 0)])
     both.step(*[(4, 1, 1, [page]) for page in (1, 2, 3)])  # Padding's page table names page 0.
     both.step(*[(4 + (page > 0), 1, 1, [page]) for page in range(4)])
     assert len(graphs) == 1
     both.step((5, 1, 1, [0]))
+    both.step((6, 1, 1, [0]))
     assert len(graphs) == 2
+
+
+def test_steps_that_mix_prefill_and_decode_share_a_graph(tiny_model, cpu, device, gpus):
+    both = Both(tiny_model, cpu, device)
+    both.step((0, 3, 0, [0]), (0, 3, 0, [1]))
+    with tiles_of(gpus[0]):
+        both.step((3, 1, 1, [0]), (0, 20, 1, [2]), (3, 1, 1, [1]))
+        both.step((0, 9, 0, [3]), (4, 1, 1, [0]), (20, 15, 1, [2]))
+    assert len(both.caches[1].graphs) == 1
 
 
 def test_padded_decode_on_both_sides_of_a_segments_edge(tmp_path, cpu, device):
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     both, pages = Both(write_tiny_model(tmp_path, **sizes), cpu, device), [*range(17, 0, -1)]
-    both.step((0, 1023, 0, pages))
-    for step in range(3):
-        both.step((step, 1, 1, [0]), (1023 + step, 1, 1, pages), (step, 1, 1, [20]))
+    both.step((0, 1022, 0, pages))
+    for step in range(4):
+        both.step((step, 1, 1, [0]), (1022 + step, 1, 1, pages), (step, 1, 1, [20]))
     assert len(both.caches[1].graphs) == 2
 
 
 def test_new_weights_reach_the_graphs_and_free_the_old(tiny_model, cpu, device):
     both = Both(tiny_model, cpu, device)
+    both.step((0, 1, 1, [0]))
     before, old = both.step((0, 1, 1, [0])), weakref.ref(both.models[1].packed.norms["model.norm"])
     gc.disable()
     try:
@@ -146,6 +160,35 @@ def test_new_weights_reach_the_graphs_and_free_the_old(tiny_model, cpu, device):
     finally:
         gc.enable()
     assert not same_bits(before, both.step((0, 1, 1, [0])))
+
+
+def test_graphs_outlast_an_update_and_every_model_keeps_its_values(tiny_model, cpu, device):
+    """The models share matrices in each way: a base and an adapter change, and another adapter stays."""
+    both = Both(tiny_model, cpu, device)
+    cache, old_base = both.caches[1], both.models
+    graphs = cache.graphs
+
+    def adapted(bases, name, rows):
+        adapter = Adapter({f"model.layers.0.{name}.weight": (normal(0, 2, 72), normal(1, rows, 2), 0.3)})
+        return [base.with_adapter(adapter) for base in bases]
+
+    def run(models):
+        both.models = models
+        return both.step((0, 1, 1, [0])).tobytes()
+
+    new_base = [base.with_weights(tiny_tensors(tiny_config(), seed=1)) for base in old_base]
+    old, new = (adapted(bases, "mlp.up_proj", 100) for bases in (old_base, new_base))
+    unloaded = adapted(old_base, "self_attn.o_proj", 72)
+    before = [run(models) for models in (old_base, old, unloaded) * 2][:3]
+    device.keep_graphs(cache, {old_base[1]: new_base[1], old[1]: new[1]})
+    assert [graphs.point_into(models[1]) for models in (new_base, new, old_base, unloaded)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert not {run(new_base), run(new)} & set(before)
+    assert [run(models) for models in (old_base, old, unloaded)] == before
 
 
 def test_torch_tensors_and_adapters_pack_as_on_the_cpu(tiny_model, cpu, device, put):

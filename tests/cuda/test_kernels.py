@@ -13,8 +13,8 @@ from trueroll.devices import Batch
 from trueroll.devices.cpu.tree_attention import CpuTreeAttention
 from trueroll.devices.cuda import ops, paged
 from trueroll.devices.cuda.cache import PagedKv
+from trueroll.devices.cuda.draws import log_softmax
 from trueroll.devices.cuda.layout import Layout, lay_out
-from trueroll.devices.cuda.sampler import log_softmax
 from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
 from trueroll.devices.cuda.tree_attention import CudaTreeAttention
 from trueroll.devices.prefix_tree import PrefixTree

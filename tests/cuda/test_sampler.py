@@ -1,13 +1,16 @@
-"""Draws on the GPU are the CPU's, and whole rows of logits leave it only when they must."""
+"""Draws on the GPU are the CPU's, and only their results leave it."""
 
 from itertools import product
+from typing import get_args
 
 import numpy as np
 import pytest
 
 from tests.cuda.gpus import GPUS, tiles_of
 from tests.support.arrays import normal
-from trueroll.devices.cuda.sampler import CANDIDATES, CudaSampler
+from trueroll.core import LogprobsMode
+from trueroll.devices.cuda import sampler as cuda_sampler
+from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.draws import DRAW, Bitmasks, DrawBatch, Report
 from trueroll.devices.sampler import Sampler
 
@@ -28,7 +31,7 @@ def settings_of(rows, **choices):
 
 def hard_rows(width):
     logits = normal(0, 10, width) * F32([[6], [0.5], [3], [1e-39], [1], [1], [1], [1], [1], [1e37]])
-    logits[2] = np.round(logits[2])  # Ties, also across the last candidate.
+    logits[2] = np.round(logits[2])  # Ties, also across each cut.
     logits[4] = np.where(np.arange(width) % (width // 8) == 1, 0, -np.inf)  # Top-p lands on an id's edge.
     logits[5, 3], logits[6, 3], logits[7] = np.nan, np.inf, -np.inf
     logits[8] = 1
@@ -54,7 +57,7 @@ def test_draws_with_no_filter(cpu, device, put, width):
 def test_draws_with_filters(cpu, device, put, width):
     logits = hard_rows(width)
     filters = {
-        "top_k": [0, 5, CANDIDATES, 1500],
+        "top_k": [0, 5, 15, 1500],
         "top_p": [1, 0.5, 0.97],
         "min_p": [0, 0.05],
         "sglang": [0, 1],
@@ -71,51 +74,69 @@ def test_draws_under_a_gpus_tiles(cpu, device, put):
         assert_same_draws(device.sampler.sample(put(logits), settings), cpu.sample(logits, settings))
 
 
-class Watched(CudaSampler):
-    def __init__(self, sampler):
-        super().__init__(sampler.kernels, sampler.device)
-        self.uploads, self.downloads = 0, []
+def assert_same_results(cpu, sampler, logits, settings, reports):
+    batch, rows = DrawBatch(settings, reports), settings["row"]
+    drawing, theirs = (
+        sampler.start(sampler.upload(logits), rows, batch),
+        Sampler(cpu).draw(logits, rows, batch),
+    )
+    ours, ok = drawing.result(), np.array(theirs.ok)
+    assert (ours.ok, ours.masks, ours.reported) == (theirs.ok, theirs.masks, theirs.reported)
+    assert F32(ours.logprobs)[ok].tobytes() == F32(theirs.logprobs)[ok].tobytes()
+    assert drawing.token_ids.tolist() == ours.token_ids == np.where(ok, theirs.token_ids, 0).tolist()
+    return theirs
 
-    def upload(self, array):
-        self.uploads += 1
-        return super().upload(array)
 
-    def download(self, array):
-        self.downloads.append(tuple(array.shape))
-        return super().download(array)
+@pytest.fixture
+def copies(monkeypatch):
+    """The bytes of each copy to the host."""
+    sizes, download = [], CudaSampler.download
+
+    class Noted(cuda_sampler.Download):
+        def __init__(self, groups):
+            sizes.append(sum(tensor.nbytes for group in groups for tensor in group))
+            super().__init__(groups)
+
+    monkeypatch.setattr(cuda_sampler, "Download", Noted)
+    monkeypatch.setattr(CudaSampler, "download", lambda self, x: sizes.append(x.nbytes) or download(self, x))
+    return sizes
 
 
+@pytest.mark.parametrize("report", [None, Report("raw_logprobs", True, 20, (5,))])
 @pytest.mark.parametrize(
     "choice",
     [{}, {"temperature": [0]}, {"top_k": [40]}, {"top_p": [0.9], "want_mask": [1]}, {"min_p": [0.1]}],
 )
-def test_a_draw_is_one_copy_in_and_a_small_one_back(device, put, choice):
-    sampler = Watched(device.sampler)
-    assert sampler.sample(put(normal(0, 3, 9000) * F32(4)), settings_of(3, **choice)).ok.all()
-    ((_, width),) = sampler.downloads
-    assert sampler.uploads == 1 and width < 3 * CANDIDATES
+def test_a_batch_is_one_small_copy_back_though_a_row_keeps_most_ids(cpu, device, copies, choice, report):
+    logits = normal(0, 3, 9000) * F32([[4], [0.1], [4]])
+    assert_same_results(cpu, device.sampler, logits, settings_of(3, **choice), [report] * 3)
+    (size,) = copies
+    assert size < logits.nbytes / 6
 
 
-def test_only_the_row_that_keeps_too_many_comes_whole(device, put):
-    sampler = Watched(device.sampler)
-    sampler.sample(put(normal(0, 3, 9000) * F32([[4], [1], [4]])), settings_of(3, top_p=[0.9]))
-    assert sampler.downloads[1:] == [(1, 9000)]
+def test_masks_that_outgrow_the_copy_take_a_second_one_once(cpu, device, copies, monkeypatch):
+    monkeypatch.setattr(cuda_sampler, "_SPARE_MASK_WORDS", 10)
+    sampler, logits = CudaSampler(cpu, device.torch_device), normal(0, 3, 3001) * F32([[4], [0.1], [1]])
+    for so_far in (2, 3):
+        assert_same_results(cpu, sampler, logits, settings_of(3, top_p=[0.9], want_mask=[1]), [None] * 3)
+        assert len(copies) == so_far
 
 
-@pytest.mark.parametrize("mode", ["processed_logprobs", "raw_logits"])
-def test_top_logprobs_and_ranks(cpu, device, put, mode):
-    logits, counts = hard_rows(2000), [None, 0, 3, 20, 600, -1]
-    settings = settings_of(10, temperature=[1, 0.7], forced=[-1, 7, 1], sample=range(len(counts)))
-    reports = [Report(mode, True, counts[at % 6], (1999, 1, 7)[: at % 4]) for at in range(len(settings))]
-    batch, rows = DrawBatch(settings, reports), settings["row"]
-    ours, theirs = device.sampler.draw(put(logits), rows, batch), Sampler(cpu).draw(logits, rows, batch)
-    assert len(theirs.reported) > 200 and ours.reported == theirs.reported
+@pytest.mark.parametrize("mode", get_args(LogprobsMode))
+def test_top_logprobs_and_ranks(cpu, device, mode):
+    logits, counts = hard_rows(2000), [None, 0, 3, 20, 600, -1, 1]
+    settings = settings_of(10, temperature=[1, 0.7], top_p=[1, 0.9], forced=[-1, 7, 1], want_mask=[0, 1])
+    reports = [
+        Report(mode, at % 11 > 0, counts[at % 7], (1999, 1, 7)[: at % 13], at % 5 == 0, at % 17 == 0)
+        for at in range(len(settings))
+    ]
+    assert len(assert_same_results(cpu, device.sampler, logits, settings, reports).reported) > 150
 
 
-def test_top_logprobs_fetch_no_whole_row(device, put):
-    sampler, reports = Watched(device.sampler), [Report("raw_logprobs", True, 20, (5,))] * 3
-    sampler.draw(put(normal(0, 3, 9000)), np.arange(3), DrawBatch(settings_of(3), reports))
-    assert sum(map(np.prod, sampler.downloads)) < 1000
+def test_modes_share_a_batch(cpu, device):
+    reports = [None, *(Report(mode, True, 2) for mode in get_args(LogprobsMode)), Report("raw_logprobs")]
+    settings = settings_of(7, temperature=[0.8], top_k=[9], want_mask=[1])
+    assert_same_results(cpu, device.sampler, normal(0, 7, 100), settings, reports)
 
 
 def test_bitmasks(cpu, device, put):

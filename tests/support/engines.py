@@ -41,7 +41,10 @@ def all_bits(samples):
 
 
 class Hold:
-    """Stops the engine after the first step at which `when(stats)` is true, until its next command."""
+    """Stops the engine after the first step at which `when(stats)` is true, until its next command.
+
+    Until then a GPU does not run ahead, so that the command finds exactly that many tokens.
+    """
 
     def __init__(self, engine, when):
         self.reached = threading.Event()
@@ -50,9 +53,11 @@ class Hold:
         def after_step():
             if when(loop.stats()):
                 loop.after_step = None
+                vars(loop).pop("_may_run_ahead", None)
                 self.reached.set()
                 loop.wait_for_command()
 
+        loop._may_run_ahead = lambda: False
         loop.after_step = after_step
 
     @classmethod

@@ -28,10 +28,14 @@ class Bitmap(NamedTuple):
     def of(cls, ids: NDArray[np.int32]) -> Self:
         bits = np.zeros(int(ids.max()) + 1, np.bool_)
         bits[ids] = True
+        return cls.of_bits(np.packbits(bits, bitorder="little").tobytes(), int(np.count_nonzero(bits)))
+
+    @classmethod
+    def of_bits(cls, bits: bytes, width: int) -> Self:
+        """`bits` end with the byte of the highest id."""
         # A bitmap has runs but few repeated strings, so zlib's search for those would be wasted.
         deflater = zlib.compressobj(strategy=zlib.Z_RLE)
-        compressed = deflater.compress(np.packbits(bits, bitorder="little").data) + deflater.flush()
-        return cls(compressed, int(np.count_nonzero(bits)))
+        return cls(deflater.compress(bits) + deflater.flush(), width)
 
     def ids(self) -> NDArray[np.int32]:
         packed = np.frombuffer(zlib.decompress(self.compressed), np.uint8)

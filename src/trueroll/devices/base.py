@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from trueroll.core import ModelError
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.devices.draws import DrawBatch, Draws
+from trueroll.devices.draws import DrawBatch, Drawing
 from trueroll.devices.edits import Array
 from trueroll.devices.sampler import Sampler
 from trueroll.host.model_files import ModelFiles
@@ -28,6 +28,7 @@ Ints = NDArray[np.int32]
 Outputs = Any
 # The KV of full-attention layers, the KV of layers with a sliding window, and linear-attention states.
 Store = Literal["pages", "window_pages", "slots"]
+FEATURE_CACHE_BYTES = 256 * 2**20  # Of the device's memory, for what its tower has made of recent images.
 
 
 class Batch(NamedTuple):
@@ -55,6 +56,11 @@ class Batch(NamedTuple):
     features: Outputs | None = None  # and the row of `Device.encode` for each.
 
 
+def with_drawn_ids(xp: Any, token_ids: Array, drawn_ids: Array) -> Array:
+    """See `Device.forward`."""
+    return xp.where(token_ids < 0, drawn_ids[token_ids.clip(max=-1)], token_ids)
+
+
 class Cache(Protocol):
     """What layers keep of earlier tokens, in three stores that are numbered apart. It outlasts updates."""
 
@@ -67,6 +73,9 @@ class Device(ABC):
     sampler: Sampler
     default_batched_tokens = 1024
     commits_kv_on_use = True  # A page costs memory only once it is written.
+    runs_ahead = (
+        False  # Its calls return before their work is done, so a step can start before the last has ended.
+    )
     torch_device: Any = "cpu"  # Where its logits are, for those who use torch.
 
     @property
@@ -104,18 +113,22 @@ class Device(ABC):
     def move_weights(self, model: "Model", *, to_host: bool) -> None:  # noqa: B027 (a CPU's are there)
         """For a sleep, and back. In place, since models share matrices. No cache may exist meanwhile."""
 
+    def keep_graphs(self, cache: Cache, successors: dict["Model", "Model"]) -> None:  # noqa: B027 (a CPU has none)
+        """Before an update's swap: let what was recorded for each old model serve its successor."""
+
     @abstractmethod
-    def forward(self, model: "Model", cache: Cache, batch: Batch) -> Outputs:
-        """Stores the batch's KV and states. What it returns is valid until the next call with this cache.
+    def forward(self, model: "Model", cache: Cache, batch: Batch, drawn_ids: Array | None = None) -> Outputs:
+        """Stores the batch's KV and states.
 
         Each layer stores all of its KV before it attends, so a sequence may read pages that another
-        sequence of the batch writes.
+        sequence of the batch writes. A negative token id is an index into `drawn_ids`, from their end: tokens
+        that the device has drawn, and the host has yet to read.
         """
 
     @abstractmethod
     def logits(self, model: "Model", outputs: Outputs, out: Array | None = None) -> Array: ...
 
-    def draw(self, model: "Model", outputs: Outputs, batch: DrawBatch) -> Draws:
+    def draw(self, model: "Model", outputs: Outputs, batch: DrawBatch) -> Drawing:
         """Logits are computed only for the rows that the batch names, and stay on the device."""
         distinct, row_of_draw = batch.settings["row"], np.arange(len(batch.settings))
         if (distinct[1:] <= distinct[:-1]).any():  # Forks share a row.
@@ -125,7 +138,7 @@ class Device(ABC):
             logits = self.logits(model, outputs[distinct[0] : distinct[-1] + 1], out)
         else:
             logits = self.logits(model, outputs[self.sampler.upload(distinct)], out)
-        return self.sampler.draw(logits, row_of_draw, batch)
+        return self.sampler.start(logits, row_of_draw, batch)
 
     def keep(self, outputs: Outputs, row: int) -> Outputs:
         """A copy of one row, to draw from in a later step."""

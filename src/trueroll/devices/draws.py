@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from trueroll.core import Alternatives, LogprobsMode
 from trueroll.core.mask import PackedRow
-from trueroll.devices.edits import Array, LogitEdits
+from trueroll.devices.edits import Array, EditTable
 
 Indices = NDArray[np.intp]
 
@@ -63,11 +63,13 @@ class Bitmasks(NamedTuple):
 
 
 class SparseEdits(NamedTuple):
-    """Entry i of `edits` is for the logit of `ids[i]` in draw `draws[i]`. No pair occurs twice."""
+    """Draw `draws[i]` has the entries of `tables[i]`. They are read before the draw's start returns."""
 
     draws: Indices
-    ids: Indices
-    edits: LogitEdits
+    tables: Sequence[EditTable]
+    # For each: whether it is short of min_tokens, whether it follows SGLang, and its repetition, frequency
+    # and presence penalties.
+    settings: NDArray[np.float32]
 
 
 class HostProcessor(NamedTuple):
@@ -122,3 +124,10 @@ class Draws:
     masks: list[PackedRow] = field(default_factory=list)  # Empty without `want_mask`.
     # By draw, for the draws that are ok and have a report.
     reported: dict[int, Reported] = field(default_factory=dict)
+
+
+class Drawing(NamedTuple):
+    """Draws that a device has begun."""
+
+    token_ids: Array  # The device's own array. The next forward pass can read it before the host has.
+    result: Callable[[], Draws]  # Waits for these draws, and for nothing that was launched after them.

@@ -7,11 +7,25 @@ Each operation is one float32 + - * /, rounded once, so NumPy and torch give the
 """
 
 import math
-from typing import Any, NamedTuple
+from array import array
+from typing import Any, NamedTuple, Self
 
 Array = Any  # NumPy's or torch's. `xp` is the module that it belongs to.
 
 NO_BIAS = -0.0  # Adding +0.0 would turn a logit of -0.0 into +0.0.
+
+# An entry is four int32 words: an id, the bits of its bias, how often it is in the output so far, and flags.
+ENTRY_WORDS = 4
+ID, BIAS, OUTPUT_COUNT, FLAGS = range(ENTRY_WORDS)
+IN_PROMPT, IS_STOP, IS_BANNED = 1, 2, 4
+
+
+class EditTable:
+    """One sample's entries: one for each id whose logit may change."""
+
+    def __init__(self, words: "array[int]") -> None:
+        self.words = words
+        self.changed: list[int] = []  # Each entry that was added or changed, in order, for a device's copy.
 
 
 class LogitEdits(NamedTuple):
@@ -25,6 +39,22 @@ class LogitEdits(NamedTuple):
     frequency_penalty: Array
     presence_penalty: Array
     sglang: Array  # Which of the two orders.
+
+    @classmethod
+    def of_entries(cls, xp: Any, entries: Array, settings: Array) -> Self:
+        """For each entry, `settings` has the row of `SparseEdits.settings` for its draw."""
+        too_short, sglang, repetition, frequency, presence = settings.T
+        flags, counts = entries[:, FLAGS], entries[:, OUTPUT_COUNT]
+        return cls(
+            banned=(flags >= IS_BANNED) | ((flags & IS_STOP > 0) & (too_short > 0)),
+            bias=entries[:, BIAS].view(xp.float32),
+            repeated=(flags & IN_PROMPT) + counts > 0,
+            output_count=xp.asarray(counts, dtype=xp.float32),
+            repetition_penalty=repetition,
+            frequency_penalty=frequency,
+            presence_penalty=presence,
+            sglang=sglang > 0,
+        )
 
     def before_processors(self, xp: Any, logits: Array) -> Array:
         logits = xp.where(self.banned, -math.inf, logits)

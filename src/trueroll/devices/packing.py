@@ -10,14 +10,15 @@ from trueroll.devices.edits import Array
 from trueroll.models import ModelConfig, TowerSpec, tower
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
-from trueroll.models.checkpoint import as_array, check_adapters
+from trueroll.models.checkpoint import check_adapters
 from trueroll.models.fingerprint import Fingerprint
 from trueroll.models.tower_weights import tower_shapes
 from trueroll.models.views import View
 from trueroll.models.weights import ROUTER_BIAS, bias_of, weight_shapes
 
 Names = tuple[str, ...]  # The tensors that one matrix stacks.
-Checks = list[tuple[NDArray[Any], bool]]  # For each of those: its rows' checksums, and whether it is finite.
+# For each of those: its rows' checksums, and faults, of which one is not 0 if a weight is not finite.
+Checks = list[tuple[Array, Array]]
 
 
 class TowerWeights(NamedTuple):
@@ -26,7 +27,7 @@ class TowerWeights(NamedTuple):
 
 
 class Packer(ABC):
-    """Packs each tensor when the forward pass first asks for it, and adds it to the fingerprint.
+    """Packs each tensor when the forward pass first asks for it. `finish` then checks them all.
 
     Models that are packed from one base share the matrices that their adapters leave alone.
     """
@@ -41,8 +42,8 @@ class Packer(ABC):
         self._checkpoint = whole.tower(tower) if tower else whole.text(config)
         self._shapes = tower_shapes(tower) if tower else weight_shapes(config)
         check_adapters(adapter.factors, self._shapes)
-        self.fingerprint = Fingerprint(config, self._checkpoint.name)
-        self.buffers: dict[str, NDArray[Any]] = {}
+        self.buffers: dict[str, NDArray[Any]] = {}  # `finish` fills it.
+        self._checks: dict[str, tuple[Array, ...]] = {}  # By name: a vector itself, or a matrix's checks.
         self._config, self._factors = config, adapter.factors
         self._adapted = {*adapter.factors, *adapter.tensors}
         self._shared_matrices = base.shared_matrices
@@ -59,15 +60,27 @@ class Packer(ABC):
         if name not in self._shapes:
             return None
         vector = self._copy_vector(name)
-        values = as_array(vector)
-        self.fingerprint.add(name, values, bool(np.isfinite(values).all()))
-        if name.endswith(ROUTER_BIAS):
-            self.buffers[name] = values
+        self._checks[name] = (vector,)
         return vector
 
     def norm(self, module: str) -> Array:
         weight = self.vector(f"{module}.weight")
         return weight + 1 if self._config.centered_norms else weight
+
+    def finish(self) -> Fingerprint:
+        """Refuses weights that are not finite."""
+        fingerprint = Fingerprint(self._config, self._checkpoint.name)
+        on_host = iter(self._download([array for arrays in self._checks.values() for array in arrays]))
+        for name, arrays in self._checks.items():
+            values, is_vector = next(on_host), len(arrays) == 1
+            is_finite = np.isfinite(values).all() if is_vector else not np.any(next(on_host))
+            fingerprint.add(name, values, bool(is_finite))
+            if name.endswith(ROUTER_BIAS):
+                self.buffers[name] = values.copy()
+        return fingerprint
+
+    def _download(self, arrays: list[Array]) -> list[NDArray[Any]]:
+        return arrays
 
     @abstractmethod
     def _copy_vector(self, name: str) -> Array:
@@ -83,8 +96,7 @@ class Packer(ABC):
         if names not in matrices:
             matrices[names] = self._pack(names, biases, gated)
         matrix, checks = matrices[names]
-        for name, (checksums, finite) in zip(names, checks, strict=True):
-            self.fingerprint.add(name, checksums, finite)
+        self._checks.update(zip(names, checks, strict=True))
         return matrix
 
     def _is_shared(self, names: Names) -> bool:

@@ -1,6 +1,6 @@
 """Top alternatives, named ids and ranks at one position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from trueroll.core import Alternatives, Candidate
 from trueroll.devices.draws import HostKernels, Report
+
+_SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
 class RankQuery(NamedTuple):
@@ -28,8 +30,6 @@ class RankedRow(NamedTuple):
     vocab_size: int
     ids: NDArray[np.int32] | None = None  # Ascending. None: the whole vocabulary. Other ids are at -inf.
     normaliser: Sequence[float] = ()  # As in RankQuery.
-    # Of the chosen and named ids, if a device has counted them. `ids` then need only hold those and the top.
-    ranks: Mapping[int, int] | None = None
 
     def alternatives(self, kernels: HostKernels, query: RankQuery) -> Alternatives:
         """Ids at -inf are never on top."""
@@ -42,23 +42,29 @@ class RankedRow(NamedTuple):
         if not self.normaliser:
             return values
         peak, log_total = self.normaliser
-        return ((values - np.float32(peak)).astype(np.float64) - log_total).astype(np.float32)
+        return ((_flushed(values) - np.float32(peak)).astype(np.float64) - log_total).astype(np.float32)
 
     def _rank(self, value: float | np.float32) -> int:
-        return int(np.count_nonzero(self.values >= value))
+        """Denormals tie with zero, as they do in a draw."""
+        is_zero = abs(value) < _SMALLEST_NORMAL
+        return int(np.count_nonzero(self.values > -_SMALLEST_NORMAL if is_zero else self.values >= value))
 
     def _candidate(self, token: int) -> Candidate:
         at = token if self.ids is None else int(self.ids.searchsorted(token))
         if self.ids is not None and (at == len(self.ids) or self.ids[at] != token):
             return Candidate(token, -np.inf, self.vocab_size)
-        rank = self.ranks[token] if self.ranks else self._rank(self.values[at])
-        return Candidate(token, float(self._reported(self.values[at])), rank)
+        return Candidate(token, float(self._reported(self.values[at])), self._rank(self.values[at]))
 
     def _top(self, kernels: HostKernels, count: int) -> tuple[Candidate, ...]:
         best = kernels.top_ids(self.values[None], count)[0]
         best = best[self.values[best] > -np.inf]
         values = self.values[best]
-        ranks = np.searchsorted(-values, -values, side="right")
-        ranks[values == values[-1]] = self._rank(values[-1])  # The last tie may reach past the cut.
+        levels = _flushed(values)
+        ranks = np.searchsorted(-levels, -levels, side="right")
+        ranks[levels == levels[-1]] = self._rank(values[-1])  # The last tie may reach past the cut.
         ids = best if self.ids is None else self.ids[best]
         return tuple(map(Candidate, ids.tolist(), self._reported(values).tolist(), ranks.tolist()))
+
+
+def _flushed(values: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.where(np.abs(values) < _SMALLEST_NORMAL, np.float32(0), values)

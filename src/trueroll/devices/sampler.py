@@ -16,12 +16,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trueroll.core import Alternatives, LogprobsMode
+from trueroll.core import LogprobsMode
 from trueroll.core.mask import WIDE, PackedRow, pack_row
 from trueroll.devices.draws import (
     DRAW,
     Bitmasks,
     DrawBatch,
+    Drawing,
     Draws,
     HostKernels,
     HostProcessor,
@@ -30,14 +31,14 @@ from trueroll.devices.draws import (
     Reported,
     Sampled,
 )
-from trueroll.devices.edits import Array, LogitEdits
+from trueroll.devices.edits import ENTRY_WORDS, ID, Array, EditTable, LogitEdits
 from trueroll.devices.ranking import RankedRow, RankQuery
 
 _MASK_IDS_PER_CALL = 2**23  # The kernel returns masks as ids, and each may hold the whole vocabulary.
 
 
 class Sampler:
-    """For logits in host memory. Another device keeps the order, and overrides `xp` and the primitives."""
+    """For logits in host memory. A GPU keeps the edits, and overrides the primitives and the rest."""
 
     xp: Any = np
     max_draws = 128  # In one batch, unless a logits processor needs more. Each takes a row of logits.
@@ -61,15 +62,12 @@ class Sampler:
         """Temperature, and steps 4 and 5."""
         return self.kernels.sample(logits, settings)
 
-    def rank(self, logits: Array, queries: Sequence[RankQuery]) -> list[Alternatives]:
-        """Among all of the vocabulary."""
-        found = []
-        for query in queries:
-            values = self.download(logits[query.row])
-            values = values if query.temperature == 1 else values / query.temperature
-            ranked = RankedRow(values, len(values), None, query.normaliser)
-            found.append(ranked.alternatives(self.kernels, query))
-        return found
+    def gather_entries(self, tables: Sequence[EditTable]) -> tuple[Array, Array]:
+        """Their entries end to end, as [entries, ENTRY_WORDS], and the number of the table of each."""
+        entries = np.frombuffer(b"".join([table.words for table in tables]), np.int32).reshape(
+            -1, ENTRY_WORDS
+        )
+        return entries, np.arange(len(tables)).repeat([len(table.words) // ENTRY_WORDS for table in tables])
 
     def buffer(self, name: str, rows: int, vocab_size: int) -> Array:
         """Room for logits, kept between steps: fresh memory would cost a page fault for every 4 kB."""
@@ -80,6 +78,9 @@ class Sampler:
     # The order.
 
     def draw(self, logits: Array, rows: Indices, batch: DrawBatch) -> Draws:
+        return self.start(logits, rows, batch).result()
+
+    def start(self, logits: Array, rows: Indices, batch: DrawBatch) -> Drawing:
         """Draw i is from `logits[rows[i]]`. The logits are overwritten."""
         settings, raw = batch.settings.copy(), logits
         if batch.grammars or batch.allowed_ids or batch.edits or batch.processors:
@@ -88,7 +89,12 @@ class Sampler:
                 logits, rows = logits[self.upload(rows)], own_rows
             raw = self._edit(logits, settings["temperature"], batch)
         settings["row"] = rows
+        return self._start_edited(raw, logits, settings, batch.reports)
 
+    def _start_edited(
+        self, raw: Array, logits: Array, settings: NDArray[np.void], reports: Sequence[Report | None]
+    ) -> Drawing:
+        """Steps 4 and 5, and the reports."""
         draws, size = Draws(), len(settings)
         if settings["want_mask"].any():
             size = max(_MASK_IDS_PER_CALL // logits.shape[1], 1)
@@ -99,25 +105,26 @@ class Sampler:
             draws.logprobs += sampled.logprobs.tolist()
             draws.ok += sampled.ok.tolist()
             draws.masks += _packed_masks(sampled)
-            if any(batch.reports[part]):
-                reported = self._report(raw, logits, settings[part], batch.reports[part], sampled)
+            if any(reports[part]):
+                reported = self._report(raw, logits, settings[part], reports[part], sampled)
                 draws.reported |= {start + draw: answer for draw, answer in reported.items()}
-        return draws
+        return Drawing(np.array(draws.token_ids, np.int32), lambda: draws)
 
     def _edit(self, logits: Array, temperatures: NDArray[np.float32], batch: DrawBatch) -> Array:
-        """Steps 1 to 3, in place. Returns the raw logits, valid in the rows that report them."""
+        """Steps 1 to 3, in place. Returns the raw logits, which are valid only if a draw reports them."""
         if batch.grammars:
             self.restrict(logits, batch.grammars)
-        raw = self.buffer("raw", *logits.shape)
-        for draw, report in enumerate(batch.reports):
-            if report and report.mode.startswith("raw"):
-                raw[draw] = logits[draw]
+        raw = logits
+        if any(report.mode.startswith("raw") for report in filter(None, batch.reports)):
+            raw = self.buffer("raw", *logits.shape)
+            raw[:] = logits
 
         if batch.allowed_ids:
             self.restrict(logits, batch.allowed_ids)
         if batch.edits:
-            edited = self.upload(batch.edits.draws), self.upload(batch.edits.ids)
-            edits = LogitEdits(*map(self.upload, batch.edits.edits))
+            entries, owners = self.gather_entries(batch.edits.tables)
+            edited = self.upload(batch.edits.draws)[owners], entries[:, ID]
+            edits = LogitEdits.of_entries(self.xp, entries, self.upload(batch.edits.settings)[owners])
             logits[edited] = edits.before_processors(self.xp, logits[edited])
         late = [processor for processor in batch.processors if processor.after_penalties]
         invariant = [processor for processor in batch.processors if processor.argmax_invariant]
@@ -157,7 +164,6 @@ class Sampler:
         for mode in {report.mode for report in asked.values()}:
             members = {draw: report for draw, report in asked.items() if report.mode == mode}
             source = raw if mode.startswith("raw") else logits
-            unmasked: dict[int, RankQuery] = {}
             for draw, query in self._score(mode, source, settings, members, sampled):
                 mask = slice(sampled.mask_offsets[draw], sampled.mask_offsets[draw + 1])
                 answer, ids, values = answers[draw], sampled.mask_ids[mask], sampled.mask_logprobs[mask]
@@ -166,36 +172,30 @@ class Sampler:
                     answer.mask_logprobs = values.tobytes()
                 if not query.report.alternatives:
                     continue
-                if mode.startswith("processed") and len(ids):
-                    if mode == "processed_logits":
-                        values = self.download(source[query.row][self.upload(ids)]) / query.temperature
-                    ranked = RankedRow(values, source.shape[1], ids)
-                    answer.alternatives = ranked.alternatives(self.kernels, query)
+                if not (mode.startswith("processed") and len(ids)):
+                    values = source[query.row]
+                    values = values if query.temperature == 1 else values / query.temperature
+                    ranked = RankedRow(values, len(values), None, query.normaliser)
+                elif mode == "processed_logits":
+                    ranked = RankedRow(source[query.row][ids] / query.temperature, source.shape[1], ids)
                 else:
-                    unmasked[draw] = query
-            if unmasked:
-                for draw, alternatives in zip(unmasked, self.rank(source, [*unmasked.values()]), strict=True):
-                    answers[draw].alternatives = alternatives
+                    ranked = RankedRow(values, source.shape[1], ids)
+                answer.alternatives = ranked.alternatives(self.kernels, query)
         return answers
 
     def _score(
         self, mode: LogprobsMode, logits: Array, settings: Any, reports: dict[int, Report], sampled: Sampled
     ) -> Iterator[tuple[int, RankQuery]]:
         """Each draw's token in this mode's distribution. A draw is left out if that is not finite."""
-        draws, chosen = list(reports), np.zeros(len(reports), DRAW)
-        chosen["row"], chosen["forced"] = settings["row"][draws], sampled.tokens[draws]
-        chosen["top_p"] = chosen["temperature"] = 1
-        if not mode.startswith("raw"):
-            temperatures = settings["temperature"][draws]
-            chosen["temperature"] = np.where(temperatures == 0, 1, temperatures)
-
+        draws = list(reports)
+        chosen = unfiltered_settings(mode, settings[draws])
+        chosen["forced"] = sampled.tokens[draws]
         scored, places = sampled, draws
         if mode in ("raw_logprobs", "unfiltered_logprobs"):
             scored, places = self.sample(logits, chosen), list(range(len(draws)))
         values, is_logit = scored.logprobs[places], mode.endswith("_logits")
         if is_logit:
-            values = self.download(logits[self.upload(chosen["row"]), self.upload(chosen["forced"])])
-            values = values / chosen["temperature"]
+            values = logits[chosen["row"], chosen["forced"]] / chosen["temperature"]
         if mode == "processed_logits":
             values[sampled.logprobs[draws] == -np.inf] = -np.inf  # A forced id outside the mask.
         tokens = chosen[["row", "temperature", "forced"]].tolist()
@@ -204,6 +204,16 @@ class Sampler:
                 row, temperature, token_id = token
                 normaliser = () if is_logit else (scored.peak.item(place), scored.log_total.item(place))
                 yield draw, RankQuery(row, temperature, token_id, value, normaliser, reports[draw])
+
+
+def unfiltered_settings(mode: LogprobsMode, settings: NDArray[np.void]) -> NDArray[np.void]:
+    """Draws from the same rows with no filter, at the temperature that this mode's values have."""
+    unfiltered = np.zeros(len(settings), DRAW)
+    unfiltered["row"] = settings["row"]
+    unfiltered["top_p"] = unfiltered["temperature"] = 1
+    if not mode.startswith("raw"):
+        unfiltered["temperature"] = np.where(settings["temperature"] == 0, 1, settings["temperature"])
+    return unfiltered
 
 
 def _packed_masks(sampled: Sampled) -> list[PackedRow]:

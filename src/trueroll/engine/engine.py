@@ -36,7 +36,7 @@ from trueroll.core.request import check_vocabulary
 from trueroll.devices import Batch, Model
 from trueroll.devices.choice import open_device
 from trueroll.devices.cpu import Kernels
-from trueroll.devices.selftest import require_exact
+from trueroll.devices.selftest import choose_tiles, require_exact
 from trueroll.engine import sleep
 from trueroll.engine.adapters import ServedWeights
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights
@@ -119,6 +119,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         batched_tokens = max_num_batched_tokens or opened.default_batched_tokens
         require_exact(opened, tower=config.tower is not None)
         loaded = Model.load(model, arithmetic, opened)
+        choose_tiles(loaded)
         tokenizer = (
             None
             if skip_tokenizer_init
@@ -424,7 +425,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
     async def abort(self, request_ids: Collection[str] | None = None) -> int:
         ids = [request_ids] if isinstance(request_ids, str) else request_ids
         named = None if ids is None else set(ids)
-        return int(await self._command(lambda: self.loop.abort(named)))
+        return int(await asyncio.wrap_future(self.loop.post(lambda: self.loop.abort(named), mid_step=True)))
 
     def stats(self) -> BackendStats:
         return self.loop.stats()

@@ -9,7 +9,7 @@ import numpy as np
 
 from trueroll.core import BackendError, OverloadedError, Prompt, Request, RequestError, TruerollError
 from trueroll.devices import Batch, Model, Outputs
-from trueroll.devices.base import Ints
+from trueroll.devices.base import FEATURE_CACHE_BYTES, Ints
 from trueroll.engine.group import SampleSequence, SequenceGroup
 from trueroll.engine.scheduling import Plan
 from trueroll.host.model_files import ModelFiles
@@ -17,7 +17,6 @@ from trueroll.models.prompt_images import PlacedView, PromptImages
 from trueroll.vision import ImageProcessor
 from trueroll.vision.cache import BoundedCache
 
-FEATURE_CACHE_BYTES = 256 * 2**20
 _RESIZING_THREADS = 4
 
 

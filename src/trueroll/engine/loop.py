@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,14 @@ from trueroll.sampling.grammar import GrammarCompiler
 
 logger = logging.getLogger(__name__)
 
-_Command = tuple[Callable[[], Any], Future[Any], bool]  # What to run, its result, whether it awaits a drain.
+
+class _Command(NamedTuple):
+    run: Callable[[], Any]
+    result: Future[Any]
+    awaits_drain: bool = False
+    # It only adds or ends requests, so it may run while the device is at work on the next step.
+    mid_step: bool = False
+
 
 NO_WEIGHTS = "The engine's weights were discarded, as a sleep at level 2 does. Update the weights first."
 
@@ -49,12 +56,14 @@ class EngineLoop:
 
     # For any thread.
 
-    def post(self, command: Callable[[], Any], *, after_drain: bool = False) -> Future[Any]:
+    def post(
+        self, command: Callable[[], Any], *, after_drain: bool = False, mid_step: bool = False
+    ) -> Future[Any]:
         """With `after_drain`, new requests are held back and the running ones finish first."""
         future: Future[Any] = Future()
         future.set_running_or_notify_cancel()  # Once posted, it cannot be called back.
         with self._open():
-            self._inbox.append((command, future, after_drain))
+            self._inbox.append(_Command(command, future, after_drain, mid_step))
             self._posted.notify()
         return future
 
@@ -68,7 +77,10 @@ class EngineLoop:
             with self._open():  # From now on they can be aborted, though they may not be ready yet.
                 self._groups.update(dict.fromkeys(groups))
             ready = [group for group in groups if not _needs_preparing(group)]
-            self.post(lambda: self._deferred.update({group: None for group in ready if group.unfinished}))
+            self.post(
+                lambda: self._deferred.update({group: None for group in ready if group.unfinished}),
+                mid_step=True,
+            )
             for group in filter(_needs_preparing, groups):
                 self._start_once_prepared(group)
             yield
@@ -101,7 +113,7 @@ class EngineLoop:
             for work in stores:
                 self._after_work(group, work, partial(take, work))
 
-        self.post(await_all)
+        self.post(await_all, mid_step=True)
 
     def _cancel(self, groups: Iterable[SequenceGroup]) -> None:
         """Nobody will read them any more, whether or not they have ended."""
@@ -147,7 +159,7 @@ class EngineLoop:
 
     def _post_if_open(self, command: Callable[[], Any]) -> None:
         with suppress(BackendError):  # A stopped engine has ended every group already.
-            self.post(command)
+            self.post(command, mid_step=True)
 
     def unanswered(self) -> list[SequenceGroup]:
         with self._posted:
@@ -172,6 +184,7 @@ class EngineLoop:
     def swap(self, models: Mapping[Weights, Model], version: str, running: PauseMode) -> None:
         """`version` is the base's label. Requests on other weights go on undisturbed."""
         mode = self._pause if self._frozen else running
+        self.runner.keep_graphs({weights.model: model for weights, model in models.items()})
         for weights, model in models.items():
             label = WeightsLabel.of(adapter_label(version, weights.loads), model)
             self._swap(weights, model, label, mode)
@@ -231,8 +244,8 @@ class EngineLoop:
             group.error = BackendError(self.failure)
             self._retire(group)
         self._wake()
-        for _, future, _ in (*self._inbox, *self._after_drain):
-            future.set_exception(BackendError(self.failure))
+        for command in (*self._inbox, *self._after_drain):
+            command.result.set_exception(BackendError(self.failure))
 
     def _step_or_wait(self) -> None:
         if self._inbox or self._after_drain:
@@ -241,13 +254,18 @@ class EngineLoop:
             self._end_where(lambda group: group.in_scheduler, refusal=NO_WEIGHTS)
             self._wake()
             return
-        result = None if self._frozen else self.runner.step()
+        result = None if self._frozen else self.runner.step(self._may_run_ahead)
         if result is None:
             self.wait_for_command()
             return
         self._deliver(result)
         if self.after_step:
             self.after_step()
+
+    def _may_run_ahead(self) -> bool:
+        """A command that needs the engine at rest waits for the step that has begun, and for no other."""
+        with self._posted:
+            return all(command.mid_step for command in self._inbox)
 
     def wait_for_command(self) -> None:
         with self._posted:
@@ -258,13 +276,13 @@ class EngineLoop:
         while True:
             drained = self._frozen or not self.scheduler.has_work()
             queue = self._after_drain if self._after_drain and drained else self._inbox
-            if not queue:
+            if not queue or (self.runner.is_ahead and not queue[0].mid_step):
                 break
-            command, future, awaits_drain = queue[0]
-            if awaits_drain:
-                self._after_drain.append((command, future, False))
+            command = queue[0]
+            if command.awaits_drain:
+                self._after_drain.append(command._replace(awaits_drain=False))
             else:
-                future.set_result(command())
+                command.result.set_result(command.run())
             queue.popleft()
             if self._deferred and not (self._pause or self.asleep or self._after_drain):
                 self._start_deferred()

@@ -10,21 +10,21 @@ import numpy as np
 
 from trueroll.core import Request, RequestError
 from trueroll.devices.draws import Bitmasks, SparseEdits
-from trueroll.devices.edits import NO_BIAS, LogitEdits
+from trueroll.devices.edits import (
+    BIAS,
+    ENTRY_WORDS,
+    FLAGS,
+    ID,
+    IN_PROMPT,
+    IS_BANNED,
+    IS_STOP,
+    NO_BIAS,
+    OUTPUT_COUNT,
+    EditTable,
+)
 from trueroll.sampling.grammar import Matcher
 
-# A sample has an entry for each id whose logit may change.
-_ENTRY = np.dtype(
-    [
-        ("id", "i4"),
-        ("bias", "f4"),
-        ("output_count", "f4"),
-        ("in_prompt", "?"),
-        ("is_stop", "?"),
-        ("is_banned", "?"),
-    ],
-    align=True,
-)
+_NO_BIAS_BITS = int(np.float32(NO_BIAS).view(np.int32))
 
 
 class Constraints:
@@ -52,12 +52,19 @@ class Constraints:
         biased = np.array(list(params.logit_bias), np.int32)
         banned = np.array(params.banned_token_ids, np.int32)
         ids = np.unique(np.concatenate([prompt, stops, biased, banned]))
-        self.entries = np.zeros(len(ids), _ENTRY)
-        self.entries["id"], self.entries["bias"] = ids, NO_BIAS
-        self.entries["bias"][ids.searchsorted(biased)] = list(params.logit_bias.values())
-        self.entries["in_prompt"][ids.searchsorted(prompt)] = True
-        self.entries["is_stop"][ids.searchsorted(stops)] = True
-        self.entries["is_banned"][ids.searchsorted(banned)] = True
+        entries = np.zeros((len(ids), ENTRY_WORDS), np.int32)
+        entries[:, ID], entries[:, BIAS] = ids, _NO_BIAS_BITS
+        entries.view(np.float32)[ids.searchsorted(biased), BIAS] = list(params.logit_bias.values())
+        for flag, flagged in ((IN_PROMPT, prompt), (IS_STOP, stops), (IS_BANNED, banned)):
+            entries[ids.searchsorted(flagged), FLAGS] |= flag
+        self.table = EditTable(array("i", entries.tobytes()))
+
+        # A row of `SparseEdits.settings`, by whether the sample is short of min_tokens.
+        penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
+        self.edit_settings = [
+            np.float32([too_short, params.convention == "sglang", *penalties]).tobytes()
+            for too_short in (0, 1)
+        ]
 
 
 class ConstraintState:
@@ -65,7 +72,7 @@ class ConstraintState:
 
     def __init__(self, constraints: Constraints, tokens: "array[int]") -> None:
         self.constraints, self._tokens = constraints, tokens
-        self.entries = bytearray(constraints.entries.tobytes())
+        self.table = EditTable(constraints.table.words[:]) if constraints.has_penalty else constraints.table
         self._num_read = constraints.output_start  # Of the tokens.
 
     @cached_property
@@ -74,7 +81,7 @@ class ConstraintState:
 
     @cached_property
     def _entry_of_id(self) -> dict[int, int]:
-        return {token: entry for entry, token in enumerate(self.constraints.entries["id"].tolist())}
+        return {token: entry for entry, token in enumerate(self.constraints.table.words[ID::ENTRY_WORDS])}
 
     def advance_to(self, position: int) -> None:
         """Take in the tokens before `position`."""
@@ -95,10 +102,12 @@ class ConstraintState:
         return self.matcher.prefetch_if_slow(self._tokens[self._num_read])
 
     def _count(self, token: int) -> None:
-        if token not in self._entry_of_id:
-            self._entry_of_id[token] = len(self._entry_of_id)
-            self.entries += np.array((token, NO_BIAS, 0, False, False, False), _ENTRY).tobytes()
-        np.frombuffer(self.entries, _ENTRY)["output_count"][self._entry_of_id[token]] += 1
+        table, new_entry = self.table, len(self._entry_of_id)
+        entry = self._entry_of_id.setdefault(token, new_entry)
+        if entry == new_entry:
+            table.words.extend((token, _NO_BIAS_BITS, 0, 0))
+        table.words[ENTRY_WORDS * entry + OUTPUT_COUNT] += 1
+        table.changed.append(entry)
 
     def _match(self, matcher: Matcher, token: int) -> None:
         if matcher.advance(token):
@@ -110,13 +119,13 @@ class ConstraintState:
 
 
 class BatchConstraints:
-    """Gathers a batch's constraints. It copies them, since a scored sample moves on within one batch."""
+    """Gathers a batch's constraints."""
 
     def __init__(self) -> None:
         self._grammars: dict[int, bytes] = {}  # By draw, as are the next two.
         self._allowed_ids: dict[int, bytes] = {}
-        self._entries: dict[int, bytes] = {}
-        self._settings: list[tuple[float, ...]] = []  # Of the draws that have entries.
+        self._tables: dict[int, EditTable] = {}
+        self._settings: list[bytes] = []  # Of the draws that have entries.
 
     def add(self, draw: int, state: ConstraintState, position: int) -> None:
         state.advance_to(position)
@@ -125,34 +134,21 @@ class BatchConstraints:
             self._grammars[draw] = state.matcher.bitmask
         if constraints.allowed_bitmask:
             self._allowed_ids[draw] = constraints.allowed_bitmask
-        if state.entries:
-            self._entries[draw] = bytes(state.entries)
+        if state.table.words:
+            moves_on = constraints.scoring and constraints.has_penalty  # Within this batch.
+            self._tables[draw] = EditTable(state.table.words[:]) if moves_on else state.table
             too_short = position - constraints.output_start < params.min_tokens
-            penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
-            self._settings.append((too_short, params.convention == "sglang", *penalties))
+            self._settings.append(constraints.edit_settings[too_short])
 
     def arrays(self) -> tuple[Bitmasks | None, Bitmasks | None, SparseEdits | None]:
         """The grammars, the allowed ids and the edits."""
         return _bitmasks(self._grammars), _bitmasks(self._allowed_ids), self._edits()
 
     def _edits(self) -> SparseEdits | None:
-        if not self._entries:
+        if not self._tables:
             return None
-        entries = np.frombuffer(bytearray().join(self._entries.values()), _ENTRY)
-        sizes = [len(own) // _ENTRY.itemsize for own in self._entries.values()]
-        settings = np.repeat(np.array(self._settings, np.float32).T, sizes, axis=1)
-        too_short, sglang, repetition, frequency, presence = settings
-        edits = LogitEdits(
-            banned=entries["is_banned"] | (entries["is_stop"] & (too_short > 0)),
-            bias=entries["bias"],
-            repeated=entries["in_prompt"] | (entries["output_count"] > 0),
-            output_count=entries["output_count"],
-            repetition_penalty=repetition,
-            frequency_penalty=frequency,
-            presence_penalty=presence,
-            sglang=sglang > 0,
-        )
-        return SparseEdits(np.repeat(list(self._entries), sizes), entries["id"].astype(np.intp), edits)
+        settings = np.frombuffer(bytearray().join(self._settings), np.float32).reshape(len(self._tables), -1)
+        return SparseEdits(np.array(list(self._tables)), list(self._tables.values()), settings)
 
 
 def _bitmasks(by_draw: dict[int, bytes]) -> Bitmasks | None:

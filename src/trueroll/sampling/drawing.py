@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -15,14 +16,14 @@ from trueroll.core import (
     Sample,
     TruerollError,
 )
-from trueroll.devices.draws import DRAW, DrawBatch, Draws, HostKernels, Indices, Report, Reported
+from trueroll.devices.draws import DRAW, DrawBatch, Drawing, Draws, HostKernels, Indices, Report, Reported
 from trueroll.devices.sampler import Sampler
 from trueroll.sampling.constraints import BatchConstraints
 from trueroll.sampling.plugins import Plugin, ProcessorError
 from trueroll.sampling.processors import Logits
 from trueroll.sampling.state import SampleState, SamplingSpec
 
-DrawFunction = Callable[[DrawBatch], Draws]  # `Device.draw`, on one forward pass's outputs.
+DrawFunction = Callable[[DrawBatch], Drawing]  # `Device.draw`, on one forward pass's outputs.
 
 
 class DueDraws(NamedTuple):
@@ -38,6 +39,29 @@ class DueDraws(NamedTuple):
     def split(self, size: int) -> list[Self]:
         starts = range(0, len(self.states), size)
         return [type(self)(*(column[at : at + size] for column in self)) for at in starts]  # type: ignore[arg-type]
+
+
+class StartedDraws:
+    """One batch of draws, which the device has begun."""
+
+    def __init__(self, due: DueDraws, draw: DrawFunction, plugins: Sequence[Plugin] = ()) -> None:
+        self._due, self._draw = due, draw
+        self.drawing: Drawing | None = None  # None if memory ran out.
+        with suppress(MemoryError):
+            self.drawing = draw(_build_batch(due, plugins))
+
+    def record(self) -> None:
+        """Wait for them, and record each in its state, or set the state's `error`."""
+        draws = None
+        with suppress(MemoryError):
+            draws = self.drawing.result() if self.drawing else None
+        if draws is None:
+            for state in self._due.states:
+                state.error = state.error or _out_of_memory()
+            return
+        if not all(draws.ok):
+            _fail_undrawable(self._due, draws, self._draw)
+        _record(self._due.states, draws)
 
 
 def draw_tokens(due: DueDraws, draw: DrawFunction, max_draws: int, plugins: Sequence[Plugin] = ()) -> None:
@@ -68,7 +92,7 @@ def score_prompt(
     settings["temperature"] = settings["top_p"] = 1
     mode = "processed_logits" if spec.mode.endswith("_logits") else "processed_logprobs"
     report = Report(mode, True, spec.params.prompt_logprobs, spec.params.logprob_token_ids)  # type: ignore[arg-type]
-    draws = draw(DrawBatch(settings, [report] * len(rows)))
+    draws = draw(DrawBatch(settings, [report] * len(rows))).result()
     if not all(draws.ok):
         raise _broken_model()
     return [draws.reported[number].alternatives for number in range(len(rows))]
@@ -77,15 +101,7 @@ def score_prompt(
 def _draw_together(due: DueDraws, draw: DrawFunction, max_draws: int, plugins: Sequence[Plugin]) -> None:
     active = _active_plugins(due, plugins) if plugins else []
     for part in [due] if active else due.split(max_draws):  # A processor's rows are those of the whole step.
-        try:
-            draws = draw(_build_batch(part, active))
-        except MemoryError:
-            for state in part.states:
-                state.error = state.error or _out_of_memory()
-        else:
-            if not all(draws.ok):
-                _fail_undrawable(part, draws, draw)
-            _record(part.states, draws)
+        StartedDraws(part, draw, active).record()
 
 
 def _active_plugins(due: DueDraws, plugins: Sequence[Plugin]) -> list[Plugin]:
@@ -103,9 +119,9 @@ def _build_batch(due: DueDraws, plugins: Sequence[Plugin]) -> DrawBatch:
     states = due.states
     settings = np.frombuffer(bytearray().join([state.settings for state in states]), DRAW)
     settings["position"], settings["row"] = due.positions, due.rows
-    constraints = BatchConstraints()
+    constraints, positions = BatchConstraints(), due.positions.tolist()
     for number in [at for at, state in enumerate(states) if state.needs_more_than_settings]:
-        state, position = states[number], int(due.positions[number])
+        state, position = states[number], positions[number]
         if (forced_ids := state.spec.forced_ids) is not None:
             settings["forced"][number] = forced_ids[position - state.spec.prompt_length]
         if state.constraints and not state.error:
@@ -122,7 +138,8 @@ def _fail_undrawable(due: DueDraws, draws: Draws, draw: DrawFunction) -> None:
     failed = np.flatnonzero(~np.array(draws.ok))
     unedited = np.zeros(len(failed), DRAW)
     unedited["row"], unedited["top_p"], unedited["forced"] = due.rows[failed], 1, -1
-    for number, is_sound in zip(failed, draw(DrawBatch(unedited, [None] * len(failed))).ok, strict=True):
+    redrawn = draw(DrawBatch(unedited, [None] * len(failed))).result()
+    for number, is_sound in zip(failed, redrawn.ok, strict=True):
         state = due.states[number]
         state.error = state.error or (_nothing_left() if is_sound else _broken_model())
 
@@ -186,9 +203,9 @@ def score_logits(
         raise RequestError("A grammar or a logits processor can only be replayed by Engine.score.")
     sampler, state, done = Sampler(kernels), None, 0
 
-    def draw(batch: DrawBatch) -> Draws:
+    def draw(batch: DrawBatch) -> Drawing:
         rows = batch.settings["row"]
-        return sampler.draw(logits[rows], np.arange(len(rows)), batch)
+        return sampler.start(logits[rows], np.arange(len(rows)), batch)
 
     for chunk in chunks:
         logits = np.ascontiguousarray(chunk, np.float32)

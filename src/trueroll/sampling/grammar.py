@@ -42,9 +42,13 @@ class Matcher:
         twin.bitmask, twin._recent_seconds = self.bitmask, self._recent_seconds
         return twin
 
+    @property
+    def is_slow(self) -> bool:
+        return self._recent_seconds > _SLOW_SECONDS
+
     def prefetch_if_slow(self, token_id: int) -> Future[bool] | None:
         """The next call must be `advance(token_id)`, which will not block once the future is done."""
-        if self._recent_seconds > _SLOW_SECONDS:
+        if self.is_slow:
             self._prefetch = self._compiler.slow_masks.submit(_guarded, self._step, token_id)
         return self._prefetch
 
@@ -71,7 +75,7 @@ class Matcher:
         return False
 
     def _consume(self, token_id: int) -> bool:
-        if self._recent_seconds > _SLOW_SECONDS:
+        if self.is_slow:
             return self._compiler.consume_without_gil(self._state, token_id)
         with self._timed():
             return bool(self._state.consume_token(token_id))

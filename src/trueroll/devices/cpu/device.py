@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trueroll.core.arithmetic import Arithmetic
-from trueroll.devices.base import Batch, Cache, Device, Floats, Model, Tower
+from trueroll.devices.base import Batch, Cache, Device, Floats, Ints, Model, Tower, with_drawn_ids
 from trueroll.devices.cpu.cache import CpuCache
 from trueroll.devices.cpu.kernels import Kernels, check_heads, page_size
 from trueroll.devices.cpu.layers import Matrix
@@ -42,7 +42,7 @@ class CpuDevice(Device):
             config=config,
             arithmetic=arithmetic,
             device=self,
-            fingerprint=weights.fingerprint.hexdigest(),
+            fingerprint=weights.finish().hexdigest(),
             page_size=page,
             kv_bytes_per_token=smallest.full.page_bytes // page,
             window_bytes_per_token=smallest.window.page_bytes // page,
@@ -58,7 +58,7 @@ class CpuDevice(Device):
         assert config.tower
         packer = CpuPacker(config, base, adapter, arithmetic, self.kernels, config.tower)
         weights = pack_tower(packer, config.tower)
-        return Tower(fingerprint=packer.fingerprint.tower_hexdigest(), packed=weights, base=base)
+        return Tower(fingerprint=packer.finish().tower_hexdigest(), packed=weights, base=base)
 
     def encode(self, model: Model, view: View) -> Floats:
         spec = model.config.tower
@@ -70,8 +70,10 @@ class CpuDevice(Device):
     def new_cache(self, model: Model, pages: int, window_pages: int, slots: int) -> Cache:
         return CpuCache(model.config, model.arithmetic, pages, window_pages, slots)
 
-    def forward(self, model: Model, cache: Cache, batch: Batch) -> Floats:
+    def forward(self, model: Model, cache: Cache, batch: Batch, drawn_ids: Ints | None = None) -> Floats:
         assert isinstance(cache, CpuCache)
+        if drawn_ids is not None:
+            batch = batch._replace(token_ids=with_drawn_ids(np, batch.token_ids, drawn_ids))
         if batch.window_pages is None:
             batch = batch._replace(window_pages=batch.pages)
         outputs = np.empty((batch.outputs.sum(), model.config.hidden_size), np.float32)

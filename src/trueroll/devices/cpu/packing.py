@@ -44,7 +44,9 @@ class CpuPacker(Packer):
             return self._pack_experts(names[0], gated)
         parts = [self._merged(name, self._checkpoint.read(name)) for name in names]
         matrix = self._kernels.pack(parts, self._arithmetic, biases, gated=gated, memory=self._memory)
-        return matrix, list(zip(matrix.checksums, matrix.finite, strict=True))
+        return matrix, [
+            (sums, not finite) for sums, finite in zip(matrix.checksums, matrix.finite, strict=True)
+        ]
 
     def _pack_experts(self, name: str, gated: bool) -> tuple[Any, Checks]:
         matrices = []
@@ -52,7 +54,7 @@ class CpuPacker(Packer):
             merged = self._merged(name, as_array(weight), expert)
             matrices.append(self._kernels.pack([merged], self._arithmetic, gated=gated, memory=self._memory))
         checksums = np.concatenate([matrix.checksums[0] for matrix in matrices])
-        return matrices, [(checksums, all(matrix.finite[0] for matrix in matrices))]
+        return matrices, [(checksums, not all(matrix.finite[0] for matrix in matrices))]
 
     def _merged(self, name: str, weight: NDArray[Any], *expert: int) -> NDArray[Any]:
         if name not in self._factors:

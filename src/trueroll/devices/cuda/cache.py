@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trueroll.devices.cuda.launch import INTERPRETED
-from trueroll.devices.cuda.layout import PAGE, head_span
+from trueroll.devices.cuda.layout import PAGE, Heads, head_span
 from trueroll.models import DeltaSpec, ModelConfig
 
 
@@ -29,7 +29,7 @@ class LayerState(NamedTuple):
 class PagedKv:
     """It starts as zeros: slots that were never written are masked, but must be finite."""
 
-    def __init__(self, config: ModelConfig, layers: int, pages: int, device: torch.device) -> None:
+    def __init__(self, config: Heads, layers: int, pages: int, device: torch.device) -> None:
         shape = layers, 2, pages, config.num_key_value_heads, PAGE
         self._integers = _zeros((*shape, head_span(config)), "float16", device)
         self._steps = _zeros(shape, "float32", device)

@@ -22,9 +22,16 @@ class Result(NamedTuple):
     routing: Tensor | None  # [tokens, layers with experts, k]
 
 
-def forward(model: Model, stores: Stores, layout: Layout) -> Result:
-    step = _Ops(model.config, model.packed, stores, layout)
-    outputs = step.plain(decoder.forward(step, model.config))
+class ImageRows(NamedTuple):
+    """The tokens that stand for parts of images, and the features of each."""
+
+    rows: Tensor
+    features: Tensor
+
+
+def forward(model: Model, stores: Stores, layout: Layout, images: ImageRows | None = None) -> Result:
+    step = _Ops(model.config, model.packed, stores, layout, images)
+    outputs = step.plain(decoder.forward(step, model.config, images=images is not None))
     return Result(outputs, torch.stack(step.routing, 1) if step.routing else None)
 
 
@@ -36,8 +43,11 @@ class _Value(NamedTuple):
 class _Ops:
     """Copies, and single sums and products, are torch's: IEEE leaves those one value."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, stores: Stores, layout: Layout) -> None:
-        self._config, self._weights, self._layout = config, weights, layout
+    def __init__(
+        self, config: ModelConfig, weights: Weights, stores: Stores, layout: Layout, images: ImageRows | None
+    ) -> None:
+        self._config, self._weights, self._layout, self._images = config, weights, layout, images
+        self._rope_axes = config.tower.decoder_rope_axes if config.tower else ()
         self._kv, self._states, self._eps = stores.kv, stores.states, config.rms_norm_eps
         self.routing: list[Tensor] = []
 
@@ -63,7 +73,8 @@ class _Ops:
     ) -> _Value:
         norms = [self._weights.norms[norm] for norm in head_norms or ()]
         spec = self._config.attention_layers[layer]
-        y = _Value(paged_attention(self.plain(qkv), self._layout, self._kv[layer], self._config, spec, norms))
+        arguments = self.plain(qkv), self._layout, self._kv[layer], self._config, spec, norms
+        y = _Value(paged_attention(*arguments, self._rope_axes))
         return self.outputs(y) if outputs_only else y
 
     def gated_delta(self, x: _Value, layer: int, module: str) -> _Value:
@@ -79,8 +90,15 @@ class _Ops:
         self.routing.append(ids)
         return _Value(mix_experts(operand, ids, weights, gate_up, down, self._layout.full.slots))
 
+    def with_features(self, x: _Value, level: int) -> _Value:
+        assert self._images
+        h, (rows, features) = self.plain(x), self._images
+        own = features.split(h.shape[1], 1)[level]
+        h[rows] = h[rows] + own if level else own  # `index_add_` would flush denormals.
+        return _Value(h)
+
     def outputs(self, x: _Value) -> _Value:
-        if self._layout.shape.outputs == self._layout.shape.tokens:
+        if self._layout.shape.outputs is None:
             return x
         return x._replace(rows=x.rows.index_select(0, self._layout.output_rows))
 

@@ -121,7 +121,7 @@ def linear(
     assert integers.shape[1] == padded and out.shape == shape and out.is_contiguous()
     if not rows:
         return out
-    tile = tile or matmul_tile(gpu_of(out.device), rows, outputs)
+    tile = tile or matmul_tile(gpu_of(out.device), rows, outputs, padded)
     inputs, weights = integers, matrix.integers
     residual = None if add is None else floats(add)
     if tile.descriptors:

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from trueroll.devices.cuda import ops
-from trueroll.devices.cuda.launch import host_tensor
+from trueroll.devices.cuda.launch import host_tensor, upload_in_parts
 from trueroll.devices.packing import Checks, Names, Packer
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, TowerSpec
 from trueroll.models.adapter import Adapter
 from trueroll.models.base import BaseWeights
 from trueroll.models.weights import DELTA_WEIGHTS, ROUTER_BIAS
@@ -23,13 +25,23 @@ class Weights(NamedTuple):
     experts: dict[str, tuple[ops.Matrix, ops.Matrix, Tensor | None]]  # gate_up, down, and the router's bias.
 
 
+def tensors_of(packed: object) -> list[Tensor]:
+    """Of a decoder's or a tower's weights."""
+    return [leaf for leaf in tree_leaves(packed) if isinstance(leaf, Tensor)]
+
+
 class CudaPacker(Packer):
     """`decoder.Ops` that compute nothing: each packs the weights that it would read."""
 
     def __init__(
-        self, config: ModelConfig, base: BaseWeights, adapter: Adapter, device: torch.device
+        self,
+        config: ModelConfig,
+        base: BaseWeights,
+        adapter: Adapter,
+        device: torch.device,
+        tower: TowerSpec | None = None,
     ) -> None:
-        super().__init__(config, base, adapter)
+        super().__init__(config, base, adapter, tower)
         self.weights, self._device = Weights({}, {}, {}, {}), device
 
     def embed(self, table: str) -> None:
@@ -61,15 +73,24 @@ class CudaPacker(Packer):
     def _weightless(self, *arguments: object) -> None:
         pass
 
-    outputs = columns = concat = scale = add = gate = _weightless
+    outputs = with_features = columns = concat = scale = add = gate = _weightless
 
     def _copy_vector(self, name: str) -> Tensor:
         return self._tensor(self._checkpoint.tensor(name)).to(torch.float32, copy=True).contiguous()
 
     def _pack(self, names: Names, biases: list[Tensor | None], gated: bool) -> tuple[ops.Matrix, Checks]:
         matrix = ops.pack([self._merged(name) for name in names], biases, gated=gated)
-        columns = (checks.cpu().numpy().T for checks in matrix.checks)
-        return matrix._replace(checks=[]), [(checksums, not faults.any()) for checksums, faults in columns]
+        checks = [(own[:, 0], own[:, 1]) for own in matrix.checks]
+        return matrix._replace(checks=[]), checks
+
+    def _download(self, arrays: list[Tensor]) -> list[NDArray[Any]]:
+        """In one copy, which is the only time that packing waits for the GPU."""
+        words = torch.cat([array.flatten().view(torch.int32) for array in arrays]).cpu().numpy()
+        parts = np.split(words, np.cumsum([array.numel() for array in arrays[:-1]]))
+        return [
+            part.view(np.float32 if array.is_floating_point() else np.int32).reshape(array.shape)
+            for part, array in zip(parts, arrays, strict=True)
+        ]
 
     def _merged(self, name: str) -> Tensor:
         weight = self._tensor(self._checkpoint.tensor(name))
@@ -80,8 +101,9 @@ class CudaPacker(Packer):
 
     def _tensor(self, source: Any) -> Tensor:
         if isinstance(source, Tensor):
-            return source.detach().to(self._device)
-        array = np.asarray(source)
-        if array.dtype == ml_dtypes.bfloat16:
-            return host_tensor(array.view(np.int16)).view(torch.bfloat16).to(self._device)
-        return host_tensor(array).to(self._device)
+            tensor = source.detach()
+        elif (array := np.asarray(source)).dtype == ml_dtypes.bfloat16:
+            tensor = host_tensor(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = host_tensor(array)
+        return tensor.to(self._device) if tensor.is_cuda else upload_in_parts(tensor, self._device)

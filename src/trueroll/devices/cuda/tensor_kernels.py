@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from trueroll.devices.cuda import delta, ops
+from trueroll.devices.cuda.draws import log_softmax
 from trueroll.devices.cuda.experts import mix_experts, route
-from trueroll.devices.cuda.sampler import log_softmax
 from trueroll.devices.cuda.tiles import parts_of, power_of_two
 from trueroll.devices.cuda.tree_attention import CudaTreeAttention
 from trueroll.devices.prefix_tree import PrefixTree

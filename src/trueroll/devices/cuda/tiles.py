@@ -1,7 +1,7 @@
-"""Tile sizes, by shape and GPU. They follow from registers and shared memory; none has been timed."""
+"""Tile sizes, by shape and GPU. Registers and shared memory set the candidates, and tuning.py times them."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -25,7 +25,15 @@ class MatmulTile(NamedTuple):
 class AttentionTile(NamedTuple):
     rows: int
     warps: int
-    stages: int
+    stages: int  # With 5, a page's keys and values load while the one before it is multiplied.
+    registers: int = 255  # The most for a thread. With fewer, more programs share a multiprocessor.
+
+
+# Decode of too few sequences to fill the GPU, decode of more, and the tiles of a prompt.
+AttentionWork = Literal["few", "many", "prefill"]
+
+TIMED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 4096)  # A matmul takes the tile of the next of these.
+chosen: dict[tuple[Gpu, str], Any] = {}  # What was fastest, by `matmul_key` and `attention_key`.
 
 
 @cache
@@ -55,22 +63,33 @@ def row_tile(gpu: Gpu | None, rows: int, span: int) -> dict[str, int]:
     return {"ROWS": max(1024 // span, 1), "num_warps": min(max(span // 512, 4), 16)}
 
 
-def matmul_tiles(gpu: Gpu) -> tuple[MatmulTile, MatmulTile, MatmulTile]:
-    """Small, medium and large. A stage takes 256 bytes of shared memory for each row and column."""
-    small = MatmulTile(16, 32, 4, 5)
+def matmul_tiles(gpu: Gpu) -> tuple[MatmulTile, ...]:
+    """A small one, a medium one, a large one, and then others that are worth timing.
+
+    A stage takes 256 bytes of shared memory for each row and column.
+    """
+    small, narrow = MatmulTile(16, 32, 4, 5), MatmulTile(16, 16, 2, 8)
     if gpu.shared_bytes >= 227 * 1024:
-        return small, MatmulTile(64, 64, 4, 4), MatmulTile(128, 128, 8, 3, descriptors=True)
+        sizes = (64, 64, 4, 6), (128, 128, 8, 3), (64, 32, 4, 8), (64, 128, 4, 4), (128, 64, 8, 4)
+        return small, *(MatmulTile(*size, descriptors=True) for size in sizes), narrow
     if gpu.shared_bytes >= 163 * 1024:
-        return small, MatmulTile(64, 64, 4, 4), MatmulTile(128, 64, 8, 4)
-    return small, MatmulTile(64, 64, 4, 3), MatmulTile(128, 64, 8, 2)
+        return small, MatmulTile(64, 64, 4, 4), MatmulTile(128, 64, 8, 4), MatmulTile(64, 32, 4, 4), narrow
+    return small, MatmulTile(64, 64, 4, 3), MatmulTile(128, 64, 8, 2), MatmulTile(64, 32, 4, 3), narrow
 
 
-def matmul_tile(gpu: Gpu | None, rows: int, outputs: int) -> MatmulTile:
+def matmul_key(rows: int, outputs: int, inputs: int) -> str:
+    timed = next((timed for timed in TIMED_ROWS if rows <= timed), TIMED_ROWS[-1])
+    return f"a matmul of {timed} x {inputs} x {outputs}"
+
+
+def matmul_tile(gpu: Gpu | None, rows: int, outputs: int, inputs: int = 0) -> MatmulTile:
     if gpu is None:
         return MatmulTile(
             min(max(power_of_two(rows), 16), 256), min(max(power_of_two(outputs), 16), 4096), 4, 1
         )
-    small, medium, large = matmul_tiles(gpu)
+    if timed := chosen.get((gpu, matmul_key(rows, outputs, inputs))):
+        return timed
+    small, medium, large, *_ = matmul_tiles(gpu)
     for tile in (large, medium):  # The largest that is over half full, and keeps most of the GPU busy.
         programs = parts_of(rows, tile.rows) * parts_of(outputs, tile.columns)
         if 2 * rows > tile.rows and 3 * programs >= 2 * gpu.multiprocessors:
@@ -79,8 +98,9 @@ def matmul_tile(gpu: Gpu | None, rows: int, outputs: int) -> MatmulTile:
 
 
 def expert_tiles(gpu: Gpu) -> tuple[MatmulTile, MatmulTile]:
-    """An expert's rows lie apart, which the large tile's descriptors cannot follow."""
-    return matmul_tiles(gpu)[:2]
+    """An expert's rows lie apart, which descriptors cannot follow."""
+    small, medium, *_ = matmul_tiles(gpu)
+    return small, medium._replace(stages=min(medium.stages, 4), descriptors=False)
 
 
 def expert_tile(gpu: Gpu | None, tokens: int, mean_rows: int, outputs: int) -> MatmulTile:
@@ -95,13 +115,29 @@ def recurrence_tile(gpu: Gpu | None, columns: int) -> dict[str, int]:
     return {"ROWS": min(power_of_two(columns), 1024)} if gpu is None else {"ROWS": 8, "num_warps": 1}
 
 
-def attention_tile(gpu: Gpu | None, group: int, span: int, longest: int) -> AttentionTile:
-    """`group` query heads share a KV head, and `longest` is the most tokens that a sequence feeds."""
-    least = max(power_of_two(group), 16)
-    if gpu is None:
-        return AttentionTile(min(max(power_of_two(group * longest), least), 1024), 4, 1)
-    page_bytes = 2 * 64 * span * 2
-    stages = 3 if 4 * page_bytes <= gpu.shared_bytes else 2 if 2 * page_bytes <= gpu.shared_bytes else 1
-    if group * longest <= least:
-        return AttentionTile(least, 4, stages)
-    return AttentionTile(max(64 if span <= 128 else 32, least), 8, min(stages, 2))  # Four warps would spill.
+def decode_rows(group: int) -> int:
+    """`group` query heads share a KV head. A row is one of them, for one token."""
+    return max(power_of_two(group), 16)
+
+
+def attention_tiles(gpu: Gpu, work: AttentionWork, group: int, span: int) -> list[AttentionTile]:
+    """The first spills no register, and serves until they are timed."""
+    least, page_bytes = decode_rows(group), 2 * 64 * span * 2
+    stages = 5 if 4 * page_bytes <= gpu.shared_bytes else 2 if 2 * page_bytes <= gpu.shared_bytes else 1
+    shallow = min(stages, 2)
+    if work == "prefill":
+        rows = max(64 if span <= 128 else 32, least)
+        return [AttentionTile(rows, 8, shallow), AttentionTile(rows, 4, shallow)]
+    return [
+        AttentionTile(least, 4, stages),
+        AttentionTile(least, 2, stages),
+        AttentionTile(least, 4, shallow, 128),
+    ]
+
+
+def attention_key(work: AttentionWork, group: int, span: int) -> str:
+    return f"attention ({work}) of {group} heads of {span}"
+
+
+def attention_tile(gpu: Gpu, work: AttentionWork, group: int, span: int) -> AttentionTile:
+    return chosen.get((gpu, attention_key(work, group, span))) or attention_tiles(gpu, work, group, span)[0]

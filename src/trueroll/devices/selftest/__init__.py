@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from trueroll.core import BackendError
 from trueroll.core.arithmetic import INT16
-from trueroll.devices.base import Device
+from trueroll.devices.base import Device, Model
 from trueroll.devices.cpu import CpuDevice
 from trueroll.devices.selftest.cases import (
     DIGESTS,
@@ -103,6 +103,14 @@ def _require(device: Device, part: str, due: Iterator[Check]) -> None:
     with suppress(OSError):  # With no cache folder, it runs at every start.
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.write_text(description + "\n")
+
+
+def choose_tiles(model: Model) -> None:
+    """Time a GPU's tiles at this model's shapes, unless the choice is kept beside the self-test's result."""
+    if model.device.name != "cpu":
+        from trueroll.devices.cuda.tuning import time_tiles
+
+        time_tiles(model, _record_of(describe(model.device)).with_suffix(".tiles.json"))
 
 
 def _record_of(description: str) -> Path:

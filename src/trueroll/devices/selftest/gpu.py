@@ -35,7 +35,7 @@ def matmuls_of(device: Device, short: bool) -> dict[str, Multiply]:
         ("tiles of", matmul_tiles(gpu), multiply),
         ("experts'", expert_tiles(gpu), by_experts),
     ):
-        for tile in tiles[-1:] if INTERPRETED and short else tiles:  # The interpreter is slow on small tiles.
+        for tile in tiles[1:2] if INTERPRETED and short else tiles:  # The interpreter is slow on small tiles.
             matmuls[f"{name} {tile.rows} x {tile.columns}"] = partial(run, tile)
     return matmuls
 

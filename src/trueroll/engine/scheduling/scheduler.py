@@ -13,21 +13,29 @@ A group of n samples starts as one sequence, the parent. With n = 3, a prompt of
 
 Where room is short, the forks leave over several steps, and the prompt is still computed only once.
 
+A device that works by itself gets its next plan before the drawn tokens are known:
+
+    scheduler.commit(plan)
+    next_plan = scheduler.plan_ahead(drawn, ending, use)
+    ...  # Wait for the tokens, and append them.
+    scheduler.finish(sequence, is_fed_ahead)  # For each that has ended.
+
 No load can livelock: the first running sequence is never preempted, and gets a token in every step in which
 it is not `blocked`.
 """
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from itertools import count
 from operator import attrgetter
-from typing import Generic
+from typing import Generic, TypeVar
 
 from trueroll.engine.scheduling.memory import CacheManager
 from trueroll.engine.scheduling.pages import PagePool, Pools
 from trueroll.engine.scheduling.plan import Copy, Plan, S
 
+T = TypeVar("T")
 _order = attrgetter("order")
 
 
@@ -53,7 +61,7 @@ class Scheduler(Generic[S]):
         insort(self.waiting, sequence, key=_order)
 
     def remove(self, sequence: S) -> None:
-        """Between steps only. Its full pages stay in the prefix cache."""
+        """Its full pages stay in the prefix cache. If a plan that was made ahead has it, its part is ignored."""
         self._unlist(sequence)
         self._memory.release(sequence)
 
@@ -68,6 +76,25 @@ class Scheduler(Generic[S]):
         self._feed(plan, [sequence for sequence in self.running if not sequence.blocked], self._max_tokens)
         self._start_waiting(plan, self._max_tokens - sum(plan.counts))
         return plan
+
+    def plan_ahead(self, drawn: list[S], ending: Collection[S], use: Callable[[Plan[S]], T]) -> T | None:
+        """Plan while a token for each of `drawn` is still on the device. That of each `ending` one is its last.
+
+        Until `use` returns, the others' tokens end with their places in `drawn`, as negative indices. It
+        plans nothing if it would have to preempt, since a sequence accepts its token with its KV in place.
+        """
+        for sequence in ending:
+            sequence.blocked = True
+        for index, sequence in enumerate(drawn, -len(drawn)):
+            if not sequence.blocked:
+                sequence.tokens.append(index)
+        try:
+            has_room = all(len(needy) <= pool.available for pool, needy, _ in self._growth())
+            return use(self.plan()) if has_room else None
+        finally:
+            for sequence in drawn:
+                if not sequence.blocked:
+                    sequence.tokens.pop()
 
     def speculate(self, plan: Plan[S], at: int, draft: "array[int]") -> int:
         """Let a decoding sequence also feed as much of `draft` as spare pages hold. Returns how much."""
@@ -89,6 +116,8 @@ class Scheduler(Generic[S]):
         for at in plan.drafts:  # The KV of a wrong draft token, and of all after it, will be written again.
             ends[at] = len(plan.sequences[at].tokens) - 1
         for sequence, end in zip(plan.sequences, ends, strict=True):
+            if not sequence.pages:  # It was removed after the plan was made.
+                continue
             sequence.num_computed = end
             if end > sequence.logits_from:
                 sequence.logits_from = end
@@ -98,9 +127,21 @@ class Scheduler(Generic[S]):
         self._memory.slide_windows(plan)
         snapshots = self._memory.prefixes.take_snapshots(plan.sequences)
         for sequence in finished:
-            self._memory.prefixes.publish_end(sequence)
-            self.remove(sequence)
+            self.finish(sequence)
         return snapshots
+
+    def finish(self, sequence: S, is_fed_ahead: bool = False) -> None:
+        """Remove it, and leave what it has computed for its conversation's next turn.
+
+        If a plan that was made ahead feeds its last token, a linear-attention state has moved past that too.
+        """
+        if is_fed_ahead and self.pools.slots:
+            sequence.num_computed += 1
+        if sequence.pages and sequence.num_computed <= len(sequence.tokens):  # A failed draw left no token.
+            if (full_pages := sequence.num_computed // self._page_size) > sequence.num_published:
+                self._memory.prefixes.publish_planned(sequence, full_pages)
+            self._memory.prefixes.publish_end(sequence)
+        self.remove(sequence)
 
     def invalidate(self, *, keep_running: bool = False, only: Callable[[S], bool] | None = None) -> None:
         """The weights have changed. With `keep_running`, sequences that are decoding go on from old KV.
@@ -124,12 +165,18 @@ class Scheduler(Generic[S]):
 
     def _grow_running(self) -> None:
         """Give each running sequence the pages for its next token, preempting others if need be."""
+        for pool, needy, table_of in self._growth():
+            for sequence in needy:
+                self._grow(sequence, pool, table_of(sequence))
+
+    def _growth(self) -> Iterator[tuple[PagePool, list[S], Callable[[S], "array[int]"]]]:
+        """For each pool: the running sequences that need another of its pages, and how to find their tables."""
         size = self._page_size
-        for sequence in [seq for seq in self.running if len(seq.tokens) > len(seq.pages) * size]:
-            self._grow(sequence, self.pools.pages, sequence.pages)
+        needy = [seq for seq in self.running if len(seq.tokens) > len(seq.pages) * size]
+        yield self.pools.pages, needy, attrgetter("pages")
         if windows := self.pools.windows:
-            for sequence in [seq for seq in self.running if seq.num_computed == len(seq.window_pages) * size]:
-                self._grow(sequence, windows, sequence.window_pages)
+            needy = [seq for seq in self.running if seq.num_computed == len(seq.window_pages) * size]
+            yield windows, needy, attrgetter("window_pages")
 
     def _feed(self, plan: Plan[S], sequences: list[S], token_budget: int) -> None:
         """Each gets one token, and what is left of the budget goes to prefills, in order."""
@@ -145,7 +192,8 @@ class Scheduler(Generic[S]):
             plan.counts.append(end - start)
             plan.outputs.append(end - sequence.logits_from if end > sequence.logits_from else 0)
             if end // size > sequence.num_published:
-                self._memory.prefixes.publish_planned(sequence, end // size)
+                known = end - (sequence.tokens[end - 1] < 0)  # A page's key needs all of its tokens.
+                self._memory.prefixes.publish_planned(sequence, known // size)
 
     def _start_waiting(self, plan: Plan[S], token_budget: int) -> None:
         while self.waiting and len(self.running) < self._max_running:

@@ -36,6 +36,7 @@ def store_heads(
     key_norm,
     rope_table,
     positions,
+    axes,  # If given, a token has three positions, and these say which of them each frequency reads.
     slots,  # Page * PAGE + place in it. A token with a slot of -1 is padding, and leaves no KV.
     queries,
     query_steps,
@@ -63,7 +64,11 @@ def store_heads(
         x = x * scale * norm_weights(query_norm, key_norm, is_query, d, real)
         partner = partner * scale * norm_weights(query_norm, key_norm, is_query, opposite, real)
     if HALF > 0:
-        cosines = rope_table + tl.load(positions + token, live, 0).to(tl.int64) * (2 * HALF) + d % HALF
+        if axes is None:
+            position = tl.load(positions + token, live, 0)
+        else:
+            position = tl.load(positions + 3 * token + tl.load(axes + d % HALF), live, 0)
+        cosines = rope_table + position.to(tl.int64) * (2 * HALF) + d % HALF
         straight, cross = x * tl.load(cosines), partner * tl.load(cosines + HALF)
         x = tl.where(d < 2 * HALF, tl.where(low, straight - cross, straight + cross), x)
 
@@ -120,6 +125,7 @@ def attend(
     SPAN: tl.constexpr,
     ROWS: tl.constexpr,
     SPLIT: tl.constexpr,  # Each segment has its own program, and `join_segments` follows.
+    CAUSAL: tl.constexpr,
 ):
     """One tile of queries and one KV head. A row is one query head of a token."""
     tile, kv_head = tiles + 4 * tl.program_id(0), tl.program_id(1)
@@ -132,6 +138,8 @@ def attend(
     query_step = tl.load(query_steps + head, live, 0.0) * scale
 
     first_page, end_page = tl.maximum(start + 1 - window, 0) // PAGE, (start + count + (PAGE - 1)) // PAGE
+    if not CAUSAL:
+        position, end_page = tl.full((ROWS, 1), 0, tl.int32) + (tokens - 1), (tokens + (PAGE - 1)) // PAGE
     first_segment = first_page // SEGMENT_PAGES
     end_segment = (end_page + (SEGMENT_PAGES - 1)) // SEGMENT_PAGES
     if SPLIT:

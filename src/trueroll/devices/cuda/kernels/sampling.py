@@ -1,4 +1,4 @@
-"""What cpu/native/sampler.h defines, as far as it reads a whole row of logits. Masses are int64."""
+"""What cpu/native/sampler.h defines, but for the filters (filters.py). Masses are int64."""
 
 import triton
 import triton.language as tl
@@ -9,12 +9,21 @@ from trueroll.devices.cuda.launch import device_function
 SQRT_HALF = tl.constexpr(float.fromhex("0x1.6a09e667f3bcdp-1"))
 LN2 = tl.constexpr(float.fromhex("0x1.62e42fefa39efp-1"))
 
-# The int64 columns of a draw's settings. TOP_P is in units of 2**-62, and TEMPERATURE is a float32's bits.
-SETTINGS = tl.constexpr(8)
-ROW, TEMPERATURE, SEED, POSITION, SAMPLE, FORCED, TOP_P, SGLANG = map(tl.constexpr, range(8))
-# The int32 columns of its result, floats as their bits. LOG_TOTAL takes two. Its candidates may follow.
-RESULTS = tl.constexpr(8)
-TOKEN, LOGPROB, PEAK, NUCLEUS, LOG_TOTAL = map(tl.constexpr, range(5))
+# The int64 columns of a draw's settings. TEMPERATURE and MIN_P are a float32's and a float64's bits, and TOP_P
+# is in units of 2**-62. FILTERED is 1 if a filter is set, and MASK is one of the forms below.
+SETTINGS = tl.constexpr(12)
+ROW, TEMPERATURE, SEED, POSITION, SAMPLE, FORCED = map(tl.constexpr, range(6))
+TOP_K, TOP_P, MIN_P, SGLANG, FILTERED, MASK = map(tl.constexpr, range(6, 12))
+NO_MASK, PACKED_MASK, MASK_WITH_LOGPROBS = map(tl.constexpr, range(3))
+# The int64 columns of its result, floats as their bits. The last five are written by filters.py.
+RESULTS = tl.constexpr(9)
+TOKEN, LOGPROB, PEAK, LOG_TOTAL = map(tl.constexpr, range(4))
+CANDIDATES, LAST_KEPT, KEPT, KEPT_MASS, MASK_WORDS = map(tl.constexpr, range(4, 9))
+
+
+@device_function
+def float_of(bits):
+    return bits.to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @device_function
@@ -30,14 +39,19 @@ def mass_of(z, peak):
 
 @device_function
 def log_mass(total):
-    """log(total / 2**40) in float64, by the series of atanh."""
-    bits = total.to(tl.float64).to(tl.int64, bitcast=True)
-    exponent = (bits >> 52) - (1022 + 40)
+    return logarithm(total.to(tl.float64) * tl.full((1, 1), 2.0**-40, tl.float64))
+
+
+@device_function
+def logarithm(x):
+    """In float64, by the series of atanh."""
+    bits = x.to(tl.int64, bitcast=True)
+    exponent = (bits >> 52) - 1022
     mantissa = ((bits & (2**52 - 1)) | (1022 << 52)).to(tl.float64, bitcast=True)
     small = mantissa < tl.full((1, 1), SQRT_HALF, tl.float64)
     mantissa, exponent = tl.where(small, mantissa * 2, mantissa), tl.where(small, exponent - 1, exponent)
     ratio = (mantissa - 1) / (mantissa + 1)  # In float64, `/` is rounded as IEEE says.
-    series = tl.full(total.shape, 0, tl.float64)
+    series = tl.full(x.shape, 0, tl.float64)
     for term in tl.static_range(11):
         series = series * (ratio * ratio) + tl.full((1, 1), 1 / (21 - 2 * term), tl.float64)
     return exponent.to(tl.float64) * tl.full((1, 1), LN2, tl.float64) + ratio * 2 * series
@@ -55,8 +69,7 @@ def open_rows(logits, tops, settings, draw, VOCAB: tl.constexpr):
         row, temperature = draw, 1.0
     else:
         row = tl.load(settings + draw * SETTINGS + ROW)
-        temperature = tl.load(settings + draw * SETTINGS + TEMPERATURE).to(tl.int32)
-        temperature = temperature.to(tl.float32, bitcast=True)
+        temperature = float_of(tl.load(settings + draw * SETTINGS + TEMPERATURE))
     return logits + row * VOCAB, temperature, scaled(tl.load(tops + row), temperature)
 
 
@@ -110,7 +123,16 @@ def random_point(own_settings, total):
     return tl.umulhi((high.to(tl.uint64) << 32) | low.to(tl.uint64), total.to(tl.uint64)).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["draws", "width"])
+@device_function
+def store_draw(result, token, logprob, peak, log_total, wanted):
+    """A row that cannot be drawn from gets id 0, as the next step may read its token before the host has."""
+    tl.store(result + TOKEN, tl.where(is_finite(peak), token, 0), wanted)
+    tl.store(result + LOGPROB, bits_of(logprob), wanted)
+    tl.store(result + PEAK, bits_of(peak), wanted)
+    tl.store(result + LOG_TOTAL, log_total.to(tl.int64, bitcast=True), wanted)
+
+
+@triton.jit(do_not_specialize=["draws"])
 def draw_unfiltered(
     logits,
     tops,
@@ -118,7 +140,6 @@ def draw_unfiltered(
     sums,
     results,
     draws,
-    width,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,
     SPAN: tl.constexpr,
@@ -138,49 +159,9 @@ def draw_unfiltered(
     forced = tl.load(settings + draw * SETTINGS + FORCED).to(tl.int32)
     token = tl.where(forced < 0, token, forced)
 
-    log_total, result = log_mass(total), results + draw * width
-    tl.store(result + TOKEN, token)
-    tl.store(result + LOGPROB, bits_of(logprob_of(load_z(row, token, temperature, VOCAB), peak, log_total)))
-    tl.store(result + PEAK, bits_of(peak))
-    log_bits = log_total.to(tl.int64, bitcast=True)
-    tl.store(result + LOG_TOTAL, log_bits.to(tl.int32))
-    tl.store(result + LOG_TOTAL + 1, (log_bits >> 32).to(tl.int32))
-
-
-@triton.jit(do_not_specialize=["draws"])
-def list_candidates(
-    logits,
-    tops,
-    settings,
-    sums,
-    best,  # Each row's COUNT largest logits, falling,
-    best_ids,  # and their ids, ascending.
-    results,
-    draws,
-    VOCAB: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    SPAN: tl.constexpr,
-    COUNT: tl.constexpr,
-    ROWS: tl.constexpr,
-):
-    """Appends the ids and their z to each result. NUCLEUS is how many top-p keeps of the unfiltered row."""
-    draw, place = tl.minimum(own_rows(ROWS), draws - 1), tl.arange(0, COUNT)[None, :]
-    own, result = settings + draw * SETTINGS, results + draw * (RESULTS + 2 * COUNT)
-    row, temperature, peak = open_rows(logits, tops, settings, draw, VOCAB)
-    at = tl.load(own + ROW) * COUNT + place
-    ids = tl.load(best_ids + at).to(tl.int32)
-    tl.store(result + RESULTS + place, ids)
-    tl.store(result + RESULTS + COUNT + place, bits_of(load_z(row, ids, temperature, VOCAB)))
-
-    # An id stays if the mass above it is less than p * total; for SGLang, if it is not more.
-    total = tl.sum(load_sums(sums, draw, CHUNKS, SPAN), 1, keep_dims=True).to(tl.uint64)
-    top_p = tl.load(own + TOP_P).to(tl.uint64)
-    high, low = tl.umulhi(top_p, total), top_p * total
-    whole, is_whole = ((high << 2) | (low >> 62)).to(tl.int64), (low << 2) == 0
-    most = tl.where(is_whole & (tl.load(own + SGLANG) == 0), whole - 1, whole)
-    masses = mass_of(scaled(tl.load(best + at), temperature), peak)
-    stays = (tl.cumsum(masses, 1) - masses <= most) & (masses > 0)
-    tl.store(result + NUCLEUS, tl.sum(stays.to(tl.int32), 1, keep_dims=True))
+    log_total = log_mass(total)
+    logprob = logprob_of(load_z(row, token, temperature, VOCAB), peak, log_total)
+    store_draw(results + draw * RESULTS, token, logprob, peak, log_total, draw >= 0)
 
 
 @triton.jit(do_not_specialize=["rows", "mask_bytes"])
