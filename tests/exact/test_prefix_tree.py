@@ -64,8 +64,8 @@ def check_against_unshared(policy, folder, dtype, prompts):
         policy, [([sample], [factor]) for sample, factor in zip(samples, factors, strict=True)]
     )
     errors = {name: float((shared[name] - alone[name]).norm() / alone[name].norm()) for name in alone}
-    # A prefix that missed one branch's gradient would be off by 0.1. On the CPU, only the order of float32 sums
-    # differs. A GPU rounds each row's gradient to bfloat16: once if the row is shared, or else for each branch.
+    # A prefix that missed one branch's gradient would be off by 0.1. On the CPU, only the order of float32
+    # sums differs. A GPU rounds a row's gradient to bfloat16: once if it is shared, or else for each branch.
     tolerance = 2**-24 * 500 if policy._kernels.backward_dtype == torch.float32 else 2**-8 * 8
     assert max(errors.values()) < tolerance, errors
 

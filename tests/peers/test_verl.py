@@ -93,3 +93,4 @@ def test_sharded_or_replicated_two_ranks_have_the_bits_and_the_gradient_of_one_p
     for found in findings_in(run_verl(tmp_path, *torchrun, JOB / "engine_ranks.py", folder)):
         assert found["is_exact"]
         assert found["gradient_gap"] < 1e-5  # Sums of float32 in another order.
+        assert "has pixel_values" in found["images"]

@@ -73,7 +73,7 @@ class TorchKernels:
 
 
 def rope_angles(positions: Tensor, frequencies: Sequence[float], axes: Sequence[int] = ()) -> Tensor:
-    """[rows, 1, frequencies]. `positions` are [rows], or [rows, 3] with the axis that each frequency reads."""
+    """[rows, 1, frequencies]. `positions` are [rows], or [rows, 3] with each frequency's axis."""
     read = positions[:, None] if positions.ndim == 1 else positions[:, list(axes)]
     return (read * torch.tensor(frequencies, dtype=torch.float32, device=positions.device))[:, None]
 

@@ -125,7 +125,7 @@ def _keeping_tower(
 def _check_tower(
     server: "Server", label: str, config: ModelConfig, tensors: dict[str, Tensor], kernels: Kernels
 ) -> None:
-    """A server's architecture leaves out its tower's settings, such as the heads. Its fingerprint has them."""
+    """A server's architecture leaves out settings such as its tower's heads, but the fingerprint has them."""
     served = server.backend.get("image_fingerprint")
     if served is None or server.backend["weight_version"] != label:
         return  # It runs no tower of its own, or another update has followed ours.
@@ -133,8 +133,8 @@ def _check_tower(
     tower = open_device("cpu", kernels).load_tower(config, arithmetic, weights, Adapter())
     if served != image_fingerprint(server.backend["fingerprint"], tower.fingerprint):
         raise ModelError(
-            "The server took the weights, but its vision tower has other settings than the policy's, so their "
-            "logprobs would differ on images. Start it from the policy's checkpoint."
+            "The server took the weights, but its vision tower has other settings than the policy's, so "
+            "their logprobs would differ on images. Start it from the policy's checkpoint."
         )
 
 

@@ -1,4 +1,4 @@
-"""The views that each of a pass's sequences shows to the tower: from recorded images, or from `pixel_values`."""
+"""The views that each sequence shows to the tower: from recorded images, or from `pixel_values`."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
@@ -51,8 +51,8 @@ class PixelInputs(NamedTuple):
         places = [np.flatnonzero(ids == spec.placeholder_id) for ids in sequences]
         if (placeholders := sum(map(len, places))) != sum(counts):
             raise RequestError(
-                f"pixel_values give {sum(counts)} features, and input_ids hold {placeholders} placeholders (id "
-                f"{spec.placeholder_id}). Give the expanded ids, and each sequence's images in order.",
+                f"pixel_values give {sum(counts)} features, and input_ids hold {placeholders} placeholders "
+                f"(id {spec.placeholder_id}). Give the expanded ids, and each sequence's images in order.",
                 "pixel_values",
             )
         shown: list[list[ShownView]] = [[] for _ in sequences]
@@ -62,8 +62,8 @@ class PixelInputs(NamedTuple):
             tokens, owner = all_places[first : first + count], owners[first]
             if owners[first + count - 1] != owner or tokens[-1] - tokens[0] != count - 1:
                 raise RequestError(
-                    f"Image or tile {number} of pixel_values needs {count} placeholders in a row, and sequence "
-                    f"{owner} has fewer from its token {tokens[0]} on. Give each sequence's images in order.",
+                    f"Image or tile {number} of pixel_values needs {count} placeholders in a row, and "
+                    f"sequence {owner} has fewer from its token {tokens[0]} on. Give the images in order.",
                     "pixel_values",
                 )
             shown[owner].append(_shown(view, tokens))
@@ -77,8 +77,8 @@ class PixelInputs(NamedTuple):
         sizes = grids.prod(1).tolist()
         if (grids[:, 0] != 1).any() or (grids < 1).any() or sum(sizes) != len(values):
             raise RequestError(
-                f"image_grid_thw does not describe the {len(values)} patches of pixel_values as still images. "
-                "Give (1, rows, columns) for each image.",
+                f"image_grid_thw does not describe the {len(values)} patches of pixel_values as still "
+                "images. Give (1, rows, columns) for each image.",
                 "image_grid_thw",
             )
         images = zip(values.split(sizes), grids.tolist(), strict=True)

@@ -16,6 +16,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.engine import EngineRegistry
 from verl.workers.utils.padding import left_right_2_no_padding, no_padding_2_padding
 
+from trueroll.core import RequestError
 from trueroll.train import ExactPolicy
 
 PROMPT_WIDTH = 3
@@ -76,7 +77,21 @@ def compared(folder, fsdp_size):
         for shard, whole in zip(engine.module.parameters(), policy.parameters(), strict=True)
     ]
     is_exact = torch.equal(found, wanted.view_as(IDS)[rank, :, PROMPT_WIDTH:])
-    return {"is_exact": is_exact, "gradient_gap": float(max(gaps))}
+    return {
+        "is_exact": is_exact,
+        "gradient_gap": float(max(gaps)),
+        "images": refusal_of_images(engine, batch),
+    }
+
+
+def refusal_of_images(engine, batch):
+    media = [{"pixel_values": torch.zeros(4, 6)}, None, {}, {}]
+    tensordict_utils.assign_non_tensor_stack(batch, "multi_modal_inputs", media)
+    try:
+        engine.forward_backward_batch(batch, loss_function)
+    except RequestError as error:
+        return str(error)
+    return "No error."
 
 
 torch.distributed.init_process_group("gloo")

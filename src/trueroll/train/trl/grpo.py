@@ -35,7 +35,7 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
                 if not has_same_ids or earlier_images != tuple(earlier.prompt_images):
                     raise DataError(
                         "A turn's prompt does not begin with the ids and images of the turn before, and TRL "
-                        "takes one sequence per row. Build each prompt from the earlier prompt and output ids."
+                        "takes one sequence per row. Build each prompt from the earlier prompt and output."
                     )
             prompt = list(turns[0].prompt_token_ids)
             completion = [*turns[-1].prompt_token_ids[len(prompt) :], *turns[-1].token_ids]
