@@ -198,6 +198,16 @@ async def test_no_embedding_of_an_image_outlives_an_update(model, asking):
 
 
 @run
+async def test_sglang_is_flushed_after_an_update_only_if_the_model_takes_images(model):
+    for served in (model, MODEL):
+        async with pool_of(upstream := InPlace("sglang"), model=served) as pool:
+            assert await update(pool, TEXT, "1")
+        paths = [path for path, _ in upstream.calls]
+        before_resume = paths[paths.index(BUCKET) : paths.index("/continue_generation")]
+        assert ("/flush_cache" in before_resume) == (served is model)
+
+
+@run
 async def test_an_update_is_whole_without_the_tower_and_not_with_the_tower_alone(model, asking):
     async with pool_of(Seeing(), model=model) as pool:
         assert not await update(pool, TOWER, "1")

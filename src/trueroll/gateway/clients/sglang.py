@@ -1,6 +1,7 @@
 """SGLang's /generate, and its control routes."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from trueroll.core import (
@@ -9,6 +10,7 @@ from trueroll.core import (
     LogprobsMode,
     PauseMode,
     Request,
+    RequestError,
     SamplingParams,
 )
 from trueroll.core.parts import data_url
@@ -179,6 +181,10 @@ class SglangClient(Client):
         await self.control("/pause_generation", mode="abort" if mode == "abort" else "retract")
 
     async def resume(self) -> None:
+        """Only a flush drops SGLang's embeddings of images, and a trainer's update need not ask for one."""
+        if self.profile.image_processor and not self.profile.is_trueroll:
+            with suppress(RequestError):  # It refuses only while it samples, so we had not paused it.
+                await self.control("/flush_cache")
         await self.control("/continue_generation")
 
     async def reset_prefix_cache(self, *, running: bool, external: bool) -> None:
