@@ -68,7 +68,7 @@ def theirs(model, flags):
     torch.set_num_threads(flags.threads)
     processor = AutoProcessor.from_pretrained(model)
     stock = AutoModelForImageTextToText.from_pretrained(model, dtype=flags.their_dtype)
-    stock.generation_config.eos_token_id = None
+    stock.generation_config.eos_token_id = stock.generation_config.max_length = None
 
     @torch.inference_mode()
     def generate(image):

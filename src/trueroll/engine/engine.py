@@ -125,8 +125,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
             if skip_tokenizer_init
             else Tokenizer.load(model, chat_template, parse_control_tokens, trust_remote_code)
         )
-        if tokenizer and image_limits:
-            tokenizer = tokenizer.with_image_limits(image_limits)
+        self._to_requests = partial(to_requests, tokenizer=tokenizer, image_limits=image_limits)
         self.tokenizer, self._images = tokenizer, ImageIntake(model, loaded)
         self._served = ServedWeights(loaded, weight_version, lora_modules or {})  # Before the cache is sized.
         capacity = Capacity.plan(loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens)
@@ -193,13 +192,13 @@ class Engine(Backend, AbstractContextManager["Engine"]):
 
         A prompt is ids, text, messages (which may hold images), a `Prompt` or a `Request`.
         """
-        groups = [self._group(request) for request in to_requests(prompts, params, self.tokenizer, lora_name)]
+        groups = [self._group(request) for request in self._to_requests(prompts, params, lora_name=lora_name)]
         return self._with_text(groups, self._wait(groups))
 
     async def agenerate(
         self, prompts: Prompts, params: Params = None, *, lora_name: str | None = None
     ) -> list[Sample]:
-        read = partial(to_requests, prompts, params, self.tokenizer, lora_name)
+        read = partial(self._to_requests, prompts, params, lora_name=lora_name)
         requests = await asyncio.to_thread(read) if has_images(prompts) else read()
         groups = [self._group(request) for request in requests]
         return self._with_text(groups, await self._await(groups))
@@ -208,7 +207,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
         self, prompt: PromptType, params: SamplingParams | None = None, *, lora_name: str | None = None
     ) -> AsyncGenerator[Sample, None]:
         """Pieces of one prompt's samples, with text. `Sample.gather` joins them; closing it aborts."""
-        request, *more = to_requests(prompt, params, self.tokenizer, lora_name)
+        request, *more = self._to_requests(prompt, params, lora_name=lora_name)
         if more:
             raise RequestError(f"astream takes one prompt, not {len(more) + 1}; open a stream for each.")
         return self._stream_with_text(request, self.tokenizer) if self.tokenizer else self.stream(request)

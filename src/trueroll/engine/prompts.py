@@ -8,6 +8,7 @@ from trueroll.chat import Tokenizer
 from trueroll.core import Prompt, Request, RequestError, SamplingParams
 from trueroll.core.errors import needs_tokenizer
 from trueroll.core.params import refusal
+from trueroll.vision import ImageLimits
 
 PromptType = str | Sequence[int] | Sequence[Mapping[str, Any]] | Prompt | Request
 Prompts = PromptType | Iterable[PromptType]
@@ -15,7 +16,11 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def to_requests(
-    prompts: Any, params: Params, tokenizer: Tokenizer | None, lora_name: str | None = None
+    prompts: Any,
+    params: Params,
+    tokenizer: Tokenizer | None,
+    lora_name: str | None = None,
+    image_limits: ImageLimits | None = None,
 ) -> list[Request]:
     prompts = _listed(prompts)
     is_batch = isinstance(prompts, list) and (not prompts or _is_prompt(prompts[0]))
@@ -27,7 +32,9 @@ def to_requests(
         raise RequestError(
             f"There are {len(batch)} prompts and {len(each)} params; give one each, or one for all."
         )
-    requests = [_to_request(prompt, own, tokenizer) for prompt, own in zip(batch, each, strict=True)]
+    requests = [
+        _to_request(prompt, own, tokenizer, image_limits) for prompt, own in zip(batch, each, strict=True)
+    ]
     if lora_name is None:
         return requests
     if any(request.lora_name not in (None, lora_name) for request in requests):
@@ -68,7 +75,9 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str | Sequence | Request) or getattr(value, "ndim", 0) > 0
 
 
-def _to_request(prompt: Any, params: Any, tokenizer: Tokenizer | None) -> Request:
+def _to_request(
+    prompt: Any, params: Any, tokenizer: Tokenizer | None, image_limits: ImageLimits | None
+) -> Request:
     if isinstance(prompt, Request):
         if params is not None:
             raise RequestError("A Request carries its own params; leave the second argument out.", "params")
@@ -78,5 +87,8 @@ def _to_request(prompt: Any, params: Any, tokenizer: Tokenizer | None) -> Reques
     if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
         if tokenizer is None:
             raise needs_tokenizer("A prompt of text or messages", "prompt")
-        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.prompt(prompt)
+        if isinstance(prompt, str):
+            prompt = tokenizer.encode(prompt)
+        else:
+            prompt = tokenizer.prompt(prompt, image_limits=image_limits)
     return request_of(prompt, SamplingParams() if params is None else params)

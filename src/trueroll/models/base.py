@@ -1,5 +1,6 @@
 """The weights that adapters are merged into."""
 
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +21,8 @@ class BaseWeights:
     @cached_property
     def of_tower(self) -> "BaseWeights":
         """The same source. A tower may outlive its decoder, so it must not hold the decoder's matrices."""
-        weights = BaseWeights(self._source)
-        weights._stamp = self._stamp
+        weights = copy(self)
+        weights.shared_matrices = {}
         return weights
 
     def drop_tensors(self) -> None:

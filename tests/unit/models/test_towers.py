@@ -26,6 +26,7 @@ from trueroll.core.arithmetic import INT16
 from trueroll.devices import Model
 from trueroll.devices.cpu import CpuDevice, Kernels
 from trueroll.models import ModelConfig
+from trueroll.vision import ImageLimits
 
 OUTPUT = list(range(10, 30))
 
@@ -136,7 +137,9 @@ def test_the_real_smolvlm_agrees_with_transformers_from_messages_on(tmp_path):
     async def streamed():
         return Sample.gather([piece async for piece in engine.astream(messages, params)])
 
-    with Engine(folder, dtype="float32", threads=2) as engine:
+    with Engine(folder, dtype="float32", threads=2, image_limits=ImageLimits(max_images=1)) as engine:
+        with pytest.raises(RequestError, match="limit is 1"):
+            engine.generate([{"role": "user", "content": 2 * content}], params)
         (sample,) = engine.generate(messages, params)
         for (again,) in (asyncio.run(engine.agenerate(messages, params)), asyncio.run(streamed())):
             assert (bits(again), again.prompt_images) == (bits(sample), sample.prompt_images)

@@ -17,13 +17,13 @@ from trueroll.models.weights import weight_shapes
 _TEXT = {"vocab_size": 200, "hidden_size": 136, "intermediate_size": 40, "num_hidden_layers": 2}
 _TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
 _SIGLIP = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 48}
-_QWEN = {"hidden_size": 144, "num_heads": 2, "depth": 1, "out_hidden_size": 136}
+_QWEN: dict[str, Any] = {"hidden_size": 144, "num_heads": 2, "depth": 1, "out_hidden_size": 136}
 _QWEN |= {"num_position_embeddings": 25, "deepstack_visual_indexes": [0]}
 # Values are a check's name, the view's rows and columns of patches, the vision_config and the digest.
 TOWERS: dict[str, tuple[str, tuple[int, int], dict[str, Any], str]] = {
     "idefics3": ("a tower of tiles", (12, 12), _SIGLIP, "1e8f552068f0d6bd72eff63d44236606"),
     "qwen3_vl": (
-        "a tower with 2-D RoPE, M-RoPE and DeepStack",
+        "a tower with M-RoPE and DeepStack",
         (10, 14),
         _QWEN,
         "8c1148faf782bc83aeb983c4fd653919",
