@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from trueroll.devices.tensor_kernels import Product
+from trueroll.devices.tensor_kernels import Product, column_indices
 
 _ACTIVATIONS: dict[str, tuple[Any, Any]] = {
     "silu": (silu, torch.ops.aten.silu_backward),
@@ -72,9 +72,9 @@ class TorchKernels:
         return d_x, (d_y * unit).sum(0)
 
 
-def rope_angles(positions: Tensor, frequencies: Sequence[float], axes: Sequence[int] = ()) -> Tensor:
+def rope_angles(positions: Tensor, frequencies: Sequence[float], axes: tuple[int, ...]) -> Tensor:
     """[rows, 1, frequencies]. `positions` are [rows], or [rows, 3] with each frequency's axis."""
-    read = positions[:, None] if positions.ndim == 1 else positions[:, list(axes)]
+    read = positions[:, None] if positions.ndim == 1 else positions[:, column_indices(axes, positions.device)]
     return (read * torch.tensor(frequencies, dtype=torch.float32, device=positions.device))[:, None]
 
 

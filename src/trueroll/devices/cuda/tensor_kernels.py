@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from trueroll.devices.cuda import delta, ops
+from trueroll.devices.base import Ints
+from trueroll.devices.cuda import delta, ops, tower
 from trueroll.devices.cuda.draws import log_softmax
 from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.tiles import parts_of, power_of_two
@@ -14,7 +15,7 @@ from trueroll.devices.cuda.tree_attention import CudaTreeAttention
 from trueroll.devices.prefix_tree import PrefixTree
 from trueroll.devices.tensor_kernels import Product, Source, TensorKernels, TreeAttention
 from trueroll.devices.torch_kernels import TorchKernels
-from trueroll.models import ModelConfig
+from trueroll.models import ModelConfig, TowerSpec
 
 _WIDTH_STEP = 16384
 
@@ -24,6 +25,8 @@ class CudaKernels(TorchKernels, TensorKernels):
 
     # These take and give tensors as they are.
     rms_norm = staticmethod(ops.rms_norm)
+    layer_norm = staticmethod(tower.layer_norm)
+    gelu = staticmethod(tower.gelu)
     swiglu = staticmethod(ops.swiglu)
     gate = staticmethod(ops.gate)
     route = staticmethod(route)
@@ -55,6 +58,9 @@ class CudaKernels(TorchKernels, TensorKernels):
 
     def attention(self, config: ModelConfig, tree: PrefixTree) -> TreeAttention:
         return CudaTreeAttention(config, tree, self.device, self.backward_dtype)
+
+    def attend_both_ways(self, qkv: Tensor, positions: Ints, spec: TowerSpec) -> Tensor:
+        return tower.ViewAttention(spec, positions, self.device)(qkv)
 
     def log_softmax(self, z: Tensor) -> Tensor:
         width = z.shape[1]

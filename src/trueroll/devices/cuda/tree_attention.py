@@ -16,6 +16,7 @@ from trueroll.devices.cuda.layout import PAGE, without_ids
 from trueroll.devices.cuda.ops import floats
 from trueroll.devices.cuda.paged import paged_attention
 from trueroll.devices.prefix_tree import PrefixTree, Rows
+from trueroll.devices.torch_kernels import rope_angles, rotated
 from trueroll.models import AttentionSpec, ModelConfig
 
 # Queries that need a mask attend in blocks of this many, so that no mask grows with the length squared.
@@ -49,16 +50,27 @@ class CudaTreeAttention:
     ) -> None:
         self._config, self._tree, self._dtype = config, tree, dtype
         paged = tree.paged(PAGE)
+        self._rope_axes = config.tower.decoder_rope_axes if config.tower else ()
+        fed_positions = None if tree.rope_positions is None else tree.rope_positions[paged.rows]
         self._layout = without_ids(
-            paged.starts, paged.counts, config, device, outputs=paged.outputs, pages=paged.pages
+            paged.starts,
+            paged.counts,
+            config,
+            device,
+            outputs=paged.outputs,
+            pages=paged.pages,
+            positions=fed_positions,
         )
         (self._kv,) = PagedKv(config, 1, paged.page_count, device).layers
-        self._fed_rows, self._positions = upload(paged.rows, device), upload(tree.positions, device)
+        self._fed_rows = upload(paged.rows, device)
+        self._positions = upload(
+            tree.positions if tree.rope_positions is None else tree.rope_positions, device
+        )
         self._buckets: dict[int, list[_Bucket]] = {}  # By window.
 
     def forward(self, qkv: Tensor, spec: AttentionSpec, head_norms: Sequence[Tensor]) -> Tensor:
         fed, norms = floats(qkv).index_select(0, self._fed_rows), [*map(floats, head_norms)]
-        y = paged_attention(fed, self._layout, self._kv, self._config, spec, norms)
+        y = paged_attention(fed, self._layout, self._kv, self._config, spec, norms, self._rope_axes)
         return y.index_select(0, self._layout.output_rows)
 
     def gradient(self, qkv: Tensor, spec: AttentionSpec, d_y: Tensor) -> Tensor:
@@ -82,15 +94,8 @@ class CudaTreeAttention:
         """The queries, keys and values after RoPE, each as [rows, heads, dim]."""
         heads, kv_heads = self._config.num_attention_heads, self._config.num_key_value_heads
         q, k, v = qkv.unflatten(1, (-1, self._config.head_dim)).split([heads, kv_heads, kv_heads], 1)
-        angles = self._positions[:, None, None] * qkv.new_tensor(spec.rope_frequencies)
-        cos, sin = angles.cos() * spec.rope_factor, angles.sin() * spec.rope_factor
-        pairs = len(spec.rope_frequencies)
-
-        def rotate(x: Tensor) -> Tensor:
-            a, b, rest = x.tensor_split([pairs, 2 * pairs], -1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], -1)
-
-        return rotate(q), rotate(k), v
+        angles = rope_angles(self._positions, spec.rope_frequencies, self._rope_axes)
+        return rotated(q, angles, spec.rope_factor), rotated(k, angles, spec.rope_factor), v
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, spec: AttentionSpec, offsets: Tensor | None) -> Tensor:
         """All are [blocks, tokens, heads, dim]."""
