@@ -142,8 +142,8 @@ def chunk_grid(logits: Tensor, rows: int) -> tuple[tuple[int, int], dict[str, in
 
 
 def _span_of(chunks: int) -> int:
-    """Triton 3.6 cannot compile a running sum over one value."""
-    return max(power_of_two(chunks), 2)
+    """Triton 3.6 cannot compile a running sum over fewer values than a thread holds."""
+    return max(power_of_two(chunks), 16)
 
 
 def _chunk_masses(logits: Tensor, tops: Tensor, settings: Tensor | None, draws: int) -> Tensor:

@@ -56,10 +56,8 @@ def rank_keys(
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    query, ids = (
-        tl.minimum(own_rows(ROWS), count - 1),
-        tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :],
-    )
+    query = tl.minimum(own_rows(ROWS), count - 1)
+    ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :]
     _, _, ranked = values_of(logits, queries, results, query, ids, VOCAB, AS_LOGITS)
     own_keys = tl.where(ids < VOCAB, rank_key(ranked, ids), BELOW_ALL)
     tl.store(keys + query * (tl.num_programs(1) * CHUNK) + ids, own_keys)
@@ -79,14 +77,12 @@ def count_ranks(
     CHUNK: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    query, ids = (
-        tl.minimum(own_rows(ROWS), count - 1),
-        tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :],
-    )
+    query = tl.minimum(own_rows(ROWS), count - 1)
+    ids = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)[None, :]
     _, _, ranked = values_of(logits, queries, results, query, ids, VOCAB, AS_LOGITS)
     for column in range(width):
         at = query * width + column
-        _, _, least = values_of(logits, queries, results, query, tl.load(asked + at), VOCAB, AS_LOGITS)
+        least = values_of(logits, queries, results, query, tl.load(asked + at), VOCAB, AS_LOGITS)[2]
         as_high = tl.sum(((ranked >= least) & (ids < VOCAB)).to(tl.int32), 1, keep_dims=True)
         tl.store(ranks + at * tl.num_programs(1) + tl.program_id(1), as_high)
 
