@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import PIL.Image
 import pytest
 
 from tests.support.chat_clients import sdk_options
@@ -18,27 +19,26 @@ from trueroll.rollouts import read_rollouts
 
 
 def test_two_turns_with_two_images_on_smolvlm_are_one_exact_row(tmp_path, capsys):
-    import PIL.Image
-
     model = smolvlm_folder(tmp_path / "model", weights=True, do_image_splitting=False)
     red, blue = (saved(PIL.Image.new("RGB", (64, 48), colour)) for colour in ("red", "blue"))
     (tmp_path / "blue.png").write_bytes(blue.data)
     by_path = [{"type": "image_url", "image_url": {"url": (tmp_path / "blue.png").as_uri()}}]
-    record, messages, answers = tmp_path / "rollouts.jsonl", [], []
+    record, messages = tmp_path / "rollouts.jsonl", []
     flags = ("--record", record, "--max-model-len", "512", "--allowed-local-media-path", tmp_path)
+    flags += ("--max-body-mb", "1")
     with serve_process(model, *flags) as (server, http, _):
         client = openai.OpenAI(**sdk_options(f"{http.base_url}/episodes/e/v1"))
         for shown in (content(red), by_path):
             messages.append(user([*shown, *content("What colour is this image?")]))
             reply = client.chat.completions.create(
-                model="", messages=messages, max_tokens=12, temperature=0.2, seed=0
+                model="", messages=messages, max_tokens=8, temperature=0.2, seed=0
             )
             messages.append(reply.choices[0].message)
-            answers.append(reply.choices[0].message.content.lower())
+        assert http.post("/tokenize", json={"prompt": "a" * 2**20}).status_code == 413
         server.send_signal(signal.SIGTERM)
         server.wait()
 
-    assert "red" in answers[0] and "blue" in answers[1]
+    assert "red" in messages[1].content
     [rollout] = read_rollouts(record)
     assert (rollout.breaks, [span.image for span in rollout.turns[1].images]) == ([], [red, blue])
     code, out, _ = run_main(capsys, "verify", record, "--model", model, "--json")

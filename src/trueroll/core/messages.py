@@ -29,7 +29,6 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 _REASONING_PARTS = {"thinking": "thinking", "reasoning": "text"}
 
 # Fields that would change the output and that we lack, each with the way out. They are refused unless empty.
-TEXT_ONLY = NO_OTHER_MEDIA
 MEDIA_FIELDS = {
     **dict.fromkeys(("images", "image_data", "multi_modal_data", "mm_payload"), AS_A_PART),
     **dict.fromkeys(("videos", "audio", "audios", "video_data", "audio_data"), NO_OTHER_MEDIA),

@@ -132,6 +132,16 @@ def test_tools_and_steps_return_images_and_the_rollout_is_one_row(collect, templ
     assert parts_of(ran.path) == (A, "Q")  # Its rows are tasks again, wherever they are moved.
 
 
+def test_a_run_is_not_resumed_with_another_vision_tower(collect):
+    def run(tower, *flags, out="out.jsonl"):
+        backend = speaking(lambda *_: "Hi.", image_fingerprint=tower)
+        return collect([{"prompt": "Q"}], backend, *flags, out=out)
+
+    assert (run("one").code, run("one", "--resume").code) == (0, 0)
+    assert "image_weights was one and is now two" in run("two", "--resume").err
+    assert (run(None, out="text.jsonl").code, run("two", "--resume", out="text.jsonl").code) == (0, 0)
+
+
 def test_a_run_stops_at_once_for_a_text_model_or_an_image_past_a_limit(collect):
     tasks = [{"prompt": "Q", "image": data_url(A)}]
     assert "takes no images" in collect(tasks, speaking(None)).err
