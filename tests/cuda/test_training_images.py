@@ -1,4 +1,4 @@
-"""With images, a policy on the GPU's kernels has the CPU engine's logprobs, and the CPU policy's gradients."""
+"""With images too, a policy on a GPU has the CPU engine's logprobs and the CPU policy's gradients."""
 
 from dataclasses import replace
 

@@ -1,9 +1,12 @@
 """TRL's trainers on datasets with images."""
 
 import json
+import os
 
 import pytest
 import torch
+import trl
+from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
@@ -73,6 +76,26 @@ def test_every_step_is_exact_and_trains_the_tower(build, kind, lora):
     before = trainer.engine.model.tower.fingerprint
     train_exactly(trainer, checks=2)
     assert trainer.engine.model.tower.fingerprint != before
+    assert len(trainer._logs["images"]) == 4
+
+
+def train_on_rank(rank, folder, output):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    torch.distributed.init_process_group("gloo", f"file://{output}/store", rank=rank, world_size=2)
+    config = TWO_STEPS | {"per_device_train_batch_size": 2, "shuffle_dataset": False, "ddp_backend": "gloo"}
+    with pytest.MonkeyPatch.context() as patch, building(folder, output, patch) as build:
+        trainer, _ = build(config, data=DATA, reward=by_place)
+        train_exactly(trainer, checks=2)
+        first, second = gather_object([trainer.engine.info.image_fingerprint])
+        assert first == second
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_under_ddp_one_rank_may_have_no_image(smolvlm, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    torch.multiprocessing.spawn(train_on_rank, (smolvlm, tmp_path), 2)
 
 
 def test_a_tokenizers_short_ids_are_expanded_and_a_server_samples_them(build, qwen):
@@ -114,6 +137,27 @@ def test_a_rollout_func_may_show_an_image_in_a_later_turn_but_not_swap_one(build
     (second,) = trainer.sample([Prompt(ids, (span._replace(image=png(1), pixels_digest=None), added))])
     with pytest.raises(DataError, match="ids and images of the turn before"):
         trainer.rollout_output([[first, second]])
+
+
+def test_a_tool_may_return_an_image(build, smolvlm, monkeypatch):
+    def look() -> list:
+        """Takes a screenshot."""
+        return [{"type": "image", "image": picture(7)}, {"type": "text", "text": "Here."}]
+
+    def parse(tokenizer, ids, **_):  # Random weights write no calls, so an even first id stands for one.
+        calls = [{"type": "function", "function": {"name": "look", "arguments": {}}}]
+        return {"role": "assistant", "content": "", **({} if ids[0] % 2 else {"tool_calls": calls})}
+
+    monkeypatch.setattr("trl.trainer.grpo_trainer.parse_response", parse)
+    processor = AutoProcessor.from_pretrained(smolvlm)
+    template = trl.chat_template_utils.qwen3_vl_chat_template
+    processor.chat_template = template.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")
+    processor.tokenizer.response_template = trl.chat_template_utils.qwen3_template
+    config = {"max_completion_length": 160, "generation_kwargs": {"max_tokens": 2}}
+    trainer, shown = build(config, tools=[look], processing_class=processor), []
+    trainer.policy.register_forward_pre_hook(lambda _, inputs: shown.extend(map(len, inputs[0].images)))
+    train_exactly(trainer, checks=2)
+    assert sum(shown) > 2 * sum(map(len, IMAGES))
 
 
 def test_a_processor_with_other_settings_is_refused(build, smolvlm):

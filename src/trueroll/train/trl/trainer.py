@@ -119,6 +119,18 @@ class ExactTrainer(Trainer):
         self._old_logprobs_are_next = self._asks_for_old_logprobs()
         return output
 
+    def _generate_and_score_completions(self, inputs: list[Inputs]) -> Inputs:
+        """TRL gathers the images for its log only on ranks that have some, which mixes up the gathers."""
+        logs_images: bool = self.log_multimodal
+        self.log_multimodal: bool = False
+        try:
+            batch: Inputs = super()._generate_and_score_completions(inputs)
+        finally:
+            self.log_multimodal = logs_images
+        if logs_images and any(gather_object(["images" in batch])):
+            self._logs["images"].extend(gather_object(batch.get("images") or [[] for _ in inputs]))
+        return batch
+
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], Any]:
         prompt_ids, images = super()._tokenize_prompts(prompts)
         if images:
