@@ -103,7 +103,8 @@ def test_every_family_gives_the_cpus_logits_and_routing(tmp_path, cpu, device, f
     both.step((2, 1, 1, [3]), (tokens, 1, 1, [5, 2]), (0, 1, 1, [1]))  # Padding names page 0 and slot 0.
     if family == "qwen3_next":  # It has states and routing, which a replay must move on and return.
         both.step((tokens + 1, 1, 1, [5, 2]), (2, 1, 1, [0]), (3, 1, 1, [3]))
-        both.step((4, 1, 1, [3]), (tokens + 2, 5, 0, [5, 2]), (3, 1, 1, [0]))
+        both.step((4, 1, 1, [3]), (tokens + 2, 9, 0, [5, 2]), (3, 1, 1, [0]))
+        both.step((tokens + 11, 1, 1, [5, 2]), (4, 9, 1, [0]))
         assert len(both.caches[1].graphs) == 2
 
 

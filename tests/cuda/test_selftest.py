@@ -5,12 +5,14 @@ import pytest
 import triton
 from triton.runtime.interpreter import InterpreterBuilder
 
+from tests.cuda.gpus import GPUS
 from tests.reference import exact_sums
 from tests.support.engines import small_engine
 from trueroll.core import BackendError
 from trueroll.core.arithmetic import INT16
 from trueroll.devices.cpu import available_isas
 from trueroll.devices.cuda.launch import INTERPRETED
+from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
 from trueroll.devices.selftest.cases import DIGESTS, digest, sums_at_the_bound
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="the fault is put into the interpreter")
@@ -39,13 +41,19 @@ def break_tensor_cores(monkeypatch):
 def test_every_instruction_set_passes(trueroll, monkeypatch, isa):
     monkeypatch.setenv("TRUEROLL_ISA", isa)
     status, out, _ = trueroll("selftest", "--device", "cpu")
-    assert (status, out.count(" ok "), out.splitlines()[0]) == (0, 9, f"cpu, {isa}")
+    assert (status, out.count(" ok "), out.splitlines()[0]) == (0, 11, f"cpu, {isa}")
 
 
 @pytest.mark.slow
-def test_the_gpu_passes_with_each_tile_and_from_a_graph(trueroll):
+def test_the_gpu_passes_with_each_tile_and_from_a_graph(trueroll, device):
     status, out, _ = trueroll("selftest", "--device", "cuda", "--repeats", 1)
-    assert (status, out.count(" ok "), out.count("tiles of"), out.count("graph")) == (0, 14, 3, 1), out
+    tiles = len(matmul_tiles(gpu_of(device.torch_device) or GPUS["H100"]))
+    assert (status, out.count(" ok "), out.count("tiles of"), out.count("graph")) == (
+        0,
+        13 + tiles,
+        tiles,
+        1,
+    ), out
 
 
 def test_the_sums_reach_the_bound(cpu):

@@ -155,6 +155,7 @@ def test_a_model_with_states_refuses_speculation():
 def test_a_long_sequence_holds_only_its_windows(family, held):
     request, used = Request(prompt(900), seeded(max_tokens=50)), []
     with family_engine(family, kv_cache_tokens=640, max_num_batched_tokens=100) as engine:
+        engine.loop._may_run_ahead = lambda: False  # A GPU would hold the next chunk's pages already.
         engine.loop.after_step = lambda: used.append(engine.stats().kv_tokens_used)
         assert results(engine.generate(request)) == results(cold(family, [request]))
     assert 0 < max(used) <= held

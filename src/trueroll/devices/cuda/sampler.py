@@ -19,7 +19,7 @@ from trueroll.devices.draws import Bitmasks, Drawing, Draws, HostKernels, Report
 from trueroll.devices.edits import EditTable
 from trueroll.devices.sampler import Sampler
 
-_SPARE_MASK_WORDS = 2**15
+_SPARE_MASK_WORDS = 24_000
 
 
 class CudaSampler(Sampler):
