@@ -217,7 +217,7 @@ def main() -> None:
                     prompts(GROUPS, PROMPT), SamplingParams(n=GROUP_SIZE, max_tokens=6, ignore_eos=True)
                 )
                 print(
-                    f"An update makes {syncs} syncs, and {COUNTS['graphs recorded']} graphs are recorded after it."
+                    f"An update makes {syncs} syncs. Graphs recorded after it: {COUNTS['graphs recorded']}."
                 )
 
 

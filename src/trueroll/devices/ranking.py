@@ -46,7 +46,7 @@ class RankedRow(NamedTuple):
 
     def _rank(self, value: float | np.float32) -> int:
         """Denormals tie with zero, as they do in a draw."""
-        is_zero = abs(value) < _SMALLEST_NORMAL
+        is_zero = abs(float(value)) < _SMALLEST_NORMAL
         return int(np.count_nonzero(self.values > -_SMALLEST_NORMAL if is_zero else self.values >= value))
 
     def _candidate(self, token: int) -> Candidate:

@@ -62,7 +62,7 @@ class Constraints:
         # A row of `SparseEdits.settings`, by whether the sample is short of min_tokens.
         penalties = params.repetition_penalty, params.frequency_penalty, params.presence_penalty
         self.edit_settings = [
-            np.float32([too_short, params.convention == "sglang", *penalties]).tobytes()
+            array("f", [too_short, params.convention == "sglang", *penalties]).tobytes()
             for too_short in (0, 1)
         ]
 

@@ -73,7 +73,7 @@ def upload_in_parts(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 class Download:
-    """Starts one copy of some tensors to the host. To wait for it is not to wait for what is launched later."""
+    """Starts one copy of some tensors to the host. `wait` does not wait for work that is launched later."""
 
     def __init__(self, groups: Sequence[Sequence[torch.Tensor]]) -> None:
         """Each tensor's items are 4 or 8 bytes wide."""

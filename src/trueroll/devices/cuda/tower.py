@@ -48,7 +48,7 @@ class ViewAttention:
         self._spec = AttentionSpec(
             window=0, rope_frequencies=spec.rope_frequencies, score_divisor=math.sqrt(spec.head_dim)
         )
-        starts, counts = np.int32([[0], [len(positions)]])
+        starts, counts = np.array([[0], [len(positions)]], np.int32)
         pages = np.arange(parts_of(len(positions), PAGE), dtype=np.int32)
         self._layout = without_ids(
             starts, counts, self._heads, device, pages=pages[None], positions=positions

@@ -1,4 +1,4 @@
-"""Times the tiles on the user's own GPU, at a model's own shapes. Sums are exact, so no choice changes a bit."""
+"""Times the tiles on the user's GPU, at a model's shapes. Sums are exact, so no choice changes a bit."""
 
 import json
 import logging
@@ -56,7 +56,7 @@ def time_tiles(model: Model, kept: Path) -> None:
         choices = dict(json.loads(kept.read_bytes()))
     before = dict(choices)
     for trial in (*_matmul_trials(model, gpu), *_attention_trials(model.config, gpu, device)):
-        if choices.get(trial.key) not in map(list, trial.candidates):
+        if choices.get(trial.key) not in [list(tile) for tile in trial.candidates]:
             if choices == before:
                 logger.info("Timing the kernels' tiles on this GPU, once for each shape of model.")
             with torch.inference_mode(False), default_stream(device):
@@ -138,8 +138,9 @@ def _attentions(config: ModelConfig, device: torch.device, sequences: int, fed: 
         values = _varied(len(tensor), tensor[0].numel(), device).view(tensor.shape) * scale
         tensor.copy_(values.round() if scale > 1 else values.abs())
     width = (config.num_attention_heads + 2 * config.num_key_value_heads) * config.head_dim
-    qkv, columns = _varied(sequences * fed, width, device), np.int32([[length - fed], [fed], [1]])
-    batch = Batch(np.zeros(len(qkv), np.int32), *columns.repeat(sequences, 1), pages)
+    qkv = _varied(sequences * fed, width, device)
+    starts, counts, outputs = (np.full(sequences, value, np.int32) for value in (length - fed, fed, 1))
+    batch = Batch(np.zeros(len(qkv), np.int32), starts, counts, outputs, pages)
     layouts: dict[tiles.AttentionTile, Layout] = {}
 
     def run(tile: tiles.AttentionTile) -> Tensor:

@@ -61,7 +61,7 @@ class Scheduler(Generic[S]):
         insort(self.waiting, sequence, key=_order)
 
     def remove(self, sequence: S) -> None:
-        """Its full pages stay in the prefix cache. If a plan that was made ahead has it, its part is ignored."""
+        """Its full pages stay in the prefix cache. Its part in a plan that was made ahead is ignored."""
         self._unlist(sequence)
         self._memory.release(sequence)
 
@@ -78,7 +78,7 @@ class Scheduler(Generic[S]):
         return plan
 
     def plan_ahead(self, drawn: list[S], ending: Collection[S], use: Callable[[Plan[S]], T]) -> T | None:
-        """Plan while a token for each of `drawn` is still on the device. That of each `ending` one is its last.
+        """Plan while a token for each of `drawn` is still on the device. Those `ending` draw their last.
 
         Until `use` returns, the others' tokens end with their places in `drawn`, as negative indices. It
         plans nothing if it would have to preempt, since a sequence accepts its token with its KV in place.
@@ -170,7 +170,7 @@ class Scheduler(Generic[S]):
                 self._grow(sequence, pool, table_of(sequence))
 
     def _growth(self) -> Iterator[tuple[PagePool, list[S], Callable[[S], "array[int]"]]]:
-        """For each pool: the running sequences that need another of its pages, and how to find their tables."""
+        """For each pool: the running sequences that need another of its pages, and their tables."""
         size = self._page_size
         needy = [seq for seq in self.running if len(seq.tokens) > len(seq.pages) * size]
         yield self.pools.pages, needy, attrgetter("pages")

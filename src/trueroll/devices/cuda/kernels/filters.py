@@ -69,7 +69,7 @@ def id_of(keys):
 
 @device_function
 def tally(candidates, count, peak, least_key, CHUNK: tl.constexpr):
-    """The count, the mass and the lowest key of the candidates from `least_key` up, and the next key below."""
+    """The count, mass and lowest key of the candidates from `least_key` up, and the next key below."""
     kept, mass = tl.zeros(count.shape, tl.int64), tl.zeros(count.shape, tl.int64)
     lowest, next_below = tl.full(count.shape, ABOVE_ALL, tl.int64), tl.full(count.shape, BELOW_ALL, tl.int64)
     for start in range(0, tl.max(count), CHUNK):
@@ -184,7 +184,7 @@ def draw_filtered(
     all_candidates,
     results,
     mask_ends,  # The running sum of MASK_WORDS.
-    masks,  # int32, end to end. A mask is its ids, then their logprobs if those are wanted; or it is a bitmap.
+    masks,  # int32, end to end. A mask is a bitmap, or its ids and then any logprobs of those.
     draws,
     VOCAB: tl.constexpr,
     CHUNK: tl.constexpr,

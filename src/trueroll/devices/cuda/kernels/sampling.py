@@ -9,8 +9,8 @@ from trueroll.devices.cuda.launch import device_function
 SQRT_HALF = tl.constexpr(float.fromhex("0x1.6a09e667f3bcdp-1"))
 LN2 = tl.constexpr(float.fromhex("0x1.62e42fefa39efp-1"))
 
-# The int64 columns of a draw's settings. TEMPERATURE and MIN_P are a float32's and a float64's bits, and TOP_P
-# is in units of 2**-62. FILTERED is 1 if a filter is set, and MASK is one of the forms below.
+# The int64 columns of a draw's settings. TEMPERATURE and MIN_P are a float32's and a float64's bits, and
+# TOP_P is in units of 2**-62. FILTERED is 1 if a filter is set, and MASK is one of the forms below.
 SETTINGS = tl.constexpr(12)
 ROW, TEMPERATURE, SEED, POSITION, SAMPLE, FORCED = map(tl.constexpr, range(6))
 TOP_K, TOP_P, MIN_P, SGLANG, FILTERED, MASK = map(tl.constexpr, range(6, 12))
