@@ -1,6 +1,8 @@
 """GPU-GROUP: trueroll beside transformers and vLLM, in its default and batch-invariant modes.
 
-docs/gpu.md has the command. The engines run one after another, as each takes the whole GPU. Each first warms
+docs/guides/gpu.md has the command.
+
+The engines run one after another, as each takes the whole GPU. Each first warms
 up, which compiles its kernels and records its graphs. An engine that fails does not stop the others.
 """
 

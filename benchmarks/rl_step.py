@@ -1,4 +1,4 @@
-"""STEP: one whole GRPO step, beside stock transformers and stock TRL. docs/performance.md has the method.
+"""STEP: one whole GRPO step, beside stock transformers and stock TRL. See docs/design/performance.md.
 
     python benchmarks/rl_step.py [--loops own trl] [--workloads GROUP SHORT TURNS] [--against PYTHON]
 

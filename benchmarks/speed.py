@@ -1,4 +1,4 @@
-"""Times trueroll beside other CPU engines, in turns, on Linux. docs/performance.md has the method.
+"""Times trueroll beside other CPU engines, in turns, on Linux. docs/design/performance.md has the method.
 
 Each engine runs in its own process. transformers takes part by default; the others, given their flags.
 """

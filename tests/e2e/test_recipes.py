@@ -1,4 +1,4 @@
-"""The examples of docs/recipes.md learn on a tiny model. Each asserts its own exactness."""
+"""The examples of docs/guides/recipes.md learn on a tiny model. Each asserts its own exactness."""
 
 import re
 import runpy

@@ -1,4 +1,4 @@
-"""docs/tutorial.md, as it is written, where there is nothing to reach but loopback."""
+"""docs/guides/tutorial.md, as it is written, where there is nothing to reach but loopback."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from tests.support.tiny import SMOL
 from trueroll.host.model_files import ModelFiles
 from trueroll.rollouts import read_rollouts
 
-PAGE = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guides/tutorial.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="a namespace takes root and iproute2")

@@ -1,6 +1,6 @@
 """Conversations over every chat template that trl ships, judged against transformers' own render.
 
-`python -m tests.support.template_sweep` prints the counts in docs/reliability.md.
+`python -m tests.support.template_sweep` prints the counts in docs/design/reliability.md.
 """
 
 import copy

@@ -21,7 +21,7 @@ from trueroll.audit.settings import FILTERS_OFF, PENALTIES_OFF
 from trueroll.audit.structure import Problem
 from trueroll.core import SamplingParams
 
-# The mean gap that rounding may explain at temperature 1. See docs/verify.md for what was measured.
+# The mean gap that rounding may explain at temperature 1. See docs/reference/verify.md for what was measured.
 ROUNDING = 0.05
 _WINDOW = 48  # Tokens of a witness.
 _BENCH_TOKENS = 192

@@ -6,6 +6,7 @@ from importlib import import_module
 
 import typer
 
+from trueroll.cli.help import GroupedCommand
 from trueroll.core import TruerollError
 from trueroll.host.resources import conserve_address_space, out_of_memory_message
 
@@ -21,7 +22,7 @@ def build_app() -> typer.Typer:
         rich_markup_mode=None,
     )
     for name in COMMANDS:
-        app.command(name)(getattr(import_module(f"trueroll.cli.{name}"), name))
+        app.command(name, cls=GroupedCommand)(getattr(import_module(f"trueroll.cli.{name}"), name))
     return app
 
 

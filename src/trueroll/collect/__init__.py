@@ -1,4 +1,7 @@
-"""Rollouts for a file of tasks: environments, rewards, retries and resuming. See docs/collect.md."""
+"""Rollouts for a file of tasks: environments, rewards, retries and resuming.
+
+See docs/reference/collect.md.
+"""
 
 from trueroll.collect.environment import Environment
 

@@ -9,7 +9,7 @@ class Arithmetic(NamedTuple):
     """A released one never changes: stored rollouts name it, and verify only under it."""
 
     dtype: str  # As `--dtype` names it.
-    version: int  # Names the order of every sum and each fixed formula; see docs/exactness.md.
+    version: int  # Names the order of every sum and each fixed formula; see docs/design/exactness.md.
 
     @staticmethod
     def of(dtype: object) -> "Arithmetic":

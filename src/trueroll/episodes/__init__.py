@@ -1,4 +1,7 @@
-"""Episodes: chat messages become prompts that extend what was really sampled. See docs/multi-turn.md."""
+"""Episodes: chat messages become prompts that extend what was really sampled.
+
+See docs/reference/multi-turn.md.
+"""
 
 from trueroll.episodes.episodes import ClosedEpisodeError, Episodes, LostEpisodeError, UnknownEpisodeError
 from trueroll.episodes.prompt import PlannedPrompt, TurnRef

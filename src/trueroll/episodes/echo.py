@@ -1,7 +1,7 @@
 """Whether a message that differs from a sampled reply is still that reply, as an agent sends it back.
 
 Agents tidy a call before they store it, and add to a reply's text. Neither changes what the model said.
-docs/agents.md states these rules; anything else is an edit.
+docs/reference/agents.md states these rules; anything else is an edit.
 """
 
 import json

@@ -12,7 +12,7 @@ rendered. The planner takes the first of these that holds:
     the same two for reply 1                 messages 2 to 4 are rendered, so reply 3 is only context: a fork
     none                                     there is no prefix, and all is rendered: a fork
 
-docs/multi-turn.md lists the reasons for a fork.
+docs/reference/multi-turn.md lists the reasons for a fork.
 """
 
 import uuid

@@ -1,4 +1,4 @@
-"""The record format: NeMo Gym rollout rows with all that a replay needs. See docs/records.md."""
+"""The record format: NeMo Gym rollout rows with all that a replay needs. See docs/reference/records.md."""
 
 from trueroll.rollouts.exported import read_exported
 from trueroll.rollouts.flat import FlatRow, flatten

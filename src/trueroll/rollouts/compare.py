@@ -169,7 +169,7 @@ class _Pair(NamedTuple):
 
 
 def compare(a: Run, b: Run, by: PairBy | None = None, top: int = 5) -> Json:
-    """The report, as docs/compare.md describes it."""
+    """The report, as docs/reference/compare.md describes it."""
     for run in (a, b):
         if not run.episodes:
             raise DataError(f"{run.name} holds no rollouts that finished. Check the path.")

@@ -1,4 +1,4 @@
-"""Episodes and their turns in SQLite. This is format 2, or 3 with images, as docs/records.md describes.
+"""Episodes and their turns in SQLite. This is format 2, or 3 with images (docs/reference/records.md).
 
 A turn is stored as what it adds to its parent, so a store grows with the tokens. Turns never change.
 """

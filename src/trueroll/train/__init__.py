@@ -1,4 +1,7 @@
-"""Logprobs with gradients, over the distributions that the sampler drew from. See docs/training.md."""
+"""Logprobs with gradients, over the distributions that the sampler drew from.
+
+See docs/reference/training.md.
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -10,7 +10,7 @@ from tests.support.tiny import SMOL
 
 @pytest.mark.parametrize("page", ["python", "sampling", "logits-processors", "training", "trl"])
 def test_the_examples_run(page, tiny_chat_model, tmp_path, monkeypatch):
-    text = (Path(__file__).parents[3] / "docs" / f"{page}.md").read_text(encoding="utf-8")
+    text = (Path(__file__).parents[3] / "docs/reference" / f"{page}.md").read_text(encoding="utf-8")
     source = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
     assert "assert" in source
     if "Grammar" in source:
