@@ -26,6 +26,7 @@ from trueroll import Image, Prompt, Request, Sample
 from trueroll.core import ModelError, OverloadedError, RequestError
 from trueroll.devices.cpu import CpuDevice
 from trueroll.engine import images
+from trueroll.vision import ImageLimits
 
 CAT, DOG, BIRD = png(0, 96, 48), png(1, 96, 48), png(2, 24, 40)  # The first two expand to the same ids.
 
@@ -281,3 +282,13 @@ def test_a_device_without_kernels_for_a_tower_runs_text_and_refuses_images(monke
         assert (engine.info.placeholder_ids, engine.info.image_fingerprint) == ((), None)
         with pytest.raises(RequestError, match="holds no vision tower"):
             engine.generate(asking("qwen3_5", CAT))
+
+
+def test_the_engines_limits_hold_for_a_prompt_of_ids_too():
+    name = "qwen3_vl"
+    with engine_of(name, image_limits=ImageLimits(max_images=1, max_image_pixels=24 * 40)) as engine:
+        with pytest.raises(RequestError, match="2 images"):
+            engine.generate(asking(name, BIRD, BIRD))
+        with pytest.raises(RequestError, match="96 x 48 pixels"):
+            engine.score(image_prompt(name, CAT), [1])
+        assert len(engine.generate(asking(name, BIRD))) == 1

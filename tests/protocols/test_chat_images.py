@@ -156,3 +156,12 @@ def test_the_status_and_the_refusal_say_whether_the_model_takes_images(server, s
         for protocol in PROTOCOLS:
             with pytest.raises(REFUSED, match=r"takes no images.*Send only text"):
                 protocol(text_only).ask([part(protocol, A)])
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_requests_own_image_settings_are_refused_only_with_an_image(server, protocol):
+    settings = {"mm_processor_kwargs": {"max_pixels": 4096}}
+    with pytest.raises(REFUSED, match="mm_processor_kwargs is not supported"):
+        protocol(server).ask([part(protocol, A)], **settings)
+    server.backend.play(DONE)
+    assert protocol(server).ask("Hi", **settings).text == "Done."

@@ -1,14 +1,12 @@
 """The images of a conversation: read from what a client sent, and put where a template will show them."""
 
-import asyncio
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 from trueroll.core import Image
 from trueroll.core.messages import Message, read_messages
-from trueroll.host.threads import DaemonThreads
-from trueroll.vision import ImageLimits, read_images
+from trueroll.vision import ImageLimits, wait_for_images
 
 STAND_IN = Image(b"")  # A template is told only that an image stands in a place.
 
@@ -28,9 +26,7 @@ def messages_with_images(
     messages: Any, sources: Sequence[tuple[object, str]], limits: ImageLimits
 ) -> list[Message]:
     """`sources` are those of `outline_messages`. This blocks while it fetches and decodes them."""
-    # The caller's thread may be running an event loop already.
-    reading = DaemonThreads(1, "trueroll-images").submit(asyncio.run, read_images(sources, limits))
-    images = iter(reading.result())
+    images = iter(wait_for_images(sources, limits))
     return read_messages(messages, lambda source, where: next(images))
 
 

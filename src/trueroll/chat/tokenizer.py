@@ -46,7 +46,12 @@ class Tokenizer(Vocabulary):
         placeholder_ids = self.image_processor.placeholder_ids if self.image_processor else ()
         placeholders = [self.token_text(token) for token in placeholder_ids]
         if chat_template is None:
-            sources = _own_templates(files, config, has_processor=self.image_processor is not None)
+            sources = _own_templates(files, config)
+            if self.image_processor and (of_processor := _processor_template(files)):
+                # As in vLLM. Qwen2.5-VL's processor knows only of images, and its tokenizer only of tools.
+                if sources.get("default", of_processor) != of_processor:
+                    sources.setdefault("tool_use", sources["default"])
+                sources["default"] = of_processor
         else:
             sources = _given_template(chat_template)
         self._templates = {
@@ -191,22 +196,31 @@ def _own_renderer(pretrained: Any) -> Callable[..., str] | None:
     return None if apply is None or apply.__module__.startswith("transformers.") else apply
 
 
-def _own_templates(files: ModelFiles, config: Mapping[str, Any], has_processor: bool) -> dict[str, str]:
+def _own_templates(files: ModelFiles, config: Mapping[str, Any]) -> dict[str, str]:
     if path := files.find("chat_template.jinja"):
         for_tools = files.find("additional_chat_templates/tool_use.jinja")
         return {"default": _read(path)} | ({"tool_use": _read(for_tools)} if for_tools else {})
-    # A processor's template knows of images, and the tokenizer's may not.
-    of_processor = files.read_json("chat_template.json") if has_processor else {}
-    entry = of_processor.get("chat_template") or config.get("chat_template") or []
+    entry = config.get("chat_template") or []
     try:
         named = [{"name": "default", "template": entry}] if isinstance(entry, str) else entry
         return {template["name"]: "" + template["template"] for template in named}
     except (TypeError, KeyError):
-        holder = "chat_template.json" if of_processor.get("chat_template") else "tokenizer_config.json"
         raise ModelError(
-            f"chat_template in the {holder} of {files.name!r} is neither Jinja nor a list of "
+            f"chat_template in the tokenizer_config.json of {files.name!r} is neither Jinja nor a list of "
             "named templates. Repair it or give --chat-template."
         ) from None
+
+
+def _processor_template(files: ModelFiles) -> str | None:
+    if files.find("chat_template.jinja"):  # That file serves the tokenizer and the processor alike.
+        return None
+    source = files.read_json("chat_template.json").get("chat_template")
+    if not isinstance(source, str | None):
+        raise ModelError(
+            f"chat_template in the chat_template.json of {files.name!r} is not Jinja. Repair it or give "
+            "--chat-template."
+        )
+    return source
 
 
 def _given_template(template: str | Path) -> dict[str, str]:

@@ -126,7 +126,7 @@ class ImageFlags:
     max_images: Annotated[int | None, Option(min=0, help="Most images in one prompt. Default: 256.")] = None
     max_image_bytes: Annotated[int | None, Option(min=1, help="Of one image file. Default: 20 MiB.")] = None
     max_image_pixels: Annotated[
-        int | None, Option(min=1, help="An image's width times its height. Default: 2^25.")
+        int | None, Option(min=1, help="An image's width times its height. Default: 2^25; at most 2^27.")
     ] = None
     allowed_media_domains: Annotated[
         list[str] | None, Option(help="A host from which image URLs are fetched; repeatable. Default: none.")

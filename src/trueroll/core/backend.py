@@ -34,8 +34,8 @@ class BackendInfo:
     routing_shape: tuple[int, int] | None = None  # (layers, k) of a mixture of experts.
     # The ids whose embeddings an image or a video replaces. Empty if the backend takes no images. A backend
     # bans them in every request that has images, since no trainer could read a sampled one.
-    image_fingerprint: str | None = None  # With the vision tower. Samples whose prompt has images carry it.
     placeholder_ids: tuple[int, ...] = ()
+    image_fingerprint: str | None = None  # With the vision tower. Samples whose prompt has images carry it.
     adapters: Mapping[str, str] = field(default_factory=dict, hash=False)  # Live ones' paths, by name.
 
     # What it can do.

@@ -89,14 +89,12 @@ def _add_to_reply(reply: Json, name: str, kind: object, item: Mapping[str, Any])
 def _with_instructions(messages: list[Json], instructions: object) -> list[Json]:
     if not isinstance(instructions, str):
         raise refusal("instructions", instructions, "a string")
-    texts = [instructions]
-    images: list[Json] = []
+    parts = [text_part(instructions)]
     while messages and messages[0]["role"] in ("system", "developer"):
         content = messages.pop(0)["content"]
-        texts.append(text_of(content))
-        images += [] if isinstance(content, str) else filter(is_image_part, content)
-    text = "\n\n".join(texts)
-    return [{"role": "system", "content": [text_part(text), *images] if images else text}, *messages]
+        parts += [text_part("\n\n"), *([text_part(content)] if isinstance(content, str) else content)]
+    joined = parts if any(map(is_image_part, parts)) else text_of(parts)
+    return [{"role": "system", "content": joined}, *messages]
 
 
 def extra_body_of(request: Json) -> Json:

@@ -1,6 +1,7 @@
 """The parts of a message's content, which chat messages and Responses items hold alike: texts and images."""
 
 import base64
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,13 @@ NO_OTHER_MEDIA = "only text and images are taken"
 _MEDIA_KEY_SET = frozenset(MEDIA_KEYS)
 _IMAGE_TYPES = ("image_url", "input_image", "computer_screenshot", "image", "image_pil")
 _SOURCE_KEYS = ("image_url", "image", "image_pil", "url", "path", "base64", "data")
-_SIGNATURES = {b"\x89PNG": "png", b"\xff\xd8": "jpeg", b"GIF8": "gif", b"RIFF": "webp", b"BM": "bmp"}
+# These are the formats of OpenAI's and Anthropic's APIs. Pillow's other decoders never see a client's bytes.
+_SIGNATURES = {
+    "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "jpeg": re.compile(rb"\xff\xd8\xff"),
+    "webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+    "gif": re.compile(rb"GIF8[79]a"),
+}
 
 
 def is_image_part(part: object) -> bool:
@@ -77,9 +84,13 @@ def misplaced_image(where: str, param: str) -> RequestError:
     )
 
 
+def file_format(image: Image) -> str | None:
+    """Such as png, or None if it is not taken. The bytes decide, since clients often state the wrong type."""
+    return next((name for name, signature in _SIGNATURES.items() if signature.match(image.data)), None)
+
+
 def data_url(image: Image) -> str:
-    kind = next((kind for start, kind in _SIGNATURES.items() if image.data.startswith(start)), "png")
-    return f"data:image/{kind};base64,{base64.b64encode(image.data).decode()}"
+    return f"data:image/{file_format(image) or 'png'};base64,{base64.b64encode(image.data).decode()}"
 
 
 def embedded_image(source: Any, where: str) -> Image:

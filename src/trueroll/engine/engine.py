@@ -126,7 +126,7 @@ class Engine(Backend, AbstractContextManager["Engine"]):
             else Tokenizer.load(model, chat_template, parse_control_tokens, trust_remote_code)
         )
         self._to_requests = partial(to_requests, tokenizer=tokenizer, image_limits=image_limits)
-        self.tokenizer, self._images = tokenizer, ImageIntake(model, loaded)
+        self.tokenizer, self._images = tokenizer, ImageIntake(model, loaded, image_limits)
         self._served = ServedWeights(loaded, weight_version, lora_modules or {})  # Before the cache is sized.
         capacity = Capacity.plan(loaded, max_model_len, kv_cache_tokens, max_num_seqs, batched_tokens)
         routing = RoutingPages(loaded, capacity.pools.pages.count) if enable_return_routed_experts else None

@@ -14,7 +14,7 @@ from trueroll.engine.group import SampleSequence, SequenceGroup
 from trueroll.engine.scheduling import Plan
 from trueroll.host.model_files import ModelFiles
 from trueroll.models.prompt_images import PlacedView, PromptImages
-from trueroll.vision import ImageProcessor
+from trueroll.vision import ImageLimits, ImageProcessor, wait_for_images
 from trueroll.vision.cache import BoundedCache
 
 _RESIZING_THREADS = 4
@@ -23,8 +23,9 @@ _RESIZING_THREADS = 4
 class ImageIntake:
     """Decides whether the engine takes images, and prepares a request's. Any thread may call it."""
 
-    def __init__(self, name: str | Path, model: Model) -> None:
-        self._name, self._spec = str(name), model.config.tower
+    def __init__(self, name: str | Path, model: Model, limits: ImageLimits | None) -> None:
+        """Without `limits`, a request's images are left to whoever read them, such as a server."""
+        self._name, self._spec, self._limits = str(name), model.config.tower, limits
         self._processor = ImageProcessor.load(ModelFiles(name)) if self._spec else None
         self._threads = ThreadPoolExecutor(_RESIZING_THREADS, "trueroll-images")  # They start on first use.
 
@@ -59,6 +60,9 @@ class ImageIntake:
     def prepare(self, request: Request) -> PromptImages:
         """This decodes and resizes, so neither the engine thread nor an event loop may call it."""
         assert self._spec and self._processor
+        if self._limits:
+            sources = [(span.image, f"images[{number}]") for number, span in enumerate(request.images)]
+            wait_for_images(sources, self._limits)
         try:
             return PromptImages(self._spec, self._processor, Prompt(request.prompt_ids, request.images))
         except TruerollError:

@@ -3,12 +3,14 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from trueroll.core import Candidate, Sample
+from trueroll.core import Candidate, RequestError, Sample
 from trueroll.core.call import ModelCall
 from trueroll.core.params import refusal
+from trueroll.core.parts import holds_image
 from trueroll.protocols import vllm
 from trueroll.protocols.openai import Context, TextRequest, Writer
 from trueroll.protocols.routing import gym_experts
+from trueroll.protocols.sampling import USE_THE_MODELS_SETTINGS
 from trueroll.protocols.wire import Json, wire_logprob, wire_logprobs
 
 
@@ -20,6 +22,8 @@ class ConversationRequest(TextRequest):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     include_reasoning: bool = True
+    mm_processor_kwargs: Json = {}
+    media_io_kwargs: Json = {}
 
     id_prefix: ClassVar[str]
     history_field: ClassVar[str] = "messages"
@@ -34,6 +38,12 @@ class ConversationRequest(TextRequest):
 
     @abstractmethod
     def writer(self, context: Context) -> Writer: ...
+
+    def check_image_settings(self, call: ModelCall) -> None:
+        """They have no effect on text, and some clients send them with every request."""
+        for name in ("mm_processor_kwargs", "media_io_kwargs"):
+            if getattr(self, name) and any(map(holds_image, call.messages)):
+                raise RequestError(f"{name} is not supported; {USE_THE_MODELS_SETTINGS}.", name)
 
     def template_variables(self, effort: str | None, **hints: Any) -> Json:
         """Reasoning effort and its like are for the template to act on. The request's own variables win."""

@@ -1,6 +1,5 @@
 """The rows that `export` wrote, as rollouts again: the tokens and all that a trainer needs, without text."""
 
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +18,7 @@ from trueroll.rollouts.reading import Rollout
 from trueroll.rollouts.records import Paths, record_files
 from trueroll.rollouts.rows import check_format
 from trueroll.rollouts.turn import Turn, parse_turn
-from trueroll.vision import ImageLimits, read_image
-
-_NO_LIMITS = ImageLimits(max_image_bytes=sys.maxsize, max_image_pixels=sys.maxsize)
+from trueroll.vision import WIDEST_LIMITS, read_image
 
 
 def read_exported(path: Paths, *, arrays: bool = False) -> Iterator[Rollout]:
@@ -100,7 +97,7 @@ def _images(record: Mapping[str, Any]) -> list[ImageSpan]:
 
 def _image(stored: Any, span: Mapping[str, Any]) -> Image:
     if hasattr(stored, "getbands"):  # `datasets` has decoded it, so only the pixels' digest can vouch for it.
-        return read_image(stored, _NO_LIMITS, "the column images")
+        return read_image(stored, WIDEST_LIMITS, "the column images")
     if not isinstance(data := stored["bytes"], bytes) or (image := Image(data)).digest != span["sha256"]:
         raise ValueError(f"the image at positions {span['start']} to {span['end']} is missing or was changed")
     return image

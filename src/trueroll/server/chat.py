@@ -32,6 +32,7 @@ class ServedTurn:
         self._episodes = service.require_episodes()
         self._image_limits = service.settings.image_limits
         self._call = call = body.to_call()
+        body.check_image_settings(call)
         self._episode = episode or call.episode
         self._record_is_readable = service.settings.recording or self._episode is not None
         self._prompt: PlannedPrompt | None = None  # Stays None if the client gave the prompt as ids.

@@ -67,9 +67,8 @@ class RolloutBatch:
     origins: Tensor  # Its place in the input. A rollout gives one sequence per run of contiguous turns.
     episode_ids: Tensor  # Equal for an episode's branches; -1 if unused.
     group_ids: Tensor  # Its group's place in `groups`; -1 if it has none.
-    images: tuple[tuple[ImageSpan, ...], ...] = field(
-        repr=False
-    )  # Positions count from the sequence's start.
+    # Their positions count from the sequence's start.
+    images: tuple[tuple[ImageSpan, ...], ...] = field(repr=False)
 
     lora_names: tuple[str | None, ...]  # The adapters that sampled the batch. None is the base model.
     weight_labels: tuple[str, ...]  # The weights that sampled the batch, by their whole labels, as "7+1".
@@ -80,9 +79,7 @@ class RolloutBatch:
     _dtypes: frozenset[str]  # The dtypes that the turns were sampled in. It is empty without `strict`.
     _strict: bool
     _starts: tuple[int, ...]  # Of each sequence, in the flattened batch.
-    _image_processor: ProcessorSource | None = field(
-        repr=False
-    )  # As given, so that the batch can be pickled.
+    _image_processor: ProcessorSource | None = field(repr=False)
     _sampler_name: str | None  # The model that the first sequence with images names.
 
     @classmethod

@@ -5,7 +5,7 @@ Importing this package loads neither Pillow nor transformers. The first image do
 
 from trueroll.core.parts import data_url
 from trueroll.vision.decoding import decode, flattened, media_type
-from trueroll.vision.limits import ImageLimits
+from trueroll.vision.limits import WIDEST_LIMITS, ImageLimits
 from trueroll.vision.pixels import Pixels
 from trueroll.vision.processor import ImageProcessor, takes_no_images
-from trueroll.vision.sources import read_image, read_images
+from trueroll.vision.sources import read_image, read_images, wait_for_images

@@ -5,26 +5,19 @@ and CMYK pictures become RGB. An animation gives its first frame.
 """
 
 import io
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from trueroll.core import Image, RequestError, TruerollError
 from trueroll.core.errors import needs_extra
+from trueroll.core.parts import file_format
 from trueroll.vision.cache import BoundedCache
-from trueroll.vision.limits import ImageLimits
+from trueroll.vision.limits import WIDEST_LIMITS, ImageLimits
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
 
-# These are the formats of OpenAI's and Anthropic's APIs. Pillow's other decoders never see a client's bytes.
-_SIGNATURES = {
-    "png": re.compile(rb"\x89PNG\r\n\x1a\n"),
-    "jpeg": re.compile(rb"\xff\xd8\xff"),
-    "webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
-    "gif": re.compile(rb"GIF8[79]a"),
-}
 _EXIF_ORIENTATION = 274
 _SIZES: BoundedCache[tuple[int, int]] = BoundedCache(2**16)
 # None stands for a file that needs no change, and costs about as much as its key.
@@ -34,10 +27,9 @@ _FLATTENED: BoundedCache[Image | None] = BoundedCache(
 
 
 def media_type(image: Image, where: str = "the prompt") -> str:
-    """Such as image/png. The bytes decide, since clients often state the wrong type."""
-    for name, signature in _SIGNATURES.items():
-        if signature.match(image.data):
-            return f"image/{name}"
+    """Such as image/png."""
+    if name := file_format(image):
+        return f"image/{name}"
     raise RequestError(
         f"The image in {where} is not a PNG, JPEG, WebP or GIF file. Convert it to PNG.", where
     )
@@ -82,20 +74,19 @@ def as_png(picture: "Picture", where: str, limits: ImageLimits | None) -> Image:
 
 def _open(image: Image, where: str) -> "Picture":
     """This reads only the header."""
-    file_format = media_type(image, where).removeprefix("image/").upper()
+    name = media_type(image, where).removeprefix("image/").upper()
     with needs_extra("An image", "vision"):
         import PIL.Image
 
     with _refusing_damage(where):
-        return PIL.Image.open(io.BytesIO(image.data), formats=[file_format])
+        return PIL.Image.open(io.BytesIO(image.data), formats=[name])
 
 
 def upright_rgb(picture: "Picture", where: str, limits: ImageLimits | None) -> "Picture":
     import PIL.Image
     import PIL.ImageOps
 
-    if limits:
-        limits.check_pixels(*picture.size, where)
+    (limits or WIDEST_LIMITS).check_pixels(*picture.size, where)
     if picture.mode.startswith(("I", "F")):
         raise RequestError(
             f"The image in {where} is grey with 16 or more bits to a pixel, which Pillow would clip to "

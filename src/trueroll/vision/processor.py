@@ -10,7 +10,7 @@ reads. With a placeholder P, and an image that expands to `< P P >`:
 import threading
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class ImageProcessor:
         self._files, self._family_type = files, family
         self.placeholder_id = placeholder_ids[0]
         self.placeholder_ids = placeholder_ids  # With that of a video. None of them may be sampled.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle leaves out `_family`, which holds a module. The copy reads the model's files again."""
+        return type(self), (self._files, self._family_type, self.placeholder_ids)
 
     @classmethod
     def load(cls, files: ModelFiles) -> Self | None:

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from weakref import WeakValueDictionary
 
 from trueroll.core import Image, RequestError
 from trueroll.host.threads import DaemonThreads
@@ -20,7 +21,8 @@ _LONGEST_PATH = 4096
 _DEFAULTS = ImageLimits()
 # Few threads decode, since each may hold a picture of the largest size. Other work has threads of its own.
 _READERS = DaemonThreads(4, "trueroll-images")
-_FETCHERS = DaemonThreads(16, "trueroll-fetch")  # A blocking caller's thread may already run an event loop.
+# By digest. Each turn of a conversation brings all its images again, and must not keep copies of its own.
+_IN_USE: WeakValueDictionary[str, Image] = WeakValueDictionary()
 
 
 def read_image(source: object, limits: ImageLimits = _DEFAULTS, where: str = "the request") -> Image:
@@ -30,12 +32,12 @@ def read_image(source: object, limits: ImageLimits = _DEFAULTS, where: str = "th
     This blocks while it fetches and decodes, so an event loop awaits `read_images` instead.
     """
     if isinstance(source, str) and _WEB_URL.match(source):
-        source = _FETCHERS.submit(asyncio.run, download(source, limits, where)).result()
+        return wait_for_images([(source, where)], limits)[0]
     image = source if isinstance(source, Image) else Image(_bytes_of(source, limits, where))
     limits.check_bytes(len(image.data), where)
     # The size may come from the cache, where a reader with other limits has put it.
     limits.check_pixels(*size_of(image, where, limits), where)
-    return image
+    return _IN_USE.setdefault(image.digest, image)
 
 
 async def read_images(sources: Sequence[tuple[object, str]], limits: ImageLimits) -> list[Image]:
@@ -49,6 +51,11 @@ async def read_images(sources: Sequence[tuple[object, str]], limits: ImageLimits
         total_bytes += len(images[-1].data)
         limits.check_total_bytes(total_bytes, where)
     return images
+
+
+def wait_for_images(sources: Sequence[tuple[object, str]], limits: ImageLimits) -> list[Image]:
+    """`read_images` for a caller that blocks. Its thread may be running an event loop already."""
+    return DaemonThreads(1, "trueroll-fetch").submit(asyncio.run, read_images(sources, limits)).result()
 
 
 def _bytes_of(source: object, limits: ImageLimits, where: str) -> bytes:

@@ -118,8 +118,6 @@ def test_messages_and_items_keep_their_images_in_both_directions():
     items = json.loads(json.dumps(to_items(messages)))
     assert items[-1]["output"] == [{"type": "input_image", "image_url": data_url(B), "detail": "auto"}]
     assert read_messages(to_messages(items)) == read_messages(messages)
-    system = [{"role": "developer", "content": items[0]["content"]}]
-    assert read_messages(to_messages(system, "Be brief."))[0].parts == ("Be brief.\n\nab", A)
 
 
 def test_images_that_a_template_would_drop_from_results_follow_them_as_a_users(tmp_path):
@@ -180,3 +178,26 @@ def test_a_long_history_numbers_its_pictures_as_a_whole_render_does(templated):
 def test_an_image_that_cannot_be_shown_is_refused(templated, message, words):
     with pytest.raises(RequestError, match=words):
         templated("qwen3_vl", vision=True).prompt([message], image_limits=ImageLimits(max_images=1))
+
+
+def test_tools_keep_the_tokenizers_template_where_the_processor_has_another(tmp_path):
+    folder = write_tokenizer(tmp_path, "qwen3_vl", vision=True)
+    expected = Tokenizer.load(folder).render([user("Q")], [DIM])
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["chat_template"] = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": USERS_ONLY}))
+    tokenizer = Tokenizer.load(folder)
+    assert (tokenizer.template().source, tokenizer.render([user("Q")], [DIM])) == (USERS_ONLY, expected)
+
+
+def test_instructions_leave_a_system_messages_images_in_their_places():
+    items = to_items([{"role": "system", "content": content("Good:", A, "Bad:", B)}, user("Q")])
+    assert read_messages(to_messages(items, "Judge."))[0].parts == ("Judge.", "\n\n", "Good:", A, "Bad:", B)
+
+
+def test_the_turns_of_a_conversation_share_each_images_bytes(templated):
+    tokenizer, messages = templated("qwen3_vl", vision=True), [user(content(A))]
+    first, second = tokenizer.prompt(messages), tokenizer.prompt([*messages, assistant("So."), user("On.")])
+    assert first.images[0].image.data is second.images[0].image.data

@@ -189,3 +189,8 @@ def test_without_a_model_the_settings_are_those_of_the_one_that_the_rows_name(tm
     turn = turn_seeing(None, 0, WIDE, processor=ImageProcessor.load(ModelFiles(folder)))
     batch = RolloutBatch.from_rollouts(episode_rows([replace(turn, model=str(folder))], episode="e"))
     assert batch.model_inputs()["pixel_values"].shape == (1, 1, 3, 512, 512)
+
+
+def test_a_batch_is_pickled_with_the_processor_that_it_was_given(processor, rows):
+    batch = RolloutBatch.from_rollouts(rows, image_processor=processor)
+    assert same_inputs(batch.model_inputs(), pickle.loads(pickle.dumps(batch)).model_inputs())

@@ -82,10 +82,13 @@ def test_damage_anywhere_gives_an_image_or_a_refusal(file_format):
     assert 0 < refused < 300
 
 
+def with_no_pixels(side):
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
+    return PNG.data[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG.data[33:60]
+
+
 def test_limits_are_checked_before_decoding():
-    header = b"IHDR" + struct.pack(">IIBBBBB", 9000, 9000, 8, 2, 0, 0, 0)
-    with_no_pixels = PNG.data[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG.data[33:60]
-    assert "9000 x 9000 pixels" in refusal(with_no_pixels)
+    assert "9000 x 9000 pixels" in refusal(with_no_pixels(9000))
     assert "--max-image-bytes" in refusal("!" * 5000, max_image_bytes=100)
     assert "--max-image-bytes" in refusal(PNG, max_image_bytes=len(PNG.data) - 1)
     assert read_image(PNG, ImageLimits(max_image_bytes=len(PNG.data), max_image_pixels=48 * 32)) == PNG
@@ -175,3 +178,16 @@ def test_the_cache_keeps_what_was_used_last_within_its_capacity():
     for key in ("aa", "bb", "aa", "cc", "aa", "bb", "too large", "too large"):
         assert cache.get(key, lambda key=key: made.append(key) or Image(key.encode())).data == key.encode()
     assert made == ["aa", "bb", "cc", "bb", "too large", "too large"]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_records_image_has_the_highest_limit_that_a_server_can_have():
+    with pytest.raises(RequestError, match=r"12000 x 12000 pixels.*Scale it down\.$"):
+        decode(Image(with_no_pixels(12000)))
+    with pytest.raises(RequestError, match="at most"):
+        ImageLimits(max_image_pixels=2**27 + 1)
+
+
+def test_one_string_is_not_taken_for_a_list_of_hosts():
+    with pytest.raises(RequestError, match="a tuple of host names"):
+        ImageLimits(allowed_media_domains="example.com")
