@@ -192,6 +192,16 @@ def test_graphs_outlast_an_update_and_every_model_keeps_its_values(tiny_model, c
     assert [run(models) for models in (old_base, old, unloaded)] == before
 
 
+def test_no_graph_points_to_where_the_weights_lay_before_a_sleep(tiny_model, cpu, device):
+    both = Both(tiny_model, cpu, device)
+    for _ in ("seen", "recorded"):
+        both.step((0, 1, 1, [0]))
+    for to_host in (True, False):
+        device.move_weights(both.models[1], to_host=to_host)
+    assert not both.caches[1].graphs.point_into(both.models[1])
+    both.step((0, 1, 1, [0]))
+
+
 def test_torch_tensors_and_adapters_pack_as_on_the_cpu(tiny_model, cpu, device, put):
     both = Both(tiny_model, cpu, device)
     arrays = tiny_tensors(tiny_config(), 2, np.float32)

@@ -1,5 +1,7 @@
 """Draws on the GPU are the CPU's, and only their results leave it."""
 
+import weakref
+from array import array
 from itertools import product
 from typing import get_args
 
@@ -12,6 +14,7 @@ from trueroll.core import LogprobsMode
 from trueroll.devices.cuda import sampler as cuda_sampler
 from trueroll.devices.cuda.sampler import CudaSampler
 from trueroll.devices.draws import DRAW, Bitmasks, DrawBatch, Report
+from trueroll.devices.edits import EditTable
 from trueroll.devices.sampler import Sampler
 
 F32 = np.float32
@@ -112,6 +115,21 @@ def test_a_batch_is_one_small_copy_back_though_a_row_keeps_most_ids(cpu, device,
     assert_same_results(cpu, device.sampler, logits, settings_of(3, **choice), [report] * 3)
     (size,) = copies
     assert size < logits.nbytes / 6
+
+
+def test_a_draw_that_asks_for_every_logprob_does_not_widen_the_others(cpu, device, copies):
+    logits, reports = normal(0, 16, 3000), [Report("raw_logprobs", True, count) for count in [-1] + [1] * 15]
+    assert_same_results(cpu, device.sampler, logits, settings_of(16), reports)
+    assert sum(copies) < 4 * logits[0].nbytes
+
+
+def test_a_device_that_returns_its_memory_keeps_no_edit_tables(device):
+    table = EditTable(array("i", range(8)))
+    device.sampler.gather_entries([table])
+    kept = weakref.ref(device.sampler._edit_tables._entries)
+    device.return_memory()
+    assert kept() is None
+    assert device.sampler.gather_entries([table])[0].flatten().tolist() == list(table.words)
 
 
 def test_masks_that_outgrow_the_copy_take_a_second_one_once(cpu, device, copies, monkeypatch):

@@ -10,9 +10,11 @@ from tests.support.adapters import write_adapter
 from tests.support.engines import all_bits, bits, load_weights, prompt, seeded, small_engine
 from tests.support.families import family_folder
 from tests.support.invariants import check_invariants
+from tests.support.towers import tower_folder
 from trueroll import Request
 from trueroll.core import RequestError
 from trueroll.devices.cpu import CpuDevice
+from trueroll.sampling.constraints import ConstraintState
 
 CACHES = ["gemma3", "mixtral", "qwen3_next"]  # Windows beside full layers, windows alone, and states.
 SETTINGS = [{}, {"repetition_penalty": 1.4, "frequency_penalty": 0.5}, {"logprobs": 2, "prompt_logprobs": 0}]
@@ -115,6 +117,22 @@ def test_a_failed_draw_hurts_no_other_request(ahead):
             failure, samples = asyncio.run(both())
             assert isinstance(failure, RequestError)
             assert all_bits(samples) == all_bits(alone(folder, [sound]))
+
+
+def test_a_grammar_that_fails_is_not_taken_for_an_image_that_failed(ahead, monkeypatch):
+    """That would empty the prefix cache, and make every request compute its KV again."""
+
+    def refuse_late(state, position):
+        if position > 7:
+            raise RequestError("The grammar cannot be followed further.")
+
+    monkeypatch.setattr(ConstraintState, "advance_to", refuse_late)
+    sound = Request(prompt(70), seeded(max_tokens=2))
+    with ahead(tower_folder("idefics3")) as engine:
+        engine.generate(sound)
+        with pytest.raises(RequestError, match="grammar"):
+            engine.generate(Request(prompt(5), seeded(min_tokens=9)))
+        assert engine.generate(sound)[0].cached_tokens >= 64
 
 
 def interrupted(engine, request, command):

@@ -18,7 +18,8 @@ from trueroll.core import BackendError, BackendStats, OverloadedError, PauseMode
 from trueroll.devices import Model
 from trueroll.engine.group import SampleSequence, SequenceGroup, Weights, WeightsLabel
 from trueroll.engine.images import ImageIntake
-from trueroll.engine.step import ModelRunner, StepResult
+from trueroll.engine.outputs import StepResult
+from trueroll.engine.step import ModelRunner
 from trueroll.host.resources import out_of_memory_message
 from trueroll.sampling.grammar import GrammarCompiler
 

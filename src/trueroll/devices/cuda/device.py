@@ -52,6 +52,7 @@ class CudaDevice(Device):
     default_batched_tokens = 8192
     commits_kv_on_use = INTERPRETED
     runs_ahead = True
+    sampler: CudaSampler
 
     def __init__(self, kernels: Kernels, index: int = 0, memory_utilization: float = 0.9) -> None:
         self.name, self._memory_utilization = f"cuda:{index}", memory_utilization
@@ -120,11 +121,14 @@ class CudaDevice(Device):
 
     def return_memory(self) -> None:
         """Without this, torch cuts lasting tensors out of the cache's block, and no new cache fits."""
+        self.sampler.drop_edit_tables()
         with RECORDING:
             torch.cuda.empty_cache()
 
     def move_weights(self, model: Model, *, to_host: bool) -> None:
-        with self._working("moving the weights"):
+        with self._reading_weights, self._working("moving the weights"):
+            for graphs in self._graphs:  # `Engine.logits` has a cache of its own, which outlasts a sleep.
+                graphs.clear()
             for tensor in tensors_of([model.packed, model.tower and model.tower.packed]):
                 tensor.data = tensor.data.to("cpu" if to_host else self.torch_device)
         self.return_memory()

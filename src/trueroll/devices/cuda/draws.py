@@ -16,6 +16,7 @@ from trueroll.devices.cuda.ops import floats
 from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, row_tile
 
 _BUCKET = 128  # Ids in each part of a row whose largest logits bound the top k from below.
+_LEAST_CHUNK = 256  # With fewer ids than threads, Triton 3.6 takes a minute to compile `find_cut`.
 _NO_TOP_P = 2**62
 
 Settings = NDArray[np.void]  # Of DRAW.
@@ -135,7 +136,7 @@ def log_softmax(logits: Tensor) -> Tensor:
 def chunk_grid(logits: Tensor, rows: int) -> tuple[tuple[int, int], dict[str, int]]:
     """The grid and the options of a kernel that reads `rows` rows of logits, chunk by chunk."""
     gpu, vocab_size = gpu_of(logits.device), logits.shape[1]
-    chunk = min(max(power_of_two(vocab_size), _BUCKET), 2048 if gpu else 16384)
+    chunk = min(max(power_of_two(vocab_size), _LEAST_CHUNK), 2048 if gpu else 16384)
     tile = row_tile(gpu, rows, max(chunk, 1024))
     grid = parts_of(rows, tile["ROWS"]), parts_of(vocab_size, chunk)
     return grid, {"VOCAB": vocab_size, "CHUNK": chunk, **tile}

@@ -76,6 +76,9 @@ class Graphs:
     def __len__(self) -> int:
         return sum(len(recordings.graphs) for recordings in self._recordings.values())
 
+    def clear(self) -> None:
+        self._recordings.clear()
+
     def point_into(self, model: Model) -> bool:
         return model in self._recordings and bool(self._recordings[model].graphs)
 

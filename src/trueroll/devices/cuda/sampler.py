@@ -20,6 +20,7 @@ from trueroll.devices.edits import EditTable
 from trueroll.devices.sampler import Sampler
 
 _SPARE_MASK_WORDS = 24_000
+_NARROW_REPORT = 128  # Ids.
 
 
 class CudaSampler(Sampler):
@@ -42,6 +43,10 @@ class CudaSampler(Sampler):
 
     def gather_entries(self, tables: Sequence[EditTable]) -> tuple[Tensor, Tensor]:
         return self._edit_tables.gather(tables)
+
+    def drop_edit_tables(self) -> None:
+        """Those that are still in use are sent again."""
+        self._edit_tables = EditTables(self.device)
 
     def buffer(self, name: str, rows: int, vocab_size: int) -> Tensor:
         """torch's allocator keeps the memory between steps."""
@@ -107,9 +112,11 @@ def _redrawn(logits: Tensor, settings: Settings) -> Tensor:
 def _reports_by_mode(
     raw: Tensor, logits: Tensor, settings: Settings, reports: dict[int, Report], drawn: LaunchedDraws
 ) -> list[ModeReports]:
-    by_mode: dict[LogprobsMode, list[int]] = defaultdict(list)
+    """Draws that are answered together all cost as much as the widest, so wide reports go apart."""
+    by_mode: dict[tuple[LogprobsMode, bool], list[int]] = defaultdict(list)
     for draw, report in reports.items():
-        by_mode[report.mode].append(draw)
+        is_narrow = 0 <= (report.top_count or 0) <= _NARROW_REPORT and len(report.named_ids) <= _NARROW_REPORT
+        by_mode[report.mode, is_narrow].append(draw)
     return [
         ModeReports(
             mode,
@@ -119,5 +126,5 @@ def _reports_by_mode(
             [reports[d] for d in draws],
             drawn,
         )
-        for mode, draws in by_mode.items()
+        for (mode, _), draws in by_mode.items()
     ]
