@@ -16,6 +16,7 @@ from tests.support.images import picture, png, smolvlm_folder
 from tests.support.served import serving
 from tests.support.towers import tower_config
 from tests.support.trl_runs import building, by_place, logged, train_exactly
+from tests.support.versions import skip_if_smolvlm_needs_torchvision
 from trueroll import Engine, Prompt
 from trueroll.core import DataError, RequestError
 from trueroll.train import GRPOTrainer, RLOOTrainer
@@ -36,6 +37,7 @@ def save_random(folder, config):
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
     """SmolVLM's own processor, with tiles of 4 ids, on a tiny random model."""
+    skip_if_smolvlm_needs_torchvision()
     sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 128}}
     folder = smolvlm_folder(tmp_path_factory.mktemp("smolvlm"), **sizes)
     config = AutoConfig.from_pretrained(folder)

@@ -25,3 +25,8 @@ def skip_if_router_differs(model_type):
     """Before transformers 5.13, GLM's router is not replayed, and its own forward fails with LoRA on it."""
     if model_type in ("glm4_moe", "granitemoe"):
         skip_below("transformers", "5.13")
+
+
+def skip_if_smolvlm_needs_torchvision():
+    """Before transformers 5.18, AutoProcessor asks for torchvision even for SmolVLM's Pillow back end."""
+    skip_below("transformers", "5.18")

@@ -16,6 +16,7 @@ from tests.support.chat_models import (
     write_tokenizer,
 )
 from tests.support.images import SMOLVLM, picture, png, smolvlm_folder
+from tests.support.versions import skip_if_smolvlm_needs_torchvision
 from trueroll.chat import Tokenizer, next_prompt
 from trueroll.core import RequestError
 from trueroll.core.items import to_items, to_messages
@@ -39,6 +40,8 @@ def short_text(tokenizer, prompt):
 
 def test_smolvlm_gets_the_ids_of_its_processor():
     from transformers import AutoProcessor
+
+    skip_if_smolvlm_needs_torchvision()
 
     def conversation(part):
         return [

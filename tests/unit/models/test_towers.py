@@ -20,6 +20,7 @@ from tests.support.towers import (
     tower_processor,
     write_tower,
 )
+from tests.support.versions import skip_if_smolvlm_needs_torchvision
 from trueroll import Engine, Prompt, Sample
 from trueroll.core import ModelError, RequestError
 from trueroll.core.arithmetic import INT16
@@ -129,6 +130,7 @@ def test_an_update_cannot_change_the_towers_settings():
 
 
 def test_the_real_smolvlm_agrees_with_transformers_from_messages_on(tmp_path):
+    skip_if_smolvlm_needs_torchvision()
     folder = smolvlm_folder(tmp_path, weights=True, do_image_splitting=False)
     content = [{"type": "image", "image": picture()}, {"type": "text", "text": "What is this?"}]
     messages = [{"role": "user", "content": content}]

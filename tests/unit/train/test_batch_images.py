@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessorPil
+from transformers import Qwen2VLImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.image_turns import PLACEHOLDER, showing, stock_model, turn_seeing
 from tests.support.images import png, smolvlm_folder

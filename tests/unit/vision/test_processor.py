@@ -9,10 +9,12 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
-from transformers import AutoProcessor, Qwen2VLImageProcessorPil, SmolVLMImageProcessorPil
+from transformers import AutoProcessor, Qwen2VLImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from tests.support.images import picture, png, qwen_folder, saved, smolvlm_folder
 from tests.support.tiny import SMOL
+from tests.support.versions import is_older, skip_if_smolvlm_needs_torchvision
 from trueroll.core import ImageSpan, Prompt, Request, RequestError
 from trueroll.core.token_ids import TokenIds
 from trueroll.host.model_files import ModelFiles
@@ -32,6 +34,7 @@ def assert_same(ours, theirs):
 
 @pytest.mark.parametrize("settings", [SMALL_TILES, {"do_image_splitting": False}], ids=["tiles", "whole"])
 def test_smolvlm_gets_the_ids_and_pixels_of_its_own_processor(tmp_path, settings):
+    skip_if_smolvlm_needs_torchvision()
     folder = smolvlm_folder(tmp_path, **settings)
     ours, theirs = load(folder), AutoProcessor.from_pretrained(folder, backend="pil")
     texts = ["A\n<image>\n\nand <image>.", "No image.", "<image>"]
@@ -95,6 +98,8 @@ def test_every_kind_of_picture_is_read_as_transformers_reads_it(tmp_path):
     ]
     for image in images:
         upright = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(image.data)))
+        if upright.has_transparency_data and is_older("transformers", "5.21"):
+            continue  # Those releases drop the alpha channel, where later ones lay the picture on white.
         assert_same(ours.pixels(image).pixel_values, theirs([upright])["pixel_values"])
 
 
