@@ -1,4 +1,4 @@
-"""A GPU launches each step before it has read the last one's tokens. Here the CPU does, and no bit changes."""
+"""A GPU launches each step before reading the last one's tokens. Here the CPU does, and no bit changes."""
 
 import asyncio
 import random

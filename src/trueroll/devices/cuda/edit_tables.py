@@ -23,7 +23,7 @@ class _Region:
 
 
 class EditTables:
-    """Regions are handed out end to end. When none is left, all is dropped, and the tables in use come again."""
+    """Regions are handed out end to end. When none is left, all go, and the tables in use come again."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._used = device, 0

@@ -101,7 +101,7 @@ class Graphs:
         return self._result(shape)
 
     def follow_weights(self, successors: dict[Model, Model]) -> None:
-        """After tensors have moved. Graphs go to the model that now lies where they point, if there is one."""
+        """After tensors have moved. Graphs go to the model that now lies where they point, if any."""
         before = dict(self._recordings)
         self._recordings.clear()
         for model, recordings in before.items():
