@@ -27,7 +27,11 @@ from trueroll.episodes import Episodes
 
 HOST = "127.0.0.1"
 MAX_TURNS = 6
-ENVIRONMENTS = {"counter": "example_session_state_mgmt", "workplace": "workplace_assistant"}
+ENVIRONMENTS = {
+    "counter": "example_session_state_mgmt",
+    "workplace": "workplace_assistant",
+    "steps": "example_multi_turn_gymnasium",
+}
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "WANDB_MODE": "disabled", "DO_NOT_TRACK": "1"}
 WITHOUT_RAY = """
 import runpy, sys, nemo_gym.server_utils as servers
@@ -72,6 +76,9 @@ def tasks_and_scripts(site):
     for row in examples("workplace"):
         plan("workplace", row, [*(call(**step) for step in row["ground_truth"]), "It is done."])
         plan("workplace", row, [call("email_search_emails", '{"query": "update"}'), "It is done."])
+    for row in examples("steps")[:2]:
+        plan("steps", row, [row["expected_answer"]] * MAX_TURNS)
+        plan("steps", row, ["word " * 200, *["I cannot say."] * MAX_TURNS])
     return tasks, scripts
 
 
@@ -92,7 +99,8 @@ def start_gym(stack, python, site, folder, model_url, environments=ENVIRONMENTS)
             "model_server": {"type": "responses_api_models", "name": "model"},
         }
         servers[name] = ("resources_servers", package, {"domain": "agent"})
-        servers[f"{name}_agent"] = ("responses_api_agents", "simple_agent", agent)
+        kind = "gymnasium_agent" if package.endswith("gymnasium") else "simple_agent"
+        servers[f"{name}_agent"] = ("responses_api_agents", kind, agent)
     ports = {name: free_port() for name in ("head", *servers)}
     config = {"dry_run": False, "head_server": {"host": HOST, "port": ports["head"]}}
     commands = {"head": [HEAD]}

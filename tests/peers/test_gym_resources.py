@@ -52,7 +52,10 @@ def essence(rollout):
     return said, tokens, rollout.reward, rollout.truncated
 
 
-@pytest.mark.parametrize(("name", "rewards"), [("counter", [1, 1, 0, 1, 0, 0, 1]), ("workplace", [1, 0] * 5)])
+@pytest.mark.parametrize(
+    ("name", "rewards"),
+    [("counter", [1, 1, 0, 1, 0, 0, 1]), ("workplace", [1, 0] * 5), ("steps", [1, 0] * 2)],
+)
 def test_tool_results_tokens_and_rewards_are_those_of_gyms_own_agent(folder, name, rewards):
     theirs = list(read_rollouts(folder / f"{name}.gym.jsonl"))
     ours = list(read_rollouts(folder / f"{name}.ours.jsonl"))

@@ -60,7 +60,7 @@ def collect(
         Option(help="auto (the default), exact, contains, last-number, math-verify or module:function."),
     ] = None,
     env: Annotated[
-        str | None, Option(help="module:Class, or the URL of a NeMo Gym resources server.")
+        str | None, Option(help="module:Class, or the URL of a NeMo Gym or OpenEnv server.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
     allow_code_change: Annotated[
@@ -68,7 +68,7 @@ def collect(
     ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
     prompt_column: Annotated[
-        str | None, Option(help="Default: prompt, messages, question or problem.")
+        str | None, Option(help="Default: prompt, messages, question or problem. Or none.")
     ] = None,
     answer_column: Annotated[
         str | None, Option(help="Default: answer, ground_truth, solution and the like. Or none.")
@@ -78,9 +78,7 @@ def collect(
     """Sample and score rollouts for a file of tasks."""
     from trueroll.collect.collector import Collector
     from trueroll.collect.options import RunOptions
-    from trueroll.collect.output import Output, failures_path
-    from trueroll.collect.rewards import Rule
-    from trueroll.collect.tasks import TaskFile
+    from trueroll.collect.output import Output, check_out
     from trueroll.collect.world import World
 
     options = RunOptions(
@@ -95,13 +93,7 @@ def collect(
         )
     if engine.lora_modules:
         raise RequestError("collect samples from one model. Drop --lora-modules; --model takes an adapter.")
-    if out.suffix.lower() in (".parquet", ".csv", ".gz", ".zst"):
-        raise DataError(
-            f"--out is {out}, but collect writes plain JSONL. Name a .jsonl file; export makes Parquet of it."
-        )
-    for name, path in (("--out", out), ("The failures file of --out", failures_path(out))):
-        if path.exists() and tasks.exists() and path.samefile(tasks):
-            raise DataError(f"{name} is the task file, {tasks}. Give another --out.")
+    check_out(out, tasks)
     logging.getLogger("trueroll").setLevel(logging.INFO)
     if logging.lastResort:  # It follows sys.stderr, which the progress bar redirects.
         logging.lastResort.setLevel(logging.INFO)
@@ -111,12 +103,10 @@ def collect(
         engine = replace(engine, enable_return_routed_experts=False)
     world = World(env, reward)
     columns: dict[str, Any] = {"prompt_column": prompt_column, "answer_column": answer_column}
-    task_file = TaskFile(
-        tasks, **columns, encoding=encoding, limit=limit, check=world.check, image_limits=options.image_limits
+    task_file = world.read_tasks(
+        tasks, **columns, encoding=encoding, limit=limit, image_limits=options.image_limits
     )
     with Output(out, resume=resume, overwrite=overwrite) as output:
-        if reward is not None and isinstance(world.reward, Rule) and not task_file.answered:
-            raise DataError(f"--reward {reward} needs answers, and {tasks} has none. Give --answer-column.")
         print(task_file.describe(), file=sys.stderr)
         collector = Collector(task_file, output, world, options, allow_code_change)
         earlier_run = output.earlier_run or {}

@@ -1,185 +1,172 @@
-"""One rollout: NeMo Gym's simple agent loop, for a Python environment, a resources server or neither."""
+"""One rollout: NeMo Gym's simple agent loop, for a Python environment, a server or neither."""
 
 import copy
-import inspect
-import json
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
-from trueroll.chat import Tokenizer
 from trueroll.collect.answers.statements import open_mark
-from trueroll.collect.calls import RolloutCalls, without_signals
 from trueroll.collect.conventions import Attempt, Verdict, verdict
-from trueroll.collect.environment import Environment, invalid_arguments
-from trueroll.collect.images import content_with_images, shows_images
-from trueroll.collect.options import REQUEST_SETTINGS, RunOptions
+from trueroll.collect.options import REQUEST_SETTINGS
 from trueroll.collect.policy import Policy, Reply
 from trueroll.collect.rewards import Rule
-from trueroll.collect.tasks import Task
+from trueroll.collect.session import Exchange, Session
+from trueroll.collect.tasks import RESET_ITEMS, Task
 from trueroll.collect.timeouts import StalledError
 from trueroll.collect.world import World
-from trueroll.core import ContextLengthError, DataError
+from trueroll.core import ContextLengthError
 from trueroll.core.items import Json, text_of, to_flat_tools, to_items
-from trueroll.core.parts import holds_image
 from trueroll.rollouts import Turn, episode_rows
 from trueroll.rollouts.rows import gym_row
 
 RULES = 3  # Raised when the same task gives another prompt, or the same reply another built-in reward.
-_UNKNOWN_TOOL = '{"detail":"Not Found"}'  # What a resources server says, so the model sees the same tokens.
+
+
+@dataclass(frozen=True)
+class Played:
+    """A finished rollout."""
+
+    prompt: list[Json]  # The task's messages, and those that `reset` wrote.
+    completion: list[Json]  # The messages after them.
+    replies: list[Reply]
+    reward: float | None
+    rows: Callable[[Json], list[Json]]  # Takes further keys for the rows' `trueroll` object.
 
 
 class Agent:
-    """One rollout, from its first reply on. Each call of `rows` is a new attempt, in a new environment."""
+    """Each call of `play` is a new attempt, in a new environment."""
 
-    def __init__(
-        self, world: World, run: RunOptions, task: Task, repeat: int, policy: Policy, tokenizer: Tokenizer
-    ) -> None:
-        self._world, self._run, self._task, self._repeat, self._policy = world, run, task, repeat, policy
-        self._tokenizer = tokenizer
-        self._calls = RolloutCalls(run.timeout)
-        self._stamps = stamps(task, repeat)
-        self._episode = f"{run.seed}/{task.index}/{repeat}"
-        self._request = dict(task.request)
-        for theirs, ours in REQUEST_SETTINGS.items():
-            if theirs in self._request and ours in run.sampling:
-                self._request[theirs] = run.sampling[ours]
-        if world.tools:
-            self._request["tools"] = to_flat_tools(list(policy.tools.values()))
+    def __init__(self, world: World, policy: Policy, repeat: int) -> None:
+        self._world, self._task_policy, self._repeat = world, policy, repeat
+        self._run = policy.run
+        self._stamps = stamps(policy.task, repeat)
+        self._episode = f"{policy.run.seed}/{policy.task.index}/{repeat}"
 
-    async def rows(self, first: Reply, notes: Json) -> list[Json]:
+    async def play(self, first: Reply | None = None) -> Played:
+        """`first` is the first reply, where a task's rollouts have sampled theirs together."""
         while True:  # This ends, since each stall uses up an attempt of the rollout that caused it.
             with suppress(StalledError):
-                return await self._play(first, notes)
+                return await self._attempt_once(first)
 
-    async def _play(self, first: Reply, notes: Json) -> list[Json]:
-        self._env: Any = None
-        self._messages = self._task.messages
-        self._turns: list[Turn] = []
+    @property
+    def _task(self) -> Task:
+        """With what `reset` has written."""
+        return self._policy.task
+
+    @property
+    def _turns(self) -> list[Turn]:
+        return [reply.turn for reply in self._replies]
+
+    async def _attempt_once(self, first: Reply | None) -> Played:
+        self._policy = self._task_policy
+        self._replies: list[Reply] = []
         self._tail: list[Json] = []  # The messages after the last reply.
+        self._end = ""
+        session = self._world.session(self._own_task(), self._run)
         try:
-            await self._open()
-            end = await self._converse(first)
-            ending: Json = {
-                "request": self._request,
-                "tail": to_items(self._tail),
-                "out_of_context": end == "context",
-            }
-            reward, extra = await self._score(ending)
+            await session.start()
+            if self._world.resets(self._task):
+                self._policy = self._policy.on(self._task.followed_by(await session.reset()))
+            self._messages = self._task.messages
+            self._end = await self._converse(session, first or await self._next_reply())
+            reward, extra = await self._score(session)
         except BaseException:
             with suppress(Exception):
-                await self._close()
+                await _close(session)
             raise
-        await self._close()
+        await _close(session)
+        prompt = self._task.messages
+        rows = partial(self._rows, reward, extra)
+        return Played(prompt, self._messages[len(prompt) :], self._replies, reward, rows)
+
+    async def _converse(self, session: Session, reply: Reply) -> str:
+        """Returns why the conversation ended."""
+        while True:
+            self._replies.append(reply)
+            self._messages.append(reply.message)
+            self._tail = []
+            was_cut = reply.turn.finish_reason == "length"
+            if was_cut and not session.takes_cut_replies:
+                return "length"  # Its calls are not run.
+            if (said := await session.respond(self._exchange())) is None:
+                return "length" if was_cut else "done"
+            self._tail = said
+            self._messages += said
+            if len(self._replies) == self._run.max_turns:
+                return "max_turns"
+            try:
+                reply = await self._next_reply()
+            except ContextLengthError:
+                return "context"
+
+    async def _next_reply(self) -> Reply:
+        parent = self._replies[-1].turn if self._replies else None
+        repeat = range(self._repeat, self._repeat + 1)
+        [reply] = await self._policy.reply(self._messages, repeat, parent, len(self._tail))
+        return reply
+
+    def _exchange(self) -> Exchange:
+        return Exchange(
+            self._messages,
+            self._policy.tools,
+            row=lambda: gym_row(self._turns, self._episode, **self._ending()),
+            last_response=self._last_response,
+        )
+
+    def _last_response(self) -> Json:
+        turn = self._replies[-1].turn
+        response: Json = gym_row([turn], f"{self._episode}/{turn.id}", self._request())["response"]
+        return response
+
+    def _request(self) -> Json:
+        """The task's, with the settings and tools that were sampled with."""
+        request = dict(self._task.request)
+        for theirs, ours in REQUEST_SETTINGS.items():
+            if theirs in request and ours in self._run.sampling:
+                request[theirs] = self._run.sampling[ours]
+        if self._world.tools:
+            request["tools"] = to_flat_tools(list(self._policy.tools.values()))
+        return request
+
+    def _ending(self) -> Json:
+        out_of_context = self._end == "context"
+        return {"request": self._request(), "tail": to_items(self._tail), "out_of_context": out_of_context}
+
+    def _rows(self, reward: float | None, extra: Json, notes: Json) -> list[Json]:
+        if self._task.reset_items:
+            notes = notes | {RESET_ITEMS: self._task.reset_items}
         return episode_rows(
             self._turns,
             episode=self._episode,
             reward=reward,
             extra=self._task.row | extra | self._stamps,
-            notes={"end": end, "rules": RULES, **notes},
-            **ending,
+            notes={"end": self._end, "rules": RULES, **notes},
+            **self._ending(),
         )
 
-    async def _open(self) -> None:
-        if self._world.server is not None:
-            self._env = self._world.server.session(self._task.row | self._stamps)
-        elif self._world.environment is not None:
-            self._env = await self._calls.call(self._world.environment, self._own_task())
-        if self._env is not None:
-            await self._calls.call(self._env.start)
-
-    async def _close(self) -> None:
-        try:
-            if isinstance(self._env, Environment):
-                with suppress(StalledError):  # The row does not depend on this call.
-                    await self._calls.call(self._env.close)
-        finally:
-            self._calls.release_thread()
-
-    async def _converse(self, reply: Reply) -> str:
-        """Returns why the conversation ended."""
-        while True:
-            self._turns.append(reply.turn)
-            self._messages.append(reply.message)
-            self._tail = []
-            if reply.turn.finish_reason == "length":
-                return "length"  # The calls of a reply that was cut are not run.
-            self._tail = await self._respond(reply.message)
-            if not self._tail:
-                return "done"
-            self._messages += self._tail
-            if len(self._turns) == self._run.max_turns:
-                return "max_turns"
-            try:
-                repeat = range(self._repeat, self._repeat + 1)
-                [reply] = await self._policy.reply(self._messages, repeat, reply.turn, len(self._tail))
-            except ContextLengthError:
-                return "context"
-
-    async def _respond(self, message: Json) -> list[Json]:
-        if self._env is None:
-            return []
-        if calls := message.get("tool_calls"):
-            return [
-                {"role": "tool", "tool_call_id": call["id"], "content": await self._call(**call["function"])}
-                for call in calls
-            ]
-        said = await self._ask(self._env.step) if isinstance(self._env, Environment) else None
-        said = (
-            [{"role": "user", "content": said}] if isinstance(said, str) or shows_images(said) else said or []
-        )
-        if not isinstance(said, list) or not all(isinstance(entry, dict) for entry in said):
-            raise DataError(f"step returned {said!r:.60}; return text, images, a list of messages or None")
-        if any(entry.get("role") == "assistant" for entry in said):
-            raise DataError("step returned an assistant message; only the model writes those")
-        return [await self._with_images_read(entry) for entry in said]
-
-    async def _with_images_read(self, message: Json) -> Json:
-        content = message.get("content")
-        if not (holds_image(message) or shows_images(content)):
-            return message
-        parts = await content_with_images(content, self._run.image_limits, "what step returned")
-        return message | {"content": parts}
-
-    async def _call(self, name: str, arguments: str) -> str | list[Json]:
-        try:
-            parsed = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            return invalid_arguments(error)
-        if name not in self._policy.tools:
-            return _UNKNOWN_TOOL
-        result = await self._calls.call(self._env.call, name, parsed)
-        if shows_images(result):
-            return await content_with_images(result, self._run.image_limits, f"the result of {name}")
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
-
-    async def _score(self, ending: Json) -> Verdict:
+    async def _score(self, session: Session) -> Verdict:
         if self._world.scored_by_environment:
-            if not isinstance(self._env, Environment):
-                row = gym_row(self._turns, self._episode, **ending)
-                return verdict(await self._calls.call(self._env.verify, row))
-            method = self._env.reward
-            if not inspect.iscoroutinefunction(method):
-                method = without_signals(method, f"{type(self._env).__name__}.reward")
-            return verdict(await self._ask(method))
+            return verdict(await session.reward(self._exchange()))
         reward = self._world.reward
-        reply = text_of(self._messages[-1 - len(self._tail)].get("content"))
+        reply = text_of(self._replies[-1].message.get("content"))
         if isinstance(reward, Rule):
-            if self._task.prefill is not None and len(self._turns) == 1 and reward.finds_marks:
+            if self._task.prefill is not None and len(self._replies) == 1 and reward.finds_marks:
                 reply = open_mark(text_of(self._task.prefill.get("content"))) + reply
             return await reward.score(reply, self._task.row, self._run.timeout)
-        return await reward.score(self._attempt(reply), self._calls)
+        return await reward.score(self._attempt(reply), session.calls)
 
     def _attempt(self, reply: str) -> Attempt:
-        first, last = self._turns[0], self._turns[-1]
-        if any(turn.fork for turn in self._turns):  # No one sequence holds every turn.
-            ids = [token for turn in self._turns for token in turn.token_ids]
+        turns = self._turns
+        first, last = turns[0], turns[-1]
+        if any(turn.fork for turn in turns):  # No one sequence holds every turn.
+            ids = [token for turn in turns for token in turn.token_ids]
         else:
             ids = [*last.prompt_token_ids[len(first.prompt_token_ids) :], *last.token_ids]
         prompt = self._task.messages
         completion = copy.deepcopy(self._messages[len(prompt) :])
         replies = [message for message in completion if message["role"] == "assistant"]
-        for message, turn in zip(replies, self._turns, strict=True):
+        for message, turn in zip(replies, turns, strict=True):
             if not message.get("tool_calls"):
                 message["content"] = self._decode(list(turn.token_ids))
         return Attempt(
@@ -192,14 +179,18 @@ class Agent:
         )
 
     def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True)
-
-    async def _ask(self, method: Callable[..., Any]) -> Any:
-        return await self._calls.call(method, copy.deepcopy(self._messages))
+        return self._policy.tokenizer.decode(ids, skip_special_tokens=True)
 
     def _own_task(self) -> Json:
         """A copy, since the user's code may change what it is given."""
         return copy.deepcopy(self._task.row) | self._stamps
+
+
+async def _close(session: Session) -> None:
+    try:
+        await session.close()
+    finally:
+        session.calls.release_thread()
 
 
 def stamps(task: Task, repeat: int) -> Json:

@@ -1,14 +1,12 @@
 """A run: enough tasks in flight to fill the backend's batch, each rollout retried until it has a row."""
 
-import asyncio
 import hashlib
 import logging
 import secrets
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -19,18 +17,22 @@ from trueroll.collect.output import Output
 from trueroll.collect.policy import Policy, Reply, affinity_key
 from trueroll.collect.ranking import RankingRewardError
 from trueroll.collect.resuming import RunRecord
+from trueroll.collect.retries import all_of, retrying
 from trueroll.collect.summary import Summary
 from trueroll.collect.tasks import Task, TaskFile
 from trueroll.collect.world import World
-from trueroll.core import Backend, BackendError, RequestError, TruerollError
+from trueroll.core import Backend, BackendError, TruerollError
 from trueroll.core.items import Json
 from trueroll.host.threads import describe
 
 _log = logging.getLogger("trueroll")
 _GIVE_UP_AFTER = 256  # Failed rollouts, in a new run in which none has succeeded.
 _SHOWN_FAILURES = 5
-_RETRY_DELAY = 0.5  # In seconds, doubled each time.
 T = TypeVar("T")
+
+
+class GaveUpError(BackendError):
+    """So many rollouts failed, and none succeeded, that the run has stopped."""
 
 
 class Collector:
@@ -51,6 +53,7 @@ class Collector:
         self.summary = Summary(options.n)
         self.total = tasks.count * options.n
         self._tasks, self._output, self._world = tasks, output, world
+        self.first_error: Exception | None = None  # Of a rollout's last attempt.
         self._shown: set[str] = set()
         settings = {
             "tasks": tasks.digest,
@@ -82,7 +85,7 @@ class Collector:
         count = min(max(in_flight // self.options.n, 1), self._tasks.count)
         started = time.perf_counter()
         try:
-            await _all([self._work(pending) for _ in range(count)])
+            await all_of([self._work(pending) for _ in range(count)])
         finally:
             self.summary.seconds = time.perf_counter() - started
         return self.summary
@@ -104,42 +107,44 @@ class Collector:
             self._output.add(place, rows)
 
     async def _group(self, task: Task, repeats: range) -> list[list[Json]]:
-        """The first turn is one request, so the prompt is prefilled once. Then the rollouts part."""
+        """The first turn is one request, so the prompt is prefilled once. Then the rollouts part.
 
-        async def begin() -> tuple[Policy, list[Reply]]:
+        After a `reset` each rollout has its own prompt, and equal ones meet in the prefix cache.
+        """
+
+        async def begin() -> tuple[Policy, Sequence[Reply | None]]:
             policy = Policy(self._backend, self._tokenizer, self.options, task, self._world.tools)
+            if self._world.resets(task):
+                return policy, [None] * len(repeats)
             return policy, await policy.reply(task.messages, repeats)
 
-        async def finish(policy: Policy, first: Reply) -> list[Json]:
-            repeat = first.turn.sample_index
-            agent = Agent(self._world, self.options, task, repeat, policy, self._tokenizer)
-            attempt = partial(agent.rows, first, {"run": self._run.entries})
+        async def finish(policy: Policy, repeat: int, first: Reply | None) -> list[Json]:
+            async def attempt() -> list[Json]:
+                played = await Agent(self._world, policy, repeat).play(first)
+                return played.rows({"run": self._run.entries})
+
             if rows := await self._retrying(attempt, task, range(repeat, repeat + 1)):
                 self.summary.add(rows)
             return rows or []
 
         if (begun := await self._retrying(begin, task, repeats)) is None:
             return []
-        return await _all([finish(begun[0], first) for first in begun[1]])
+        policy, firsts = begun
+        return await all_of([finish(policy, *start) for start in zip(repeats, firsts, strict=True)])
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]], task: Task, repeats: range) -> T | None:
-        for number in range(self.options.retries + 1):
-            try:
-                return await attempt()
-            except RankingRewardError:
-                raise
-            except Exception as error:
-                if reason := self._backend.failure():
-                    raise BackendError(f"{reason.rstrip('.')}. Add --resume to go on from here.") from None
-                refused = isinstance(error, RequestError)  # It would be refused again.
-                is_last = refused or number == self.options.retries
-                self._record(error, task, repeats, number, is_last)
-                if is_last:
-                    break
-            await asyncio.sleep(min(_RETRY_DELAY * 2 ** min(number, 16), 30))
+        def on_error(error: Exception, number: int, is_last: bool) -> None:
+            if isinstance(error, RankingRewardError):
+                raise error
+            if reason := self._backend.failure():
+                raise BackendError(f"{reason.rstrip('.')}. Add --resume to go on from here.") from None
+            self._record(error, task, repeats, number, is_last)
+
+        if (result := await retrying(attempt, self.options.retries, on_error)) is not None:
+            return result
         self.summary.failed += len(repeats)
         if self.summary.failed >= _GIVE_UP_AFTER and not self.summary.rollouts and not self._output.resuming:
-            raise BackendError(
+            raise GaveUpError(
                 f"The first {self.summary.failed} rollouts all failed; see {self._output.failures_path}. "
                 "Remove the cause, or add --resume to try every task all the same."
             )
@@ -148,6 +153,8 @@ class Collector:
     def _record(self, error: Exception, task: Task, repeats: range, attempt: int, last: bool) -> None:
         ours = isinstance(error, TruerollError)
         message = str(error) if ours else describe(error)
+        if last and self.first_error is None:
+            self.first_error = error
         if last and message not in self._shown and len(self._shown) < _SHOWN_FAILURES:
             self._shown.add(message)
             _log.warning("%s: %s", task.place, message)
@@ -178,16 +185,3 @@ def _model_settings(backend: Backend, tokenizer: Tokenizer) -> Json:
         "chat_template": hashlib.sha256(templates.encode()).hexdigest()[:16],
         "parse_control_tokens": tokenizer.parse_control_tokens,
     }
-
-
-async def _all(jobs: list[Awaitable[T]]) -> list[T]:
-    """Like gather, but the first error stops the others and is raised as it is."""
-    tasks = list(map(asyncio.ensure_future, jobs))
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            if not task.cancelling():  # type: ignore[attr-defined]
-                task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise

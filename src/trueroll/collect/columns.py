@@ -13,7 +13,7 @@ from trueroll.core import DataError
 from trueroll.core.items import Json
 
 REQUEST = "responses_create_params"
-NO_ANSWER = "none"  # For --answer-column.
+NO_COLUMN = "none"  # For --prompt-column and --answer-column.
 _QUESTIONS = ("question", "problem")  # A bare question: a `prompt` or `messages` beside it was made from it.
 _PROMPTS = (REQUEST, "messages", "prompt", *_QUESTIONS)
 _FINAL_ANSWERS = ("answer", "reward_model.ground_truth", "ground_truth", "final_answer")
@@ -94,16 +94,25 @@ def decoded(cell: Cell) -> Any:
 class Columns:
     """`prompt` and `answer` are the names that the user gave, if any."""
 
-    def __init__(self, prompt: str | None = None, answer: str | None = None) -> None:
+    def __init__(
+        self, prompt: str | None = None, answer: str | None = None, needs_prompt: bool = True
+    ) -> None:
+        if needs_prompt and prompt == NO_COLUMN:
+            raise DataError("--prompt-column none needs an --env whose reset writes the first messages.")
+        self.needs_prompt = needs_prompt or prompt not in (None, NO_COLUMN)
         self._named_prompt, self._named_answer = prompt, answer
         self.prompts = _PROMPTS if prompt is None else (prompt,)
         self.answers = (answer,) if answer else (*_FINAL_ANSWERS, _SOLUTION)
 
-    def prompt(self, row: Json) -> Cell:
-        """Text, a list of messages, or a Gym request."""
+    def prompt(self, row: Json) -> Cell | None:
+        """Text, a list of messages, or a Gym request. None leaves the first messages to the environment."""
+        if self._named_prompt == NO_COLUMN:
+            return None
         if self._named_prompt is None and (request := lookup(row, REQUEST)):
             return request  # All else in a Gym row is the environment's.
         found = [_with_messages(cell) for name in self.prompts if (cell := lookup(row, name))]
+        if not found and not self.needs_prompt:
+            return None
         if not found:
             filled = ", ".join(key for key in row if not is_missing(row[key]))[:200] or "nothing"
             raise ColumnError(
@@ -120,7 +129,7 @@ class Columns:
 
     def answer(self, row: Json, header: Collection[str]) -> Cell | None:
         """The cell as it was published. `header` also names the columns that are empty in this row."""
-        if self._named_answer == NO_ANSWER:
+        if self._named_answer == NO_COLUMN:
             return None
         if self._named_answer:
             return lookup(row, self._named_answer)

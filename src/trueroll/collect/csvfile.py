@@ -46,6 +46,7 @@ class CsvFile:
         self._answers = {*map(column_key, columns.answers)}
         # A dotted name may be a column's, or reach into the JSON in one.
         self._prompts = {column_key(name) for full in columns.prompts for name in (full, full.split(".")[0])}
+        self._needs_prompt = columns.needs_prompt
         lines = (line.lstrip("\ufeff").rstrip("\x1a") for line in file)
         head = list(islice(lines, _HEADER_WITHIN))
         self._header = self._find_header(head)
@@ -75,7 +76,13 @@ class CsvFile:
                 _log.warning("%s, line %d: skipped a row of totals.", self._path, line)
 
     def _find_header(self, head: list[str]) -> _Header:
-        """The first line that names a prompt column, unless it is a title above another that does."""
+        """The first line that names a prompt column, unless it is a title above another that does.
+
+        Where tasks need no prompt, it is the first line that is not blank.
+        """
+        for number, line in enumerate(() if self._needs_prompt else head, 1):
+            if line.strip() and (first_line := _as_header(number, line, None)):
+                return first_line
         headers = filter(None, (_as_header(*entry, self._prompts) for entry in enumerate(head, 1)))
         header = next(headers, None)
         if header is None:
@@ -209,11 +216,11 @@ class CsvFile:
         return DataError(f"{self._path}, line {line}: {reason}.")
 
 
-def _as_header(number: int, line: str, prompts: set[str]) -> _Header | None:
-    """None unless one of the line's cells names a prompt column."""
+def _as_header(number: int, line: str, prompts: set[str] | None) -> _Header | None:
+    """None if there are `prompts`, and none of the line's cells names one."""
     for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        if not prompts.isdisjoint(map(column_key, cells)):
+        if prompts is None or not prompts.isdisjoint(map(column_key, cells)):
             return _Header(number, delimiter, _trim_end([cell.strip() for cell in cells]), line)
     return None
 

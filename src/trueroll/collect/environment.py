@@ -16,12 +16,20 @@ class Environment:
     """
 
     tools: ClassVar[Sequence[Json]] = ()  # OpenAI function schemas. Each names a method of this class.
+    # Whether a reply that was cut at its token limit is answered like any other. If not, it ends the rollout.
+    takes_cut_replies: bool = False
 
     def __init__(self, task: Json) -> None:
         self.task = task
 
     def start(self) -> Any:
         """Called once, before any other method."""
+
+    def reset(self) -> Any:
+        """Before the first reply: text, images or messages, which follow the task's own prompt if it has one.
+
+        If a tool named `reset` is declared, this method is that tool, and only the model calls it.
+        """
 
     def call(self, name: str, arguments: Json) -> Any:
         """A declared tool's result. Text and images, alone or in a list, are shown; all else as JSON."""

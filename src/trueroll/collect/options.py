@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from trueroll.core import RequestError, SamplingParams
 from trueroll.core.call import ModelCall
 from trueroll.core.items import Json, extra_body_of, json_object
-from trueroll.core.params import refusal
+from trueroll.core.params import check_choice, is_integer, refusal
 from trueroll.protocols.responses import ResponsesRequest
 from trueroll.protocols.sampling import SamplingFields
 from trueroll.protocols.wire import schema_refusal
@@ -41,6 +41,11 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         SamplingParams(n=self.n, seed=self.seed, **self.sampling)
+        check_choice("reasoning_history", self.reasoning, Literal["keep", "fork"])
+        for name, least in (("max_turns", 1), ("concurrency", 1), ("retries", 0)):
+            value = getattr(self, name)
+            if value is not None and not (is_integer(value) and value >= least):
+                raise refusal(name, value, f"a whole number from {least}")
         if not self.timeout > 0:
             raise refusal("--timeout", self.timeout, "a number of seconds above 0")
 

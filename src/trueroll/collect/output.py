@@ -25,6 +25,16 @@ def failures_path(path: Path) -> Path:
     return path.parent / f"{path.stem}_failures.jsonl"
 
 
+def check_out(out: Path, tasks: Path | None) -> None:
+    if out.suffix.lower() in (".parquet", ".csv", ".gz", ".zst"):
+        raise DataError(
+            f"--out is {out}, but collect writes plain JSONL. Name a .jsonl file; export makes Parquet of it."
+        )
+    for name, path in (("--out", out), ("The failures file of --out", failures_path(out))):
+        if tasks is not None and path.exists() and tasks.exists() and path.samefile(tasks):
+            raise DataError(f"{name} is the task file, {tasks}. Give another --out.")
+
+
 class Output:
     """Takes the lock at once, but changes no existing file until `begin`."""
 

@@ -5,14 +5,14 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from trueroll.chat import Tokenizer, add_text, next_prompt
 from trueroll.chat.turn import ChatTurn
 from trueroll.collect.options import RunOptions
 from trueroll.collect.tasks import Task
 from trueroll.collect.timeouts import loop_use
-from trueroll.core import Backend, BackendError, Request, Sample
+from trueroll.core import BackendError, BackendInfo, Request, Sample
 from trueroll.core.items import Json, to_chat_tools
 from trueroll.core.messages import read_message
 from trueroll.core.parts import holds_image
@@ -22,6 +22,16 @@ from trueroll.rollouts import Turn
 class Reply(NamedTuple):
     turn: Turn
     message: Json
+    sample: Sample
+
+
+class Sampler(Protocol):
+    """The part of a Backend that a policy uses."""
+
+    @property
+    def info(self) -> BackendInfo: ...
+
+    async def complete(self, request: Request) -> list[Sample]: ...
 
 
 def turn_seed(run_seed: int, task_index: int, turn: int, own_seed: int | None = None) -> int:
@@ -37,42 +47,46 @@ def affinity_key(run: RunOptions, task: Task) -> str:
 
 class Policy:
     def __init__(
-        self, backend: Backend, tokenizer: Tokenizer, run: RunOptions, task: Task, tools: Sequence[Json]
+        self, backend: Sampler, tokenizer: Tokenizer, run: RunOptions, task: Task, tools: Sequence[Json]
     ) -> None:
         """`tools` are the environment's. They join the task's own, which win where names are equal."""
-        self._backend, self._tokenizer, self._run, self._task = backend, tokenizer, run, task
-        self._prefill = task.prefill
+        self._backend, self.tokenizer, self.run, self.task = backend, tokenizer, run, task
+        self._prefill, self._environment_tools = task.prefill, tools
         declared = to_chat_tools([*tools, *task.request.get("tools", ())])
         self.tools = {tool["function"]["name"]: tool for tool in declared}
         self._call = replace(task.options.call, tools=list(self.tools.values()))
-        self._params = replace(task.options.params, convention=backend.info.convention, **run.sampling)
+        self._params = replace(task.options.params, **{"convention": backend.info.convention, **run.sampling})
+
+    def on(self, task: Task) -> "Policy":
+        """For the task as an environment's `reset` has completed it."""
+        return Policy(self._backend, self.tokenizer, self.run, task, self._environment_tools)
 
     async def reply(
         self, messages: list[Json], repeats: range, parent: Turn | None = None, new: int = 0
     ) -> list[Reply]:
         """One reply per repeat, from one request. The last `new` messages came after the parent's reply."""
-        assert self._run.seed is not None
+        assert self.run.seed is not None
         if self._prefill is None:
             call = replace(self._call, messages=messages)
         elif parent is None:
             call = replace(self._call, messages=messages, continue_final_message=True)
         else:
-            end = len(self._task.messages)
+            end = len(self.task.messages)
             joined = read_message(self._prefill).continued_by(read_message(messages[end]))
             call = replace(self._call, messages=[*messages[: end - 1], joined, *messages[end + 1 :]])
         number = 0 if parent is None else parent.id + 1
-        seed = turn_seed(self._run.seed, self._task.index, number, self._params.seed)
+        seed = turn_seed(self.run.seed, self.task.index, number, self._params.seed)
         params = replace(self._params, n=len(repeats), seed=seed)
-        chat = ChatTurn(call, params, self._tokenizer, self._backend.info)
+        chat = ChatTurn(call, params, self.tokenizer, self._backend.info)
 
         make_prompt = partial(
             next_prompt,
-            self._tokenizer,
+            self.tokenizer,
             call.messages,
             call.tools,
             previous=None if parent is None else (*parent.prompt_token_ids, *parent.token_ids),
-            reasoning=self._run.reasoning,
-            image_limits=self._run.image_limits,
+            reasoning=self.run.reasoning,
+            image_limits=self.run.image_limits,
             **call.template_options(),
         )
         has_images = any(map(holds_image, messages))  # To decode them would hold up the other rollouts.
@@ -82,8 +96,8 @@ class Policy:
             prompt.prefix_length,
             images=prompt.images,
             sample_index=repeats.start,
-            affinity_key=affinity_key(self._run, self._task),
-            return_routed_experts=self._run.routed_experts,
+            affinity_key=affinity_key(self.run, self.task),
+            return_routed_experts=self.run.routed_experts,
         )
         samples = await self._complete(request)
         finished = [sample.index for sample in samples if sample.finish_reason in ("stop", "length")]
@@ -92,7 +106,7 @@ class Policy:
 
         named = replace(request, request_id=str(seed))  # Tool-call ids derive from this name.
         replies = []
-        for sample in (add_text(sample, self._tokenizer, request) for sample in samples):
+        for sample in (add_text(sample, self.tokenizer, request) for sample in samples):
             parser = chat.parser(named)
             parser.feed(sample)
             message = parser.message
@@ -107,7 +121,7 @@ class Policy:
                 fork=prompt.fork,
                 warnings=(*prompt.warnings, *chat.warnings, *parser.warnings),
             )
-            replies.append(Reply(turn, message))
+            replies.append(Reply(turn, message, sample))
         return replies
 
     async def _complete(self, request: Request) -> list[Sample]:

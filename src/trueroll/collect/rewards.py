@@ -10,6 +10,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
 from trueroll.collect.answers import kind_of, matches
 from trueroll.collect.answers.quantities import as_quantity, plain_characters, plain_text, quantities
@@ -22,6 +23,7 @@ from trueroll.collect.ranking import RankingCheck
 from trueroll.collect.tasks import REQUEST
 from trueroll.core import DataError, MissingExtraError, RequestError
 from trueroll.core.items import Json, to_messages
+from trueroll.core.params import refusal
 from trueroll.rollouts.reading import last_text
 
 # What stands for a number in some locale or spreadsheet. As text, it would match no reply.
@@ -144,18 +146,27 @@ class Rule:
         return bool(await self.processes.call(operator.call, reply, for_math_verify, timeout=timeout))
 
 
+def _name_of(function: Any) -> str:
+    if not callable(function):
+        raise refusal("reward", function, "a function, module:function or the name of a built-in reward")
+    named = function if hasattr(function, "__qualname__") else type(function)
+    return f"{named.__module__}:{named.__qualname__}"
+
+
 class RewardFunction:
     """The user's function. A plain one runs in a reward process, unless it needs this process's state."""
 
-    def __init__(self, name: str, beside_environment: bool = False) -> None:
-        self.name = name
-        self._function = load_object(name, "--reward")
+    def __init__(self, reward: str | Callable[..., Any], beside_environment: bool = False) -> None:
+        """`reward` is `module:function`, or the function itself, which no other process could load."""
+        self._is_named = isinstance(reward, str)
+        self.name = name = reward if isinstance(reward, str) else _name_of(reward)
+        self._function = load_object(name, "--reward") if isinstance(reward, str) else reward
         self._convention = convention_of(self._function, name)
         self.description = f"{name}, called as {self._convention.name}"
         self.processes = RewardProcesses(name)
         self._ranking_check = RankingCheck(name)
         # It may read what the environment left in a global. verl's and TRL's know of no environment.
-        self._on_thread = beside_environment and self._convention is OWN
+        self._on_thread = not self._is_named or (beside_environment and self._convention is OWN)
 
     def check(self, task: Json) -> None:
         self._convention.check(task)
@@ -174,5 +185,7 @@ class RewardFunction:
             try:
                 return await calls.call(without_signals(score, self.name), function, attempts)
             except SignalUseError:
+                if not self._is_named:
+                    raise
                 self._on_thread = False
         return await self.processes.call(score, attempts, timeout=calls.timeout)

@@ -1,9 +1,10 @@
 """The rows of a task file: JSONL, JSON, CSV or Parquet. The content decides which, not the name."""
 
 import codecs
+import copy
 import json
 import re
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,6 +48,21 @@ def table_rows(path: Path, columns: Columns, encoding: str | None = None) -> Gen
             yield from (TableRow(f"line {line}", row, table.names) for line, row in table)
 
 
+def given_rows(rows: Any) -> Generator[TableRow, None, None]:
+    """Rows from Python. The padding of a `datasets.Dataset` is dropped, as that of its Parquet file is."""
+    if hasattr(rows, "to_json") and hasattr(
+        rows, "iterrows"
+    ):  # A DataFrame, which iterates over its columns.
+        rows = rows.to_dict("records")
+    is_padded = hasattr(rows, "features")
+    for number, row in enumerate([rows] if isinstance(rows, Mapping) else rows):
+        if not isinstance(row, Mapping):
+            yield TableRow(f"entry {number}", row)
+        else:
+            copied = copy.deepcopy(dict(row))
+            yield TableRow(f"entry {number}", without_nulls(copied) if is_padded else copied, list(row))
+
+
 def _is_json(path: Path, head: str) -> bool:
     looks = re.match(r'[\s\ufeff]*(\{\s*["}]|\[\s*[{\]])', head)
     return bool(looks) or not {".json", ".jsonl", ".ndjson"}.isdisjoint(map(str.lower, path.suffixes))
@@ -61,13 +77,13 @@ def _parquet_rows(path: Path) -> Iterator[TableRow]:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(256))
             header = file.schema_arrow.names
             for number, row in enumerate(rows, 1):
-                yield TableRow(f"row {number}", _without_nulls(row), header)
+                yield TableRow(f"row {number}", without_nulls(row), header)
     except (pyarrow.ArrowException, ValueError) as error:
         raise DataError(f"Cannot read {path} as Parquet: {error} Write or download it again.") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet pads each object with its column's other keys, which a tool's schema would show the model."""
     if isinstance(value, dict):
-        return {key: _without_nulls(entry) for key, entry in value.items() if entry is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(entry) for key, entry in value.items() if entry is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

@@ -6,16 +6,16 @@ import json
 import sqlite3
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from trueroll.collect.columns import (
-    NO_ANSWER,
+    NO_COLUMN,
     REQUEST,
     Cell,
     ColumnError,
@@ -26,7 +26,7 @@ from trueroll.collect.columns import (
 )
 from trueroll.collect.images import TaskImages, with_images
 from trueroll.collect.options import TaskOptions
-from trueroll.collect.tables import TableRow, table_rows
+from trueroll.collect.tables import TableRow, given_rows, table_rows
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import (
     ALL_TOKEN_FIELDS,
@@ -40,12 +40,14 @@ from trueroll.core.items import (
     with_ids,
 )
 from trueroll.core.messages import Message, read_messages
-from trueroll.core.parts import ImageReader, holds_image
+from trueroll.core.parts import ImageReader, embedded_image, holds_image
 from trueroll.rollouts.images import SPANS_KEY
 from trueroll.rollouts.jsonfile import Broken
 from trueroll.rollouts.rows import NewerFormatError, check_format
 from trueroll.vision import ImageLimits
 
+TaskSource = str | Path | Iterable[Mapping[str, Any]]  # A file, or its rows.
+RESET_ITEMS = "reset_items"  # In a row's `trueroll` object: how many items at the input's end `reset` wrote.
 _MAX_DEPTH = 100
 _SURROGATE = "its text holds half of a surrogate pair, which is no character"
 _TOKEN_KEYS = (*ALL_TOKEN_FIELDS, SPANS_KEY)
@@ -68,6 +70,7 @@ class Task:
     place: str  # Such as "tasks.jsonl, line 3".
     row: Json  # In Gym's form: `responses_create_params`, and the environment's data with any `answer`.
     text_prompt: bool = False  # The file had the prompt as plain text, not as messages.
+    reset_items: int = 0
 
     @property
     def request(self) -> Json:
@@ -85,8 +88,29 @@ class Task:
     @property
     def prefill(self) -> Json | None:
         """A last assistant message, which the first reply continues. One that calls tools is complete."""
-        last = self.messages[-1]
-        return last if last["role"] == "assistant" and not last.get("tool_calls") else None
+        last = (self.messages or [{}])[-1]
+        return last if last.get("role") == "assistant" and not last.get("tool_calls") else None
+
+    def with_template_variables(self, defaults: Mapping[str, Any]) -> "Task":
+        """The task's own variables win."""
+        if not defaults:
+            return self
+        variables = {**defaults, **(self.options.call.template_variables or {})}
+        return replace(self, row=self.row | {REQUEST: self.request | {"chat_template_kwargs": variables}})
+
+    def followed_by(self, messages: list[Json]) -> "Task":
+        """With the messages that an environment's `reset` has written."""
+        task = self
+        if messages:
+            given = self.request["input"]
+            if isinstance(given, str):
+                given = to_items([{"role": "user", "content": given}]) if given else []
+            added = with_ids(to_items(_chat_messages(messages)), "reset")
+            row = self.row | {REQUEST: self.request | {"input": [*given, *added]}}
+            task = replace(self, row=row, text_prompt=False, reset_items=len(added))
+        if _is_empty(task.messages):
+            raise RequestError("The task has no prompt, and the environment's reset wrote none.")
+        return task
 
 
 class TaskFile:
@@ -94,7 +118,7 @@ class TaskFile:
 
     def __init__(
         self,
-        path: str | Path,
+        source: TaskSource,
         *,
         prompt_column: str | None = None,
         answer_column: str | None = None,
@@ -102,23 +126,27 @@ class TaskFile:
         limit: int | None = None,
         check: Callable[[Task], None] = lambda task: None,
         image_limits: ImageLimits | None = None,
+        needs_prompt: bool = True,
     ) -> None:
-        self.path = Path(path)
+        path = Path(source) if isinstance(source, str | Path) else None
+        self.name = str(path or "`tasks`")
         self.count = 0
         self.answered = 0
-        self._columns = Columns(prompt_column, answer_column)
+        self._columns = Columns(prompt_column, answer_column, needs_prompt)
+        self._needs_prompt = needs_prompt
         self._prompt_columns: Counter[str] = Counter()  # How many tasks took each.
         self._answer_columns: Counter[str] = Counter()
         self.prefilled = 0
         self.with_images = 0
-        self._images = TaskImages(self.path, image_limits or ImageLimits())
+        self._images = TaskImages(path or Path("tasks"), image_limits or ImageLimits())
         self._digest = hashlib.sha256()
         self._db = sqlite3.connect("", check_same_thread=False)
         weakref.finalize(self, self._db.close)
         try:
             self._db.execute("CREATE TABLE tasks (number INTEGER UNIQUE, digest, place, row, text_prompt)")
             self._db.execute("CREATE INDEX by_digest ON tasks (digest)")
-            with closing(table_rows(self.path, self._columns, encoding)) as rows:
+            rows = given_rows(source) if path is None else table_rows(path, self._columns, encoding)
+            with closing(rows):
                 for entry in rows:
                     self._add(entry, check)
                     if self.count == limit:
@@ -126,9 +154,9 @@ class TaskFile:
         except sqlite3.Error as error:
             raise DataError(f"Cannot hold the tasks in a temporary file: {error}. Check TMPDIR.") from None
         if not self.count:
-            raise DataError(f'{self.path} holds no tasks. A task is a line such as {{"prompt": "Hi"}}.')
-        if answer_column not in (None, NO_ANSWER) and not self.answered:
-            raise DataError(f"No task in {self.path} has {answer_column!r}. Check --answer-column.")
+            raise DataError(f'{self.name} holds no tasks. A task is a line such as {{"prompt": "Hi"}}.')
+        if answer_column not in (None, NO_COLUMN) and not self.answered:
+            raise DataError(f"No task in {self.name} has {answer_column!r}. Check --answer-column.")
 
     @property
     def digest(self) -> str:
@@ -144,18 +172,20 @@ class TaskFile:
                 for name, count in columns.items()
             )
 
-        facts = [f"prompts from {listed(self._prompt_columns)}"]
+        facts = [f"prompts from {listed(self._prompt_columns)}"] if self._prompt_columns else []
+        if unprompted := self.count - self._prompt_columns.total():
+            facts.append(f"no prompt in {unprompted:,}")
         facts.append(f"answers from {listed(self._answer_columns)}" if self.answered else "no answers")
         if self.with_images:
             facts.append(f"images in {self.with_images:,}")
         if self.prefilled:
             facts.append(f"a last assistant message is continued ({self.prefilled:,})")
-        return f"{self.count:,} task{'s' * (self.count != 1)} in {self.path}: {', '.join(facts)}."
+        return f"{self.count:,} task{'s' * (self.count != 1)} in {self.name}: {', '.join(facts)}."
 
     def __iter__(self) -> Iterator[Task]:
         query = "SELECT number, place, row, text_prompt FROM tasks ORDER BY rowid"
         for index, place, row, text_prompt in self._db.execute(query):
-            yield Task(index, f"{self.path}, {place}", json.loads(row), bool(text_prompt))
+            yield Task(index, f"{self.name}, {place}", json.loads(row), bool(text_prompt))
 
     def _add(self, entry: TableRow, check: Callable[[Task], None]) -> None:
         """Store the row's task, unless the row is a further rollout of a task that is already stored."""
@@ -170,29 +200,28 @@ class TaskFile:
             _check_depth(row)  # A decoded cell adds levels.
             if (index := self._index(raw, digest := _identity(row, raw))) is None:
                 return
-            task = Task(index, place, row, text_prompt=isinstance(prompt.value, str))
+            task = Task(index, place, row, text_prompt=prompt is not None and isinstance(prompt.value, str))
             messages = task.messages
             has_images = any(map(holds_image, messages))
-            if not (
-                has_images or any(text_of(said["content"]) or said.get("tool_calls") for said in messages)
-            ):
-                raise DataError("the prompt is empty (an environment that writes its own needs Gym's agent)")
+            if self._needs_prompt and _is_empty(messages):
+                raise DataError("the prompt is empty, and no --env has a reset() that could write it")
             check(task)
             text = json.dumps(row, ensure_ascii=False, default=_as_json).encode()
         except NewerFormatError as error:
-            raise DataError(f"{self.path}, {place}: {error}. Upgrade trueroll.") from None
+            raise DataError(f"{self.name}, {place}: {error}. Upgrade trueroll.") from None
         except ColumnError as error:
-            raise DataError(f"{self.path}, {place}: {error}") from None
+            raise DataError(f"{self.name}, {place}: {error}") from None
         except (DataError, RequestError, RecursionError, UnicodeError) as error:
             reasons = {RecursionError: "the row is nested too deeply", UnicodeEncodeError: _SURROGATE}
             reason = reasons.get(type(error)) or str(error).rstrip(".")
-            raise DataError(f"{self.path}, {place}: {reason}. Repair or remove that row.") from None
+            raise DataError(f"{self.name}, {place}: {reason}. Repair or remove that row.") from None
         self._db.execute(
             "INSERT INTO tasks VALUES (?, ?, ?, ?, ?)", (index, digest, place, text, task.text_prompt)
         )
         self._digest.update(_digest([index, row]))
         self.count += 1
-        self._prompt_columns[prompt.column] += 1
+        if prompt is not None:
+            self._prompt_columns[prompt.column] += 1
         self.with_images += has_images
         self.prefilled += task.prefill is not None
         if answer is not None:
@@ -214,7 +243,7 @@ class TaskFile:
             raise DataError(f"this task and the one on {earlier[1]} differ, but both have the index {index}")
         return None if earlier else index
 
-    def _gym_row(self, raw: Json, header: Collection[str]) -> tuple[Json, Cell, Cell | None]:
+    def _gym_row(self, raw: Json, header: Collection[str]) -> tuple[Json, Cell | None, Cell | None]:
         """The row, and the cells that were taken for its prompt and its answer."""
         if isinstance(ours := raw.get("trueroll"), dict):
             check_format(ours)
@@ -226,9 +255,13 @@ class TaskFile:
         else:
             row = decode_cells(row)
         prompt, answer = self._columns.prompt(row), self._columns.answer(row, header)
-        row.pop(prompt.column, None)
-        if column_key(prompt.column) == REQUEST:
+        if prompt is not None:
+            row.pop(prompt.column, None)
+        if prompt is not None and column_key(prompt.column) == REQUEST:
             clean = _clean_request(prompt.value)
+            written = ours.get(RESET_ITEMS) if isinstance(ours, dict) else None
+            if isinstance(written, int) and written > 0:  # The environment will write them again.
+                clean["input"] = clean["input"][:-written]
             if isinstance(clean["input"], list):
                 self._images.embed(clean["input"])
         else:
@@ -239,11 +272,11 @@ class TaskFile:
             row["answer"] = answer.value
         return {REQUEST: clean, **row}, prompt, answer
 
-    def _take_request(self, row: Json, prompt: Cell) -> Json:
+    def _take_request(self, row: Json, prompt: Cell | None) -> Json:
         """A plain row's request, into which its images and its tools move."""
-        messages = _prompt_messages(prompt)
+        messages = [] if prompt is None else _prompt_messages(prompt)
         # A Gym row's other columns belong to the environment, even if --prompt-column names one of them.
-        column = None if lookup(row, REQUEST) else self._images.take_column(row)
+        column = None if prompt is None or lookup(row, REQUEST) else self._images.take_column(row)
         if column and column[1]:
             messages = with_images(messages, *column)
         items = to_items(_chat_messages(messages, self._images.read)) if messages else []
@@ -266,6 +299,12 @@ def _check_depth(row: Json) -> None:
     raise DataError(f"the row is nested too deeply: more than {_MAX_DEPTH} levels")
 
 
+def _is_empty(messages: list[Json]) -> bool:
+    return not any(
+        holds_image(said) or text_of(said["content"]) or said.get("tool_calls") for said in messages
+    )
+
+
 def _is_rollout(raw: Json) -> bool:
     return raw.get(REQUEST) is not None and (raw.get("response") is not None or "_ng_failure_class" in raw)
 
@@ -278,7 +317,7 @@ def _prompt_messages(prompt: Cell) -> list[Any]:
     return [{"role": "user", "content": prompt.value}]
 
 
-def _chat_messages(given: list[Any], read_image: ImageReader) -> list[Message]:
+def _chat_messages(given: list[Any], read_image: ImageReader = embedded_image) -> list[Message]:
     """As the chat route reads them. In a row, though, an assistant's parts join with nothing between."""
     read = read_messages(given, read_image)
     for place, (first, second) in enumerate(pairwise(read)):

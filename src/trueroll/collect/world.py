@@ -1,57 +1,60 @@
 """Where a run's tool results and rewards come from: --env and --reward."""
 
+import inspect
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from trueroll.collect.blocking import run_blocking
 from trueroll.collect.calls import load_object
 from trueroll.collect.environment import Environment
+from trueroll.collect.options import RunOptions
 from trueroll.collect.rewards import RewardFunction, Rule
-from trueroll.collect.tasks import Task
+from trueroll.collect.session import PythonSession, Session
+from trueroll.collect.tasks import Task, TaskFile, TaskSource
 from trueroll.core import DataError, RequestError
-from trueroll.core.items import to_flat_tools
+from trueroll.core.items import Json, to_flat_tools
 
 if TYPE_CHECKING:
-    from trueroll.collect.gym import ResourcesServer
+    from trueroll.collect.servers.base import EnvironmentServer
 
 
 class World:
-    """`env` is a URL or `module:Class`. A `reward` that is given beats the environment's."""
+    """`env` is a URL, `module:Class` or the class. A `reward` that is given beats the environment's."""
 
-    def __init__(self, env: str | None = None, reward: str | None = None) -> None:
+    def __init__(
+        self, env: str | type[Environment] | None = None, reward: str | Callable[..., Any] | None = None
+    ) -> None:
         self.reward_given = reward is not None
         self.environment: type[Environment] | None = None
-        self.server: ResourcesServer | None = None
+        self.server: EnvironmentServer | None = None
         self.name: str | None = None
-        if env and env.lower().startswith(("http://", "https://")):
-            from trueroll.collect import gym  # Its HTTP client is slow to import.
+        if isinstance(env, str) and env.lower().startswith(("http://", "https://")):
+            from trueroll.collect.servers import find_server  # Its HTTP client is slow to import.
 
-            self.server = gym.ResourcesServer(env)
-            self.name = "nemo-gym"  # Not its URL: Gym picks new ports at each launch.
-        elif env and env.rstrip("/").rpartition(":")[2].isdecimal():
-            raise RequestError("--env looks like an address; write it as http://HOST:PORT.")
+            self.server = run_blocking(find_server(env))
+            self.name = self.server.kind
         elif env is not None:
-            found = load_object(env, "--env")
-            if not (isinstance(found, type) and issubclass(found, Environment)):
-                raise RequestError(
-                    f"--env {env} must be a subclass of trueroll.collect.Environment, or a URL."
-                )
-            self.environment, self.name = found, f"{found.__module__}:{found.__qualname__}"
+            self.environment = found = _environment_class(env)
+            self.name = f"{found.__module__}:{found.__qualname__}"
         self.reward: Rule | RewardFunction
-        if reward is not None and ":" in reward:
-            self.reward = RewardFunction(reward, beside_environment=self.environment is not None)
-        else:
+        if reward is None or (isinstance(reward, str) and ":" not in reward):
             self.reward = Rule(reward or "auto")
-        self.tools = to_flat_tools(self.environment.tools) if self.environment else []
+        else:
+            self.reward = RewardFunction(reward, beside_environment=self.environment is not None)
+        self.tools = to_flat_tools(getattr(self.environment or self.server, "tools", ()))
         self._by_method = self.environment is not None and self.environment.call is Environment.call
         for name in (tool["name"] for tool in self.tools if self._by_method):
-            if hasattr(Environment, name) or not callable(getattr(self.environment, name, None)):
+            method = getattr(self.environment, name, None)
+            is_taken = method is Environment.reset if name == "reset" else hasattr(Environment, name)
+            if is_taken or not callable(method):
                 raise RequestError(
                     f"{self.name} declares the tool {name!r} but has no method of its own by that name. "
                     "Add the method, rename the tool or override `call`."
                 )
+        self._has_reset = self.server.resets if self.server else _has_reset(self.environment, self.tools)
 
     @property
     def scored_by_environment(self) -> bool:
@@ -74,6 +77,28 @@ class World:
                 files[flag] = path
         return files
 
+    def resets(self, task: Task) -> bool:
+        """Whether the environment speaks before the first reply. A method that is a task's tool does not."""
+        if self.server is not None or not self._has_reset:
+            return self._has_reset
+        return all(tool["name"] != "reset" for tool in task.request.get("tools", ()))
+
+    def session(self, task: Json, run: RunOptions) -> Session:
+        if self.server is not None:
+            return self.server.session(task, run.timeout)
+        if self.environment is not None:
+            return PythonSession(self.environment, task, run.timeout, run.image_limits)
+        return Session(run.timeout)
+
+    def read_tasks(self, source: TaskSource, **options: Any) -> TaskFile:
+        """`options` are those of `TaskFile`."""
+        tasks = TaskFile(source, check=self.check, needs_prompt=not self._has_reset, **options)
+        if self.reward_given and isinstance(self.reward, Rule) and not tasks.answered:
+            raise DataError(
+                f"--reward {self.reward.name} needs answers, and {tasks.name} has none. Give --answer-column."
+            )
+        return tasks
+
     def check(self, task: Task) -> None:
         if not self.scored_by_environment:
             self.reward.check(task.row)
@@ -85,8 +110,32 @@ class World:
             elif self._by_method and name not in (tool["name"] for tool in self.tools):
                 raise DataError(f"the task has the tool {name!r:.60}, which {self.name} does not declare")
 
+    def connected(self) -> AbstractAsyncContextManager[None]:
+        return self.server.connected() if self.server else nullcontext()
+
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
+        """`connected`, and afterwards the reward's processes end."""
         with closing(self.reward.processes):
-            async with self.server.connected() if self.server else nullcontext():
+            async with self.connected():
                 yield
+
+
+def _environment_class(env: object) -> type[Environment]:
+    if isinstance(env, str) and env.rstrip("/").rpartition(":")[2].isdecimal():
+        raise RequestError("--env looks like an address; write it as http://HOST:PORT.")
+    found = load_object(env, "--env") if isinstance(env, str) else env
+    if not (isinstance(found, type) and issubclass(found, Environment)):
+        raise RequestError(f"--env {env} must be a subclass of trueroll.collect.Environment, or a URL.")
+    return found
+
+
+def _has_reset(kind: type[Environment] | None, tools: list[Json]) -> bool:
+    """A `reset` that is a tool, or that needs arguments, is a method of the class's own."""
+    if kind is None or kind.reset is Environment.reset or any(tool["name"] == "reset" for tool in tools):
+        return False
+    try:
+        inspect.signature(kind.reset).bind("self")
+    except TypeError:
+        return False
+    return True

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +28,7 @@ from trueroll.rollouts.packing import INT32, Ids
 from trueroll.rollouts.recorder import Rows
 from trueroll.rollouts.score import Score
 from trueroll.rollouts.store import NO_IDS, StoredEpisode
+from trueroll.vision import ImageLimits
 
 _log = logging.getLogger("trueroll")
 
@@ -78,6 +80,7 @@ class Episodes:
         self._tokenizer, self._first_key = tokenizer, vocabulary_key(tokenizer)
         self._recorder = recorder or Recorder()
         self._store, self._lock = self._recorder.store, self._recorder.store.database.lock
+        self.store = self._store  # For those who only read it: the viewer and the metrics.
         budget = int(memory_mb * 2**20)
         self._store_limit: int | None = None
         self._not_evicting: AbstractContextManager[Any] = nullcontext()  # Within it, an episode stays.
@@ -90,6 +93,7 @@ class Episodes:
         self._empty_store_bytes, self._store_bytes = self._used_bytes(), 0
         self._planner = Planner(tokenizer, self._index, self._lock, reasoning, recognise)
         self._lost: OrderedDict[str, None] = OrderedDict()  # Named episodes that were evicted while open.
+        self._closing_by_messages = threading.Lock()  # So that two calls never take the same lookalike.
         open_count = self._store.value("SELECT count(*) FROM episodes WHERE NOT closed")
         self._counts: Counter[str] = Counter(open=open_count, turns=0, forks=0, evicted=0)
 
@@ -230,6 +234,28 @@ class Episodes:
                     )
             written = self._recorder.finish(episode_id, keep_rows=rows)
             return self._report(episode_id, rows, written)
+
+    def close_by_messages(
+        self, messages: Sequence[Any], image_limits: ImageLimits | None = None, **closing: Any
+    ) -> tuple[str, Report]:
+        """Closes the unnamed episode that had this conversation, and returns its id and `close_report`.
+
+        It is for a harness that knows no episode's id. Each call takes one of those that read alike.
+        """
+        conversation = self._tokenizer.conversation(messages, image_limits=image_limits)
+        history = History(conversation, messages, self._first_key)
+        if not history.reply_indices:
+            raise RequestError("messages holds no reply. Send the whole conversation.", "messages")
+        with self._closing_by_messages:
+            with self._lock:
+                node = self._index.ending_with(history)
+            if node is None:
+                raise UnknownEpisodeError(
+                    "No open episode ends with these messages. Send them as the model got them, with its "
+                    "last reply, and only once. An episode that has a name is closed by that name.",
+                    "messages",
+                )
+            return node.episode, self.close_report(node.episode, **closing)
 
     def close(self, episode_id: str, *score: Any, **options: Any) -> Json:
         """As `close_report`, with all of the result in memory."""

@@ -172,6 +172,25 @@ class TurnIndex:
         is_tidied = bool(chosen.reply.tool_calls) and chosen.reply_key != key
         return Match(chosen, has_twin=len(nodes) > 1, addition=addition, is_tidied=is_tidied)
 
+    def ending_with(self, history: History) -> Node | None:
+        """The turn of an unnamed episode that gave the messages' last reply, and that nothing went on from.
+
+        Among lookalikes it prefers one with the same call ids, then one that no request is going on from, and
+        then the latest.
+        """
+        index = history.reply_indices[-1]
+        nodes = self._nodes("reply_key", history.keys[index + 1], None)
+        if not nodes:
+            nodes, _ = self._echoed(self._nodes("question_key", history.keys[index], None), history, index)
+        call_ids, under_way = _call_ids(history.messages[index]), list(self.claims.values())
+        nodes.sort(
+            key=lambda node: (_call_ids(node.reply) == call_ids, (node.number, node.id) not in under_way)
+        )
+        for node in reversed(nodes):
+            if not self._child_count(node) and history.agrees_with(self.lineage(node), node.reply_index):
+                return node
+        return None
+
     def branch_reason(self, episode: StoredEpisode, history: History, parent: Node | None) -> str | None:
         """Why a turn does not simply follow its parent, or open the episode."""
         value, number = self._store.value, episode.number

@@ -2,4 +2,4 @@
 
 from trueroll.gateway.pool.backend import UpstreamPool
 from trueroll.gateway.pool.balancer import PoolLimits
-from trueroll.gateway.served import ServedModel
+from trueroll.gateway.served import ServedModel, model_served_at

@@ -1,11 +1,13 @@
 """What a gateway knows of the model that its upstreams run. No weights, and any architecture."""
 
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Self
 
 from trueroll.chat import Tokenizer
 from trueroll.core import ModelError
 from trueroll.core.params import is_integer
+from trueroll.gateway.clients.connection import Connection
 from trueroll.host.model_files import ModelFiles
 from trueroll.vision import ImageProcessor
 
@@ -46,6 +48,15 @@ class ServedModel:
             num_layers=num_layers,
             num_outer_tensors=3 if config.get("tie_word_embeddings") is False else 2,
         )
+
+
+async def model_served_at(url: str, api_key: str | None) -> str:
+    """The name or folder that a server loaded its model from."""
+    async with aclosing(Connection(url, api_key)) as connection:
+        match await connection.call("/v1/models"):
+            case {"data": [{"root": str(name)} | {"id": str(name)}, *_]}:
+                return name
+    raise ModelError("The server lists no model at /v1/models. Give `model`, its name or its folder.")
 
 
 def _from_transformers(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:

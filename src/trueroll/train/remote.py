@@ -18,7 +18,7 @@ from torch import Tensor
 
 from trueroll.chat import Tokenizer, add_text
 from trueroll.control.routes import SAFETENSORS
-from trueroll.core import BackendError, PauseMode, Request, RequestError, Sample, TruerollError
+from trueroll.core import BackendError, BackendInfo, PauseMode, Request, RequestError, Sample, TruerollError
 from trueroll.core.params import refusal
 from trueroll.gateway.clients.base import Client, Profile
 from trueroll.gateway.clients.connection import Connection, NoRouteError
@@ -132,6 +132,8 @@ class RemoteEngine:
         )
         self.dtype = self._server.dtype
         self.eos_token_ids: tuple[int, ...] = tuple(backend["eos_token_ids"])
+        facts = ("model", "kind", "vocab_size", "max_model_len", "logprobs_mode")
+        self.info = BackendInfo(**{name: backend[name] for name in facts}, eos_token_ids=self.eos_token_ids)
 
     def generate(self, requests: Sequence[Request], label: str) -> list[Sample]:
         """Every token must come from the weights with this label."""

@@ -29,6 +29,10 @@ class Closing(Scoring):
     rows: bool = True  # Whether the reply holds the episode's rows.
 
 
+class ClosingByMessages(Closing):
+    messages: list[Json]  # The whole conversation in chat's form, with the model's last reply.
+
+
 class Reward(Scoring):
     reward: float
     turn: int | None = None  # The reward is that turn's, not the episode's.
@@ -48,6 +52,15 @@ async def reward_episode(episode: str, body: Reward, service: Served) -> Respons
 async def close_episode(episode: str, body: Closing, service: Served) -> Response:
     """Writes the episode's rows under --record, and returns what a fetch would."""
     report = await run_in_threadpool(service.require_episodes().close_report, episode, **dict(body))
+    service.backend.close_episode(episode)
+    return _streamed(report)
+
+
+@router.post("/episodes/close")
+async def close_conversation(body: ClosingByMessages, service: Served) -> Response:
+    """Closes the unnamed episode that had these messages, for a harness that knows no episode's id."""
+    close = service.require_episodes().close_by_messages
+    episode, report = await run_in_threadpool(close, image_limits=service.settings.image_limits, **dict(body))
     service.backend.close_episode(episode)
     return _streamed(report)
 

@@ -1,5 +1,6 @@
 """TRL's GRPOTrainer on the engine and the exact policy."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -7,7 +8,12 @@ from typing import Any
 
 import trl
 
+from trueroll.collect import Environment
 from trueroll.core import DataError, RequestError, Sample
+from trueroll.core.errors import needs_tokenizer
+from trueroll.core.params import refusal
+from trueroll.engine import Engine
+from trueroll.train.trl.environments import EnvironmentRollouts, numbered
 from trueroll.train.trl.tickets import NO_TICKET
 from trueroll.train.trl.trainer import ExactTrainer
 
@@ -20,7 +26,38 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
     By default an engine is loaded from where the model was, onto the model's device. With `use_vllm` and
     `vllm_mode="server"`, a trueroll server samples instead. `dtype` is the arithmetic of both sampler and
     policy. It defaults to that of `engine` or the server, and otherwise to `int16`.
+
+    `env` is an environment as `trueroll collect` takes one, and the data sets' rows are then its tasks. Its
+    reward is added to those of `reward_funcs`. A rollout has up to `max_turns` replies, each of up to
+    `max_completion_length` tokens.
     """
+
+    def __init__(
+        self,
+        *args: Any,
+        engine: Engine | None = None,
+        dtype: str | None = None,
+        env: str | type[Environment] | None = None,
+        max_turns: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments = inspect.signature(trl.GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
+        del arguments["self"]
+        factory = arguments.get("environment_factory")
+        if isinstance(factory, type) and issubclass(factory, Environment):
+            raise refusal("environment_factory", factory, "None, and give a trueroll Environment as `env`")
+        if env is None and max_turns is not None:
+            raise refusal("max_turns", max_turns, "None, or give the `env` whose turns it limits")
+        self._environment = None
+        if env is not None:
+            if engine is not None and getattr(engine, "tokenizer", True) is None:
+                raise needs_tokenizer("An environment", "env")
+            self._environment = EnvironmentRollouts(env, max_turns, bool(arguments.get("reward_funcs")))
+            self._environment.complete_arguments(arguments)
+        super().__init__(**arguments, engine=engine, dtype=dtype)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        return super().get_eval_dataloader(numbered(eval_dataset) if self._environment else eval_dataset)
 
     def rollout_output(self, conversations: Sequence[Sample | Sequence[Sample]]) -> dict[str, Any]:
         """What a `rollout_func` returns, from each row's samples. Each turn must extend the one before."""
@@ -70,9 +107,54 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         return self._together(super()._tool_call_loop, *args, **kwargs)
 
+    def _needs_text(self) -> bool:
+        return self._environment is not None
+
+    def _generate_and_score_completions(self, inputs: list[Any]) -> Any:
+        if self._environment is not None:
+            self._task_rows = inputs
+            # TRL wants a prompt, which `reset` has yet to write. The policy reads images from the Samples.
+            inputs = [
+                {name: value for name, value in row.items() if name not in ("image", "images")}
+                | {"prompt": ""}
+                for row in inputs
+            ]
+        return super()._generate_and_score_completions(inputs)
+
+    def _generate_in_environment(
+        self, environment: EnvironmentRollouts, prompts: list[Any]
+    ) -> tuple[Any, ...]:
+        """Fills in `prompts`, which TRL goes on to give the reward functions and the log."""
+        played = []
+
+        def rollout_func(*_: Any) -> dict[str, Any]:
+            played[:] = environment.play(
+                self._task_rows,
+                self._sampler,
+                self.sampling_params,
+                first_place=self.accelerator.process_index * len(prompts),
+                group_size=self.num_generations if self.model.training else self.num_generations_eval,
+                seed=self._sampler.shared_seed(self.state.global_step),
+                template_variables=self.chat_template_kwargs,
+            )
+            conversations = [[reply.sample for reply in rollout.replies] for rollout in played]
+            self._sampler.note_drawn([sample for turns in conversations for sample in turns])
+            return self.rollout_output(conversations) | environment.reward_columns(played)
+
+        self.rollout_func: Any = rollout_func
+        try:
+            prompt_ids, completion_ids, mask, _, logprobs, _, extra, images = super()._generate(prompts)
+        finally:
+            self.rollout_func = None
+        prompts[:] = [rollout.prompt for rollout in played]
+        completions = [rollout.completion for rollout in played]
+        return prompt_ids, completion_ids, mask, completions, logprobs, extra.pop(_TICKETS), extra, images
+
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
+        if self._environment is not None:
+            return self._generate_in_environment(self._environment, prompts)
         rollout_func: Any = self.rollout_func
-        self.rollout_func: Any = rollout_func and partial(self._together, rollout_func)
+        self.rollout_func = rollout_func and partial(self._together, rollout_func)
         try:
             *before, tickets, extra, images = super()._generate(prompts)
         finally:

@@ -1,5 +1,6 @@
 """A trainer's engine or server: its samples, and the weights that it holds."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -9,9 +10,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 from accelerate.utils import gather_object
 
-from trueroll.core import Sample, SamplingParams
+from trueroll.core import BackendInfo, Request, Sample, SamplingParams
 from trueroll.engine import Engine
 from trueroll.engine.prompts import to_requests
+from trueroll.host.threads import DaemonThreads
 from trueroll.train.checksum import checksum
 from trueroll.train.parameters import base_of, sources_of, tower_sources
 from trueroll.train.policy import ExactPolicy
@@ -19,6 +21,8 @@ from trueroll.train.remote import RemoteEngine
 from trueroll.train.shards import reshard
 from trueroll.train.trl.ranks import Ranks
 from trueroll.train.trl.settings import server_url
+
+_REMOTE_CALLS = DaemonThreads(256, "trueroll-sample")
 
 
 class _Synced(NamedTuple):
@@ -40,8 +44,12 @@ class Sampler:
         self._drawn: WeakValueDictionary[int, Sample] = WeakValueDictionary()  # By `id`.
 
     @property
+    def info(self) -> BackendInfo:
+        return self.engine.info
+
+    @property
     def eos_token_ids(self) -> Sequence[int]:
-        return (self.engine.info if isinstance(self.engine, Engine) else self.engine).eos_token_ids
+        return self.info.eos_token_ids
 
     def together(self, step: int) -> AbstractContextManager[None]:
         """All ranks enter. Inside, their k-th calls of `sample` draw what one process would."""
@@ -59,8 +67,26 @@ class Sampler:
             samples = self.engine.generate(requests)
         else:
             samples = self.engine.generate(requests, label=self._synced.label)
-        self._drawn.update({id(sample): sample for sample in samples})
+        self.note_drawn(samples)
         return samples
+
+    def shared_seed(self, step: int) -> int:
+        """The same on every rank, if all of them call it."""
+        return int(self._step_seeds(step).integers(2**63))
+
+    async def complete(self, request: Request) -> list[Sample]:
+        """For an environment's rollouts, which do not wait for each other's turns."""
+        if isinstance(self.engine, Engine):
+            return await self.engine.complete(request)
+        # The server's own refusal would not come back as a ContextLengthError.
+        request.check_fits(self.info.vocab_size, self.info.max_model_len)
+        return await asyncio.wrap_future(
+            _REMOTE_CALLS.submit(self.engine.generate, [request], label=self._synced.label)
+        )
+
+    def note_drawn(self, samples: Sequence[Sample]) -> None:
+        """These were drawn with the trainer's own settings."""
+        self._drawn.update({id(sample): sample for sample in samples})
 
     def is_on_policy(self, sample: Sample, step: int) -> bool:
         """Whether the weights of this step drew all of the sample."""

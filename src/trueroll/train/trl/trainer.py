@@ -50,7 +50,9 @@ class ExactTrainer(Trainer):
         settings.check_data_parallel(self)
         use_vllm = getattr(config, "use_vllm", False)
         self.sampling_params = params = settings.sampling_params(self, use_vllm)
-        needs_text = bool(params.stop or params.grammar or bound.arguments.get("rollout_func"))
+        needs_text = bool(
+            params.stop or params.grammar or bound.arguments.get("rollout_func") or self._needs_text()
+        )
         given: Engine | RemoteEngine | None = engine
         if use_vllm and self.args.vllm_mode == "server":
             given = settings.connect(self, dtype, needs_text)
@@ -82,6 +84,10 @@ class ExactTrainer(Trainer):
         return self._sampler.sample(prompts, self.state.global_step, self.sampling_params)
 
     # What each trainer says about its algorithm.
+
+    def _needs_text(self) -> bool:
+        """Whether the engine needs its tokenizer, whatever the sampling settings are."""
+        return False
 
     def _asks_for_old_logprobs(self) -> bool:
         """Whether TRL scores each generation with the current weights, before it does with the reference."""
