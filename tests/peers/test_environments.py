@@ -3,6 +3,7 @@
 TRUEROLL_ENVS_PYTHON names a Python that has those three and trueroll[trl].
 """
 
+import json
 import os
 import re
 import socket
@@ -100,6 +101,11 @@ def test_textarena_sees_every_move_and_its_games_are_then_trained_on(tmp_path):
     alone = collected(*game, tmp_path / "alone.jsonl", "--concurrency", 1, "--limit", 1)
     assert [rollout.output for rollout in alone] == [rollout.output for rollout in rollouts[:4]]
 
+    guide = (EXAMPLES.parent / "docs/guides/environments.md").read_text(encoding="utf-8")
+    puzzle, collecting, training = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+    assert puzzle == (EXAMPLES / "puzzles.py").read_text()
+    assert (EXAMPLES / "train_on_games.py").read_text().endswith(training)
+    assert len(json.loads(run("-c", collecting))) == 16
     (tmp_path / "examples").symlink_to(EXAMPLES)
     log = run(EXAMPLES / "train_on_games.py", cwd=tmp_path)
     assert [float(value) for value in re.findall(r"exact_fraction': '?([\d.]+)", log)] == [1, 1]

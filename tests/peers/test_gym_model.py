@@ -57,7 +57,7 @@ def forced_calls(folder):
         serve_process(SMOL, "--record", str(folder / "ours.jsonl"), *flags) as (server, http, _),
         ExitStack() as stack,
     ):
-        urls = start_gym(stack, GYM_PYTHON, site, folder, http.base_url)
+        urls = start_gym(stack, GYM_PYTHON, site, folder, http.base_url, {"counter": ENVIRONMENTS["counter"]})
         tasks = read_jsonl(site / "resources_servers" / ENVIRONMENTS["counter"] / "data" / "example.jsonl")
         for seed, task in enumerate(tasks):
             forced = {"tool_choice": "required", "parallel_tool_calls": False, "max_output_tokens": 80}
