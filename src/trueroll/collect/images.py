@@ -23,7 +23,11 @@ from trueroll.core.parts import (
 )
 from trueroll.vision import ImageLimits, read_image, read_images
 
-_IMAGE_COLUMN = re.compile(r"image(_url|_path|_file)?s?")
+_IMAGE_COLUMN = re.compile(r"(image|img)(_url|_path|_file|_base64|_b64)?s?")
+# The model is probably meant to see these, but nothing says where. MMMU numbers its columns.
+_UNPLACED_COLUMN = re.compile(r"(image|img)_?[0-9]+|decoded_image|screenshots?")
+# A data URL, a file's name, or an image as Hugging Face's datasets store it.
+_SPELLS_IMAGE = re.compile(r"data:image/|\.(png|jpe?g|webp|gif)\b|'bytes':", re.IGNORECASE)
 _OTHER_MEDIA_COLUMN = re.compile(r"(video|audio)(_url|_path|_file)?s?|multi_modal_(data|inputs)")
 _URL = re.compile(r"data:|(https?|file)://", re.IGNORECASE)
 _MARKER = "<image>"  # verl's and LLaVA's data sets write it in the text, whatever the model's placeholder is.
@@ -56,6 +60,12 @@ class TaskImages:
         if len(names) > 1:
             raise DataError(f"both {names[0]!r} and {names[1]!r} could hold its images")
         if not names:
+            suspects = (name for name in filled if _UNPLACED_COLUMN.fullmatch(column_key(name)))
+            if unplaced := [name for name in suspects if _SPELLS_IMAGE.search(str(row[name]))]:
+                raise DataError(
+                    f"the model would not see its column {unplaced[0]!r}; put images in a column named "
+                    "`images`, or give this one another name if it is not for the model"
+                )
             return None
         [name] = names
         value = decoded(Cell(name, row.pop(name)))  # A CSV file holds a list as text.

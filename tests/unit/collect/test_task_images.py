@@ -42,6 +42,9 @@ def folder(tmp_path):
         ({"prompt": "Q", "image": "shots/a.png"}, (A, "Q")),
         ({"question": "Q", "Images": ["shots/a.png", data_url(B)]}, (A, B, "Q")),
         ({"prompt": "Q", "image": {"bytes": None, "path": "shots/a.png"}}, (A, "Q")),
+        ({"prompt": "Q", "img_path": "shots/a.png"}, (A, "Q")),
+        ({"prompt": "Q", "image_base64": data_url(B).partition(",")[2]}, (B, "Q")),
+        ({"prompt": "Q", "screenshots": 3}, ("Q",)),
         ({"prompt": "<image> is a tag.", "images": []}, ("<image> is a tag.",)),
         (
             {"prompt": [user("Is <image> <image>?")], "images": [data_url(B), "shots/a.png"]},
@@ -83,6 +86,7 @@ def test_parquet_as_the_datasets_library_writes_it(tmp_path, name):
         ({"prompt": [user([SLOT])]}, "is empty"),
         ({"prompt": "Q", "image": "shots/a.png", "image_url": data_url(B)}, "both 'image' and 'image_url'"),
         ({"prompt": "Q", "image": "tasks.jsonl"}, "not a PNG"),
+        ({"prompt": "Q", "image_1": "shots/a.png"}, "would not see its column 'image_1'"),
         ({"prompt": "Q", "image": 7}, "not int"),
         ({"prompt": "Q", "images": [None]}, "column 'images'"),
         (gym({"type": "input_image", "image_url": data_url(A)[:-200]}), "cannot be decoded"),
