@@ -23,7 +23,7 @@ def start_chromium():
     options = webdriver.ChromeOptions()
     options.binary_location = binary
     options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    for flag in [*FLAGS.split(), "--host-resolver-rules=MAP * ~NOTFOUND"]:
+    for flag in [*FLAGS.split(), "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]:
         options.add_argument(flag)
     if os.geteuid() == 0:
         options.add_argument("--no-sandbox")
@@ -34,7 +34,10 @@ def wait_for(browser, script):
     return WebDriverWait(browser, 60, 0.02).until(lambda _: browser.execute_script(f"return {script}"))
 
 
-def open_page(browser, path):
-    """Returns the milliseconds from navigation until the summary and the first group were drawn."""
-    browser.get(path.resolve().as_uri())
+def open_page(browser, address):
+    """Returns the milliseconds from navigation until the summary and the first group were drawn.
+
+    `address` is a file's path, or a URL on loopback.
+    """
+    browser.get(address if isinstance(address, str) else address.resolve().as_uri())
     return int(wait_for(browser, "document.body.dataset.readyMs"))

@@ -5,8 +5,9 @@ import logging
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,7 @@ class Database:
     """Thread-safe. This class alone is a database in memory."""
 
     path: Path | None = None
+    _after_commit: tuple[Callable[[], None], ...] = ()
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -109,10 +111,22 @@ class Database:
             try:
                 yield
                 self.query("COMMIT")
+                for call in self._after_commit:
+                    call()
             except BaseException:
                 with suppress(sqlite3.Error):
                     self._connection.rollback()
                 raise
+            finally:
+                self._after_commit = ()
+
+    def after_commit(self, call: Callable[..., None], *values: Any) -> None:
+        """The call is made once the open transaction is committed, and never if it is rolled back."""
+        with self.lock:
+            if self._connection.in_transaction:
+                self._after_commit += (partial(call, *values),)
+            else:
+                call(*values)
 
     def check_in_place(self) -> None:
         """Raises DataError if what is written now could not be found again."""

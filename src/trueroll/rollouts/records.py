@@ -135,7 +135,7 @@ def _rows_of(store: Store, episodes: Iterable[StoredEpisode]) -> Iterator[Json]:
         yield from store.rows(episode if episode.closed else episode._replace(interrupted=True))
 
 
-def _parsed(row: Json, reading: Reading) -> Any:
+def parsed_row(row: Json, reading: Reading) -> Any:
     """By way of its line, so that a row from a store is the same as that row from a file.
 
     The token fields are left out of that line, since they grow with the square of the turns.
@@ -153,7 +153,7 @@ def _parsed(row: Json, reading: Reading) -> Any:
 
 def _store_rows(path: Path, on_note: _Tell, reading: Reading) -> Iterator[tuple[int, Any, None]]:
     for line, row in enumerate(store_rows(path, on_note), 1):
-        yield line, _parsed(row, reading), None
+        yield line, parsed_row(row, reading), None
 
 
 def _file_rows(
@@ -188,7 +188,7 @@ def _file_rows(
                 yield line, row, late.of(row)
         if store and unwritten:
             for row in _rows_of(store, unwritten):
-                yield (line := line + 1), _parsed(row, reading), None
+                yield (line := line + 1), parsed_row(row, reading), None
             on_note(
                 f"{path}: also read {len(unwritten)} episodes that are still open, from {store_beside(path)}."
             )

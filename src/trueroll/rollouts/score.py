@@ -19,6 +19,11 @@ class Score:
     group: str | None = None  # Episodes of one group are attempts at one task.
     turn_rewards: Mapping[int, float] = field(default_factory=dict)  # By turn id.
 
+    @property
+    def measured_reward(self) -> float | None:
+        """None also for a reward that the client has marked as no measurement."""
+        return None if self.extra.get("mask_sample") is True else self.reward
+
     def updated(self, later: "Score") -> "Score":
         return Score(
             self.reward if later.reward is None else later.reward,

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from trueroll.core import DataError, Routing
+from trueroll.core import DataError, Image, Routing
 from trueroll.core.items import TOKEN_FIELDS, Json
+from trueroll.rollouts.activity import Activity
 from trueroll.rollouts.database import Database, DatabaseReader
 from trueroll.rollouts.image_tables import ImageTables, agreeing_length
 from trueroll.rollouts.images import StoredSpan
@@ -133,6 +134,7 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.query, self.value = database.query, database.value
+        self.activity = Activity()
         self._images = ImageTables(database)
 
     @classmethod
@@ -170,7 +172,7 @@ class Store:
     def episodes(self, condition: str, *values: Any) -> list[StoredEpisode]:
         """`condition` is the SQL that follows WHERE."""
         rows = self.query(f"SELECT {_EPISODE_COLUMNS} FROM episodes WHERE {condition}", *values)
-        with self._checked():
+        with self.checked():
             return [StoredEpisode._make((*row[:-1], read_score(row[-1]))) for row in rows]
 
     def episode(self, name: str) -> StoredEpisode | None:
@@ -181,10 +183,19 @@ class Store:
     def add_episode(self, name: str, named: bool = True, outlived: bool = False) -> int:
         statement = "INSERT INTO episodes (name, named, outlived, closed) VALUES (?, ?, ?, ?)"
         self.query(statement, name, named, outlived, outlived)
-        return int(self.value("SELECT last_insert_rowid()"))
+        number = int(self.value("SELECT last_insert_rowid()"))
+        self.database.after_commit(self.activity.episode_started, number, outlived)
+        return number
 
     def set_score(self, name: str, score: Score) -> None:
         """A score shows that the client of an open episode has come back."""
+        parts = self.query("SELECT number, outlived, score FROM episodes WHERE name = ?", name)
+        for number, outlived, earlier_score in parts:
+            if outlived:
+                self.database.after_commit(self.activity.episode_changed, number)
+            else:
+                rewards = read_score(earlier_score).measured_reward, score.measured_reward
+                self.database.after_commit(self.activity.reward_changed, number, *rewards)
         changes = "score = ?, group_name = ?, interrupted = interrupted AND closed"
         statement = f"UPDATE episodes SET {changes} WHERE name = ?"
         self.query(statement, dumps(score.to_json()), score.group, name)
@@ -192,12 +203,14 @@ class Store:
     def close_episode(self, number: int) -> None:
         self.query("UPDATE episodes SET closed = 1, interrupted = 0 WHERE number = ?", number)
         self.query("DELETE FROM open_turns WHERE episode = ?", number)
+        self.database.after_commit(self.activity.episode_closed, number)
 
     def delete_episode(self, number: int) -> None:
         self._images.delete_episode(number)
         for table in ("turns", "texts", "open_turns"):
             self.query(f"DELETE FROM {table} WHERE episode = ?", number)
         self.query("DELETE FROM episodes WHERE number = ?", number)
+        self.database.after_commit(self.activity.episode_changed, number)
 
     def add_turn(self, number: int, turn: Turn, parent_ids: Ids | None = None) -> None:
         """`parent_ids` spares reading the parent's prompt and output ids from the store."""
@@ -246,6 +259,8 @@ class Store:
             turn.fork is not None,
             number,
         )
+        fork = turn.fork or ("prefix_mismatch" if kept < len(parent_ids) else None)  # As its row will say.
+        self.database.after_commit(self.activity.turn_added, number, turn.finish_reason, fork)
 
     def turn_bytes(self, name: str) -> int:
         """About how much room the turns of an episode take."""
@@ -263,6 +278,11 @@ class Store:
     def text(self, number: int, key: bytes) -> Any:
         return json.loads(self.value("SELECT json FROM texts WHERE episode = ? AND digest = ?", number, key))
 
+    def image(self, key: str) -> Image | None:
+        """By its SHA-256."""
+        is_held = self._images.exist and self.value("SELECT 1 FROM images WHERE digest = ?", key)
+        return self._images.image(key) if is_held else None
+
     def note(self, key: str) -> Any:
         return self.value("SELECT value FROM notes WHERE key = ?", key)
 
@@ -274,7 +294,7 @@ class Store:
         statement = "SELECT id, parent, kept, prompt_ids, token_ids FROM turns WHERE episode = ? AND id <= ?"
         return _IdTree(self.query(statement, number, turn_id)).ids(turn_id)
 
-    def turns(self, episode: StoredEpisode) -> list[RowTurn]:
+    def turns(self, episode: StoredEpisode, *, with_routing: bool = True) -> list[RowTurn]:
         """Each reads its arrays only when a row asks for its token fields."""
         rows = self.query(
             "SELECT id, parent, kept, prompt_ids, token_ids, tools, details FROM turns "
@@ -282,7 +302,7 @@ class Store:
             episode.number,
             episode.turn_count,
         )
-        with self._checked():
+        with self.checked():
             if len(rows) != episode.turn_count:
                 raise DataError(f"the episode {episode.name!r} lacks some of its turns")
             tree = _IdTree([row[:5] for row in rows])
@@ -296,7 +316,7 @@ class Store:
                     output_length=len(tree.output(turn_id)),
                     extends_parent=tree.extends_parent(turn_id),
                     prompt_key=partial(tree.prompt_digest, turn_id),
-                    token_fields=partial(self._token_fields, episode.number, tree, turn_id),
+                    token_fields=partial(self._token_fields, episode.number, tree, turn_id, with_routing),
                     spans=partial(span_tree.spans, turn_id),
                     image=self._images.image,
                 )
@@ -307,7 +327,7 @@ class Store:
         """As `lazy_rows` gives them."""
         notes = {"interrupted": True} if episode.interrupted else None
         turns = self.turns(episode) if turns is None else turns
-        with self._checked():
+        with self.checked():
             yield from lazy_rows(turns, episode.name, episode.score, notes=notes)
 
     def _details(self, stored: bytes) -> Json:
@@ -332,23 +352,23 @@ class Store:
             turn_id = parent if patches[-1].layout["inherits"] and parent < turn_id else None
         return unpack_routing(patches[::-1]) if patches else None
 
-    def _token_fields(self, number: int, tree: "_IdTree", turn_id: int) -> Json:
+    def _token_fields(self, number: int, tree: "_IdTree", turn_id: int, with_routing: bool) -> Json:
         [(logprobs, other_fields, mask_widths, mask_ids, has_routing)] = self.query(
             "SELECT logprobs, other_fields, mask_widths, mask_ids, routing_layout IS NOT NULL FROM turns "
             "WHERE episode = ? AND id = ?",
             number,
             turn_id,
         )
-        with self._checked():
+        with self.checked():
             arrays = tree.prompt(turn_id), tree.output(turn_id), np.frombuffer(logprobs, FLOAT64)
             fields: Json = dict(zip(TOKEN_FIELDS, arrays, strict=True))
             fields["sampling_mask"] = None if mask_widths is None else unpack_mask(mask_widths, mask_ids)
-            if has_routing and (routing := self._routing(number, turn_id)):
+            if with_routing and has_routing and (routing := self._routing(number, turn_id)):
                 fields["routed_experts"] = routing.encode()
             return fields | json.loads(other_fields or "{}")
 
     @contextmanager
-    def _checked(self) -> Iterator[None]:
+    def checked(self) -> Iterator[None]:
         """Around code that trusts what it has read."""
         try:
             yield

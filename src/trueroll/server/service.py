@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
 
 from trueroll.chat import Tokenizer
@@ -19,6 +19,7 @@ from trueroll.server.budget import ReplyBudget
 from trueroll.server.generation import Generation
 from trueroll.server.metrics import Metrics
 from trueroll.server.settings import Settings
+from trueroll.viewer.live import LiveView
 
 
 class Service:
@@ -45,7 +46,9 @@ class Service:
             self.operator_limits = replace(limits, body_bytes=limits.forwarded_bytes)
         self.started = int(time.time())
         self.instance = secrets.token_hex(8)  # A gateway tells a restart by it.
-        self.metrics = Metrics(backend, self.model_name)
+        self.metrics = Metrics(backend, self.model_name, episodes)
+        self._view: LiveView | None = None
+        self._view_lock = asyncio.Lock()
         self._queued_samples = 0
         self._closed = False
         self._generations: set[Generation] = set()
@@ -102,6 +105,15 @@ class Service:
         self.require_tokenizer("episode")
         assert self.episodes is not None, "a server with a tokenizer has episodes"
         return self.episodes
+
+    @asynccontextmanager
+    async def viewing(self) -> AsyncIterator[LiveView]:
+        """Pages take turns, so that together they keep at most one thread busy."""
+        async with self._view_lock:
+            if self._view is None:
+                store, tokenizer = self.require_episodes()._store, self.require_tokenizer("episode")
+                self._view = LiveView(store, tokenizer, self.backend.info.model)
+            yield self._view
 
     async def encode(self, text: str, field: str, *, add_special_tokens: bool = True) -> list[int]:
         tokenizer = self.require_tokenizer(field)

@@ -1,1 +1,1 @@
-"""`trueroll view`: a rollout file as one self-contained web page."""
+"""The viewer: one web page, which `trueroll view` writes with its rollouts inside and a server keeps live."""

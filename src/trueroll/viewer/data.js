@@ -1,10 +1,8 @@
-// The page holds an index of every episode, then their tokens in chunks that are unpacked when shown.
-// Whatever came from the file reaches the page as a text node or a property, never as markup.
-
-const CUT_SHORT = "This page is cut short or damaged, so some rollouts are missing. Run trueroll view again.";
+// The index has a few numbers for each episode, in columns. It and the episodes come from written.js or live.js.
+// Whatever came from a rollout reaches the page as a text node or a property, never as markup.
 
 let index;
-const chunks = new Map(), latest = {};
+const latest = {};
 
 const $ = (id) => document.getElementById(id);
 const sum = (values) => values.reduce((a, b) => a + b, 0);
@@ -15,8 +13,11 @@ const number = (x) => (x === null ? "–" : String(Number(x.toPrecision(4))));
 const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 const countedOf = (rows) => rows.filter((row) => index.counted[row]);
 const rewardsOf = (rows) => countedOf(rows).map((row) => index.reward[row]).filter((x) => x !== null);
+const allRows = () => [...index.task.keys()].filter((row) => index.task[row] !== null);
+const causeText = (cause) => cause.replaceAll("_", " ");
+const sleep = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
 const twoRuns = () => index.runs.length > 1;
-const byRun = (rows) => index.runs.map((_, run) => rows.filter((row) => index.run[row] === run));
+const byRun = (rows) => (twoRuns() ? [0, 1].map((run) => rows.filter((row) => index.run[row] === run)) : [rows]);
 
 function percent(part, whole) {
   if (!whole) return "–";
@@ -37,20 +38,15 @@ function begin(kind) {
   return () => latest[kind] === mine;
 }
 
-async function unpack(id) {
-  // A large page is usable while the browser is still reading its end.
-  while (document.readyState === "loading" && !$(id)?.nextSibling) await new Promise((go) => setTimeout(go, 20));
-  const packed = atob($(id).textContent), bytes = new Uint8Array(packed.length);
-  for (let i = 0; i < packed.length; i++) bytes[i] = packed.charCodeAt(i);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
-}
-
-async function loadEpisode(row) {
-  const chunk = Math.floor(row / index.chunk);
-  if (!chunks.has(chunk)) chunks.set(chunk, unpack(`chunk-${chunk}`));
-  const episodes = chunks.get(chunk);
-  if (chunks.size > 64) chunks.delete(chunks.keys().next().value);
-  return (await episodes)[row % index.chunk];
+// Keeps the promises of the latest `size` keys, but none that fails.
+function cached(promises, key, size, load) {
+  if (!promises.has(key)) {
+    promises.set(key, load());
+    promises.get(key).catch(() => promises.delete(key));
+  }
+  const promise = promises.get(key);
+  if (promises.size > size) promises.delete(promises.keys().next().value);
+  return promise;
 }
 
 // The pieces of a tree's outline, branches included.
@@ -65,7 +61,7 @@ async function paged(parent, items, size, draw, start = 0, end = start + size) {
     more.onclick = async () => {
       const [next] = await paged(parent, items, size, draw, end).catch(showDamage);
       more.remove();
-      Object.assign(next, { tabIndex: next.tabIndex }).focus();
+      if (next) Object.assign(next, { tabIndex: next.tabIndex }).focus();
     };
     parent.append(more);
   }
@@ -73,6 +69,6 @@ async function paged(parent, items, size, draw, start = 0, end = start + size) {
 }
 
 function showDamage(error) {
-  Object.assign($("damage"), { hidden: false, textContent: CUT_SHORT, title: error ?? "" });
+  Object.assign($("damage"), { hidden: false, textContent: explain(error), title: error ?? "" });
   return [];
 }

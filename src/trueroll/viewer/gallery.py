@@ -1,10 +1,22 @@
 """The page's images. Each is written once, however many turns, episodes and runs show it."""
 
+from collections.abc import Callable
 from typing import BinaryIO
 
 from trueroll.core import Image, RequestError
 from trueroll.rollouts.images import encoded
 from trueroll.vision import media_type
+
+# Gives the number by which the page knows an image. Equal images have equal numbers.
+Numbering = Callable[[Image], int]
+
+
+def raster_type(image: Image) -> str | None:
+    """The bytes decide the type. Anything but a raster image, such as SVG, is left out of the page."""
+    try:
+        return media_type(image)
+    except RequestError:
+        return None
 
 
 class Gallery:
@@ -21,10 +33,7 @@ class Gallery:
         return self._numbers[image.digest]
 
     def _write(self, image: Image) -> None:
-        """The bytes decide the type. Anything but a raster image, such as SVG, is left out of the page."""
-        try:
-            kind = media_type(image)
-        except RequestError:
+        if (kind := raster_type(image)) is None:
             return
         attributes = (
             f'type="application/octet-stream" id="image-{self._numbers[image.digest]}" data-type="{kind}"'

@@ -39,7 +39,10 @@ class Index:
             "counted": int(counted),
             "tokens": sum(len(turn.token_ids) for turn in turns),
             "truncated": int(any(row.truncated and not row.unused for row in rows)),
-            "forks": _forks(shown["tokens"]),
+            "forks": _fork_causes(shown["tokens"]),
+            "seed": shown["turns"][0]["seed"] if turns else None,
+            "version": next((span[0] for turn in shown["turns"] for span in turn["versions"]), None),
+            "least": min((float(turn["logprobs"].min(initial=0)) for turn in shown["turns"]), default=None),
             "gap": max(gaps, default=None),
         }
         for name, value in values.items():
@@ -60,24 +63,30 @@ class Index:
             questions.setdefault(key, self._questions[prompt])
         places = {key: place for place, key in enumerate(questions)}
         labels = [key if isinstance(key, str) else f"#{place}" for key, place in places.items()]
-        tasks = list(zip(labels, _titles(list(questions.values())), strict=True))
+        tasks = list(zip(labels, titles(list(questions.values())), strict=True))
         return self.columns | {"task": [places[key] for key in keys], "tasks": tasks}
 
 
-def _forks(outline: list[Json]) -> int:
-    return sum(_forks(part["branch"]) if "branch" in part else part["fork"] is not None for part in outline)
+def _fork_causes(outline: list[Json]) -> list[str]:
+    causes = []
+    for part in outline:
+        if "branch" in part:
+            causes += _fork_causes(part["branch"])
+        elif part["fork"] is not None:
+            causes.append(part["fork"])
+    return causes
 
 
-def _titles(questions: list[str]) -> list[str]:
+def titles(questions: list[str]) -> list[str]:
     """Each from a little before where it first differs from the question that is most like it."""
     distinct = sorted(set(questions))
-    titles = {}
+    found = {}
     for place, question in enumerate(distinct):
         neighbours = distinct[max(place - 1, 0) : place] + distinct[place + 1 : place + 2]
         shared = max((shared_length(question, other) for other in neighbours), default=0)
         if shared <= _LEAD:
-            titles[question] = question[:_TITLE]
+            found[question] = question[:_TITLE]
         else:
             start = question.find(" ", shared - _LEAD // 2, shared) + 1 or shared - _LEAD // 2
-            titles[question] = "…" + question[start : start + _TITLE]
-    return [titles[question] for question in questions]
+            found[question] = "…" + question[start : start + _TITLE]
+    return [found[question] for question in questions]

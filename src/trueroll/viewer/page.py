@@ -11,6 +11,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from importlib.resources import files
 from itertools import groupby, islice
 from operator import itemgetter
@@ -28,12 +29,12 @@ from trueroll.rollouts.compare import PairBy, Run, compare, headline, metrics_ta
 from trueroll.rollouts.groups import EpisodeNumbers
 from trueroll.rollouts.writer import writing
 from trueroll.viewer.episode import Gaps, episode
-from trueroll.viewer.gallery import Gallery
+from trueroll.viewer.gallery import Gallery, Numbering
 from trueroll.viewer.index import Index
 
 _CHUNK = 64  # Episodes that the page unpacks together.
 _NOTES = 3  # Those that the page spells out.
-_SCRIPTS = ("data", "episode", "images", "tokens", "tasks", "summary", "page")
+_SCRIPTS = ("data", "episode", "images", "tokens", "place", "tasks", "summary", "charts", "page")
 _END = b'<template id="end"></template>\n'  # By which the script knows that the page is whole.
 _OPENING = b'<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="trueroll view">\n'
 
@@ -61,7 +62,7 @@ def write_page(
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=".trueroll-") as folder:
             with Path(folder, "chunks").open("w+b") as chunks, Path(folder, "page").open("wb") as page:
-                episodes = _episodes(sources, index, runs, Gallery(chunks))
+                episodes = _episodes(sources, index, runs, Gallery(chunks).number)
                 while batch := list(islice(episodes, _CHUNK)):
                     chunks.write(_packed(f"chunk-{(len(index) - 1) // _CHUNK}", batch))
                 for run, source in enumerate(sources):
@@ -80,7 +81,7 @@ def write_page(
 
 
 def _episodes(
-    sources: Sequence[Source], index: Index, runs: Sequence[Run], gallery: Gallery
+    sources: Sequence[Source], index: Index, runs: Sequence[Run], number_of: Numbering
 ) -> Iterator[Json]:
     """Each is added to the index, and to its run if there are two to compare."""
     for run, source in enumerate(sources):
@@ -88,7 +89,7 @@ def _episodes(
         numbered = ((numbers.of(pair[0]), pair) for pair in source.rollouts)
         for number, adjacent in groupby(numbered, itemgetter(0)):
             branches = [pair for _, pair in adjacent]
-            rows, shown = [row for row, _ in branches], episode(branches, gallery)
+            rows, shown = [row for row, _ in branches], episode(branches, number_of)
             index.add(run, rows, shown, counted=number == seen)
             seen += number == seen
             for row in rows if runs else ():
@@ -116,22 +117,32 @@ def _head(index: Index, data: Json, tokenizer: Tokenizer | None, notes: Sequence
         "subtitle": " · ".join(filter(None, subtitle)),
         "chunk": _CHUNK,
         "has": index.has | {"text": None not in tokenizers.values()},
-        "vocabularies": {str(run): _vocabulary(own, index.token_ids[run]) for run, own in tokenizers.items()},
+        "vocabularies": {str(run): vocabulary(own, index.token_ids[run]) for run, own in tokenizers.items()},
     }
+    return _document("written", _packed("index", data))
+
+
+@cache
+def live_page() -> bytes:
+    """The page that a server sends. It holds no data, and asks that server for it."""
+    return _document("live", b'<link rel="icon" href="data:,">\n', "connect-src 'self'")
+
+
+def _document(source: str, extra_markup: bytes, *permissions: str) -> bytes:
+    """`source` names the script that gets the episodes."""
     markup, style = _resource("page.html"), _resource("page.css")
-    script = '"use strict";\n' + "".join(_resource(f"{name}.js") for name in _SCRIPTS)
-    policy = (
-        f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
-    )
+    script = '"use strict";\n' + "".join(_resource(f"{name}.js") for name in (*_SCRIPTS, source))
+    own_code = f"style-src '{_digest(style)}'", f"script-src '{_digest(script)}'"
+    policy = "; ".join(["default-src 'none'", "form-action 'none'", "img-src data:", *own_code, *permissions])
     top = (
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width">\n'
         f"<title>Rollouts</title>\n<style>{style}</style>\n{markup}"
     )
-    return _OPENING + top.encode() + _packed("index", data) + f"<script>{script}</script>\n".encode()
+    return _OPENING + top.encode() + extra_markup + f"<script>{script}</script>\n".encode()
 
 
-def _vocabulary(tokenizer: Tokenizer | None, token_ids: set[int]) -> dict[str, str]:
+def vocabulary(tokenizer: Tokenizer | None, token_ids: set[int]) -> dict[str, str]:
     """Each token's bytes, as the characters of Latin-1."""
     pieces = {token: tokenizer.token_bytes(token) for token in token_ids} if tokenizer else {}
     return {str(token): piece.decode("latin-1") for token, piece in pieces.items() if piece}

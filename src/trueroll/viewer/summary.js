@@ -12,35 +12,39 @@ function rewardTint(element, reward) {
 }
 
 function statistics(rows, run) {
-  const rewards = rewardsOf(rows), counted = countedOf(rows), gap = largest(rows.map((row) => index.gap[row] ?? 0));
+  const rewards = rewardsOf(rows), counted = countedOf(rows), gap = largest(rows.map((row) => index.gap?.[row] ?? 0));
   const compared = tasks.filter((task) => task.mixed[run] || task.flat[run]);
   const total = (column) => sum(rows.map((row) => index[column][row]));
   return {
     Rollouts: counted.length.toLocaleString("en"),
+    Open: rows.filter((row) => index.open?.[row]).length.toLocaleString("en"),
     Tasks: new Set(rows.map((row) => index.task[row])).size.toLocaleString("en"),
     "Mean reward": number(mean(rewards)),
     "No variance": percent(compared.filter((task) => task.flat[run]).length, compared.length),
     Truncated: percent(counted.filter((row) => index.truncated[row]).length, counted.length),
     "Sampled tokens": index.has.logprob ? total("tokens").toLocaleString("en") : "no ids",
-    Forks: total("forks").toLocaleString("en"),
+    Forks: sum(rows.map((row) => index.forks[row].length)).toLocaleString("en"),
     Unscored: (counted.length - rewards.length).toLocaleString("en"),
     "Largest gap": gap === OUTSIDE_GAP ? "outside a mask" : number(gap),
   };
 }
 
 function drawSummary() {
-  const rows = [...index.task.keys()], rewards = rewardsOf(rows), runs = byRun(rows).map(statistics);
+  const rows = allRows(), rewards = rewardsOf(rows), runs = byRun(rows).map(statistics);
   const hidden = {
     Unscored: runs.every((run) => run.Unscored === "0"),
+    Open: !IS_LIVE,
     "Largest gap": !index.has.gap,
     "Mean reward": twoRuns(), // The comparison has these two, over the tasks of both runs.
     Truncated: twoRuns(),
   };
+  $("stats").replaceChildren();
   for (const name of Object.keys(runs[0]).filter((name) => !hidden[name]))
     $("stats").append(make("div", "", make("dt", "", name), make("dd", "", runs.map((run) => run[name]).join(" → "))));
   rewardRange = [Math.min(0, smallest(rewards)), Math.max(1, largest(rewards))];
   if (index.comparison) drawComparison(index.comparison);
   else drawHistogram(rewards);
+  drawCharts(rows);
 }
 
 function drawComparison({ headline, table }) {
@@ -55,6 +59,7 @@ function drawHistogram(rewards) {
   const [low, high] = rewardRange, bins = Array.from({ length: BINS }, () => []);
   for (const x of rewards) bins[Math.min(BINS - 1, Math.floor(((x - low) / (high - low)) * BINS))].push(x);
   const tallest = largest(bins.map((bin) => bin.length));
+  $("histogram").replaceChildren();
   for (const bin of bins) {
     const bar = make("i", ""), button = make("button", "", bar);
     $("histogram").append(button);
@@ -64,5 +69,5 @@ function drawHistogram(rewards) {
     button.title = `${count(bin.length, "rollout")} with reward ${number(from)}${to > from ? ` to ${number(to)}` : ""}`;
     button.onclick = () => go({ low: String(from), high: String(to) });
   }
-  $("axis").append(...[number(low), "Reward", number(high)].map((text) => make("span", "", text)));
+  $("axis").replaceChildren(...[number(low), "Reward", number(high)].map((text) => make("span", "", text)));
 }

@@ -12,31 +12,52 @@ const tint = (rgb, heat) => `rgb(${rgb} / ${0.75 * Math.min(1, heat || 0)})`;
 
 // One span per token. A character that is split over several tokens appears with the last of them.
 // `turn` is given for sampled tokens, and `parting` is the place in its output where the other run differs.
-function tokens(piece, run, turn, parting) {
+function tokens(episode, piece, turn, parting) {
   const box = make("div", `tokens ${turn ? "sampled" : "context"}`), scale = SCALES[state.mode];
-  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  const decoder = new TextDecoder("utf-8", { ignoreBOM: true }), vocabulary = episode.vocabulary ?? index.vocabularies[episode.run];
   const texts = piece.atoms.map((id) => {
     if (id < 0) return "";
-    const bytes = index.vocabularies[run][id];
+    const bytes = vocabulary[id];
     return bytes ? decoder.decode(Uint8Array.from(bytes, (c) => c.charCodeAt(0)), { stream: true }) : `${id} `;
   });
-  const found = hits(texts.join(""));
+  const found = hits(texts.join(""), Boolean(turn)), least = turn && leastLikely(episode);
   let end = 0;
   texts.forEach((text, i) => {
     if (piece.atoms[i] === FOLDED && i > 0) return;
-    if (piece.atoms[i] < 0) return box.append(foldedImage(piece, i));
+    if (piece.atoms[i] < 0) return box.append(foldedImage(episode, piece, i));
     const span = make("span", "", turn ? text.replaceAll("\n", "↵\n") || "·" : text), place = piece.offset + i;
     const value = turn?.[scale.field]?.[place];
     if (value !== undefined && value !== null) span.style.background = tint(scale.rgb, scale.heat(value));
     while (found.length && found[0][1] <= end) found.shift();
     end += text.length;
     if (found.length && found[0][0] < end) span.classList.add("hit");
+    if (turn && turn === least.turn && place === least.place) span.classList.add("least");
     if (place === parting) span.classList.add("parting");
     tips.set(span, () => describe(piece.atoms[i], text, piece.start + i, turn, place, place === parting));
     box.append(span);
   });
   const label = `${count(texts.length, turn ? "sampled token" : "context token")}; the arrow keys read them`;
   return Object.assign(box, { tabIndex: 0, role: "group", ariaLabel: label, onfocus: enterTokens, onkeydown: stepTokens });
+}
+
+// The sampled token with the lowest logprob, as {turn, place, logprob}. The turn is null if there is none.
+function leastLikely(episode) {
+  if (!episode.least) {
+    episode.least = { turn: null, logprob: Infinity };
+    for (const turn of episode.turns)
+      turn.logprobs.forEach((logprob, place) => logprob !== null && logprob < episode.least.logprob && (episode.least = { turn, place, logprob }));
+  }
+  return episode.least;
+}
+
+async function showLeastLikely(row) {
+  if (state.mode === "messages") await go({ mode: "logprob" });
+  const span = document.querySelector(`.episode[data-row="${row}"] .least`);
+  if (!span) return;
+  for (let box = span.closest("details"); box; box = box.parentElement.closest("details")) box.open = true;
+  span.parentElement.focus({ preventScroll: true });
+  span.scrollIntoView({ block: "center" });
+  moveCursor(span.parentElement, span);
 }
 
 function describe(id, text, position, turn, i, parts) {

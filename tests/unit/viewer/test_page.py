@@ -9,6 +9,7 @@ import pytest
 from tests.support.collecting import write_jsonl
 from tests.support.image_turns import turn_seeing
 from tests.support.images import png
+from tests.support.page import Page
 from tests.support.rows import gym_row, run, sampled_rows, tokens_of
 from tests.support.served import serving
 from trueroll import Engine, SamplingParams
@@ -20,68 +21,6 @@ from trueroll.rollouts import Recorder, Turn, episode_rows
 from trueroll.rollouts.images import encoded
 
 MARKUP = '</script><img src="x" onerror="document.title=1"><b id="injected">&amp;</b><!-- \u2028 ${1}'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    pytest.importorskip("selenium")
-    from tests.support.browser import start_chromium
-
-    if (browser := start_chromium()) is None:
-        pytest.skip("chromium and chromedriver are not installed")
-    with browser:
-        yield browser
-
-
-class Page:
-    def __init__(self, browser, path):
-        from tests.support.browser import open_page, wait_for
-
-        self.browser = browser
-        self.wait_for = lambda script: wait_for(browser, script)
-        open_page(browser, path)
-
-    def all(self, selector, value="e.textContent"):
-        script = f"return [...document.querySelectorAll(arguments[0])].map((e) => {value})"
-        return self.browser.execute_script(script, selector)
-
-    def find(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def redraw(self, action):
-        """Do something that draws the group again, and wait for that."""
-        self.browser.execute_script("document.getElementById('group').append(document.createElement('hr'))")
-        action()
-        self.wait_for("!document.querySelector('#group hr')")
-
-    def click(self, selector):
-        self.redraw(self.find(selector).click)
-
-    def choose(self, select, value):
-        self.click(f"#{select} [value={value}]")
-
-    def press(self, *keys):
-        self.browser.switch_to.active_element.send_keys(*keys)
-
-    @property
-    def stats(self):
-        return dict(zip(self.all("dt"), self.all("dd"), strict=True))
-
-    def tints(self):
-        alphas = self.all(".sampled span", "getComputedStyle(e).backgroundColor")
-        return [float(colour[:-1].split(",")[3]) for colour in alphas]
-
-
-@pytest.fixture
-def view(browser, tmp_path, capsys):
-    def view(rows, *flags, name="rollouts.jsonl"):
-        path = write_jsonl(tmp_path / name, rows) if isinstance(rows, list) else rows
-        status, printed = run(capsys, "view", path, "--out", tmp_path / "page.html", *flags)
-        assert status == 0, printed
-        return Page(browser, tmp_path / "page.html")
-
-    yield view
-    assert browser.get_log("browser") == []  # No script error, and nothing that the page's policy blocked.
 
 
 @pytest.fixture(scope="module")
@@ -198,10 +137,10 @@ def test_context_and_forks_are_marked(view, tiny_chat_model):
     rows = [*episode_rows([first, second, edited], episode="e", reward=0.0), broken]
     page = view([row | {"_ng_task_index": 0} for row in rows], "--tokenizer", tiny_chat_model)
     assert page.all(".episode:first-child > .tokens", "e.classList[1] + ' ' + e.textContent") == [
-        "sampled under",
-        "context ab",
+        "context under",
         "sampled under",
     ]
+    assert page.all(".episode:first-child .branch .tokens") == [" under", " ab", " under"]
     assert page.all(".fork") == ["Fork: edited", "Fork: its history leaves the earlier one at position 2"]
     assert (page.stats["Forks"], page.stats["Mean reward"]) == ("2", "0.5")  # An episode counts once.
 
@@ -242,8 +181,8 @@ def test_a_recorded_episode_is_one_tree_with_each_fork_where_it_happened(view, r
         "2",
         ["1 task, 2 rollouts"],
     )
-    assert page.all(".episode:first-child > .turn") == ["turn 0", "turn 2", "turn 3", "turn 4"]
-    assert page.all(".branch .turn") == ["turn 1 · its own reward -1 · unused", "turn 5"]
+    assert page.all(".episode:first-child > .turn") == ["turn 0", "turn 2", "turn 5"]
+    assert page.all(".branch .turn") == ["turn 1 · its own reward -1 · unused", "turn 3", "turn 4"]
     before = page.all(".branch", "e.previousElementSibling.textContent")
     assert before[0].endswith("Two<|im_end|>\n<|im_start|>assistant\n") and before[1].endswith("user\nThree")
     assert page.all(".fork", "e.textContent + e.nextElementSibling.textContent.slice(0, 8)") == [
@@ -252,12 +191,11 @@ def test_a_recorded_episode_is_one_tree_with_each_fork_where_it_happened(view, r
     ]
     assert [text.count("temperature") for text in page.all(".settings")] == [3, 1]
     page.click("#modes [value=messages]")
-    assert page.all(".branch > .fork + .message p") == ["Three or less"]
+    assert page.all(".branch > summary + .message:not(.model) p") == ["Three and more"]
     assert page.all(".episode:first-child > .message:not(.model) p") == [
         "One",
         "Two",
-        "Three and more",
-        "Four",
+        "Three or less",
     ]
 
 
@@ -291,7 +229,7 @@ def test_tasks_and_tokens_are_reached_by_keyboard(view, engine_rows):
         page.press(Keys.TAB)
     page.redraw(lambda: page.press(Keys.DOWN))
     assert page.all("#heading") == ["Task 1"]
-    for _ in range(5):  # Past the three modes and the prompt.
+    for _ in range(6):  # Past the three modes, the prompt and the button for the least likely token.
         page.press(Keys.TAB)
     page.press(Keys.END, Keys.LEFT)
     assert (

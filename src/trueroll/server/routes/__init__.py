@@ -1,6 +1,6 @@
 """One module per protocol or concern."""
 
-from trueroll.server.routes import control, episodes, peers, sglang, status, text, tokens, vllm, workers
+from trueroll.server.routes import control, episodes, peers, sglang, status, text, tokens, view, vllm, workers
 
 ROUTERS = [
     # A request is matched against each in turn, so those that sample come first.
@@ -11,6 +11,8 @@ ROUTERS = [
     status.health,
     status.router,
     episodes.router,
+    view.page_router,
+    view.router,
     tokens.router,
     workers.router,
     workers.operator_router,
