@@ -110,7 +110,10 @@ def test_reading_leaves_a_store_as_it_was(smol_tokenizer, tmp_path):
     with Recorder(tmp_path / "run.db") as recorder:
         odd = {"type": "message", "role": "user", "content": "\ud800 \0 é"}
         recorder.add_turn('"é', replace(turn_after(None, 0), context=[odd]))
-        live, before = LiveView(recorder.store, smol_tokenizer, "m"), recorder.store.value("SELECT total_changes()")
+        live, before = (
+            LiveView(recorder.store, smol_tokenizer, "m"),
+            recorder.store.value("SELECT total_changes()"),
+        )
         [entry], shown = (json.loads(gzip.decompress(body)) for body in (live.block(0), live.episode(1)))
         assert (entry[-1], shown["name"]) == (odd["content"], '"é')
         assert recorder.store.value("SELECT total_changes()") == before

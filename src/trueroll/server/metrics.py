@@ -89,7 +89,7 @@ class Metrics:
             yield self._metric(gauge, "trueroll:weight_version", "The version, if a number.", int(version))
 
     def _episode_metrics(self, episodes: Episodes) -> Iterator[Metric]:
-        stats, totals = episodes.stats(), episodes._store.activity.totals()
+        stats, totals = episodes.stats(), episodes.store.activity.totals()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for family, name, text, value in (
             (counter, "started", "Episodes begun.", totals.started),

@@ -111,7 +111,7 @@ class Service:
         """Pages take turns, so that together they keep at most one thread busy."""
         async with self._view_lock:
             if self._view is None:
-                store, tokenizer = self.require_episodes()._store, self.require_tokenizer("episode")
+                store, tokenizer = self.require_episodes().store, self.require_tokenizer("episode")
                 self._view = LiveView(store, tokenizer, self.backend.info.model)
             yield self._view
 

@@ -84,7 +84,9 @@ class LiveView:
         digests: dict[str, str] = {}
 
         def number_of(image: Image) -> int:
-            image_number = int(image.digest[:12], 16)  # It is the same in all episodes, and a double holds it.
+            image_number = int(
+                image.digest[:12], 16
+            )  # It is the same in all episodes, and a double holds it.
             digests[str(image_number)] = image.digest
             return image_number
 

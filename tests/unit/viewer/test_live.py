@@ -80,7 +80,9 @@ def test_the_page_follows_episodes_rewards_and_weights(watch, tiny_chat_model, t
             ask(http, "a", first, "Two", seed=seed)
         ask(http, "b", [], "Another task", max_tokens=7)
         for name, reward in (("a", 0.25), ("b", 1)):
-            http.post(f"/episodes/{name}/close", json={"reward": reward, "group": name * 2}).raise_for_status()
+            http.post(
+                f"/episodes/{name}/close", json={"reward": reward, "group": name * 2}
+            ).raise_for_status()
         shows(page, ".value, .where", ["1", "weights step 1, 1 rollout", "7", "weights step 1, 1 rollout"])
         shows(page, "#heading, .episode > .turn", ["Task aa", "turn 0", "turn 2"])  # It followed its episode.
         assert page.all("#reward-chart .y span") == ["1", "0.25"]
@@ -122,7 +124,10 @@ def test_the_key_is_asked_for_and_reaches_no_url_or_log(browser, watch, tokenize
 
 def test_images_arrive_and_the_reader_keeps_their_place(watch, templated):
     def looking_at(image):
-        return [{"type": "image_url", "image_url": {"url": data_url(image)}}, {"type": "text", "text": MARKUP}]
+        return [
+            {"type": "image_url", "image_url": {"url": data_url(image)}},
+            {"type": "text", "text": MARKUP},
+        ]
 
     tokenizer = templated("qwen3_vl", vision=True)
     info = {"placeholder_ids": tokenizer.image_processor.placeholder_ids}
@@ -178,3 +183,11 @@ def test_evicted_episodes_leave_and_a_lost_server_is_told(browser, watch, tokeni
             running.close()
             shows(page, "#damage:not([hidden])", ["The server does not answer. This page keeps trying."])
             assert page.all("#status")[0].startswith("Offline")
+
+
+def test_the_page_starts_anew_when_its_server_has_restarted(watch, tokenizer):
+    with scripted_server(tokenizer) as server, watch(server.url) as page:
+        server.service.instance = "another"
+        page.wait_for("performance.getEntriesByType('navigation')[0].type == 'reload'")
+        say(server, "later", [], "One")
+        shows(page, ".name", ["later"])

@@ -140,7 +140,7 @@ def test_context_and_forks_are_marked(view, tiny_chat_model):
         "context under",
         "sampled under",
     ]
-    assert page.all(".episode:first-child .branch .tokens") == [" under", " ab", " under"]
+    assert page.all(".episode:first-child .branch .tokens") == ["under", "ab", "under"]
     assert page.all(".fork") == ["Fork: edited", "Fork: its history leaves the earlier one at position 2"]
     assert (page.stats["Forks"], page.stats["Mean reward"]) == ("2", "0.5")  # An episode counts once.
 

@@ -120,7 +120,10 @@ def test_a_tools_result_names_its_call(view):
     call = {"type": "function_call", "name": "weather"}
     row["response"]["output"] = [
         *(call | {"call_id": city, "arguments": city} for city in ("Oslo", "Lima")),
-        *({"type": "function_call_output", "call_id": key, "output": "Rain"} for key in ("Lima", "Oslo", "?")),
+        *(
+            {"type": "function_call_output", "call_id": key, "output": "Rain"}
+            for key in ("Lima", "Oslo", "?")
+        ),
     ]
     labels = view([row]).all(".episode .message > .note")[2:]
     assert labels == ["tool result of weather(Lima)", "tool result of weather(Oslo)", "tool result"]

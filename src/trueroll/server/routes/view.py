@@ -24,7 +24,9 @@ _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _Number = Annotated[int, Path(ge=0, lt=2**48)]
 
 
-async def _search(q: Annotated[str, Query(max_length=1000)] = "", scope: Literal["all", "replies"] = "all") -> Search | None:
+async def _search(
+    q: Annotated[str, Query(max_length=1000)] = "", scope: Literal["all", "replies"] = "all"
+) -> Search | None:
     return Search(q, scope == "replies") if q else None
 
 
