@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from datasets import Dataset
+from transformers import AutoTokenizer
 
 from tests.support.collecting import read_jsonl, write_jsonl
 from tests.support.commands import run_main
@@ -13,6 +14,7 @@ from tests.support.trl_runs import building, logged, train_exactly
 from trueroll import Engine
 from trueroll.collect import Environment, FailedRolloutsError, collect_rollouts
 from trueroll.core import RequestError
+from trueroll.train import GRPOTrainer
 
 TASKS = [{"word": word, "turns": 1 + place % 3} for place, word in enumerate(["red", "tan", "sky", "sea"])]
 SETTINGS = {"n": 2, "seed": 3, "max_tokens": 4, "top_k": 20}
@@ -141,5 +143,20 @@ def test_a_rollout_is_the_same_however_the_ranks_divide_a_group(build):
 def test_a_failed_rollout_stops_the_training(build):
     with pytest.raises(RequestError, match="It broke"):
         build(env=Broken).train()
+
+
+def test_the_trainer_refuses_what_it_would_otherwise_ignore(build, tiny_chat_model):
+    class Unscored(Echo):
+        reward = Environment.reward
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_chat_model)
+    trainer = build(env=Unscored, processing_class=tokenizer)
+    with pytest.raises(RequestError, match="Nothing scores task"):
+        GRPOTrainer(
+            trainer.model, None, trainer.args, trainer.train_dataset, engine=trainer.engine, env=Unscored
+        ).train()
+    tokenizer.chat_template = "{{ messages }}"
+    with pytest.raises(RequestError, match="another chat template"):
+        build(env=Echo, processing_class=tokenizer)
     with pytest.raises(RequestError, match="as `env`"):
         build(environment_factory=Echo)

@@ -18,6 +18,7 @@ from tests.support.towers import tower_config
 from tests.support.trl_runs import building, by_place, logged, train_exactly
 from tests.support.versions import skip_if_smolvlm_needs_torchvision
 from trueroll import Engine, Prompt
+from trueroll.collect import Environment
 from trueroll.core import DataError, RequestError
 from trueroll.train import GRPOTrainer, RLOOTrainer
 
@@ -160,6 +161,22 @@ def test_a_tool_may_return_an_image(build, smolvlm, monkeypatch):
     trainer.policy.register_forward_pre_hook(lambda _, inputs: shown.extend(map(len, inputs[0].images)))
     train_exactly(trainer, checks=2)
     assert sum(shown) > 2 * sum(map(len, IMAGES))
+
+
+def test_an_environment_may_show_images_from_its_reset_on(build):
+    class Screens(Environment):
+        takes_cut_replies = True
+
+        def reset(self):
+            return ["The screen:", picture(3)]
+
+        def step(self, messages):
+            return picture(7)
+
+    trainer, shown = build(env=Screens, max_turns=2), []
+    trainer.policy.register_forward_pre_hook(lambda _, inputs: shown.extend(map(len, inputs[0].images)))
+    train_exactly(trainer, checks=2)
+    assert sorted(set(shown)) == sorted({2 + len(images) for images in IMAGES})
 
 
 def test_a_processor_with_other_settings_is_refused(build, smolvlm):

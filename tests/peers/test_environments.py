@@ -65,7 +65,7 @@ def run(*arguments, cwd=EXAMPLES.parent):
 def collected(tasks, env, out, *flags):
     flags = ("-n", 4, "--seed", 0, "--max-tokens", 24, "--retries", 0, *flags)
     run("-m", "trueroll", "collect", tasks, "--env", env, "--model", SMOL, "--out", out, *flags)
-    assert "exact" in run("-m", "trueroll", "verify", out)
+    assert "every bit agrees" in run("-m", "trueroll", "verify", out, "--model", SMOL)
     return list(read_rollouts(out))
 
 

@@ -37,7 +37,7 @@ class EnvironmentRollouts:
         if not self._scores:
             self._world = World(env, _no_reward)
         self._loop = BlockingLoop()
-        weakref.finalize(self, self._loop.close)
+        weakref.finalize(self, self._loop.close).atexit = False  # Closing it may need a new thread.
         weakref.finalize(self, self._world.reward.processes.close)
 
     def complete_arguments(self, arguments: dict[str, Any]) -> None:
@@ -93,6 +93,11 @@ class EnvironmentRollouts:
 
     def _task(self, row: Json, group: int, template_variables: Mapping[str, Any]) -> Task:
         [task] = self._world.read_tasks([{_INDEX: group} | without_nulls(row)])
+        if self._scores and not self._world.scored_by_environment and "answer" not in task.row:
+            raise RequestError(
+                f"Nothing scores task {task.index}. Give the environment a `reward`, the trainer "
+                "`reward_funcs`, or the task an `answer`."
+            )
         call = task.options.call
         if call.forced_tools() or call.answer_format or call.thinking_budget is not None:
             raise RequestError(

@@ -9,6 +9,7 @@ from typing import Any
 import trl
 
 from trueroll.collect import Environment
+from trueroll.collect.agent import Played
 from trueroll.core import DataError, RequestError, Sample
 from trueroll.core.errors import needs_tokenizer
 from trueroll.core.params import refusal
@@ -55,6 +56,8 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
             self._environment = EnvironmentRollouts(env, max_turns, bool(arguments.get("reward_funcs")))
             self._environment.complete_arguments(arguments)
         super().__init__(**arguments, engine=engine, dtype=dtype)
+        if env is not None and engine is None:
+            self._check_template(getattr(arguments.get("processing_class"), "chat_template", None))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         return super().get_eval_dataloader(numbered(eval_dataset) if self._environment else eval_dataset)
@@ -107,6 +110,16 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         return self._together(super()._tool_call_loop, *args, **kwargs)
 
+    def _check_template(self, given: object) -> None:
+        """An environment's messages are rendered by the engine's tokenizer, as they are in `collect`."""
+        assert self.engine.tokenizer is not None
+        if isinstance(given, str) and given != self.engine.tokenizer.template().source:
+            raise RequestError(
+                "processing_class has another chat template than the model, and `env` uses the model's. "
+                "Save the tokenizer in the model's folder, or give engine=Engine(..., chat_template=FILE).",
+                "processing_class",
+            )
+
     def _needs_text(self) -> bool:
         return self._environment is not None
 
@@ -125,7 +138,7 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
         self, environment: EnvironmentRollouts, prompts: list[Any]
     ) -> tuple[Any, ...]:
         """Fills in `prompts`, which TRL goes on to give the reward functions and the log."""
-        played = []
+        played: list[Played] = []
 
         def rollout_func(*_: Any) -> dict[str, Any]:
             played[:] = environment.play(
