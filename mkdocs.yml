@@ -39,3 +39,59 @@ validation:
   omitted_files: warn
   unrecognized_links: warn
   anchors: warn
+
+nav:
+  - Home: index.md
+  - Guides:
+      - guides/collect.md
+      - guides/environments.md
+      - guides/evaluation.md
+      - guides/serve.md
+      - guides/agents.md
+      - guides/tutorial.md
+      - guides/watch.md
+      - guides/compare.md
+      - guides/verify.md
+      - guides/train.md
+      - guides/recipes.md
+      - guides/trl.md
+      - guides/trainers.md
+      - guides/upstreams.md
+      - guides/gpu.md
+      - guides/images.md
+      - guides/python.md
+  - Reference:
+      - reference/cli.md
+      - reference/routes.md
+      - reference/api.md
+      - reference/glossary.md
+      - reference/models.md
+      - reference/sampling.md
+      - reference/logits-processors.md
+      - reference/python.md
+      - reference/images.md
+      - reference/gpu.md
+      - reference/collect.md
+      - reference/tasks.md
+      - reference/rewards.md
+      - reference/records.md
+      - reference/serving.md
+      - reference/multi-turn.md
+      - reference/agents.md
+      - reference/tool-calls.md
+      - reference/weight-updates.md
+      - reference/adapters.md
+      - reference/upstreams.md
+      - reference/gateways.md
+      - reference/training.md
+      - reference/trl.md
+      - reference/trainers.md
+      - reference/verify.md
+      - reference/audit.md
+      - reference/compare.md
+      - reference/viewer.md
+  - Design:
+      - design/exactness.md
+      - design/architecture.md
+      - design/performance.md
+      - design/reliability.md

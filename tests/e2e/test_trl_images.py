@@ -9,14 +9,15 @@ import trl
 from accelerate.utils import gather_object
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
 from tests.support.chat_models import write_tokenizer
-from tests.support.images import picture, png, smolvlm_folder
+from tests.support.images import picture, png
 from tests.support.served import serving
 from tests.support.towers import tower_config
 from tests.support.trl_runs import building, by_place, logged, train_exactly
 from tests.support.versions import skip_if_smolvlm_needs_torchvision
+from tests.support.vision_models import save_random, write_tiny_smolvlm
 from trueroll import Engine, Prompt
 from trueroll.collect import Environment
 from trueroll.core import DataError, RequestError
@@ -29,26 +30,10 @@ DATA = Dataset.from_dict({"prompt": [QUESTION] * 4, "images": IMAGES})
 TWO_STEPS = {"max_steps": 2, "max_completion_length": 3}
 
 
-def save_random(folder, config):
-    torch.manual_seed(0)
-    AutoModelForImageTextToText.from_config(config, dtype=torch.float32).save_pretrained(folder)
-    return str(folder)
-
-
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
-    """SmolVLM's own processor, with tiles of 4 ids, on a tiny random model."""
     skip_if_smolvlm_needs_torchvision()
-    sizes = {"size": {"longest_edge": 256}, "max_image_size": {"longest_edge": 128}}
-    folder = smolvlm_folder(tmp_path_factory.mktemp("smolvlm"), **sizes)
-    config = AutoConfig.from_pretrained(folder)
-    small = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config.text_config.update(small | {"num_key_value_heads": 1, "head_dim": 8})
-    config.vision_config.update(small | {"image_size": 128})
-    for name in ("config.json", "processor_config.json"):  # They are links into the cache.
-        (folder / name).unlink()
-    (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
-    return save_random(folder, config)
+    return write_tiny_smolvlm(tmp_path_factory.mktemp("smolvlm"))
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """audit and verify on real vLLM on CPU. TRUEROLL_VLLM_PYTHON names a Python that has it (0.32).
 
-With -s it prints the reports that docs/reference/audit.md and docs/reference/verify.md sum up.
+With -s it prints the reports that docs/reference/audit.md and docs/guides/verify.md sum up.
 """
 
 import asyncio

@@ -139,7 +139,8 @@ def test_the_key_guards_episodes_and_anthropics_header_carries_it(smol_tokenizer
 
 
 def test_the_examples_in_the_docs_run(server, capsys, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/reference/multi-turn.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "guides/agents.md").read_text() + (docs / "reference/multi-turn.md").read_text()
     monkeypatch.setenv("no_proxy", "*")
     server.backend.play([419, 1223, 2], [419, 2])
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):

@@ -44,7 +44,7 @@ def test_one_seeded_request_is_the_same_on_every_route_alone_and_among_64_others
 
 
 def test_the_manuals_first_request_gets_the_reply_that_it_shows(smol_server):
-    page = (Path(__file__).parents[2] / "docs/reference/serving.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/serve.md").read_text(encoding="utf-8")
     body, shown = map(json.loads, re.search(r"-d '(.*?)'.*?```json(.*?)```", page, re.DOTALL).groups())
     [choice] = smol_server.post(GENERATE, body)["choices"]
     for entry in choice["logprobs"]["content"]:

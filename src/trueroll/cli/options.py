@@ -56,7 +56,7 @@ class EngineFlags:
     dtype: Annotated[
         str | None,
         Option(
-            help="int16 (the default), float32, or bfloat16 (for Llama, Mistral, Qwen2 and Qwen3). "
+            help="int16 (the default), float32, or bfloat16 (Llama, Mistral, Qwen2, Qwen3, SmolVLM). "
             "A GPU runs only int16."
         ),
     ] = None
@@ -124,7 +124,7 @@ class ImageFlags:
     """The fields of `ImageLimits`. None leaves the default."""
 
     max_images: Annotated[int | None, Option(min=0, help="Most images in one prompt. Default: 256.")] = None
-    max_image_bytes: Annotated[int | None, Option(min=1, help="Of one image file. Default: 20 MiB.")] = None
+    max_image_bytes: Annotated[int | None, Option(min=1, help="Bytes of one image. Default: 20 MiB.")] = None
     max_image_pixels: Annotated[
         int | None, Option(min=1, help="An image's width times its height. Default: 2^25; at most 2^27.")
     ] = None
