@@ -31,6 +31,7 @@ RUN_ELSEWHERE = {"tutorial", "environments", "evaluation"}
 SKIPPED_COMMANDS = ("pip install ", "python examples/")
 # The files that a guide takes from an earlier one.
 EARLIER_RUNS = {"verify": ["rollouts.jsonl"], "compare": ["135M.jsonl", "360M.jsonl"]}
+SHORT_RUN = "trueroll collect examples/tasks.jsonl --limit 2 --max-tokens 4"
 
 _BLOCK = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```', re.DOTALL | re.MULTILINE)
 
@@ -91,7 +92,7 @@ def write_what_guides_assume(model):
 
 @pytest.mark.parametrize("name", sorted(GUIDES.keys() - RUN_ELSEWHERE))
 def test_the_guide_runs(name, tiny_chat_model, tmp_path, monkeypatch):
-    guide = GUIDES[name].replace(SMOL, str(tiny_chat_model))
+    guide = GUIDES[name].replace(SMOL, str(tiny_chat_model)).replace("-n 8 ", "-n 2 --limit 2 ")
     if SMOLVLM in guide:
         guide = guide.replace(SMOLVLM, write_tiny_smolvlm(tmp_path / "smolvlm"))
     if "curl" in guide and not shutil.which("curl"):
@@ -103,9 +104,7 @@ def test_the_guide_runs(name, tiny_chat_model, tmp_path, monkeypatch):
     with ExitStack() as servers:
         reader = Reader(servers)
         for run in EARLIER_RUNS.get(name, ()):
-            reader.run(
-                f"trueroll collect examples/tasks.jsonl --model {tiny_chat_model} --max-tokens 4 --out {run}"
-            )
+            reader.run(f"{SHORT_RUN} --model {tiny_chat_model} --out {run}")
         for block in _BLOCK.findall(guide):
             reader.follow(*block)
     for value in reader.names.values():

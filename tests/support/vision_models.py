@@ -26,5 +26,3 @@ def write_tiny_smolvlm(folder):
         (folder / name).unlink()
     (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
     return save_random(folder, config)
-
-
