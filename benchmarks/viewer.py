@@ -8,6 +8,7 @@ The files come from collector.py's instant backend. Needs selenium, chromium and
 """
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -98,6 +99,7 @@ def turns_per_second(server, goes_on):
 def measure_live(browser, path, count, seconds):
     write_store(path, count)
     tokenizer, figures = Tokenizer.load(MODEL), {}
+    gc.freeze()  # As `trueroll serve` does.
 
     def opened(server):
         drawn = open_page(browser, f"{server.url}/view")
@@ -111,6 +113,7 @@ def measure_live(browser, path, count, seconds):
 
     with Recorder(path) as recorder:
         with serve(recorder) as server:
+            browser.get(f"{server.url}/version")  # A browser's first page also pays for its own start.
             figures["first visit: opens s, all read s"] = opened(server)
             figures["next visit: opens s, all read s"] = opened(server)
             browser.get("about:blank")

@@ -107,7 +107,7 @@ async function startReading() {
   [revision, unreadBlocks, blockCount] = [opening.revision, opening.blocks, opening.blocks.length];
   index.task.forEach((_, row) => forget(row));
   index.runs = [opening.model];
-  index.subtitle = opening.store ? `Episodes in ${opening.store}` : "Episodes in memory";
+  index.subtitle = opening.subtitle;
 }
 
 async function readBlocks(count) {

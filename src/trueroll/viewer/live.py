@@ -5,6 +5,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from trueroll.chat import Tokenizer
@@ -15,6 +16,7 @@ from trueroll.rollouts import Rollout
 from trueroll.rollouts.images import encoded
 from trueroll.rollouts.jsonfile import dumps
 from trueroll.rollouts.records import AS_ARRAYS, parsed_row
+from trueroll.rollouts.rowfile import STORE_SUFFIX
 from trueroll.rollouts.store import Store
 from trueroll.viewer.episode import episode
 from trueroll.viewer.gallery import raster_type
@@ -47,9 +49,8 @@ class LiveView:
         revision = self._store.activity.revision
         first, last = (self._store.value(f"SELECT {end}(number) FROM episodes") for end in ("min", "max"))
         blocks = [] if first is None or last is None else range(last // BLOCK, first // BLOCK - 1, -1)
-        path = self._store.database.path
         found = {"revision": revision, "blocks": list(blocks)}
-        return _packed(found | {"model": self._model, "store": path and path.name})
+        return _packed(found | {"model": self._model, "subtitle": _subtitle(self._store.database.path)})
 
     def block(self, block: int, search: Search | None = None) -> bytes:
         """Its episodes' entries, or the numbers of those that a search finds."""
@@ -145,6 +146,14 @@ class LiveView:
         return [
             found.number for found in episodes if any(map(pattern.search, _texts(found, search.replies_only)))
         ]
+
+
+def _subtitle(path: Path | None) -> str:
+    if path is None:
+        return "Episodes in memory"
+    if path.suffix == STORE_SUFFIX:
+        return f"This run's episodes, recorded to {path.stem}"
+    return f"Episodes in {path.name}"
 
 
 def _texts(found: ScannedEpisode, replies_only: bool) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from typing import cast
 
 from trueroll.core.items import Json
 from trueroll.core.parts import image_source, is_image_part
@@ -21,7 +22,7 @@ def messages(items: Iterable[Json], number_of: Numbering) -> Iterator[Message]:
         if item.get("type") == "function_call":
             calls[call_id] = shortened(message[1], _CALL_CHARS)
         elif item.get("type") == "function_call_output" and call_id in calls:
-            message = (f"tool result of {calls[call_id]}", *message[1:])
+            message = cast(Message, (f"tool result of {calls[call_id]}", *message[1:]))
         yield message
 
 

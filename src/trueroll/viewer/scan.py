@@ -1,6 +1,7 @@
 """Reads many episodes of a store that is being written, without their ids and logprobs."""
 
 import hashlib
+import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from trueroll.rollouts.store import Store
 
 # Recording waits while a query runs, so each query reads about this much.
 _QUERY_BYTES, _QUERY_EPISODES = 2**17, 256
+_REST = 2  # While turns arrive, a scan rests so many times as long as it works.
 # The result is one JSON text. For each further row SQLite would wait for the GIL, with the store locked.
 _STATEMENT = """
 SELECT CAST(group_concat(
@@ -90,8 +92,9 @@ class ScannedEpisode(NamedTuple):
 
 def scan(store: Store, numbers: Sequence[int]) -> Iterator[ScannedEpisode]:
     """Those of these episodes that the store holds."""
-    start, size = 0, 8
+    start, size, revision = 0, 8, store.activity.revision
     while batch := numbers[start : start + size]:
+        started = time.thread_time()
         text = store.value(_STATEMENT.format(",".join("?" * len(batch))), *batch) or b""
         with store.checked():
             for number, name, outlived, closed, score, turns in loads(b"[%s]" % text):
@@ -103,5 +106,7 @@ def scan(store: Store, numbers: Sequence[int]) -> Iterator[ScannedEpisode]:
                     Score() if score is None else Score.from_json(score),
                     sorted(map(ScannedTurn._make, turns)),
                 )
+        if store.activity.revision != revision:  # The store is being written, and that needs the GIL more.
+            time.sleep(_REST * (time.thread_time() - started))
         start += size
         size = max(1, min(4 * size, _QUERY_EPISODES, size * _QUERY_BYTES // (len(text) + 1)))

@@ -69,6 +69,7 @@ def test_the_page_follows_episodes_rewards_and_weights(watch, tiny_chat_model, t
             url = str(http.base_url).rstrip("/")
         page = stack.enter_context(watch(url))
         assert page.all("#heading") == ["No episode yet"]
+        assert page.all("#subtitle")[0].endswith("to run.jsonl" if "gateway" in kind else "in memory")
 
         first = ask(http, "a", [], "One")
         shows(page, ".name", ["a"])
