@@ -121,7 +121,7 @@ def test_openenvs_own_template_takes_the_replies_as_its_actions(tmp_path):
     for rollout in rollouts:
         replies = [item["content"][0]["text"] for item in rollout.output if item["role"] == "assistant"]
         assert (len(replies), rollout.breaks) == (2, [])
-        assert rollout.reward == pytest.approx(0.1 * len("".join(replies)))  # The template's rule.
+        assert rollout.reward == pytest.approx(sum(min(len(text) / 10, 1) for text in replies))  # Its rule.
 
 
 def test_openenvs_mcp_tools_are_the_models(tmp_path, collect):
