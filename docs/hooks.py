@@ -7,6 +7,7 @@ import html
 import inspect
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import griffe
@@ -88,7 +89,7 @@ def _route(aliases: list[APIRoute]) -> Iterator[str]:
 
 def python_names() -> Iterator[str]:
     """mkdocstrings' directives. It reads the source, so the build needs no torch."""
-    package = griffe.load("trueroll")
+    package = griffe.load("trueroll", search_paths=[Path(__file__).parents[1] / "src"])
     exports = {
         f"trueroll{suffix}": list((package[suffix[1:]] if suffix else package).exports)
         for suffix in PUBLIC_PACKAGES

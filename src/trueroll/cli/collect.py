@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class RunFlags:
     n: Annotated[int, Option("-n", help="Rollouts per task.")] = 1
-    seed: Annotated[int | None, Option(help="Default: a random one, which the rows record.")] = None
+    seed: Annotated[
+        int | None, Option(help="The seed of the run. Default: a random one, which the rows record.")
+    ] = None
     max_turns: Annotated[int | None, Option(min=1, help="Most model calls in a rollout.")] = None
     reasoning: Annotated[
         Literal["keep", "fork"],
@@ -37,11 +39,17 @@ class RunFlags:
 
 @dataclass(frozen=True)
 class SamplingFlags:
-    max_tokens: Annotated[int | None, Option(min=1, help="Per turn. Default: all that fit.")] = None
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: 1.")] = None
-    top_k: Annotated[int | None, Option(help="Default: off.")] = None
-    top_p: Annotated[float | None, Option(help="Default: off.")] = None
-    min_p: Annotated[float | None, Option(help="Default: off.")] = None
+    max_tokens: Annotated[
+        int | None, Option(min=1, help="Most tokens in one reply. Default: all that fit.")
+    ] = None
+    temperature: Annotated[float | None, Option(help="Divides the logits; 0 is greedy. Default: 1.")] = None
+    top_k: Annotated[int | None, Option(help="Keep this many of the likeliest ids. Default: off.")] = None
+    top_p: Annotated[float | None, Option(help="Keep the likeliest ids up to this mass. Default: off.")] = (
+        None
+    )
+    min_p: Annotated[
+        float | None, Option(help="Drop ids below this share of the top probability. Default: off.")
+    ] = None
 
 
 @with_flag_groups
@@ -54,13 +62,13 @@ def collect(
     images: ImageFlags,
     engine: EngineFlags,
     upstreams: UpstreamFlags,
-    limit: Annotated[int | None, Option(min=1, help="Take only the first tasks.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only this many tasks, from the start.")] = None,
     reward: Annotated[
         str | None,
         Option(help="auto (the default), exact, contains, last-number, math-verify or module:function."),
     ] = None,
     env: Annotated[
-        str | None, Option(help="module:Class, or the URL of a NeMo Gym or OpenEnv server.")
+        str | None, Option(help="An environment: module:Class, or the URL of a NeMo Gym or OpenEnv server.")
     ] = None,
     resume: Annotated[bool, Option("--resume", help="Finish the run that --out holds.")] = False,
     allow_code_change: Annotated[
@@ -68,12 +76,14 @@ def collect(
     ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
     prompt_column: Annotated[
-        str | None, Option(help="Default: prompt, messages, question or problem. Or none.")
+        str | None,
+        Option(help="The column of prompts, or none. Default: prompt, messages, question or problem."),
     ] = None,
     answer_column: Annotated[
-        str | None, Option(help="Default: answer, ground_truth, solution and the like. Or none.")
+        str | None,
+        Option(help="The column of answers, or none. Default: answer, ground_truth, solution and the like."),
     ] = None,
-    encoding: Annotated[str | None, Option(help="Of the task file, if it is not UTF-8.")] = None,
+    encoding: Annotated[str | None, Option(help="The encoding of the task file, if it is not UTF-8.")] = None,
 ) -> None:
     """Sample and score rollouts for a file of tasks."""
     from trueroll.collect.collector import Collector

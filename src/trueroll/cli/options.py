@@ -60,7 +60,9 @@ class EngineFlags:
             "A GPU runs only int16."
         ),
     ] = None
-    threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None
+    threads: Annotated[
+        int | None, Option(help="CPU threads. Default: the cores that this process may use.")
+    ] = None
     max_model_len: Annotated[int | None, Option(min=1, help="Most tokens of prompt plus output.")] = None
     max_num_seqs: Annotated[int | None, Option(min=1, help="Most samples that run at once.")] = None
     max_num_batched_tokens: Annotated[int | None, Option(help="Most tokens in one step.")] = None
@@ -86,7 +88,9 @@ class EngineFlags:
     skip_tokenizer_init: Annotated[
         bool, Option("--skip-tokenizer-init", help="Ids in, ids out: load no tokenizer.")
     ] = False
-    logits_processors: Annotated[list[str] | None, Option(help="module:Class; repeatable.")] = None
+    logits_processors: Annotated[
+        list[str] | None, Option(help="A logits processor, as module:Class; repeatable.")
+    ] = None
     chat_template: Annotated[str | None, Option(help="A Jinja file, in place of the model's.")] = None
     parse_control_tokens: Annotated[
         bool, Option("--parse-control-tokens", help="Read control tokens spelt in user or tool text as ids.")
@@ -126,7 +130,7 @@ class ImageFlags:
     max_images: Annotated[int | None, Option(min=0, help="Most images in one prompt. Default: 256.")] = None
     max_image_bytes: Annotated[int | None, Option(min=1, help="Bytes of one image. Default: 20 MiB.")] = None
     max_image_pixels: Annotated[
-        int | None, Option(min=1, help="An image's width times its height. Default: 2^25; at most 2^27.")
+        int | None, Option(min=1, help="Most pixels in one image. Default: 2^25; at most 2^27.")
     ] = None
     allowed_media_domains: Annotated[
         list[str] | None, Option(help="A host from which image URLs are fetched; repeatable. Default: none.")
@@ -159,7 +163,7 @@ class UpstreamFlags:
         str | None, Option(help="The upstreams' name for the model, if they serve several.")
     ] = None
     upstream_api_key: Annotated[
-        str | None, Option(envvar="TRUEROLL_UPSTREAM_API_KEY", help="Sent to every upstream.")
+        str | None, Option(envvar="TRUEROLL_UPSTREAM_API_KEY", help="The API key to send to every upstream.")
     ] = field(default=None, repr=False)
     upstream_timeout: Annotated[
         float, Option(min=0.001, max=1e9, help="Seconds for which an upstream may be silent on a request.")

@@ -24,12 +24,13 @@ logger = logging.getLogger("trueroll.server")
 @dataclass(frozen=True)
 class ServerFlags:
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1"
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")] = 8000
     served_model_name: Annotated[
         list[str] | None, Option(help="What requests call the model; repeatable. Default: MODEL.")
     ] = None
     api_key: Annotated[
-        str | None, Option(envvar="TRUEROLL_API_KEY", help="Required of every route but the health checks.")
+        str | None,
+        Option(envvar="TRUEROLL_API_KEY", help="A key that all routes but the health checks require."),
     ] = None
     trust_network: Annotated[
         bool,

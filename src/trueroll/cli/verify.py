@@ -36,7 +36,9 @@ class ScoringFlags:
     device: Annotated[
         str, Option(help="cpu, cuda, cuda:N or auto. On cuda, all but int16 goes to transformers.")
     ] = "cpu"
-    threads: Annotated[int | None, Option(help="Default: the cores that this process may use.")] = None
+    threads: Annotated[
+        int | None, Option(help="CPU threads. Default: the cores that this process may use.")
+    ] = None
 
     @contextmanager
     def open_verifier(self) -> Iterator["Verifier"]:
