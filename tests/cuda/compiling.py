@@ -31,7 +31,7 @@ from trueroll.devices.cuda.draws import log_softmax
 from trueroll.devices.cuda.experts import mix_experts, route
 from trueroll.devices.cuda.layout import Layout, lay_out
 from trueroll.devices.cuda.sampler import CudaSampler
-from trueroll.devices.cuda.tiles import gpu_of
+from trueroll.devices.cuda.tiles import gpu_of, matmul_tiles
 from trueroll.devices.draws import DRAW, Bitmasks, DrawBatch, Report
 from trueroll.models import DeltaSpec, ExpertsSpec, ModelConfig, TowerSpec
 
@@ -120,6 +120,8 @@ def launch_all(extra):
         normed = ops.to_operand(empty(tokens, HIDDEN), empty(HIDDEN), 1e-6)
         ops.linear(normed, matrix(2 * INNER, HIDDEN, True))
         ops.linear(empty(tokens, INNER), matrix(HIDDEN, INNER), add=empty(tokens, HIDDEN))
+    for tile in matmul_tiles(gpu_of(NOWHERE)):  # The self-test runs each.
+        ops.linear(empty(rows, HIDDEN), matrix(VOCAB, HIDDEN), tile=tile)
     for count, start in ((1, 0), (1, 3000), (30 + extra, 3000), (2000 + extra, 3000)):
         attend(rows, count, start + extra)
     attend(rows, 1, extra, heads=16)  # Qwen3-1.7B

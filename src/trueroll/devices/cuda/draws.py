@@ -53,7 +53,7 @@ def launch_draws(logits: Tensor, settings: Settings, with_logprobs: Any = False)
         buckets = vocab_size // _BUCKET
         bucket_tops = _bucket_tops(logits, buckets) if buckets and top_k.any() else None
         candidates = logits.new_empty((count, vocab_size), dtype=torch.int64)
-        tile |= {"num_warps": 8}  # One program walks a whole row.
+        tile |= {"num_warps": 8, "maxnreg": 128}  # One program walks a whole row.
         arguments = sums, bucket_tops, candidates, results, count
         launch(filters.find_cut, (programs,), *rows, *arguments, BUCKETS=buckets, SPAN=span, **tile)
         mask_ends = results[:, kernels.MASK_WORDS.value].cumsum(0)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from trueroll.core import BackendError
 from trueroll.devices.base import Batch, Model
@@ -71,7 +72,12 @@ def time_tiles(model: Model, kept: Path) -> None:
 def _fastest(trial: _Trial, device: torch.device) -> Any:
     run, seconds, expected = trial.prepare(), {}, None
     for tile in trial.candidates:
-        bits = run(tile).view(torch.int32)  # This also compiles the kernel, which a recording must not do.
+        try:
+            bits = run(tile).view(torch.int32)  # This compiles the kernel, which a recording must not do.
+        except OutOfResources:  # The first candidate is known to fit, and the others may not.
+            if expected is None:
+                raise
+            continue
         expected = bits if expected is None else expected
         if not torch.equal(bits, expected):
             raise BackendError(
