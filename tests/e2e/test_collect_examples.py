@@ -99,4 +99,4 @@ def test_a_missing_extra_is_named(trueroll, tmp_path, monkeypatch, module, extra
     monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.delitem(sys.modules, "trueroll.rollouts.parquet", raising=False)
     code, _, errors = trueroll(*command)
-    assert (code, f"pip install '.[{extra}]'" in errors) == (2, True)
+    assert (code, f"pip install 'trueroll[{extra}]'" in errors) == (2, True)

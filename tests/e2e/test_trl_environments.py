@@ -116,6 +116,17 @@ def test_the_trainer_is_exact_on_an_environment_and_adds_its_reward(build):
     assert logged(trainer, "clip_ratio/region_mean") == [0, 0, 0]
 
 
+def test_a_rollout_that_the_environment_could_not_score_has_no_advantage(build):
+    class Flaky(Echo):
+        def reward(self, messages):
+            return {"reward": 5, "mask_sample": self.task["_ng_rollout_index"] == 0}
+
+    trainer = build({"max_steps": 1}, reward=lambda prompts, **_: [1] * len(prompts), env=Flaky, max_turns=1)
+    trainer.train()
+    assert logged(trainer, "reward") == [6]
+    assert list(trainer._logs["advantages"]) == [0] * 4
+
+
 def test_a_server_trains_to_the_weights_of_the_embedded_engine(build, tiny_chat_model):
     config = {"max_steps": 2, "num_iterations": 2}
     embedded = build(config, env=Echo, max_turns=2)

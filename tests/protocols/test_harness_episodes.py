@@ -52,3 +52,32 @@ def test_other_messages_reward_nothing(server):
     wrong = (edited, messages[:2], named, messages[:1], [], [{"role": "bot"}])
     assert [close(server, each, reward=1).status_code for each in wrong] == [404, 404, 404, 400, 400, 400]
     assert [each["reward"] for each in server.get("/episodes")["data"]] == [None, None]
+
+
+def test_lookalikes_that_had_other_tools_are_told_apart_or_refused():
+    question = [{"role": "user", "content": "A"}]
+    messages = [*question, {"role": "assistant", "content": "Yes."}]
+    tools = [[{"type": "function", "function": {"name": name, "parameters": {}}}] for name in ("add", "sub")]
+    with serving(speaking(lambda *_: "Yes."), tokenizer("qwen2_5")) as server:
+        for each in (*tools, None):
+            server.post("/v1/chat/completions", {"messages": question, "tools": each})
+
+        def tools_of_closed(**sent):
+            [row] = close(server, messages, **sent).json()["rows"]
+            return [tool["name"] for tool in row["responses_create_params"].get("tools") or ()]
+
+        refused = close(server, messages, reward=1)
+        assert (refused.status_code, refused.json()["error"]["param"]) == (400, "tools")
+        assert tools_of_closed(tools=tools[0]) == ["add"]
+        assert tools_of_closed(tools=[]) == []
+        assert tools_of_closed() == ["sub"]
+
+
+def test_the_log_says_once_that_conversations_share_a_named_episode(server, caplog):
+    converse(server, "A", "B", "C", "D", base="/episodes/agent")
+    for question in "AAAA":
+        converse(server, question, base="/episodes/retries")
+    assert "separate conversations" not in caplog.text
+    for question in "ABCDE":
+        converse(server, question, "Sure?", base="/episodes/run")
+    assert caplog.text.count("'run' holds several separate conversations") == 1

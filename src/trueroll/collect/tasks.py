@@ -64,6 +64,10 @@ _RESULT_KEYS = (
 )
 
 
+class EnvironmentClassError(DataError):
+    """A task shows up a fault that is to be repaired in the environment, and not in the task's row."""
+
+
 @dataclass(frozen=True)
 class Task:
     index: int
@@ -209,7 +213,7 @@ class TaskFile:
             text = json.dumps(row, ensure_ascii=False, default=_as_json).encode()
         except NewerFormatError as error:
             raise DataError(f"{self.name}, {place}: {error}. Upgrade trueroll.") from None
-        except ColumnError as error:
+        except (ColumnError, EnvironmentClassError) as error:
             raise DataError(f"{self.name}, {place}: {error}") from None
         except (DataError, RequestError, RecursionError, UnicodeError) as error:
             reasons = {RecursionError: "the row is nested too deeply", UnicodeEncodeError: _SURROGATE}

@@ -1,9 +1,10 @@
 """Where a run's tool results and rewards come from: --env and --reward."""
 
 import inspect
+import re
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from trueroll.collect.environment import Environment
 from trueroll.collect.options import RunOptions
 from trueroll.collect.rewards import RewardFunction, Rule
 from trueroll.collect.session import PythonSession, Session
-from trueroll.collect.tasks import Task, TaskFile, TaskSource
+from trueroll.collect.tasks import EnvironmentClassError, Task, TaskFile, TaskSource
 from trueroll.core import DataError, RequestError
 from trueroll.core.items import Json, to_flat_tools
 
@@ -55,6 +56,13 @@ class World:
                     "Add the method, rename the tool or override `call`."
                 )
         self._has_reset = self.server.resets if self.server else _has_reset(self.environment, self.tools)
+        self._calls_own_reset = self.environment is not None and _calls_own_reset(self.environment)
+        self._reset_is_a_tool: bool | None = None  # As the first task has it.
+        if self._calls_own_reset and (hidden := _base_with_hidden_reset(self.environment)):
+            raise RequestError(
+                f"{self.name} calls self.reset(), which is now Environment's method and hides that of "
+                f"{hidden.__name__}. Rename that method, or list {hidden.__name__} before Environment."
+            )
 
     @property
     def scored_by_environment(self) -> bool:
@@ -102,6 +110,8 @@ class World:
     def check(self, task: Task) -> None:
         if not self.scored_by_environment:
             self.reward.check(task.row)
+        if self.environment is not None and self._has_reset:
+            self._check_reset(task)
         for name in (tool["name"] for tool in task.request.get("tools", ())):
             if not name.strip():
                 raise DataError("one of its tools has no name")
@@ -109,6 +119,23 @@ class World:
                 self.server.check_tool(name)
             elif self._by_method and name not in (tool["name"] for tool in self.tools):
                 raise DataError(f"the task has the tool {name!r:.60}, which {self.name} does not declare")
+
+    def _check_reset(self, task: Task) -> None:
+        """Refuses a `reset` that may not be meant to open the rollout, which it would silently change."""
+        is_a_tool = not self.resets(task)
+        if self._reset_is_a_tool is None:
+            self._reset_is_a_tool = is_a_tool
+        if is_a_tool != self._reset_is_a_tool:
+            raise EnvironmentClassError(
+                f"only some tasks declare the tool 'reset', and for the others {self.name}.reset would run "
+                "before the first reply. Rename the method, or declare the tool in every task."
+            )
+        if self._calls_own_reset and task.messages and not is_a_tool:
+            raise EnvironmentClassError(
+                f"the task has a prompt and {self.name} calls self.reset() itself, but a method of that name "
+                "also runs before the first reply, and adds to the prompt. Rename the method. If it should "
+                "open the rollout too, call it from a new `reset`."
+            )
 
     def connected(self) -> AbstractAsyncContextManager[None]:
         return self.server.connected() if self.server else nullcontext()
@@ -139,3 +166,17 @@ def _has_reset(kind: type[Environment] | None, tools: list[Json]) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _calls_own_reset(kind: type[Environment]) -> bool:
+    for base in kind.__mro__:
+        with suppress(OSError, TypeError):  # A class from a notebook or from C has no source.
+            if re.search(r"^[^#\n]*\bself\.reset\b", inspect.getsource(base), re.MULTILINE):
+                return True
+    return False
+
+
+def _base_with_hidden_reset(kind: Any) -> type | None:
+    if kind.reset is not Environment.reset:
+        return None
+    return next((base for base in kind.__mro__ if base is not Environment and "reset" in vars(base)), None)

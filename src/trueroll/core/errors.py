@@ -59,9 +59,7 @@ class OverloadedError(BackendError):
 
 class MissingExtraError(TruerollError, ImportError):
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(
-            f"{feature} needs the '{extra}' extra. In a clone of trueroll, run: pip install '.[{extra}]'"
-        )
+        super().__init__(f"{feature} needs the '{extra}' extra. Add it with: pip install 'trueroll[{extra}]'")
 
 
 @contextmanager

@@ -73,7 +73,7 @@ def _require_packages(feature: str) -> None:
     if is_too_old:
         raise RequestError(
             f"{feature} needs Triton {_OLDEST_TRITON} or newer, and {version('triton')} is installed. "
-            "In a clone of trueroll, run: pip install '.[cuda]'",
+            "Upgrade it with: pip install 'trueroll[cuda]'",
             "device",
         )
 

@@ -34,6 +34,7 @@ _log = logging.getLogger("trueroll")
 
 MAX_ID_LENGTH = 256
 _LOST_IDS_KEPT = 100_000
+_MANY_OPENINGS = 3  # So many conversations under one system prompt suggest a harness, not one agent.
 # Without a record, the order in which episodes are evicted: closed, then unnamed, and each oldest first.
 _EVICTION_ORDER = "closed DESC, named, last_turn"
 _REWRITES = ("edited", "compaction", "unknown_history")  # Forks that a dropped image may explain.
@@ -94,6 +95,7 @@ class Episodes:
         self._planner = Planner(tokenizer, self._index, self._lock, reasoning, recognise)
         self._lost: OrderedDict[str, None] = OrderedDict()  # Named episodes that were evicted while open.
         self._closing_by_messages = threading.Lock()  # So that two calls never take the same lookalike.
+        self._warned_of_sharing = False
         open_count = self._store.value("SELECT count(*) FROM episodes WHERE NOT closed")
         self._counts: Counter[str] = Counter(open=open_count, turns=0, forks=0, evicted=0)
 
@@ -161,6 +163,8 @@ class Episodes:
             self._add_turn(name, turn, ids, prompt, reply, base=parent if kept else None)
             self._index.claims.pop(prompt._id, None)  # The parent now has a child to show for it.
             self._counts.update(open=stored is None, turns=1, forks=fork is not None)
+            if stored is not None and fork in _REWRITES and not history.reply_indices:
+                self._warn_if_shared(stored, history)
             self._evict(name)
         if fork == "closed":
             self._recorder.finish(name)
@@ -236,19 +240,23 @@ class Episodes:
             return self._report(episode_id, rows, written)
 
     def close_by_messages(
-        self, messages: Sequence[Any], image_limits: ImageLimits | None = None, **closing: Any
+        self,
+        messages: Sequence[Any],
+        tools: Tools = None,
+        image_limits: ImageLimits | None = None,
+        **closing: Any,
     ) -> tuple[str, Report]:
         """Closes the unnamed episode that had this conversation, and returns its id and `close_report`.
 
         It is for a harness that knows no episode's id. Each call takes one of those that read alike.
         """
-        conversation = self._tokenizer.conversation(messages, image_limits=image_limits)
+        conversation = self._tokenizer.conversation(messages, tools, image_limits=image_limits)
         history = History(conversation, messages, self._first_key)
         if not history.reply_indices:
             raise RequestError("messages holds no reply. Send the whole conversation.", "messages")
         with self._closing_by_messages:
             with self._lock:
-                node = self._index.ending_with(history)
+                node = self._index.ending_with(history, names_tools=tools is not None)
             if node is None:
                 raise UnknownEpisodeError(
                     "No open episode ends with these messages. Send them as the model got them, with its "
@@ -334,6 +342,17 @@ class Episodes:
         if fork in _REWRITES and self._index.drops_image(stored, prompt._history):
             return parent, "image_dropped"
         return parent, fork
+
+    def _warn_if_shared(self, stored: StoredEpisode, history: History) -> None:
+        """Once for a server, since an agent's helpers can look the same in each of its episodes."""
+        if not self._warned_of_sharing and self._index.openings(stored.number, history) >= _MANY_OPENINGS:
+            self._warned_of_sharing = True
+            _log.warning(
+                "The episode %r holds several separate conversations, which will share one reward. If they "
+                "are a harness's samples, point it at the plain /v1, where each gets an episode, and reward "
+                "them at POST /episodes/close.",
+                stored.name,
+            )
 
     def _add_turn(
         self, name: str, turn: Turn, ids: Ids, prompt: PlannedPrompt, reply: Message, base: Node | None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trueroll.core import RequestError
 from trueroll.core.messages import Message, read_message
 from trueroll.core.params import token_id_tuple
 from trueroll.episodes.history import History, reasoning_digest
@@ -172,11 +173,11 @@ class TurnIndex:
         is_tidied = bool(chosen.reply.tool_calls) and chosen.reply_key != key
         return Match(chosen, has_twin=len(nodes) > 1, addition=addition, is_tidied=is_tidied)
 
-    def ending_with(self, history: History) -> Node | None:
+    def ending_with(self, history: History, names_tools: bool) -> Node | None:
         """The turn of an unnamed episode that gave the messages' last reply, and that nothing went on from.
 
         Among lookalikes it prefers one with the same call ids, then one that no request is going on from, and
-        then the latest.
+        then the latest. Lookalikes that were given other tools are other tasks, so it does not guess.
         """
         index = history.reply_indices[-1]
         nodes = self._nodes("reply_key", history.keys[index + 1], None)
@@ -186,10 +187,35 @@ class TurnIndex:
         nodes.sort(
             key=lambda node: (_call_ids(node.reply) == call_ids, (node.number, node.id) not in under_way)
         )
-        for node in reversed(nodes):
-            if not self._child_count(node) and history.agrees_with(self.lineage(node), node.reply_index):
-                return node
-        return None
+        by_inputs = {node.template_digest: node for node in nodes}
+        tools = {key: _tools_key(self.template_inputs(node).tools) for key, node in by_inputs.items()}
+        if names_tools:
+            wanted = _tools_key(history.template_inputs.tools)
+            nodes = [node for node in nodes if tools[node.template_digest] == wanted]
+        ends = (
+            node
+            for node in reversed(nodes)
+            if not self._child_count(node) and history.agrees_with(self.lineage(node), node.reply_index)
+        )
+        if (found := next(ends, None)) is None or len(set(tools.values())) == 1:
+            return found
+        for other in ends:
+            is_told_apart = call_ids and _call_ids(other.reply) != _call_ids(found.reply) == call_ids
+            if tools[other.template_digest] != tools[found.template_digest] and not is_told_apart:
+                raise RequestError(
+                    "Episodes that were given different tools end with these messages. Send the "
+                    "conversation's `tools` too, or [] if it had none.",
+                    "tools",
+                )
+        return found
+
+    def openings(self, number: int, history: History) -> int:
+        """How many different conversations an episode has begun under this history's preamble."""
+        statement = (
+            "SELECT count(DISTINCT question_key) FROM open_turns "
+            "WHERE episode = ? AND parent IS NULL AND preamble_key = ?"
+        )
+        return int(self._store.value(statement, number, history.preamble_key))
 
     def branch_reason(self, episode: StoredEpisode, history: History, parent: Node | None) -> str | None:
         """Why a turn does not simply follow its parent, or open the episode."""
@@ -296,6 +322,10 @@ def _digest_of(client_ids: tuple[Any, ...]) -> bytes | None:
         return digest(np.array(token_id_tuple("token ids", client_ids), INT32).data)
     except OverflowError:
         return None
+
+
+def _tools_key(tools: Any) -> str:
+    return json.dumps(tools or [], sort_keys=True)
 
 
 def _size(lineage: Lineage) -> int:

@@ -87,6 +87,43 @@ def test_a_declared_tool_named_reset_stays_a_tool(collect, env, kind, tools):
     assert (len(rollout.input), len(rollout.turns), rollout.reward) == (1, 2, 1)
 
 
+class StartsByResetting(Counter):
+    def start(self):
+        self.reset()
+
+
+class Board:
+    def reset(self):
+        pass
+
+    def start_over(self):
+        self.reset()
+
+
+class HidesReset(Environment, Board):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "tools", "words"),
+    [
+        (StartsByResetting, [], "calls self.reset() itself"),
+        (HidesReset, [], "hides that of Board"),
+        (CallsAnyTool, [{"name": "reset"}], "only some tasks declare"),
+    ],
+)
+def test_a_helper_named_reset_is_refused_before_any_rollout(collect, env, kind, tools, words):
+    ran = collect([{"prompt": "Hi", "tools": tools}, {"prompt": "Ho"}], None, *env(kind))
+    assert ran.code == 2
+    assert words in ran.err
+    assert "remove that row" not in ran.err
+
+
+def test_a_reset_that_writes_the_whole_prompt_may_be_called_by_its_class_too(collect, env):
+    ran = collect([{"level": 1}], speaking(lambda *_: "Hi."), *env(StartsByResetting))
+    assert [row["reward"] for row in ran.rows] == [2]
+
+
 def test_a_reset_that_needs_arguments_is_the_classs_own(collect, env):
     class Own(Environment):
         def reset(self, level):

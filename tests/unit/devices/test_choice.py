@@ -43,8 +43,8 @@ def chosen(name, dtype=None):
 @pytest.mark.parametrize(
     ("packages", "unusable", "dtype", "words"),
     [
-        ({}, None, None, "pip install '.[cuda]'"),
-        ({"torch": "2.13.0+cpu"}, None, None, "pip install '.[cuda]'"),
+        ({}, None, None, "pip install 'trueroll[cuda]'"),
+        ({"torch": "2.13.0+cpu"}, None, None, "pip install 'trueroll[cuda]'"),
         (SUITABLE | {"triton": "3.5.1"}, None, None, "Triton 3.6 or newer, and 3.5.1 is installed"),
         (SUITABLE, "torch 2.13.0+cpu was built without CUDA", None, "built without CUDA"),
         (SUITABLE, "it is an sm_75", "int16", "sm_75"),

@@ -31,6 +31,7 @@ class Closing(Scoring):
 
 class ClosingByMessages(Closing):
     messages: list[Json]  # The whole conversation in chat's form, with the model's last reply.
+    tools: list[Json] | None = None  # Needed only to tell lookalikes apart.
 
 
 class Reward(Scoring):

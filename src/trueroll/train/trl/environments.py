@@ -8,6 +8,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import torch
 from datasets import Dataset, IterableDataset
 
 from trueroll.collect import Environment
@@ -90,6 +91,18 @@ class EnvironmentRollouts:
 
     def reward_columns(self, played: Sequence[Played]) -> Json:
         return {_REWARDS: [rollout.reward for rollout in played]} if self._scores else {}
+
+    def without_unscored(self, rewards: torch.Tensor, group_size: int) -> torch.Tensor:
+        """`rewards` has a row for each rollout, and a column for each function, the environment's last.
+
+        Beside other functions TRL sums a missing reward as 0, which would rank that rollout in its group.
+        A row with no reward at all gets no advantage. A group that the environment leaves to them is kept.
+        """
+        if not self._scores:
+            return rewards
+        missing = rewards[:, -1].isnan().view(-1, group_size)
+        unscored = missing & ~missing.all(dim=1, keepdim=True)
+        return rewards.masked_fill(unscored.view(-1, 1), torch.nan)
 
     def _task(self, row: Json, group: int, template_variables: Mapping[str, Any]) -> Task:
         [task] = self._world.read_tasks([{_INDEX: group} | without_nulls(row)])

@@ -134,6 +134,15 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
             ]
         return super()._generate_and_score_completions(inputs)
 
+    def _group_size(self) -> int:
+        return int(self.num_generations if self.model.training else self.num_generations_eval)
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        rewards = super()._calculate_rewards(*args, **kwargs)
+        if self._environment is None:
+            return rewards
+        return self._environment.without_unscored(rewards, self._group_size())
+
     def _generate_in_environment(
         self, environment: EnvironmentRollouts, prompts: list[Any]
     ) -> tuple[Any, ...]:
@@ -146,7 +155,7 @@ class GRPOTrainer(ExactTrainer, trl.GRPOTrainer):
                 self._sampler,
                 self.sampling_params,
                 first_place=self.accelerator.process_index * len(prompts),
-                group_size=self.num_generations if self.model.training else self.num_generations_eval,
+                group_size=self._group_size(),
                 seed=self._sampler.shared_seed(self.state.global_step),
                 template_variables=self.chat_template_kwargs,
             )
