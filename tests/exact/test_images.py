@@ -106,11 +106,21 @@ def test_batches_chunks_groups_the_cache_and_preemption_change_nothing(name, dty
         assert engine.stats().kv_tokens_used == 0
 
 
+async def started_together(engine, requests):
+    """Otherwise each starts when its image has been resized, and may end before the next has started."""
+    await engine.pause("keep")
+    running = asyncio.create_task(engine.agenerate(requests))
+    while len(engine.loop._deferred) < len(requests):
+        await asyncio.sleep(0.01)
+    await engine.resume()
+    return await running
+
+
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
 def test_a_preempted_sample_computes_its_images_again(name):
     requests = [asking(name, text(seed), png(seed, 64, 56), max_tokens=80) for seed in (1, 2, 3)]
     with engine_of(name, kv_cache_tokens=256, max_num_batched_tokens=40) as engine:
-        assert all_bits(engine.generate(requests)) == all_bits(cold(name, requests))
+        assert all_bits(asyncio.run(started_together(engine, requests))) == all_bits(cold(name, requests))
         assert engine.stats().preemptions > 0
 
 
