@@ -1,6 +1,6 @@
 """Clients on a gateway over two `trueroll serve` upstreams, which are killed and restarted in turn.
 
-A restarted upstream has its launch weights. An operator relabels the pool, and only then updates it.
+A restarted upstream has its launch weights. An operator tries to relabel the pool, and only then updates it.
 No sample may come from the launch weights, and each must equal its solo run on the weights that it names.
 Exits with 1 if that fails. soak.py runs this too.
 """
@@ -77,6 +77,7 @@ class Restarts:
         body = {"token_ids": PROMPTS[case], "sampling_params": SETTINGS | {"seed": case}, "stream": stream}
         text = await self.post("/inference/v1/generate", body)
         events = re.findall(r"^data: (\{.*)$", text, re.MULTILINE) if stream else [text]
+        assert not any("error" in json.loads(event) for event in events), events[-1]
         choices = [choice for event in events for choice in json.loads(event)["choices"]]
         ids, spans = [token for one in choices for token in one["token_ids"]], choices[-1]["weight_versions"]
         assert len(ids) == SETTINGS["max_tokens"] == spans[-1]["end"], text
@@ -111,9 +112,13 @@ class Restarts:
             await self.post("/resume")
             self.counts["restarts under a pause" if paused else "restarts under load"] += 1
             await asyncio.sleep(1)
-            await self.post("/update_weight_version", {"new_version": f"{name}-relabelled"}, status=400)
+            # The relabel is refused until the gateway has given the restarted upstream the pool's weights.
+            label = {"new_version": f"{name}-relabelled-{number}"}
+            async with self.session.post("/update_weight_version", json=label) as response:
+                assert response.status in (200, 400), await response.text()
+                assert response.status == 400 or all(await self.in_pool())
             await asyncio.sleep(1)
-            assert await self.in_pool() == [victim != 0, victim != 1]
+            assert (await self.in_pool())[1 - victim]
             await self.update("ba"[number % 2], number + 1)
             if number and time.monotonic() > end:
                 return

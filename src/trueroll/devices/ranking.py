@@ -42,7 +42,9 @@ class RankedRow(NamedTuple):
         if not self.normaliser:
             return values
         peak, log_total = self.normaliser
-        return ((_flushed(values) - np.float32(peak)).astype(np.float64) - log_total).astype(np.float32)
+        if not log_total:  # Beside any other, a denormal is lost in the rounding.
+            values = _flushed(values)
+        return ((values - np.float32(peak)).astype(np.float64) - log_total).astype(np.float32)
 
     def _rank(self, value: float | np.float32) -> int:
         """Denormals tie with zero, as they do in a draw."""

@@ -81,7 +81,7 @@ class Database:
     """Thread-safe. This class alone is a database in memory."""
 
     path: Path | None = None
-    _after_commit: tuple[Callable[[], None], ...] = ()
+    _after_commit: list[Callable[[], None]]  # Each transaction starts its own.
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -107,6 +107,7 @@ class Database:
                 yield
                 return
             self.check_in_place()
+            self._after_commit = []
             self.query("BEGIN IMMEDIATE")
             try:
                 yield
@@ -118,13 +119,13 @@ class Database:
                     self._connection.rollback()
                 raise
             finally:
-                self._after_commit = ()
+                self._after_commit = []
 
     def after_commit(self, call: Callable[..., None], *values: Any) -> None:
         """The call is made once the open transaction is committed, and never if it is rolled back."""
         with self.lock:
             if self._connection.in_transaction:
-                self._after_commit += (partial(call, *values),)
+                self._after_commit.append(partial(call, *values))
             else:
                 call(*values)
 
