@@ -81,7 +81,7 @@ def assert_same_results(cpu, sampler, logits, settings, reports):
     batch, rows = DrawBatch(settings, reports), settings["row"]
     drawing, theirs = (
         sampler.start(sampler.upload(logits), rows, batch),
-        Sampler(cpu).draw(logits, rows, batch),
+        Sampler(cpu).start(logits, rows, batch).result(),
     )
     ours, ok = drawing.result(), np.array(theirs.ok)
     assert (ours.ok, ours.masks, ours.reported) == (theirs.ok, theirs.masks, theirs.reported)

@@ -36,6 +36,12 @@ def gpu_policy(model, device, dtype=None):
         return ExactPolicy(model.to(device.torch_device), dtype, threads=1)
 
 
+def assert_near_the_cpus(found, wanted):
+    """bfloat16's unit roundoff is 2^-8, and a pass amplifies it. A missing term gives errors near 1."""
+    errors = {name: float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted}
+    assert 2**-12 < max(errors.values()) < 2**-8 * 25, errors
+
+
 def gradients(policy, scores):
     policy.zero_grad()
     (scores.logprobs.sum() + scores.entropy.sum()).backward()
@@ -62,10 +68,7 @@ def test_a_step_keeps_the_cpu_engines_bits(tmp_path, device, tuning):
         policy = gpu_policy(model, device)
         scores = policy(batch)
         assert same_bits(scores.logprobs, batch.logprobs)
-        # bfloat16's unit roundoff is 2^-8, and a pass amplifies it. A missing term gives errors near 1.
-        found = gradients(policy, scores)
-        errors = {name: float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted}
-        assert 2**-12 < max(errors.values()) < 2**-8 * 25, errors
+        assert_near_the_cpus(gradients(policy, scores), wanted)
 
         torch.optim.AdamW([p for p in policy.parameters() if p.requires_grad], 1e-2).step()
         policy.sync(engine)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.cuda.test_training import gpu_policy, gradients
+from tests.cuda.test_training import assert_near_the_cpus, gpu_policy, gradients
 from tests.support.engines import small_engine
 from tests.support.images import png
 from tests.support.towers import image_prompt, tower_folder
@@ -31,7 +31,4 @@ def test_a_tower_keeps_the_cpu_engines_bits(device, name, lora):
     policy = gpu_policy(model, device)
     scores = policy(batch)
     assert same_bits(scores.logprobs, batch.logprobs)
-    found = gradients(policy, scores)
-    errors = {key: float((found[key] - wanted[key]).norm() / wanted[key].norm()) for key in wanted}
-    # bfloat16's unit roundoff is 2^-8, and a pass amplifies it. A missing term gives errors near 1.
-    assert 2**-12 < max(errors.values()) < 2**-8 * 25, errors
+    assert_near_the_cpus(gradients(policy, scores), wanted)

@@ -77,9 +77,6 @@ class Sampler:
 
     # The order.
 
-    def draw(self, logits: Array, rows: Indices, batch: DrawBatch) -> Draws:
-        return self.start(logits, rows, batch).result()
-
     def start(self, logits: Array, rows: Indices, batch: DrawBatch) -> Drawing:
         """Draw i is from `logits[rows[i]]`. The logits are overwritten."""
         settings, raw = batch.settings.copy(), logits

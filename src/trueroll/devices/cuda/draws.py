@@ -15,7 +15,7 @@ from trueroll.devices.cuda.launch import launch, upload
 from trueroll.devices.cuda.ops import floats
 from trueroll.devices.cuda.tiles import gpu_of, parts_of, power_of_two, row_tile
 
-_BUCKET = 128  # Ids in each part of a row whose largest logits bound the top k from below.
+BUCKET = 128  # Ids in each part of a row. The largest of each part bound the top k from below.
 _LEAST_CHUNK = 256  # With fewer ids than threads, Triton 3.6 takes a minute to compile `find_cut`.
 _NO_TOP_P = 2**62
 
@@ -50,7 +50,7 @@ def launch_draws(logits: Tensor, settings: Settings, with_logprobs: Any = False)
     if not takes_a_cut.all():
         launch(kernels.draw_unfiltered, (programs,), *rows, sums, results, count, SPAN=span, **tile)
     if takes_a_cut.any():
-        buckets = vocab_size // _BUCKET
+        buckets = vocab_size // BUCKET
         bucket_tops = _bucket_tops(logits, buckets) if buckets and top_k.any() else None
         candidates = logits.new_empty((count, vocab_size), dtype=torch.int64)
         tile |= {"num_warps": 8, "maxnreg": 128}  # One program walks a whole row.
@@ -155,7 +155,7 @@ def _chunk_masses(logits: Tensor, tops: Tensor, settings: Tensor | None, draws: 
 
 
 def _bucket_tops(logits: Tensor, buckets: int) -> Tensor:
-    by_bucket = logits[:, : buckets * _BUCKET].unflatten(1, (_BUCKET, buckets))
+    by_bucket = logits[:, : buckets * BUCKET].unflatten(1, (BUCKET, buckets))
     return by_bucket.amax(1).sort(1, descending=True).values
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from trueroll.core import Alternatives, Candidate, LogprobsMode
 from trueroll.devices.cuda.draws import (
+    BUCKET,
     LaunchedDraws,
     Results,
     Settings,
@@ -22,9 +23,9 @@ from trueroll.devices.cuda.kernels import filters, ranking
 from trueroll.devices.cuda.launch import launch, upload
 from trueroll.devices.cuda.tiles import parts_of
 from trueroll.devices.draws import Report, Reported
+from trueroll.devices.edits import Array
 from trueroll.devices.sampler import unfiltered_settings
 
-_BUCKET = 128
 _candidate = partial(tuple.__new__, Candidate)  # Twice as quick as the constructor, for thousands a step.
 
 
@@ -45,8 +46,8 @@ class ModeReports:
         queries = unfiltered_settings(mode, settings[draws])
         own_results = drawn.results[upload(np.array(draws), logits.device)]
         token_ids = own_results[:, :1]
-        self._is_rescored = mode in ("raw_logprobs", "unfiltered_logprobs")
-        self._results = launch_draws(logits, queries).results if self._is_rescored else own_results
+        is_rescored = mode in ("raw_logprobs", "unfiltered_logprobs")
+        self._results = launch_draws(logits, queries).results if is_rescored else own_results
         if mode.startswith("processed"):
             queries["want_mask"] = settings["want_mask"][draws]
         self._queries = upload(setting_columns(queries, vocab_size), logits.device)
@@ -59,7 +60,7 @@ class ModeReports:
         asked = ranked_ids
         if self._top_counts.any():
             top_keys = self._top_keys(int(self._top_counts.max()))
-            top_ids = filters.ID_MASK.value - (top_keys & filters.ID_MASK.value)
+            top_ids = _ids_of(top_keys)
             asked = torch.cat([ranked_ids, top_ids], 1)
             # Only the last of the top ids can tie with ids that are not among them.
             last = upload(np.maximum(self._top_counts - 1, 0)[:, None], logits.device)
@@ -99,7 +100,7 @@ class ModeReports:
         count, width = keys.shape
         if not width:
             return [()] * count
-        ids, levels = filters.ID_MASK.value - (keys & filters.ID_MASK.value), keys >> filters.ID_BITS.value
+        ids, levels = _ids_of(keys), keys >> filters.ID_BITS.value
         # An id's rank is the place of the last id that ties with it.
         ends_a_tie = np.diff(levels, axis=1, append=levels[:, -1:] - 1) != 0
         places = np.where(ends_a_tie, np.arange(1, width + 1), width)
@@ -128,9 +129,9 @@ class ModeReports:
         (_, chunks), tile = chunk_grid(self._logits, len(self._queries))
         keys = self._queries.new_empty((len(self._queries), chunks * tile["CHUNK"]))
         self._launch(ranking.rank_keys, keys.shape[1], keys, len(keys))
-        by_bucket = keys.unflatten(1, (_BUCKET, -1))
+        by_bucket = keys.unflatten(1, (BUCKET, -1))
         best = by_bucket.amax(1).topk(min(count, by_bucket.shape[2]), dim=1).indices
-        return by_bucket.gather(2, best[:, None].expand(-1, _BUCKET, -1)).flatten(1).topk(count, dim=1).values
+        return by_bucket.gather(2, best[:, None].expand(-1, BUCKET, -1)).flatten(1).topk(count, dim=1).values
 
     def _ranks(self, ids: Tensor) -> Tensor:
         (_, chunks), _ = chunk_grid(self._logits, len(ids))
@@ -149,6 +150,11 @@ class ModeReports:
         launch(
             kernel, grid, self._logits, self._queries, self._results, *arguments, AS_LOGITS=as_logits, **tile
         )
+
+
+def _ids_of(keys: Array) -> Array:
+    """As `filters.id_of`."""
+    return filters.ID_MASK.value - (keys & filters.ID_MASK.value)
 
 
 _LEVEL_OF_MINUS_INFINITY = int(np.float32(-np.inf).view(np.int32)) ^ 0x7FFFFFFF  # As in `rank_key`.
